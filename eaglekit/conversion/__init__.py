@@ -1,0 +1,1 @@
+"""Plan a conversion as a series of transforms, then write it."""

@@ -1,0 +1,1 @@
+"""The search over other readings of a drafter's weights."""

@@ -1,0 +1,1 @@
+"""Profiles that say which drafter each engine would build from a checkpoint."""

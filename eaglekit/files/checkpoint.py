@@ -1,0 +1,143 @@
+"""A checkpoint as its files spell it: a config and named tensors, whatever container holds them."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from eaglekit.files import limits
+from eaglekit.files.fields import Fields
+from eaglekit.files.gguf import MAGIC, read_gguf
+from eaglekit.files.safetensors import read_safetensors
+from eaglekit.files.source import Source, open_source
+from eaglekit.files.tensors import Tensor
+from eaglekit.files.text import Json, read_object, refuse_pointer
+from eaglekit.findings import Code, EaglekitError, listing
+
+Container = Literal["safetensors", "pickle", "training state", "gguf"]
+
+MODELOPT_FILE = "hf_quant_config.json"
+_TRAINING_KEY = "draft_state_dict"
+_PREFERRED = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+    "training_state.pt",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    config: Fields
+    tensors: Mapping[str, Tensor]
+    container: Container = "safetensors"
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # GGUF's keys, or what a pickle holds beside weights
+    modelopt: Json | None = None  # hf_quant_config.json
+    source: Source | None = None  # None for one that is planned but not yet written
+    files: tuple[str, ...] = ()
+    gguf: "Checkpoint | None" = None  # the copy for llama.cpp, in a folder written for several engines
+
+
+def _shards(source: Source, index: str) -> list[str]:
+    listed = Fields(read_object(source.fetch(index)), f"{source.name}/{index}").section("weight_map")
+    if not 0 < len(listed.values) <= limits.TENSORS:
+        raise EaglekitError(Code.BAD_FILE, f"{listed.name} must list 1 to {limits.TENSORS} tensors.", "Export again.")
+    shards = sorted({listed.text(name) or "" for name in listed.values})
+    for shard in shards:
+        if shard.startswith("/") or ".." in PurePosixPath(shard).parts or re.search(r"[\\:]", shard):
+            raise EaglekitError(
+                Code.BAD_FILE, f"{listed.name} points outside its folder, to {shard}.", "Do not trust this checkpoint."
+            )
+    shards = [PurePosixPath(shard).as_posix() for shard in shards]
+    if missing := [shard for shard in shards if shard not in source.files]:
+        raise EaglekitError(
+            Code.BAD_FILE, f"{listed.name} lists a missing shard: {listing(missing)}.", "Download or copy every shard."
+        )
+    return shards
+
+
+def weight_files(source: Source) -> list[str]:
+    """The files that hold the weights, in transformers' order of preference; none for a bare config."""
+    for name in _PREFERRED:
+        if name in source.files:
+            return _shards(source, name) if name.endswith(".json") else [name]
+    top = [file for file in source.files if "/" not in file]
+    loose = [file for file in top if file.endswith(".safetensors")]
+    for file in loose:
+        if (shard := re.search(r"-\d+-of-(\d{1,9})\.", file)) and int(shard[1]) > len(loose):
+            raise EaglekitError(
+                Code.BAD_FILE, f"{source.name} has a missing shard beside {file}.", "Download or copy every shard."
+            )
+    ggufs = [file for file in top if file.endswith(".gguf")]
+    if not loose and len(ggufs) > 1:
+        raise EaglekitError(Code.BAD_FILE, f"{source.name} holds several GGUF files.", "Give the path of one.")
+    return loose or ggufs
+
+
+def _read_file(source: Source, file: str) -> tuple[Container, dict[str, Tensor], dict[str, Any]]:
+    start = source.read(file, 0, min(source.size(file), 64)).tobytes()
+    refuse_pointer(start, f"{source.name}/{file}")
+    if start.startswith(MAGIC) or file.endswith(".gguf"):
+        return "gguf", *read_gguf(source, file)
+    if file.endswith(".safetensors") or start[8:10] == b'{"':
+        return "safetensors", *read_safetensors(source, file)
+    from eaglekit.files.torch import read_pickle
+
+    tensors, beside = read_pickle(source.fetch(file), (_TRAINING_KEY, "state_dict"))
+    return "training state" if beside["key"] == _TRAINING_KEY else "pickle", tensors, beside
+
+
+def read_weights(source: Source, files: list[str]) -> Checkpoint:
+    """The tensors of `files` together, under an empty config."""
+    tensors: dict[str, Tensor] = {}
+    container: Container = "safetensors"
+    metadata: dict[str, Any] = {}
+    for file in files:
+        container, found, metadata = _read_file(source, file)
+        if twice := sorted(found.keys() & tensors.keys()):
+            raise EaglekitError(
+                Code.BAD_FILE,
+                f"{source.name} has a duplicate tensor: {listing(twice)} is in {file} and in another file.",
+                "Remove the stale file, or export again into an empty folder.",
+            )
+        tensors |= found
+    return Checkpoint(Fields({}), tensors, container, metadata, source=source, files=tuple(files))
+
+
+def optional_object(source: Source, file: str) -> Json | None:
+    return read_object(source.fetch(file)) if file in source.files else None
+
+
+def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None, download: bool = False) -> Checkpoint:
+    """Open a drafter's folder, file or Hub id. Without `download`, remote weights are read by range request."""
+    source, chosen = open_source(name)
+    files = [chosen] if chosen and not chosen.endswith(".json") else weight_files(source)
+    if not files:
+        raise EaglekitError(
+            Code.BAD_FILE,
+            f"{source.name} holds no weights.",
+            "Give the folder with model.safetensors, pytorch_model.bin, training_state.pt or a GGUF file.",
+        )
+    if download:
+        for file in files:
+            source.fetch(file)
+    weights = read_weights(source, files)
+    values = read_object(Path(config)) if config else optional_object(source, "config.json")
+    if values is None and weights.container != "gguf":
+        raise EaglekitError(
+            Code.BAD_FILE, f"{source.name} has no config.json.", "Give the drafter's config with --draft-config FILE."
+        )
+    companion = not chosen and weights.container != "gguf" and "model.gguf" in source.files
+    return Checkpoint(
+        Fields(values or {}, str(config or f"{source.name}/config.json")),
+        weights.tensors,
+        weights.container,
+        weights.metadata,
+        optional_object(source, MODELOPT_FILE),
+        source,
+        weights.files,
+        read_weights(source, ["model.gguf"]) if companion else None,
+    )

@@ -1,0 +1,112 @@
+"""The record of a finding, its stable codes, and the error raised when a command cannot run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Code(StrEnum):
+    """Never renumbered or reused. `rules/catalogue.toml` explains each."""
+
+    BAD_OPTION = "EK001"
+    BAD_FILE = "EK002"
+    HUB = "EK003"
+    BAD_OUTPUT = "EK004"
+    UNSUPPORTED = "EK005"
+    AMBIGUOUS_LAYOUT = "EK006"
+    TRACE_MISMATCH = "EK007"
+    RUN_FAILED = "EK008"
+
+    TENSOR_MISSING = "EK101"
+    TENSOR_UNKNOWN = "EK102"
+    TENSOR_SHAPE = "EK103"
+    NOT_FINITE = "EK104"
+    CONFIG_CONTRADICTED = "EK105"
+    LAYER_COUNT = "EK106"
+    VALUE_ASSUMED = "EK107"
+    CONFIG_EDITED = "EK108"
+    UNTRAINED = "EK109"
+    NORM_MISSING = "EK110"
+
+    HEAD_MISSING = "EK201"
+    MAP_MISSING = "EK202"
+    MAP_ABSOLUTE = "EK203"
+    MAP_INVALID = "EK204"
+    TIED_HEAD = "EK205"
+    OWN_EMBEDDING = "EK206"
+    EMBEDDING_MISSING = "EK207"
+
+    WRONG_TARGET = "EK301"
+    TAPS_INVALID = "EK302"
+    VOCABULARY_PADDED = "EK303"
+
+    ARCHITECTURE = "EK401"
+    ENGINE_TENSOR = "EK402"
+    UNINITIALISED = "EK403"
+    ENGINE_TAPS = "EK404"
+    UNTAPPABLE = "EK405"
+    ENGINE_ROPE = "EK406"
+    ENGINE_OPTION = "EK407"
+    ENGINE_BIAS = "EK408"
+    TABLE_REPLACED = "EK409"
+    ENGINE_MAP = "EK410"
+    CONTEXT = "EK411"
+    QUANTIZATION_SCOPE = "EK412"
+    KV_GEOMETRY = "EK413"
+    METHOD_GUESSED = "EK414"
+    IMAGE_TOKEN = "EK415"
+    ENGINE_CONFIG = "EK416"
+
+    CANNOT_CONVERT = "EK501"
+    LOSSY = "EK502"
+
+    NOT_ACCEPTED = "EK601"
+    BELOW_FLOOR = "EK602"
+    REGRESSION = "EK603"
+    UNDECIDED = "EK604"
+    OUTPUT_DIFFERS = "EK605"
+    SERVER_DIFFERS = "EK606"
+
+    BETTER_READING = "EK701"
+    OUTSIDE_VOCABULARY = "EK702"
+    MAP_STALE = "EK703"
+    NO_READING_HELPS = "EK704"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One thing that is wrong or worth knowing. A report fills an empty `fix` and `consequence` from the catalogue."""
+
+    code: Code
+    message: str
+    severity: Severity = "error"
+    expected: str | None = None
+    found: str | None = None
+    consequence: str = ""
+    fix: str = ""
+    engine: str | None = None
+
+
+def errors(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+def listing(names: Iterable[object], most: int = 6) -> str:
+    """Join names for a message, counting those past `most`."""
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+class EaglekitError(Exception):
+    """A command could not run, or could not decide. `finding` names the cause and the remedy."""
+
+    def __init__(self, code: Code, message: str, fix: str = "") -> None:
+        super().__init__(code, message, fix)
+        self.finding = Finding(code, message, fix=fix)
+
+    def __str__(self) -> str:
+        return f"{self.finding.message} {self.finding.fix}".strip()

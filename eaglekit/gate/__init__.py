@@ -1,0 +1,1 @@
+"""Decisions on a measurement: floors, baselines and a running server."""

@@ -1,0 +1,135 @@
+"""llama.cpp's `eagle3` GGUF architecture, in both directions."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
+from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.fields import Fields
+from eaglekit.files.tensors import Tensor, from_array, map_blocks
+from eaglekit.files.text import Json, parse_json
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.layouts.names import reorder_pairs
+from eaglekit.rope import DEFAULT_THETA, Rope, frequencies, same_rotation
+
+_OUR_KEY = "eaglekit.canonical"
+_DIVISORS = "rope_freqs.weight"
+TENSOR_NAMES = {
+    EMBEDDING: "token_embd.weight",
+    HEAD: "output.weight",
+    MAP: "d2t",
+    "fc.weight": "fc.weight",
+    "norm.weight": "output_norm.weight",
+    "input_norm.weight": "enc.output_norm.weight",
+    **{
+        f"layers.0.{ours}.weight": f"blk.0.{theirs}.weight"
+        for ours, theirs in {
+            "input_layernorm": "attn_norm",
+            "hidden_norm": "attn_norm_2",
+            "self_attn.q_proj": "attn_q",
+            "self_attn.k_proj": "attn_k",
+            "self_attn.v_proj": "attn_v",
+            "self_attn.o_proj": "attn_output",
+            "post_attention_layernorm": "ffn_norm",
+            "mlp.gate_proj": "ffn_gate",
+            "mlp.up_proj": "ffn_up",
+            "mlp.down_proj": "ffn_down",
+        }.items()
+    },
+}
+# GGUF's key after "eagle3.", the flat config's field, and the drafter's attribute.
+_FIELDS = (
+    ("block_count", "num_hidden_layers", "layers"),
+    ("context_length", "max_position_embeddings", "context"),
+    ("embedding_length", "hidden_size", "width"),
+    ("feed_forward_length", "intermediate_size", "intermediate"),
+    ("vocab_size", "vocab_size", "vocabulary"),
+    ("attention.head_count", "num_attention_heads", "heads"),
+    ("attention.head_count_kv", "num_key_value_heads", "kv_heads"),
+    ("attention.key_length", "head_dim", "head_dim"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps", "eps"),
+    ("target_hidden_size", "target_hidden_size", "target_width"),
+    ("target_layers", "eagle_aux_hidden_state_layer_ids", "taps"),
+    ("norm_before_residual", "norm_before_residual", "norm_before_residual"),
+    ("norm_before_fc", "norm_before_fc", "norm_before_fc"),
+)
+_SCALING_FIELDS = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+
+
+def _scaling(stated: Mapping[str, Any], divisors: Tensor | None, theta: float, head_dim: int) -> Json | None:
+    if divisors is None:
+        scaling = {field: stated[key] for key, field in _SCALING_FIELDS.items() if key in stated}
+        return scaling if scaling.get("rope_type") in ("linear", "yarn") else None
+    # Only the result of Llama 3's scaling is stored. Name it where the usual parameters give that result.
+    values = [float(value) for value in divisors.array().reshape(-1)]
+    general = {"rope_type": "longrope", "factor": 1.0, "short_factor": values, "long_factor": values}
+    llama3 = {"rope_type": "llama3", "factor": max(values, default=1), "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    general, llama3 = (scaling | {"original_max_position_embeddings": 8192} for scaling in (general, llama3))
+    return llama3 if same_rotation(Rope(theta, general), Rope(theta, llama3), head_dim) else general
+
+
+def flatten_gguf(checkpoint: Checkpoint) -> Checkpoint:
+    """The same drafter in the flat spelling: half-split rotation, and offsets in d2t."""
+    architecture = checkpoint.metadata.get("general.architecture")
+    if architecture != "eagle3":
+        raise EaglekitError(
+            Code.UNSUPPORTED, f"This GGUF file holds a {architecture!r:.40} model.", "Give an eagle3 drafter."
+        )
+    stated = {key.removeprefix("eagle3."): value for key, value in checkpoint.metadata.items()}
+    values: Json = {field: stated[key] for key, field, _ in _FIELDS if key in stated}
+    config = Fields(values | {"rope_theta": stated.get("rope.freq_base")}, "the GGUF metadata")
+    head_dim = config.size("head_dim", 1 << 16) or min(
+        1 << 16, max(1, config.required_size("hidden_size") // config.required_size("num_attention_heads"))
+    )
+    canonical = {theirs: ours for ours, theirs in TENSOR_NAMES.items()}
+    tensors = {canonical.get(name, name): tensor for name, tensor in checkpoint.tensors.items()}
+    theta = config.positive("rope_theta") or DEFAULT_THETA
+    extra: Json = {"rope_scaling": _scaling(stated, tensors.pop(_DIVISORS, None), theta, head_dim)}
+    if MAP in tensors and len(tensors[MAP].shape) == 1:
+        tensors[MAP] = from_array(tensors[MAP].array() - np.arange(tensors[MAP].rows))
+    if isinstance(stated.get(_OUR_KEY), str):
+        extra["eaglekit"] = parse_json(stated[_OUR_KEY], _OUR_KEY)
+    return replace(
+        checkpoint, config=config.with_values(extra), tensors=reorder_pairs(tensors, head_dim, interleave=False)
+    )
+
+
+def spell_gguf(drafter: Drafter, canonical: Json, tokenizer: Json) -> Checkpoint:
+    """What GGUF cannot say is left out, for reading it back to find."""
+    stated: Json = {key: getattr(drafter, attribute) for key, _, attribute in _FIELDS}
+    stated |= {
+        "target_layers": list(drafter.taps),
+        "attention.value_length": drafter.head_dim,
+        "rope.dimension_count": drafter.head_dim,
+        "rope.freq_base": drafter.rope.theta,
+    }
+    weights = reorder_pairs(drafter.weights, drafter.head_dim, interleave=True)
+    tensors = {
+        TENSOR_NAMES[name]: tensor if len(tensor.shape) == 2 else map_blocks(tensor, lambda x: x.astype("f4"), "F32")
+        for name, tensor in weights.items()
+        if name in TENSOR_NAMES
+    }
+    if MAP in weights:
+        tensors["d2t"] = from_array(drafter.token_ids())
+    scaling = drafter.rope.scaling or {}
+    if drafter.rope.kind in ("linear", "yarn"):
+        for key, field in _SCALING_FIELDS.items():
+            if field in scaling:
+                stated[key] = float(scaling[field]) if field.startswith(("factor", "beta")) else scaling[field]
+    elif scaling and drafter.rope.partial == 1:
+        plain, scaled = (frequencies(rope, drafter.head_dim)[0] for rope in (Rope(drafter.rope.theta), drafter.rope))
+        tensors[_DIVISORS] = from_array((plain / scaled).astype(np.float32))
+    metadata = {f"eagle3.{key}": value for key, value in stated.items()}
+    metadata |= {"general.architecture": "eagle3", _OUR_KEY: json.dumps(canonical, sort_keys=True), **tokenizer}
+    return Checkpoint(Fields({}), tensors, "gguf", metadata)

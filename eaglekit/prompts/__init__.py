@@ -1,0 +1,1 @@
+"""Prompt sets: the built-in one, files and Hub datasets."""

@@ -1,0 +1,1 @@
+"""What the user asked for: option records, and the recipe files that hold them."""

@@ -1,0 +1,193 @@
+"""The options of every command. The command line, the Python API and recipes all build these same records."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from eaglekit.findings import Code, EaglekitError
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise EaglekitError(Code.BAD_OPTION, message, "See `eaglekit COMMAND --help`.")
+
+
+def _within(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+    span = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+    require(value is None or (low <= value <= high and value != math.inf), f"{name} must be {span}, not {value}.")
+
+
+class Strict:
+    """Tells pydantic, which reads recipes, to refuse unknown keys."""
+
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "use_attribute_docstrings": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides(Strict):
+    """How the drafter was trained, where its files do not say or say it wrongly."""
+
+    layout: str | None = None
+    """The layout to read it as."""
+    config: Path | None = None
+    """A config file to use in place of its own."""
+    taps: tuple[int, ...] | None = None
+    """The target's boundaries that it reads; boundary b enters layer b."""
+    fc_order: tuple[int, ...] | None = None
+    """For each of fc's inputs in the usual order, the block of columns that takes it."""
+    rope_theta: float | None = None
+    rope_scaling: dict[str, Any] | None = None
+    """As transformers spells it; `{rope_type: default}` for none."""
+    norm_before_residual: bool | None = None
+    norm_before_fc: bool | None = None
+    fc_norm: bool | None = None
+    norm_output: bool | None = None
+    token_map: Literal["offsets", "absolute", "t2d"] | None = None
+    """What d2t holds, or `t2d` to rebuild it from that."""
+    embedding: Literal["own", "target"] | None = None
+    head: Literal["own", "target"] | None = None
+
+    def __post_init__(self) -> None:
+        _within("rope_theta", self.rope_theta, 1, 1e30)
+        require(self.taps is None or self.taps, "taps must name at least one boundary.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving(Strict):
+    """How the target is served."""
+
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    """Changes to the target's config, as vLLM's --hf-overrides takes them."""
+    pipeline_parallel: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion(Strict):
+    """What to write."""
+
+    engines: tuple[str, ...] = ()
+    """Every engine that must read the output; vllm when neither this nor a layout is given."""
+    layout: Literal["speculators", "original"] | None = None
+    kv_heads: int | Literal["target"] | None = None
+    average_kv_heads: bool = False
+    """Allow fewer kv heads by averaging, which is lossy."""
+    ignore_list: bool = False
+    embeddings: Literal["tie", "copy"] | None = None
+    target_out: Path | None = None
+    """Where to write an overlay of the target, when the target must change."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    max_shard_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        require(not isinstance(self.engines, str), "engines must be a list, such as ('vllm',).")
+        _within("kv_heads", None if self.kv_heads == "target" else self.kv_heads, 1)
+        _within("max_shard_bytes", self.max_shard_bytes, 1)
+        require(self.kv_heads or not self.average_kv_heads, "Averaging kv heads needs --kv-heads.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompts(Strict):
+    """What the target is asked."""
+
+    file: str | Path | None = None
+    """A text, JSON or JSON Lines file, or hf:DATASET[:CONFIG][:SPLIT]. By default, the built-in set."""
+    limit: int | None = None
+    system: str | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """Passed to the chat template, such as `enable_thinking: false`."""
+    all_turns: bool = False
+    """Answer every user turn of a conversation."""
+
+    def __post_init__(self) -> None:
+        _within("limit", self.limit, 1)
+
+
+@dataclass(frozen=True)
+class Tree(Strict):
+    """SGLang's settings. `tokens` includes the root, so a chain of k is (k, 1, k + 1)."""
+
+    steps: int
+    top_k: int
+    tokens: int
+
+    def __post_init__(self) -> None:
+        _within("A tree's steps", self.steps, 1, 64)
+        _within("A tree's top-k", self.top_k, 1, 64)
+        _within("This tree's draft tokens", self.tokens, 2, 1 + self.top_k + (self.steps - 1) * self.top_k**2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding(Strict):
+    """How tokens are drafted and chosen. A setting left unset is a given trace's, or else its default."""
+
+    k: int = 3
+    max_k: int | None = None
+    """The longest chain to report and to record for; by default 5, or k if that is more."""
+    tree: Tree | None = None
+    max_new_tokens: int | None = None
+    """Default 128."""
+    temperature: float | None = None
+    """Default 0: greedy."""
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    sample_drafts: bool = False
+    """Sample drafts from the drafter's distribution instead of taking its argmax."""
+    draft_cost: float | None = None
+    """One draft step's cost as a share of a target pass, for choosing the best k."""
+
+    def __post_init__(self) -> None:
+        _within("k", self.k, 1, 64)
+        _within("max_k", self.max_k, 1, 64)
+        _within("max_new_tokens", self.max_new_tokens, 1, 1 << 20)
+        _within("temperature", self.temperature, 0)
+        _within("top_p", self.top_p, 1e-6, 1)
+        _within("top_k", self.top_k, -1)
+        _within("seed", self.seed, 0)
+        _within("draft_cost", self.draft_cost, 0)
+        require(not (self.tree and self.sample_drafts), "Trees are drafted by top-k, so their drafts are not sampled.")
+
+    @property
+    def depth(self) -> int:
+        """The most drafts that one round can accept."""
+        return self.tree.steps if self.tree else self.k
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime(Strict):
+    """Where and how to compute."""
+
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    batch_size: int | None = None
+    """The most requests at once; by default as many as free memory allows."""
+    max_memory: dict[str, str] = field(default_factory=dict)
+    """Limits by device, such as `{"0": 70GiB, cpu: 200GiB}`. The target spreads over these, then onto disk."""
+    cache: bool = True
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        _within("batch_size", self.batch_size, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates(Strict):
+    """What a measurement must reach."""
+
+    min_acceptance_length: float | None = None
+    min_position_rates: tuple[float, ...] = ()
+    """Floors on the share of rounds that accept the first draft, the second, and so on."""
+    min_category_lengths: dict[str, float] = field(default_factory=dict)
+    baseline: Path | None = None
+    """A stored JSON report to compare with, prompt by prompt."""
+    tolerance: float = 0.03
+    """The drop from the baseline's acceptance length that is allowed, as a share of it."""
+
+    def __post_init__(self) -> None:
+        for floor in (self.min_acceptance_length, *self.min_category_lengths.values()):
+            _within("A floor on acceptance length", floor, 0)
+        for rate in self.min_position_rates:
+            _within("A floor on a position's rate", rate, 0, 1)
+        _within("tolerance", self.tolerance, 0, 1)

@@ -1,0 +1,1 @@
+"""Static checks, and the catalogue that explains every finding."""

@@ -1,0 +1,79 @@
+"""Rules on the tensors themselves: all present, none unknown, of the right shape, finite and trained."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from eaglekit.drafter import EMBEDDING, HEAD, MAP, expected_shapes, missing_weights
+from eaglekit.files.tensors import FLOATS, Tensor, is_finite
+from eaglekit.findings import Code, Finding, listing
+from eaglekit.layouts.read import Trained
+
+_SMALL_BYTES = 64 << 10  # what is read of a remote checkpoint
+_ENOUGH_VALUES = 1 << 16  # to know a distribution's shape
+
+
+def _as_stored(trained: Trained, name: str) -> str:
+    """A tensor's name in these files, also for one that they lack."""
+    midlayer = any("midlayer." in stored for stored in trained.stored_names.values())
+    return trained.stored_names.get(name) or (name.replace("layers.0.", "midlayer.") if midlayer else name)
+
+
+def is_optional_norm(name: str) -> bool:
+    """Norms that a flag switches on. Engines start them as ones, so a drafter still runs without them."""
+    return name.startswith(("input_norm.", "fc_norm."))
+
+
+def check_inventory(trained: Trained) -> Iterator[Finding]:
+    drafter = trained.drafter
+    shapes, missing = expected_shapes(drafter), missing_weights(drafter)
+    if lost := [_as_stored(trained, name) for name in missing if not is_optional_norm(name)]:
+        yield Finding(Code.TENSOR_MISSING, f"Missing tensor: {listing(lost)}.", expected=listing(lost), found="nothing")
+    for option, prefix in (("norm_before_fc", "input_norm."), ("fc_norm", "fc_norm.")):
+        if norms := [name for name in missing if name.startswith(prefix)]:
+            message = f"{option} is true, but its tensor is missing: {listing(norms)}."
+            fix = f"If the drafter was trained without it, pass --set {option}=false; `eaglekit diagnose` can tell."
+            yield Finding(Code.NORM_MISSING, message, expected=listing(norms), found="nothing", fix=fix)
+    if unknown := [_as_stored(trained, name) for name in drafter.weights if name not in shapes]:
+        yield Finding(Code.TENSOR_UNKNOWN, f"Unknown tensor: {listing(unknown)}.", found=listing(unknown))
+    for name, tensor in drafter.weights.items():
+        stored = _as_stored(trained, name)
+        if name in shapes and tensor.shape != shapes[name]:
+            expected, found = str(list(shapes[name])), str(list(tensor.shape))
+            message = f"{stored} has the shape {found}, but the config implies {expected}."
+            yield Finding(Code.TENSOR_SHAPE, message, expected=expected, found=found)
+        elif name in shapes and name != MAP and tensor.dtype not in FLOATS:
+            message = f"{stored} holds {tensor.dtype} values, but no quantization config explains them."
+            yield Finding(Code.TENSOR_SHAPE, message, expected="floating point", found=tensor.dtype)
+
+
+def _initialisation(tensor: Tensor) -> str | None:
+    """Which of the usual initialisations the first rows still follow. Training soon thickens the tails."""
+    values = tensor.read(0, min(tensor.rows, math.ceil(_ENOUGH_VALUES / tensor.shape[1]))).astype(np.float64)
+    if not values.any():
+        return "all zeros" if not any(block.any() for block in tensor.blocks(sample=True)) else None
+    spread = math.sqrt(np.mean(values**2))
+    kurtosis = np.mean((values / spread) ** 4)
+    if values.size < _ENOUGH_VALUES:
+        return None
+    if abs(kurtosis - 1.8) < 0.02 and np.abs(values).max() < 1.76 * spread:
+        return "uniform noise"
+    return "normal noise of deviation 0.02" if abs(kurtosis - 3) < 0.08 and abs(spread / 0.02 - 1) < 0.012 else None
+
+
+def check_values(trained: Trained) -> Iterator[Finding]:
+    """Large tensors are sampled; `convert` and `validate` go on to read every value."""
+    broken, untrained = [], []
+    for name, tensor in trained.drafter.weights.items():
+        if tensor.remote and (tensor.nbytes > _SMALL_BYTES or tensor.parts):
+            continue
+        stored = tensor.parts.values() if tensor.parts else [tensor]
+        if not all(is_finite(block) for part in stored for block in part.blocks(sample=True)):
+            broken.append(_as_stored(trained, name))
+        elif len(tensor.shape) == 2 and tensor.nbytes and not tensor.parts and name not in (EMBEDDING, HEAD):
+            untrained += [f"{_as_stored(trained, name)} ({how})"] if (how := _initialisation(tensor)) else []
+    if broken:
+        yield Finding(Code.NOT_FINITE, f"{listing(broken)} holds NaN or infinite values.", found=listing(broken))
+    if untrained:
+        yield Finding(Code.UNTRAINED, f"These weights look as if never trained: {listing(untrained)}.", "warning")
