@@ -8,17 +8,28 @@ from pathlib import Path
 from eaglekit.conversion.plan import changed_config
 from eaglekit.conversion.work import TargetChanges
 from eaglekit.files.checkpoint import MODELOPT_FILE, Checkpoint, read_weights, weight_files
-from eaglekit.files.gguf import write_gguf
+from eaglekit.files.gguf import read_gguf, write_gguf
 from eaglekit.files.safetensors import write_safetensors
-from eaglekit.files.source import Source
+from eaglekit.files.source import Folder, Source
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json, json_bytes, read_object
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.layouts.gguf import GGUF_KEY
 
 MANIFEST = "eaglekit-manifest.json"
 MANIFEST_VERSION = 1
 _PAPERS = re.compile(r"(readme|model_?card|licen[cs]e|notice|copying|use_policy)[\w.-]*", re.IGNORECASE)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
+
+
+def is_ours(place: Path) -> bool:
+    """Whether replacing it would lose nothing but an earlier output."""
+    if place.is_symlink() or not place.is_file():
+        return not place.is_symlink() and place.is_dir() and ((place / MANIFEST).is_file() or not any(place.iterdir()))
+    try:
+        return GGUF_KEY in read_gguf(Folder(place.parent, (place.name,)), place.name)[1]
+    except EaglekitError:
+        return False
 
 
 def _write_shards(folder: Path, tensors: Mapping[str, Tensor], most: int | None) -> None:

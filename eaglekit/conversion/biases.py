@@ -24,7 +24,9 @@ def _fold_fc_bias(work: Work) -> None:
     weights = work.drafter.weights
     bias = weights["fc.bias"].array().astype(np.float64)
     added = {
-        module: np.concatenate([rows.astype(np.float64) @ bias for rows in weights[f"layers.0.{module}.weight"].blocks()])
+        module: np.concatenate(
+            [rows.astype(np.float64) @ bias for rows in weights[f"layers.0.{module}.weight"].blocks()]
+        )
         for module in PROJECTIONS["qkv"]
     } | {PROJECTIONS["o"][0]: bias}
     folded: dict[str, Tensor | None] = {"fc.bias": None}

@@ -81,7 +81,9 @@ def _set_heads(work: Work, wanted: int, why: str, *, match_target: bool) -> None
         )
     if wanted == heads:
         return
-    work.change({name: (_averaged if lossy else _regrouped)(t, heads, wanted) for name, t in tensors.items()}, kv_heads=wanted)
+    work.change(
+        {name: (_averaged if lossy else _regrouped)(t, heads, wanted) for name, t in tensors.items()}, kv_heads=wanted
+    )
     how = "averaged" if lossy else "repeated" if wanted > heads else "dropped duplicate"
     work.did(_NAME, f"{how} kv heads, {heads} -> {wanted}", why)
     if lossy:
@@ -93,7 +95,9 @@ def normalise_kv_heads(work: Work) -> None:
     needing = [profile.name for profile in work.profiles if needs_equal_pages(profile, target)]
     pages_differ = drafter.kv_heads * drafter.head_dim != target.kv_heads * target.head_dim
     if asked is None and not (needing and pages_differ and drafter.head_dim == target.head_dim):
-        work.skipped(_NAME, f"no chosen engine needs the drafter's {drafter.kv_heads} changed (target: {target.kv_heads})")
+        work.skipped(
+            _NAME, f"no chosen engine needs the drafter's {drafter.kv_heads} changed (target: {target.kv_heads})"
+        )
         return
     wanted = asked if isinstance(asked, int) else target.kv_heads
     if wanted == drafter.kv_heads:

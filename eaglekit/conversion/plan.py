@@ -147,14 +147,18 @@ def _describe_names(work: Work, trained: Trained, output: Checkpoint) -> None:
     renamed = len(trained.checkpoint.tensors.keys() - output.tensors.keys() - trained.dropped.keys())
     if before != after or renamed:
         what = [f"architecture {before or 'none'} -> {after}"] * (before != after)
-        work.did("names", "; ".join(what + [f"{renamed} tensor names changed"] * bool(renamed)), "the reader's spelling")
+        work.did(
+            "names", "; ".join(what + [f"{renamed} tensor names changed"] * bool(renamed)), "the reader's spelling"
+        )
     else:
         work.skipped("names", "the architecture and tensors have the reader's names")
 
 
-def confirm(output: Checkpoint, deployment: Deployment, profiles: Sequence[Profile]) -> tuple[list[Reading], list[Finding]]:
+def confirm(
+    output: Checkpoint, deployment: Deployment, profiles: Sequence[Profile], *, sample: bool = False
+) -> tuple[list[Reading], list[Finding]]:
     """Read the output as each engine would. Whatever it still gets wrong, no conversion can put right."""
-    readings = [read_as(profile, output, deployment, sample=False) for profile in profiles]
+    readings = [read_as(profile, output, deployment, sample=sample) for profile in profiles]
     fix = "No files make this engine compute what the drafter does: leave it out, and see `eaglekit check` for others."
     findings = [
         replace(finding, fix=fix) if finding.severity == "error" and finding.code not in _MESSAGE_FIXES else finding

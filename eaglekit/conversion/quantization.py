@@ -38,14 +38,18 @@ def dequantize_if_needed(work: Work, stored: frozenset[str]) -> None:
     reasons = {
         f"{listing(unable)} cannot load them as they are": unable,
         f"the {work.options.layout} layout holds plain weights": work.options.layout,
-        "a transform changed quantized weights": any(n in drafter.weights and not drafter.weights[n].parts for n in stored),
+        "a transform changed quantized weights": any(
+            n in drafter.weights and not drafter.weights[n].parts for n in stored
+        ),
         "--dtype asks for plain weights": work.options.dtype,
     }
     if why := next((why for why, applies in reasons.items() if applies), None):
         work.change({name: replace(tensor, parts={}) for name, tensor in drafter.weights.items()}, quantization=None)
         work.did("quantization", f"dequantized the {quantization.method} weights to float32", why)
         if quantization.rounds_activations:
-            work.findings.append(Finding(Code.LOSSY, "The dequantized drafter no longer rounds activations.", "warning"))
+            work.findings.append(
+                Finding(Code.LOSSY, "The dequantized drafter no longer rounds activations.", "warning")
+            )
 
 
 def _list_in_target(work: Work, quantization: Quantization, profiles: list[Profile], why: str) -> None:

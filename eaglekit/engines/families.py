@@ -15,7 +15,17 @@ TAPPABLE = {
     "sglang@1.0": _COMMON | {"gemma3", "gemma3_text", "qwen2_moe", "glm4_moe"},
 }
 # Families whose classes were read in every engine above; of any other, nothing is claimed.
-_READ = _COMMON | {"gemma", "gemma2", "gemma3", "gemma3_text", "mixtral", "qwen2_moe", "qwen2_vl", "idefics3", "smolvlm"}
+_READ = _COMMON | {
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "mixtral",
+    "qwen2_moe",
+    "qwen2_vl",
+    "idefics3",
+    "smolvlm",
+}
 
 
 def check_tappable(log: Log, target: Target) -> None:

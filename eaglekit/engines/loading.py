@@ -73,7 +73,9 @@ def share_head(log: Log, drafter: Drafter, target: Target) -> Drafter:
 
 def share_embedding(log: Log, drafter: Drafter, target: Target) -> Drafter:
     if drafter.width != target.width:
-        log.crash(Code.EMBEDDING_MISSING, f"shares the target's embedding of width {target.width}, not {drafter.width}.")
+        log.crash(
+            Code.EMBEDDING_MISSING, f"shares the target's embedding of width {target.width}, not {drafter.width}."
+        )
     return without(drafter, EMBEDDING)
 
 

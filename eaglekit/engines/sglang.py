@@ -22,7 +22,12 @@ _CLASSES = {
     "eagle": ("LlamaForCausalLMEagle", "Qwen2ForCausalLMEagle", "MistralForCausalLMEagle"),
     "eagle3": ("LlamaForCausalLMEagle3",),
 }
-_ALIASES = {"midlayer": "layers.0", "aux_norm_low": "fc_norm.0", "aux_norm_mid": "fc_norm.1", "aux_norm_high": "fc_norm.2"}
+_ALIASES = {
+    "midlayer": "layers.0",
+    "aux_norm_low": "fc_norm.0",
+    "aux_norm_mid": "fc_norm.1",
+    "aux_norm_high": "fc_norm.2",
+}
 
 
 def modules(drafter: Drafter) -> list[Module]:
@@ -81,8 +86,12 @@ def _eagle3(log: Log, config: Fields, drafter: Drafter, tensors: dict[str, Tenso
         drafter = loading.capture(log, drafter, _taps(config, target), target, last)
         loading.skip_fc_of_one_state(log, drafter)
     if config.flag("tie_word_embeddings"):
-        log.lose(Code.TIED_HEAD, "makes the embedding the head, and drops the trained head.", expected="false", found="true")
-        drafter = loading.share_head(log, replace(loading.without(drafter, MAP), draft_vocabulary=drafter.vocabulary), target)
+        log.lose(
+            Code.TIED_HEAD, "makes the embedding the head, and drops the trained head.", expected="false", found="true"
+        )
+        drafter = loading.share_head(
+            log, replace(loading.without(drafter, MAP), draft_vocabulary=drafter.vocabulary), target
+        )
     elif config.size("draft_vocab_size") is None:
         drafter = loading.share_head(log, drafter, target)
     elif HEAD not in drafter.weights:

@@ -75,10 +75,9 @@ def _biases(config: Fields, kind: Kind, layers: str, *, old: bool) -> frozenset[
     output = layers != "qwen3" and (attention or config.flag("bias"))
     if layers == "llama4":
         return frozenset()
-    if kind == "eagle3":
+    inputs = config.flag("qkv_bias") if "qkv_bias" in config else output
+    if kind == "eagle3":  # its first layer builds q, k and v anew
         inputs = attention and not old
-    else:
-        inputs = config.flag("qkv_bias") if "qkv_bias" in config else output
     return flat.biases(qkv=inputs, o=output, mlp=layers == "llama" and config.flag("mlp_bias"))
 
 
@@ -187,7 +186,9 @@ def build(log: Log, checkpoint: Checkpoint, deployment: Deployment) -> Drafter:
         rope=replace(drafter.rope, sections=(), interleaved_sections=False) if old else drafter.rope,
         quantization=read_quantization(config, checkpoint.modelopt),
     )
-    drafter = _eagle3(config, drafter, layers, old=old) if kind == "eagle3" else _eagle1(log, config, drafter, layers, target)
+    drafter = (
+        _eagle3(config, drafter, layers, old=old) if kind == "eagle3" else _eagle1(log, config, drafter, layers, target)
+    )
     drafter = _load(log, checkpoint, drafter, target)
     if drafter.tap_count:
         check_tappable(log, target)

@@ -88,7 +88,10 @@ def check_serving(log: Log, checkpoint: Checkpoint, drafter: Drafter, deployment
     target = deployment.target
     _check_context(log, drafter, target)
     ours, theirs = (f"{model.kv_heads} kv heads of {model.head_dim}" for model in (drafter, target))
-    if needs_equal_pages(log.profile, target) and drafter.kv_heads * drafter.head_dim != target.kv_heads * target.head_dim:
+    if (
+        needs_equal_pages(log.profile, target)
+        and drafter.kv_heads * drafter.head_dim != target.kv_heads * target.head_dim
+    ):
         fix = "" if drafter.head_dim == target.head_dim else "head_dim cannot be converted: use vLLM 0.32 or later."
         message = f"cannot page the drafter's {ours} beside the {theirs} of a target with mixed attention."
         log.refuse(Code.KV_GEOMETRY, message, expected=theirs, found=ours, fix=fix)

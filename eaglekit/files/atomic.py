@@ -85,8 +85,9 @@ class Stage:
         old = self.work / "old"
         if old.exists() and not self.destination.exists():
             old.rename(self.destination)
-        remove(old)
-        remove(self.path)
+        for leftover in self.work.iterdir():
+            if leftover.name not in ("lock", self.kept.name):
+                remove(leftover)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ _WHOLE_BYTES = {False: 64 << 20, True: 256 << 10}  # by `remote`: larger tensors
 _INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Tensor:
     """`read(start, stop)` gives those rows. A quantized weight reads as floats and keeps its stored form in `parts`."""
 

@@ -101,7 +101,7 @@ def read_object(path: Path, limit: int = limits.CONFIG_BYTES) -> Json:
 
 def json_bytes(value: object) -> bytes:
     """Keys keep their order, which GPTQ's `dynamic` table depends on."""
-    return (json.dumps(value, indent=2) + "\n").encode()
+    return (json.dumps(value, indent=2, default=str) + "\n").encode()
 
 
 def digest(value: object) -> str:

@@ -94,7 +94,9 @@ class Describer:
         found = (re.match(r"layers\.(\d{1,4})\.", name, re.ASCII) for name in self.named.tensors)
         indices = {int(match[1]) for match in found if match}
         self.sources["layers"] = TENSORS
-        return max(1, next(index for index in range(limits.LAYERS + 1) if index not in indices or index == limits.LAYERS))
+        return max(
+            1, next(index for index in range(limits.LAYERS + 1) if index not in indices or index == limits.LAYERS)
+        )
 
     def _heads(self, width: int) -> dict[str, int]:
         heads = self._count("heads", "num_attention_heads")
@@ -172,10 +174,17 @@ class Describer:
         if self.layout.name == "llama4":
             return dict.fromkeys(("llama4", "first_input_norm", "final_norm", "norm_output"), True)
         if self.layout.name == "vllm-wrapper":
-            kept = {first: config.flag("skip_prenorm") is False, "norm.weight": config.flag("skip_output_norm") is False}
+            kept = {
+                first: config.flag("skip_prenorm") is False,
+                "norm.weight": config.flag("skip_output_norm") is False,
+            }
             for name in (name for name, used in kept.items() if not used):
                 self.named.drop(name, "the wrapper skips this norm")
-            return {"first_input_norm": kept[first], "final_norm": kept["norm.weight"], "norm_output": kept["norm.weight"]}
+            return {
+                "first_input_norm": kept[first],
+                "final_norm": kept["norm.weight"],
+                "norm_output": kept["norm.weight"],
+            }
         norms = {"embedding_norm": "embedding_norm.weight", "first_input_norm": first, "final_norm": "norm.weight"}
         return {
             option: self._switch(option, "layernorms", config.flag("layernorms"), name)

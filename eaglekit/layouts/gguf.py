@@ -16,7 +16,7 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.layouts.names import reorder_pairs
 from eaglekit.rope import DEFAULT_THETA, Rope, frequencies, same_rotation
 
-_OUR_KEY = "eaglekit.canonical"
+GGUF_KEY = "eaglekit.canonical"
 _DIVISORS = "rope_freqs.weight"
 TENSOR_NAMES = {
     EMBEDDING: "token_embd.weight",
@@ -98,8 +98,8 @@ def flatten_gguf(checkpoint: Checkpoint) -> Checkpoint:
     extra: Json = {"rope_scaling": _scaling(stated, tensors.pop(_DIVISORS, None), theta, head_dim)}
     if MAP in tensors and len(tensors[MAP].shape) == 1:
         tensors[MAP] = from_array(tensors[MAP].array() - np.arange(tensors[MAP].rows))
-    if isinstance(stated.get(_OUR_KEY), str):
-        extra["eaglekit"] = parse_json(stated[_OUR_KEY], _OUR_KEY)
+    if isinstance(stated.get(GGUF_KEY), str):
+        extra["eaglekit"] = parse_json(stated[GGUF_KEY], GGUF_KEY)
     return replace(
         checkpoint, config=config.with_values(extra), tensors=reorder_pairs(tensors, head_dim, interleave=False)
     )
@@ -131,5 +131,5 @@ def spell_gguf(drafter: Drafter, canonical: Json, tokenizer: Json) -> Checkpoint
         plain, scaled = (frequencies(rope, drafter.head_dim)[0] for rope in (Rope(drafter.rope.theta), drafter.rope))
         tensors[_DIVISORS] = from_array((plain / scaled).astype(np.float32))
     metadata = {f"eagle3.{key}": value for key, value in stated.items()}
-    metadata |= {"general.architecture": "eagle3", _OUR_KEY: json.dumps(canonical, sort_keys=True), **tokenizer}
+    metadata |= {"general.architecture": "eagle3", GGUF_KEY: json.dumps(canonical, sort_keys=True), **tokenizer}
     return Checkpoint(Fields({}), tensors, "gguf", metadata)

@@ -43,9 +43,7 @@ def _target_head(drafter: Drafter, weights: dict[str, Tensor], target: Target | 
 
 
 def apply_overrides(drafter: Drafter, overrides: Overrides, target: Target | None) -> Drafter:
-    changes: dict[str, Any] = {
-        name: value for name in NORM_OPTIONS if (value := getattr(overrides, name)) is not None
-    }
+    changes: dict[str, Any] = {name: value for name in NORM_OPTIONS if (value := getattr(overrides, name)) is not None}
     if overrides.taps is not None:
         require(drafter.tap_count, "This drafter reads the target's final state, so it has no taps to set.")
         changes["taps"] = tuple(sorted(overrides.taps))

@@ -63,7 +63,10 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
         findings += edited
     held = drafter.weights.keys()
     drafter = apply_overrides(drafter, overrides, target)
-    dropped = {named.stored.get(name, name): "replaced or switched off by an override" for name in held - drafter.weights.keys()}
+    dropped = {
+        named.stored.get(name, name): "replaced or switched off by an override"
+        for name in held - drafter.weights.keys()
+    }
     if drafter.tap_count and not drafter.taps:
         taps = target.default_taps if target else ()
         drafter = replace(drafter, taps=taps, sources={**drafter.sources, "taps": DEFAULT})

@@ -1,6 +1,7 @@
 """The options of every command. The command line, the Python API and recipes all build these same records."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -16,6 +17,15 @@ def require(holds: object, message: str) -> None:
 def _within(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     span = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
     require(value is None or (low <= value <= high and value != math.inf), f"{name} must be {span}, not {value}.")
+
+
+def parse_size(text: str) -> int:
+    """Bytes from text such as 5GB or 512MiB."""
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower(), re.ASCII)
+    if not size:
+        raise EaglekitError(Code.BAD_OPTION, f"{text!r} is not a size.", "Write it as 500MB or 4GiB.")
+    power = " kmgt".index(size[2] or " ")
+    return round(float(size[1]) * math.pow(1024 if size[3] else 1000, power))
 
 
 class Strict:

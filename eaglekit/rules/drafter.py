@@ -57,7 +57,11 @@ def _check_config(trained: Trained) -> Iterator[Finding]:
 
 def _check_taps(drafter: Drafter, target: Target) -> Iterator[Finding]:
     taps, count = drafter.taps, drafter.tap_count
-    if len(taps) == count == len(set(taps)) and all(0 <= tap <= target.layers for tap in taps) and taps == tuple(sorted(taps)):
+    if (
+        len(taps) == count == len(set(taps))
+        and all(0 <= tap <= target.layers for tap in taps)
+        and taps == tuple(sorted(taps))
+    ):
         return
     if len(taps) != count:
         why = f"fc takes {count} states, but there are {len(taps)} taps, {list(taps)}"
@@ -84,13 +88,17 @@ def _check_fit(drafter: Drafter, target: Target) -> Iterator[Finding]:
     if gap > max(63, target.vocabulary // 100):
         yield Finding(Code.WRONG_TARGET, f"Wrong target: {sizes}.", expected=expected, found=found)
     elif gap:
-        yield Finding(Code.VOCABULARY_PADDED, f"The vocabularies differ by padding: {sizes}.", "warning", expected, found)
+        yield Finding(
+            Code.VOCABULARY_PADDED, f"The vocabularies differ by padding: {sizes}.", "warning", expected, found
+        )
 
 
 def _check_tables(drafter: Drafter, target: Target) -> Iterator[Finding]:
     if drafter.width != target.width:
         for name in (name for name in (EMBEDDING, HEAD) if name not in drafter.weights):
-            message = f"The drafter has no {name}, and at width {drafter.width} cannot share the target's {target.width}."
+            message = (
+                f"The drafter has no {name}, and at width {drafter.width} cannot share the target's {target.width}."
+            )
             yield Finding(Code.EMBEDDING_MISSING, message, expected=name, found="nothing")
     elif EMBEDDING in drafter.weights:
         equality = against_target(drafter.weights[EMBEDDING], "embedding", target, sample=True)

@@ -18,6 +18,8 @@ _OPTIONS = (
     *("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"),
     *("embedding_norm", "first_input_norm", "final_norm"),
 )
+# Faults of the drafter itself: an engine can read it exactly and still serve it badly.
+_FAITHFULLY_BROKEN = {Code.NOT_FINITE, Code.WRONG_TARGET, Code.MAP_INVALID, Code.TENSOR_MISSING, Code.HEAD_MISSING}
 TABLES: dict[Table, str] = {"embedding": EMBEDDING, "head": HEAD}
 
 
@@ -63,7 +65,9 @@ def _compare_weights(log: Log, trained: Drafter, read: Drafter) -> None:
         if name.endswith(".bias") and name not in read.weights and not is_zero(tensor)
     ]
     if dropped:
-        log.lose(Code.ENGINE_BIAS, f"builds no {listing(dropped)}, and drops it.", expected=listing(dropped), found="none")
+        log.lose(
+            Code.ENGINE_BIAS, f"builds no {listing(dropped)}, and drops it.", expected=listing(dropped), found="none"
+        )
     if read.draft_vocabulary == trained.draft_vocabulary and (MAP in trained.weights or MAP in read.weights):
         wrong = int(np.count_nonzero(read.token_ids() != trained.token_ids()))
         if wrong:
@@ -76,7 +80,10 @@ def _compare_tables(log: Log, trained: Drafter, read: Drafter, target: Target, *
         if (own is None) == (name not in read.weights) or any(f.code is Code.TIED_HEAD for f in log.findings):
             continue
         if own is None:  # the user set the file's table aside, but the engine still finds it
-            if log.verdict is Verdict.FINE and against_target(read.weights[name], table, target, sample=sample) == "different":
+            if (
+                log.verdict is Verdict.FINE
+                and against_target(read.weights[name], table, target, sample=sample) == "different"
+            ):
                 log.lose(Code.TABLE_REPLACED, f"uses the file's {table}, not the target's.")
             continue
         reduced = table == "head" and MAP in trained.weights
@@ -88,17 +95,28 @@ def _compare_tables(log: Log, trained: Drafter, read: Drafter, target: Target, *
             log.warn(Code.TABLE_REPLACED, message)
 
 
-def read_as(profile: Profile, checkpoint: Checkpoint, deployment: Deployment, *, sample: bool = True) -> Reading:
-    """What the engine would make of these files. With `sample`, large tables are compared by a few rows."""
+def read_as(
+    profile: Profile,
+    checkpoint: Checkpoint,
+    deployment: Deployment,
+    *,
+    general: Sequence[Finding] = (),
+    sample: bool = True,
+) -> Reading:
+    """What the engine would make of these files. `general` holds the findings that concern no one engine. With
+    `sample`, large tables are compared by a few rows."""
     log = Log(profile)
     try:
         read = profile.build(log, checkpoint, deployment)
     except Stop:
         return log.reading(None)
     _compare_options(log, deployment.trained, read)
-    if log.verdict in (Verdict.FINE, Verdict.SILENT_LOSS):
+    codes = {finding.code for finding in errors(general)}
+    if log.verdict in (Verdict.FINE, Verdict.SILENT_LOSS) and Code.TENSOR_SHAPE not in codes:
         _compare_weights(log, deployment.trained, read)
         _compare_tables(log, deployment.trained, read, deployment.target, sample=sample)
+    if log.verdict is Verdict.FINE and (fatal := sorted(codes & _FAITHFULLY_BROKEN)):
+        log.lose(fatal[0], "loads the drafter as it is, fault and all.")
     return log.reading(read)
 
 

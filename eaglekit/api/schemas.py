@@ -1,0 +1,18 @@
+"""JSON Schemas, made from the same records that are read and written."""
+
+from typing import Any, Literal
+
+from eaglekit.recipe.file import Recipe
+from eaglekit.report.record import Report
+
+
+def schema(name: Literal["recipe", "report"]) -> dict[str, Any]:
+    """The JSON Schema of recipes or of JSON reports."""
+    import pydantic
+
+    made = pydantic.TypeAdapter(Recipe if name == "recipe" else Report).json_schema(mode="validation")
+    if name == "report":
+        report = made["$defs"]["Report"]
+        report["properties"]["passed"] = {"type": "boolean"}
+        report["required"] = ["schema_version", "command", "passed", "findings"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **made}

@@ -1,0 +1,82 @@
+"""The `eaglekit` program."""
+
+import gc
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from eaglekit.api.failures import explained_failures
+from eaglekit.cli import commands, reference
+from eaglekit.cli.command import fail
+from eaglekit.findings import EaglekitError
+from eaglekit.version import __version__
+
+_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_EXAMPLES: dict[Callable[..., None], tuple[str, ...]] = {
+    commands.inspect: ("inspect examples/smollm2-eagle3",),
+    commands.check: (f"check examples/smollm2-eagle3 --target {_TARGET} --engine sglang",),
+    commands.convert: (f"convert examples/smollm2-eagle3 out/vllm --target {_TARGET}",),
+    commands.validate: (
+        f"validate --target {_TARGET} --draft examples/smollm2-eagle3",
+        "validate --trace trace.safetensors --draft out/vllm --min-acceptance-length 1.3",
+    ),
+    commands.record: (f"record --target {_TARGET} --out trace.safetensors",),
+    commands.diagnose: (f"diagnose --target {_TARGET} --draft examples/smollm2-eagle3 --write-recipe repair.yaml",),
+    commands.run: ("run recipes/smollm2-eagle3.yaml",),
+    reference.explain: ("explain EK404",),
+    reference.schema: ("schema recipe",),
+}
+
+
+def _examples(*lines: str) -> str:
+    return "\n\n".join(["Examples:", *(f"eaglekit {line}" for line in lines)])
+
+
+app = typer.Typer(
+    help="Convert and validate EAGLE and EAGLE-3 drafters. Exit 0: passed. 1: failed. 2: could not run or decide.",
+    epilog=_examples(*_EXAMPLES[commands.convert], _EXAMPLES[commands.validate][0]),
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command, _lines in _EXAMPLES.items():
+    app.command(epilog=_examples(*_lines))(_command)
+app.add_typer(reference.cache, name="cache", epilog=_examples("cache list"))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"eaglekit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("TQDM_DISABLE", "" if sys.stderr.isatty() else "1")  # other libraries' bars, in a log
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so that staging is cleared
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Importing torch makes millions of objects that never become garbage; scanning them costs a third of a replay.
+    gc.set_threshold(200_000, 50, 100)
+    try:
+        with explained_failures():
+            app(prog_name="eaglekit")
+    except EaglekitError as error:
+        fail(error)
+        sys.exit(2)
+    finally:
+        gc.freeze()

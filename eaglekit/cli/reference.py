@@ -1,0 +1,102 @@
+"""The commands that look things up: explain, schema and cache."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import eaglekit
+from eaglekit.cli.options import flag
+
+if TYPE_CHECKING:
+    from eaglekit.report.document import Block
+
+Plain = StrEnum("Plain", ["text", "json"])
+SchemaName = StrEnum("SchemaName", ["recipe", "report"])
+Format = Annotated[Plain, flag(help="Default: text.")]
+Output = Annotated[Path | None, flag(help="Write to this file.", metavar="FILE")]
+
+cache = typer.Typer(help="List or clear cached traces.", no_args_is_help=True)
+
+
+def _show(format: Plain, output: Path | None, values: dict[str, object], content: Iterable["Block"] = ()) -> None:
+    import io
+
+    from rich.console import Console
+
+    from eaglekit.files.atomic import write_file
+    from eaglekit.report.text import print_blocks
+
+    stream = io.StringIO() if output else sys.stdout
+    if format is Plain.json:
+        stream.write(json.dumps(values, indent=2) + "\n")
+    else:
+        print_blocks(Console(file=stream, width=None if stream.isatty() else 160), content)
+    if output and isinstance(stream, io.StringIO):
+        write_file(output, stream.getvalue().encode())
+
+
+def _passed(**values: object) -> dict[str, object]:
+    return {"schema_version": 1, "passed": True, "findings": [], **values}
+
+
+def explain(
+    code: Annotated[str, typer.Argument(help="A code, a prefix such as EK4, or a name.", metavar="CODE")] = "",
+    format: Format = Plain.text,
+    output: Output = None,
+) -> None:
+    """Explain a finding's code, or list them all."""
+    from eaglekit.report.document import Line, Table
+
+    rules = eaglekit.explain(code)
+    content: list[Block] = [
+        Table(("Code", "Name", "Meaning"), [(rule.code, rule.name, rule.meaning) for rule in rules])
+    ]
+    if len(rules) == 1:
+        (rule,) = rules
+        lines = (rule.meaning, f"Consequence: {rule.consequence}", f"Fix: {rule.fix}")
+        content = [Line(f"{rule.code} {rule.name}", strong=True), *map(Line, lines)]
+    _show(format, output, _passed(rules=[asdict(rule) for rule in rules]), content)
+
+
+def schema(name: Annotated[SchemaName, typer.Argument(metavar="recipe|report")], output: Output = None) -> None:
+    """Print the JSON Schema of recipes or of JSON reports."""
+    _show(Plain.json, output, eaglekit.schema("recipe" if name is SchemaName.recipe else "report"))
+
+
+@cache.command("list")
+def list_cache(format: Format = Plain.text, output: Output = None) -> None:
+    """List cached traces, the most recently used first."""
+    from eaglekit.decode.trace_cache import list_traces, size_limit, trace_folder
+    from eaglekit.report.document import Line, Table
+
+    traces, limit = list_traces(), size_limit()
+    rows = [
+        (
+            Path(t.path).name,
+            t.target or "unfinished",
+            str(t.prompts),
+            f"{t.bytes / 1e6:.0f}",
+            time.strftime("%F %R", time.localtime(t.last_used)),
+        )
+        for t in traces
+    ]
+    total = f"{len(traces)} traces in {trace_folder()}: {sum(t.bytes for t in traces) / 1e9:.2f} of {limit / 1e9:g} GB."
+    content = [*([Table(("Trace", "Target", "Prompts", "MB", "Last used"), rows)] if rows else []), Line(total)]
+    _show(format, output, _passed(traces=[asdict(trace) for trace in traces], limit=limit), content)
+
+
+@cache.command("clear")
+def clear_cache(format: Format = Plain.text, output: Output = None) -> None:
+    """Remove every cached trace that is not in use."""
+    from eaglekit.decode.trace_cache import shrink
+    from eaglekit.report.document import Line
+
+    removed = [str(path) for path in shrink(0)]
+    _show(format, output, _passed(removed=removed), [Line(f"Removed {len(removed)} traces.")])

@@ -1,0 +1,189 @@
+"""Recipe files: YAML that names what to convert, how to measure it and what it must reach."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from eaglekit.files import limits
+from eaglekit.files.text import Json, check_structure, read_text, too_deep
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, Strict, Tree
+
+T = TypeVar("T")
+
+VERSION = 1
+_MOST_NODES = 100_000  # aliases let a small file stand for a huge one
+_SECTIONS = {
+    "overrides": Overrides,
+    "serving": Serving,
+    "convert": Conversion,
+    "prompts": Prompts,
+    "decoding": Decoding,
+    "tree": Tree,
+    "runtime": Runtime,
+    "gates": Gates,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Strict):
+    """One drafter's way to a release. Paths are relative to the recipe."""
+
+    name: str | None = None
+    draft: str | None = None
+    """A folder, or a Hub id with @revision."""
+    target: str | None = None
+    output: Path | None = None
+    """Where the converted drafter goes if everything passes."""
+    trace: Path | None = None
+    """A recorded trace to measure on, instead of running the target."""
+    overrides: Overrides = field(default_factory=Overrides)
+    serving: Serving = field(default_factory=Serving)
+    convert: Conversion = field(default_factory=Conversion)
+    prompts: Prompts = field(default_factory=Prompts)
+    decoding: Decoding = field(default_factory=Decoding)
+    runtime: Runtime = field(default_factory=Runtime)
+    gates: Gates = field(default_factory=Gates)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Job):
+    """An eaglekit recipe."""
+
+    version: Literal[1] = 1
+    status: str | None = None
+    """A note for readers, such as whether it has been run."""
+    drafters: tuple[Job, ...] = ()
+    """A fleet. Each entry inherits the keys above, section by section."""
+
+
+def _parse(path: Path) -> Json:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
+            if len(set(keys)) < len(keys):
+                twice = next(key for key in keys if keys.count(key) > 1)
+                raise yaml.MarkedYAMLError(problem=f"the key {twice!r} appears twice", problem_mark=node.start_mark)
+            return super().construct_mapping(node, deep)
+
+    def children(node: yaml.Node) -> list[yaml.Node]:
+        pairs = isinstance(node, yaml.MappingNode)
+        return [] if isinstance(node, yaml.ScalarNode) else [n for i in node.value for n in (i if pairs else [i])]
+
+    try:
+        loader = Loader(read_text(path, limits.RECIPE_BYTES))
+        root = loader.get_single_node()
+        pending, count = [root] if root else [], 0
+        while pending:
+            pending += children(pending.pop())
+            if (count := count + 1) + len(pending) > _MOST_NODES:
+                raise yaml.YAMLError(f"it expands beyond the limit of {_MOST_NODES} values")
+        values = json.loads(json.dumps(loader.construct_document(root) if root else None, default=str))
+    except RecursionError as error:
+        raise too_deep(path) from error
+    except (yaml.YAMLError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise EaglekitError(Code.BAD_FILE, f"{path} is not valid YAML: {reason:.300}", "Correct it.") from error
+    if not isinstance(values, dict):
+        raise EaglekitError(Code.BAD_FILE, f"{path} does not hold a recipe.", "See docs/recipes.md.")
+    check_structure(values, path)
+    return values
+
+
+def _problems(error: Any) -> Iterator[str]:
+    for problem in error.errors():
+        where = [str(part) for part in problem["loc"]]
+        if problem["type"] != "unexpected_keyword_argument":
+            yield f"{'.'.join(where)}: {problem['msg']}."
+            continue
+        homes = {name: [known.name for known in fields(kind)] for name, kind in {**_SECTIONS, "": Recipe}.items()}
+        close = difflib.get_close_matches(where[-1], homes.get(where[-2] if len(where) > 1 else "", homes[""]), 1)
+        moved = [f"{name}.{where[-1]}".lstrip(".") for name, keys in homes.items() if where[-1] in keys]
+        hint = f" Did you mean {(moved + close)[0]}?" if close or moved else ""
+        yield f"unknown key {'.'.join(where)}.{hint}"
+
+
+def _validated(kind: type[T], values: Json, path: Path) -> T:
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(values)
+    except pydantic.ValidationError as error:
+        message = f"In {path}: {' '.join(list(_problems(error))[:5])}"
+        raise EaglekitError(Code.BAD_OPTION, message, "`eaglekit schema recipe` lists every key.") from error
+
+
+def _located(job: Job, folder: Path) -> Job:
+    def path(value: str | Path | None) -> Any:
+        if value is not None and "\0" in str(value):
+            raise EaglekitError(Code.BAD_OPTION, f"The path {value!r} holds a null character.", "Correct it.")
+        return None if value is None else folder / os.path.expanduser(value)
+
+    def model(value: str | None) -> str | None:
+        local = value and (value.startswith((".", "/", "~")) or os.path.exists(path(value)))
+        return os.path.abspath(path(value)) if local else value
+
+    dataset = str(job.prompts.file).startswith("hf:")
+    return replace(
+        job,
+        draft=model(job.draft),
+        target=model(job.target),
+        output=path(job.output),
+        trace=path(job.trace),
+        overrides=replace(job.overrides, config=path(job.overrides.config)),
+        convert=replace(job.convert, target_out=path(job.convert.target_out)),
+        prompts=job.prompts if dataset else replace(job.prompts, file=path(job.prompts.file)),
+        gates=replace(job.gates, baseline=path(job.gates.baseline)),
+    )
+
+
+def _pruned(values: Json) -> Json:
+    """A section left empty in YAML reads as null."""
+    return {key: value for key, value in values.items() if value is not None or key not in (*_SECTIONS, "drafters")}
+
+
+def read_recipe(path: Path) -> list[Job]:
+    """One job, or a fleet's."""
+    values = _pruned(_parse(path))
+    if isinstance(values.get("version"), int) and values["version"] > VERSION:
+        raise EaglekitError(Code.UNSUPPORTED, f"{path} is a recipe of a newer version.", "Upgrade eaglekit.")
+    if _validated(Recipe, values, path).runtime.trust_remote_code or any(
+        _validated(Job, entry, path).runtime.trust_remote_code for entry in values.get("drafters", ())
+    ):
+        raise EaglekitError(Code.BAD_OPTION, f"{path} may not grant trust_remote_code.", "Pass --trust-remote-code.")
+    shared = {key: value for key, value in values.items() if key not in ("version", "status", "drafters")}
+    merged = [
+        shared | {key: {**shared.get(key, {}), **value} if key in _SECTIONS else value for key, value in entry.items()}
+        for entry in values.get("drafters") or [{}]
+    ]
+    return [_located(_validated(Job, entry, path), path.parent) for entry in merged]
+
+
+def changed_values(options: Any) -> Json:
+    """An option record's values that are not its defaults."""
+    defaults = asdict(type(options)())
+    return {key: value for key, value in asdict(options).items() if value != defaults[key]}
+
+
+def overlaid(base: T, top: T) -> T:
+    """`base` with whatever `top` sets."""
+    return replace(base, **{name: getattr(top, name) for name in changed_values(top)})  # type: ignore[type-var]
+
+
+def recipe_text(path: Path, draft: str, target: str | None, overrides: Overrides, serving: Serving, status: str) -> str:
+    import yaml
+
+    def relative(name: str | Path) -> str:
+        return os.path.join(".", os.path.relpath(name, path.parent)) if os.path.exists(name) else str(name)
+
+    changes = changed_values(overrides) | ({"config": relative(overrides.config)} if overrides.config else {})
+    values: Json = {"version": VERSION, "status": status, "draft": relative(draft)}
+    values |= {"target": relative(target)} if target else {}
+    values |= {"overrides": changes} | ({"serving": served} if (served := changed_values(serving)) else {})
+    return yaml.safe_dump(json.loads(json.dumps(values)), sort_keys=False, allow_unicode=True, width=120)

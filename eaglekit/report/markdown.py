@@ -1,0 +1,40 @@
+"""The report for a job summary or a model card."""
+
+import html
+import re
+from collections.abc import Iterable
+
+from eaglekit.findings import Finding
+from eaglekit.report.document import Block, Command, Heading, Line, Table, blocks, finding_details, verdict, visible
+from eaglekit.report.record import Report
+
+# An underscore inside a word is inert, and a colon or dot only matters where it would start a link.
+_ACTIVE = re.compile(r"[\\`*\[\]|~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+
+
+def _escaped(text: str) -> str:
+    return html.escape(_ACTIVE.sub(r"\\\g<0>", visible(text)), quote=False)
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(_escaped, cells))} |"
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Heading(text):
+            return f"### {_escaped(text)}"
+        case Line(text, strong):
+            return f"**{_escaped(text)}**" if strong else _escaped(text)
+        case Command(text):
+            fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+            return f"{fence}sh\n{visible(text)}\n{fence}"
+        case Table(headers, rows):
+            return "\n".join([_row(headers), "|" + "---|" * len(headers), *map(_row, rows)])
+        case Finding():
+            details = "".join(f"\n  - {name}: {_escaped(text)}" for name, text in finding_details(block))
+            return f"- **{block.severity} {block.code}** {_escaped(block.message)}{details}"
+
+
+def render_markdown(report: Report) -> str:
+    return "\n\n".join([f"## eaglekit {report.command}: {verdict(report)}", *map(_block, blocks(report))]) + "\n"

@@ -1,0 +1,152 @@
+"""The one record that every command returns and every format renders. Its JSON is a contract: keys are only added."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from eaglekit.conversion.work import Step
+from eaglekit.decode.counters import Acceptance
+from eaglekit.diagnosis.evidence import Evidence
+from eaglekit.findings import Code, Finding, errors
+from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
+from eaglekit.gate.server import ServerComparison
+from eaglekit.rules.catalogue import completed
+
+_ORDER = {"error": 0, "warning": 1, "info": 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    value: Any
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class DrafterSummary:
+    name: str
+    revision: str | None
+    layout: str
+    kind: str
+    values: dict[str, Value]
+
+
+@dataclass(frozen=True, slots=True)
+class TargetSummary:
+    name: str
+    revision: str | None
+    model_type: str
+    layers: int
+    width: int
+    vocabulary: int
+    quantization: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineVerdict:
+    engine: str
+    verdict: str
+    codes: tuple[str, ...]
+    launch: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ConversionSummary:
+    output: str
+    target_out: str | None
+    written: bool
+    steps: tuple[Step, ...]
+    tensors: dict[str, str]
+    acceptance_length_before: float | None = None  # these two around a lossy transform
+    acceptance_length_after: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LiveSummary:
+    """Seconds are those of generation, prefill included and loading not."""
+
+    seconds: float
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    speedup: float
+    identical_share: float
+    near_ties: int
+    differences: int
+    replayed_acceptance_length: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class TraceSummary:
+    path: str | None
+    bytes: int
+    requests: int
+    boundaries: tuple[int, ...]
+    max_k: int
+    reused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    overrides: dict[str, Any]  # the repair; empty for a drafter that is best left alone
+    acceptance_length_before: float | None
+    acceptance_length_after: float | None
+    held_out_before: float | None
+    held_out_after: float | None
+    likelihood_gain: float | None
+    readings_tried: int
+    evidence: Evidence
+    recipe: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """`marks` has a letter for each piece: a for an accepted draft, r for the target's token after a rejected draft,
+    and t for the target's token where no draft was checked."""
+
+    question: str
+    pieces: tuple[str, ...]
+    marks: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """`reports` holds one child for each of several drafters, best first in `validate`."""
+
+    schema_version: int = REPORT_VERSION
+    command: str
+    passed: bool = field(init=False, default=False)
+    findings: tuple[Finding, ...] = ()
+    name: str | None = None
+    acceptance: Acceptance | None = None
+    drafter: DrafterSummary | None = None
+    target: TargetSummary | None = None
+    engines: tuple[EngineVerdict, ...] | None = None
+    conversion: ConversionSummary | None = None
+    live: LiveSummary | None = None
+    baseline: BaselineComparison | None = None
+    server: ServerComparison | None = None
+    diagnosis: Diagnosis | None = None
+    trace: TraceSummary | None = None
+    samples: tuple[Sample, ...] | None = None
+    reports: tuple["Report", ...] | None = None
+    notes: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        unique = dict.fromkeys(map(completed, self.findings))
+        object.__setattr__(self, "findings", tuple(sorted(unique, key=lambda finding: _ORDER[finding.severity])))
+        object.__setattr__(self, "passed", not errors(self.findings) and all(r.passed for r in self.reports or ()))
+
+    @property
+    def exit_code(self) -> int:
+        """0 passed; 1 an error or a failed gate; 2 could not run or could not decide."""
+        codes = {2 if f.code < Code.TENSOR_MISSING or f.code is Code.UNDECIDED else 1 for f in errors(self.findings)}
+        return min(codes | {report.exit_code for report in self.reports or ()} - {0}, default=0)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. A section that does not apply is left out."""
+        whole = asdict(self) | ({"reports": [report.to_dict() for report in self.reports]} if self.reports else {})
+        kept = {column.name: whole[column.name] for column in fields(self) if whole[column.name] is not None}
+        plain: dict[str, Any] = json.loads(json.dumps(kept, default=str))
+        return plain
