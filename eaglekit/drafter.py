@@ -6,8 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from eaglekit.files.dtypes import FLOATS, Array
 from eaglekit.files.quantized import Quantization
-from eaglekit.files.tensors import FLOATS, Array, Tensor
+from eaglekit.files.tensors import Tensor
 from eaglekit.rope import Rope
 
 Kind = Literal["eagle", "eagle3"]
@@ -88,7 +89,7 @@ class Drafter:
     def token_ids(self) -> Array:
         """The target's id for each row of the head. `d2t` holds offsets."""
         ids = np.arange(self.draft_vocabulary, dtype=np.int64)
-        return ids + self.weights[MAP].array().astype(np.int64) if MAP in self.weights else ids
+        return ids + self.weights[MAP].integers() if MAP in self.weights else ids
 
 
 def _layer_shapes(drafter: Drafter, layer: int) -> dict[str, tuple[int, ...]]:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from eaglekit.files.dtypes import Array
 from eaglekit.files.fields import Fields
-from eaglekit.files.tensors import Array
 from eaglekit.findings import Code, EaglekitError
 
 DEFAULT_THETA = 10000.0
+LLAMA3_SCALING = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
 @dataclass(frozen=True, slots=True)

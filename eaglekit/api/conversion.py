@@ -19,6 +19,7 @@ from eaglekit.api.summaries import (
 from eaglekit.conversion.apply import MANIFEST, MANIFEST_VERSION, is_ours, write_drafter, write_overlay
 from eaglekit.conversion.plan import Plan, confirm, plan_conversion
 from eaglekit.conversion.work import Refusal
+from eaglekit.decode.counters import length_of
 from eaglekit.decode.settings import Progress, silent
 from eaglekit.engines.profiles import select_profiles
 from eaglekit.engines.reading import Profile
@@ -141,7 +142,9 @@ def _planned(request: Request, plan: Plan, report: Report) -> Report:
         report,
         findings=(*report.findings, *plan.findings),
         engines=engine_verdicts(plan.readings, replace(plan.deployment, target=target), *paths, request.k) or None,
-        conversion=ConversionSummary(str(request.out), overlay and str(overlay), False, plan.steps, plan.tensors),
+        conversion=ConversionSummary(
+            str(request.out), str(overlay) if overlay else None, False, plan.steps, plan.tensors
+        ),
         notes=(*report.notes, *(["The target needs no change, so no overlay is written."] if unneeded else [])),
     )
 
@@ -229,6 +232,6 @@ def convert(
                     runtime=runtime,
                     progress=progress,
                 ).acceptance
-                lengths[f"acceptance_length_{when}"] = measured and measured.acceptance_length
+                lengths[f"acceptance_length_{when}"] = length_of(measured)
         report = converted.commit()
         return replace(report, conversion=report.conversion and replace(report.conversion, **lengths))  # type: ignore[arg-type]

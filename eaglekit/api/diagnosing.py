@@ -10,6 +10,7 @@ from eaglekit.api.recording import every_boundary
 from eaglekit.api.static import open_drafter
 from eaglekit.api.summaries import Model, drafter_fingerprint, drafter_summary, local_paths, target_summary, versions
 from eaglekit.api.traces import Ask, measured_versions, open_inputs, prepare, recorded, replay_place
+from eaglekit.decode.counters import length_of
 from eaglekit.decode.settings import DEFAULT_MAX_K, Progress, needed_boundaries, silent
 from eaglekit.decode.workers import Workers
 from eaglekit.diagnosis.diagnose import Outcome, diagnose_drafter
@@ -27,7 +28,7 @@ _SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING)
 def _diagnosis(outcome: Outcome, given: Overrides, recipe: Path | None) -> tuple[Diagnosis, list[Finding]]:
     stated = changed_values(given)
     repair = {name: value for name, value in changed_values(outcome.overrides).items() if stated.get(name) != value}
-    before, after = (acceptance and acceptance.acceptance_length for acceptance in (outcome.before, outcome.after))
+    before, after = length_of(outcome.before), length_of(outcome.after)
     findings = []
     if outcome.changes:
         changes = ", ".join(f"{name}: {value}" for name, value in repair.items())
@@ -36,7 +37,7 @@ def _diagnosis(outcome: Outcome, given: Overrides, recipe: Path | None) -> tuple
         findings.append(Finding(Code.BETTER_READING, f"Read with {changes}, acceptance length rises {rise}.", fix=fix))
     held_out = (outcome.held_out_before, outcome.held_out_after, outcome.likelihood_gain)
     return Diagnosis(
-        repair, before, after, *held_out, outcome.readings_tried, outcome.evidence, recipe and str(recipe)
+        repair, before, after, *held_out, outcome.readings_tried, outcome.evidence, str(recipe) if recipe else None
     ), findings
 
 
@@ -84,7 +85,9 @@ def diagnose(
     diagnosis, findings = _diagnosis(outcome, overrides, recipe)
     if recipe:
         status = findings[0].message if findings else "No reading is clearly better than the drafter's own."
-        text = recipe_text(recipe, os.fspath(draft), target and os.fspath(target), outcome.overrides, serving, status)
+        text = recipe_text(
+            recipe, os.fspath(draft), os.fspath(target) if target else None, outcome.overrides, serving, status
+        )
         write_file(recipe, text.encode(errors="backslashreplace"))
     narrow = trained.drafter.tap_count and used.lacking(range(opened.layers + 1))
     return replace(

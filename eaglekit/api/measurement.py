@@ -16,7 +16,7 @@ from eaglekit.api.summaries import (
 )
 from eaglekit.api.traces import Ask
 from eaglekit.decode.comparison import Comparison
-from eaglekit.decode.counters import Acceptance, Answer, Rounds, chain_length, summarise, walk
+from eaglekit.decode.counters import Acceptance, Answer, Rounds, chain_length, length_of, summarise, walk
 from eaglekit.decode.device import Place
 from eaglekit.decode.replay import Runs
 from eaglekit.decode.settings import Identity
@@ -136,7 +136,7 @@ def live_summary(shares: Sequence[Comparison], replayed: Acceptance | None) -> t
             findings.append(Finding(Code.OUTPUT_DIFFERS, message, "warning" if near else "error"))
     ties = sum(difference.near_tie for difference in differences)
     identical = sum(share.identical for share in shares) / sum(len(share.rounds) for share in shares)
-    length = replayed and replayed.acceptance_length
+    length = length_of(replayed)
     return LiveSummary(
         seconds, speed, plain_speed, speed / plain_speed, identical, ties, len(differences) - ties, length
     ), findings

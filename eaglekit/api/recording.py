@@ -106,7 +106,7 @@ def record(
         command="record",
         name=str(out),
         target=target_summary(opened),
-        trace=trace and summary(trace, path, reused=before == path.stat().st_mtime_ns),
+        trace=summary(trace, path, reused=before == path.stat().st_mtime_ns) if trace else None,
         settings=asdict(recorder.identity.settings) | {"prompt_count": len(recorder.conversations), "max_k": max_k},
         fingerprints=recorder.identity.fingerprints(),
         versions=versions("torch", "transformers"),

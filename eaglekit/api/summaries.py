@@ -4,13 +4,13 @@ import os
 import platform
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from eaglekit.drafter import EMBEDDING, HEAD, Attention
 from eaglekit.engines.reading import Deployment, Reading, Verdict
+from eaglekit.files.dtypes import NAMES
 from eaglekit.files.source import Source
-from eaglekit.files.tensors import DTYPES
 from eaglekit.files.text import digest
 from eaglekit.findings import Finding
 from eaglekit.layouts.geometry import TENSORS
@@ -21,8 +21,10 @@ from eaglekit.version import __version__
 
 Model = str | os.PathLike[str]  # a folder or file, or a Hub id with an optional @revision
 
-_COMMON = ("layers", "width", "heads", "kv_heads", "head_dim", "intermediate", "vocabulary", "draft_vocabulary")
-_COMMON += ("context", "eps", "activation", "logit_scale", "qk_norm")
+_COMMON = (
+    *("layers", "width", "heads", "kv_heads", "head_dim", "intermediate", "vocabulary", "draft_vocabulary"),
+    *("context", "eps", "activation", "logit_scale", "qk_norm"),
+)
 _EAGLE3 = ("target_width", "tap_count", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
@@ -53,7 +55,7 @@ def drafter_summary(trained: Trained, name: Model) -> DrafterSummary:
         "biases": sorted(drafter.biases),
         "embedding": "own" if EMBEDDING in drafter.weights else "the target's",
         "head": "own" if HEAD in drafter.weights else "the target's",
-        "dtype": DTYPES[drafter.dtype].name,
+        "dtype": NAMES[drafter.dtype],
         "quantization": drafter.quantization.method if drafter.quantization else "none",
     }
     described = {key: Value(value, drafter.sources.get(key, TENSORS)) for key, value in values.items()}
@@ -99,4 +101,4 @@ def engine_verdicts(
 
 def tagged(findings: Iterable[Finding], name: str) -> list[Finding]:
     """A child report's findings, for its parent."""
-    return [Finding(**asdict(finding) | {"message": f"{name}: {finding.message}"}) for finding in findings]
+    return [replace(finding, message=f"{name}: {finding.message}") for finding in findings]

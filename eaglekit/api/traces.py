@@ -96,7 +96,7 @@ def prepare(target: Target, ask: Ask) -> Recorder:
 
 def summary(trace: Trace, path: Path | None, *, reused: bool) -> TraceSummary:
     size = path.stat().st_size if path else 0
-    return TraceSummary(path and str(path), size, len(trace.recordings), trace.boundaries, trace.max_k, reused)
+    return TraceSummary(str(path) if path else None, size, len(trace.recordings), trace.boundaries, trace.max_k, reused)
 
 
 def _open_trace(path: Path, target: Model | None, ask: Ask) -> Trace:
@@ -181,4 +181,4 @@ def recorded(
             write_trace(cache.path, trace)
             cache.commit()
             trace = replace(read_trace(cache.destination), target=recorder.target)
-        yield trace, summary(trace, cache and cache.destination, reused=False)
+        yield trace, summary(trace, cache.destination if cache else None, reused=False)

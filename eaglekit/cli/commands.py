@@ -1,5 +1,6 @@
 """The commands that give a report. Each only hands its arguments to the function of the same name."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from eaglekit.report.record import Report
 
 _MODEL = "A folder or a Hub id, optionally @revision."
-_MEASURING = {
+_MEASURING: dict[str, Callable[..., object]] = {
     "serving": options.serving,
     "prompts": options.prompts,
     "decoding": options.decoding,

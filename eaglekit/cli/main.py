@@ -1,5 +1,6 @@
 """The `eaglekit` program."""
 
+import ctypes
 import gc
 import io
 import os
@@ -16,6 +17,7 @@ from eaglekit.cli.command import fail
 from eaglekit.findings import EaglekitError
 from eaglekit.version import __version__
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXAMPLES: dict[Callable[..., None], tuple[str, ...]] = {
     commands.inspect: ("inspect examples/smollm2-eagle3",),
@@ -64,14 +66,23 @@ def _options(
     pass
 
 
+def _tune_process() -> None:
+    """Settings that only a program may make for itself. Each spares work that is a large share of a short run."""
+    gc.set_threshold(200_000, 50, 100)  # importing torch makes millions of objects that never become garbage
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # glibc hands freed tensors back to the kernel, so that every pass faults their pages in again.
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 128 << 20)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+
+
 def main() -> None:
     os.environ.setdefault("TQDM_DISABLE", "" if sys.stderr.isatty() else "1")  # other libraries' bars, in a log
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so that staging is cleared
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # Importing torch makes millions of objects that never become garbage; scanning them costs a third of a replay.
-    gc.set_threshold(200_000, 50, 100)
+    _tune_process()
     try:
         with explained_failures():
             app(prog_name="eaglekit")

@@ -88,7 +88,10 @@ def list_cache(format: Format = Plain.text, output: Output = None) -> None:
         for t in traces
     ]
     total = f"{len(traces)} traces in {trace_folder()}: {sum(t.bytes for t in traces) / 1e9:.2f} of {limit / 1e9:g} GB."
-    content = [*([Table(("Trace", "Target", "Prompts", "MB", "Last used"), rows)] if rows else []), Line(total)]
+    content: list[Block] = [
+        *([Table(("Trace", "Target", "Prompts", "MB", "Last used"), rows)] if rows else []),
+        Line(total),
+    ]
     _show(format, output, _passed(traces=[asdict(trace) for trace in traces], limit=limit), content)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from eaglekit.conversion.work import Work
 from eaglekit.drafter import PROJECTIONS, Drafter, expected_shapes, missing_weights
+from eaglekit.files.dtypes import floats
 from eaglekit.files.tensors import Tensor, filled, from_array, is_zero
 
 _NAME = "biases"
@@ -22,17 +23,17 @@ def _fold_fc_bias(work: Work) -> None:
     """EAGLE-1's first layer has no input norm, so fc's bias b meets only linear maps: W(x + b) = Wx + Wb for q, k
     and v, and the residual's b joins o_proj's bias. Unlike a folded embedding table, every engine keeps these."""
     weights = work.drafter.weights
-    bias = weights["fc.bias"].array().astype(np.float64)
+    bias = floats(weights["fc.bias"].array(), np.float64)
     added = {
         module: np.concatenate(
-            [rows.astype(np.float64) @ bias for rows in weights[f"layers.0.{module}.weight"].blocks()]
+            [floats(rows, np.float64) @ bias for rows in weights[f"layers.0.{module}.weight"].blocks()]
         )
         for module in PROJECTIONS["qkv"]
     } | {PROJECTIONS["o"][0]: bias}
     folded: dict[str, Tensor | None] = {"fc.bias": None}
     for module, values in added.items():
         name = f"layers.0.{module}.bias"
-        own = weights[name].array().astype(np.float64) if name in weights else 0
+        own = floats(weights[name].array(), np.float64) if name in weights else 0
         folded[name] = from_array((values + own).astype(np.float32))
     work.change(folded, biases=work.drafter.biases - {"fc"} | {"qkv", "o"})
     shapes = expected_shapes(work.drafter)

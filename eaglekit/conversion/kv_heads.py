@@ -8,7 +8,8 @@ import numpy as np
 
 from eaglekit.conversion.work import Refusal, Work
 from eaglekit.engines.vllm_serving import needs_equal_pages
-from eaglekit.files.tensors import DTYPES, Array, Tensor, take_rows
+from eaglekit.files.dtypes import Array, cast, floats
+from eaglekit.files.tensors import Tensor, take_rows
 from eaglekit.findings import Code, Finding
 
 _NAME = "kv heads"
@@ -28,8 +29,8 @@ def _averaged(tensor: Tensor, heads: int, wanted: int) -> Tensor:
     shape = (tensor.rows * wanted // heads, *tensor.shape[1:])
 
     def read(start: int, stop: int) -> Array:
-        mean: Array = tensor.array().reshape(wanted, heads // wanted, -1).astype(np.float32).mean(axis=1)
-        return mean.reshape(shape)[start:stop].astype(DTYPES[tensor.dtype])
+        mean: Array = floats(tensor.array()).reshape(wanted, heads // wanted, -1).mean(axis=1)
+        return cast(mean.reshape(shape)[start:stop], tensor.dtype)
 
     return Tensor(tensor.dtype, shape, read)
 
@@ -38,7 +39,7 @@ def _distinct_heads(tensors: Mapping[str, Tensor], heads: int) -> int:
     """The fewest heads that give these by consecutive repeats."""
     counts = [count for count in range(1, heads + 1) if not heads % count]
     for tensor in tensors.values():
-        values = tensor.array().astype(np.float32).reshape(heads, -1)
+        values = floats(tensor.array()).reshape(heads, -1)
         counts = [n for n in counts if (values == np.repeat(values[:: heads // n], heads // n, axis=0)).all()]
     return min(counts, default=heads)
 
@@ -47,7 +48,7 @@ def _repeat_in_target(work: Work, wanted: int, why: str) -> None:
     target = work.target
     if not work.options.target_out:
         raise Refusal(
-            f"The drafter's {work.drafter.kv_heads} kv heads cannot become the target's {target.kv_heads} without loss.",
+            f"The drafter's {work.drafter.kv_heads} kv heads cannot losslessly become the target's {target.kv_heads}.",
             "Pass --target-out DIR to repeat the target's heads instead, or --average-kv-heads to accept a loss.",
             Code.KV_GEOMETRY,
         )

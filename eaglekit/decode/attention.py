@@ -16,7 +16,7 @@ from eaglekit.drafter import Attention
 
 @dataclass(slots=True)
 class Cache:
-    """Rows of similar length. Each layer's keys and values, [rows, kv heads, capacity, head_dim], appear on first use."""
+    """Rows of similar length. A layer's keys and values, [rows, kv heads, capacity, d], appear on first use."""
 
     rows: int
     capacity: int
@@ -149,6 +149,10 @@ def tuned_queries(queries: Tensor, order: Tensor, reach: Attention) -> Tensor:
 def _weighted(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor | None, cap: float | None
 ) -> Tensor:
+    if sinks is None and cap is None and queries.is_cpu and queries.dtype == torch.float32 and queries.shape[2] <= 8:
+        # For so few queries, streaming the keys as the left operand is faster than the CPU's fused kernel.
+        scores = torch.add(mask, (keys @ queries.transpose(2, 3)).transpose(2, 3), alpha=scale)
+        return scores.softmax(-1) @ values
     if sinks is None and cap is None:
         return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
     scores = (queries @ keys.transpose(2, 3)).float() * scale

@@ -89,6 +89,10 @@ class Acceptance:
     best_k: int | None = None
 
 
+def length_of(acceptance: Acceptance | None) -> float | None:
+    return acceptance.acceptance_length if acceptance else None
+
+
 def walk(runs: Sequence[int], k: int) -> tuple[int, ...]:
     """From each slot's run of correct drafts, what a chain of k accepts in each round."""
     accepted, slot = [], 0

@@ -31,7 +31,7 @@ class Place:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
     def arange(self, *bounds: int) -> torch.Tensor:
-        return torch.arange(*bounds, device=self.device)  # type: ignore[call-overload,no-any-return]
+        return torch.arange(*bounds, device=self.device)
 
     def wait(self) -> None:
         if not self.on_cpu:

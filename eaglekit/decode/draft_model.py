@@ -13,6 +13,7 @@ from eaglekit.decode.device import Place
 from eaglekit.decode.linear import Linear
 from eaglekit.drafter import EMBEDDING, HEAD, Drafter
 from eaglekit.files import tensors as lazy
+from eaglekit.files.dtypes import is_finite
 from eaglekit.files.quantized import Quantization, compressed_scheme
 from eaglekit.files.torch import to_torch
 from eaglekit.findings import Code, EaglekitError
@@ -56,7 +57,7 @@ class Loader:
     def table(self, tensor: lazy.Tensor, *, own: bool) -> Tensor:
         """In its stored dtype, and on a CPU only mapped: few of its rows are ever used."""
         if tensor not in self._plain:
-            if own and not all(map(lazy.is_finite, tensor.blocks())):
+            if own and not all(map(is_finite, tensor.blocks())):
                 raise EaglekitError(Code.NOT_FINITE, f"{EMBEDDING} holds NaN or infinite values.")
             self._plain[tensor] = self._load(EMBEDDING, tensor, None)
         return self._plain[tensor]
@@ -129,7 +130,7 @@ class DraftModel:
 
     def _norm(self, states: Tensor, name: str | None) -> Tensor:
         """A norm whose weight the files lack runs with ones, as in the engines."""
-        return functional.rms_norm(states, states.shape[-1:], self._norms.get(f"{name}.weight"), self.drafter.eps)
+        return torch.rms_norm(states, states.shape[-1:], self._norms.get(f"{name}.weight"), self.drafter.eps)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embedding[tokens.clamp(max=len(self._embedding) - 1)].to(self.place.dtype)
@@ -155,7 +156,7 @@ class DraftModel:
 
     def _heads(self, layer: int, kind: str, inputs: Tensor, turns: tuple[Tensor, ...]) -> Tensor:
         reach, prefix = self.drafter.attention[layer], f"layers.{layer}.self_attn.{kind}"
-        heads = self._maps[f"{prefix}_proj"](inputs).unflatten(-1, (-1, self.drafter.head_dim))
+        heads: Tensor = self._maps[f"{prefix}_proj"](inputs).unflatten(-1, (-1, self.drafter.head_dim))
         if kind == "v":
             return heads
         if self.drafter.qk_norm:

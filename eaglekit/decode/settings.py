@@ -47,7 +47,9 @@ class Settings:
 
 def stated_settings(prompts: Prompts, decoding: Decoding, serving: Serving, dtype: str) -> dict[str, Any]:
     """Only the settings that the user gave."""
-    stated = {name: getattr(decoding, name) for name in ("max_new_tokens", "temperature", "top_p", "seed")} | {
+    stated: dict[str, Any] = {
+        name: getattr(decoding, name) for name in ("max_new_tokens", "temperature", "top_p", "seed")
+    } | {
         "top_k": decoding.top_k and max(decoding.top_k, 0),
         "dtype": None if dtype == "auto" else dtype,
         "system": prompts.system,

@@ -16,7 +16,8 @@ from eaglekit.decode.device import Place
 from eaglekit.decode.draft_model import DraftModel
 from eaglekit.decode.trace import Recording
 from eaglekit.drafter import Attention
-from eaglekit.files.tensors import Array, from_array
+from eaglekit.files.dtypes import Array
+from eaglekit.files.tensors import from_array
 from eaglekit.files.torch import to_torch
 
 _SCORES_AT_ONCE = {True: 1 << 22, False: 1 << 28}  # by `on_cpu`; bounds attention's memory at any context length

@@ -106,7 +106,8 @@ class TargetModel:
         """Collects the residual stream, [1, T, width], at these boundaries of the next pass."""
         found: dict[int, Tensor] = {}
         norm = next((getattr(self._text, name) for name in _FINAL_NORMS if hasattr(self._text, name)), None)
-        entered, hooks = [*self._text.layers, norm], []
+        entered: list[Any] = [*self._text.layers, norm]
+        hooks = []
         for boundary in (boundary for boundary in boundaries if boundary != FINAL):
 
             def keep(_: Any, args: Any, kwargs: Any, boundary: int = boundary) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from eaglekit.decode.counters import Answer
 from eaglekit.decode.settings import Identity, Settings
 from eaglekit.drafter import FINAL
+from eaglekit.files.dtypes import FLOATS
 from eaglekit.files.fields import Fields
 from eaglekit.files.safetensors import damaged, read_safetensors, write_safetensors
 from eaglekit.files.source import Folder
-from eaglekit.files.tensors import FLOATS, Tensor
+from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import parse_json
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.target import Target, describe_target

@@ -58,7 +58,7 @@ class Workers:
                     for start in range(0, size, _CHUNK_BYTES):
                         chunk = torch.empty(min(_CHUNK_BYTES, size - start), dtype=torch.uint8, device="cpu")
                         if self.rank:
-                            file.readinto(chunk.numpy().data)  # type: ignore[union-attr]
+                            file.readinto(chunk.numpy().data)
                             distributed.send(chunk, 0)
                         else:
                             distributed.recv(chunk, rank)

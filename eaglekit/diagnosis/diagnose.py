@@ -99,5 +99,15 @@ def diagnose_drafter(
         else:
             best, gained = start, None
     findings = tuple(explain_evidence(evidence, after.acceptance_length if after else 1.0))
-    measured = (None, after, None) if start else (before, after, held_before)
-    return Outcome(best, readings.overrides(best), *measured, held_after, gained, len(search.tried), evidence, findings)
+    return Outcome(
+        changes=best,
+        overrides=readings.overrides(best),
+        before=None if start else before,
+        after=after,
+        held_out_before=None if start else held_before,
+        held_out_after=held_after,
+        likelihood_gain=gained,
+        readings_tried=len(search.tried),
+        evidence=evidence,
+        findings=findings,
+    )

@@ -12,7 +12,8 @@ from eaglekit.decode.draft_model import DraftModel
 from eaglekit.decode.replay import batches
 from eaglekit.decode.slots import Branches, Recorded, Slots
 from eaglekit.decode.trace import Recording
-from eaglekit.files.tensors import Array, map_blocks
+from eaglekit.files.dtypes import Array
+from eaglekit.files.tensors import map_blocks
 
 _FLOOR = 1e-5  # added to each probability, so that a token outside one reading's vocabulary does not decide alone
 _BLOCK = 16  # neighbouring tokens are not independent, so errors are estimated from blocks of them

@@ -9,10 +9,11 @@ import numpy as np
 
 from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
 from eaglekit.files.tensors import Tensor
+from eaglekit.files.text import Json
 from eaglekit.layouts.overrides import apply_overrides
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides
-from eaglekit.rope import read_rope
+from eaglekit.rope import LLAMA3_SCALING, read_rope
 from eaglekit.target import Target
 
 # Overrides by name, on top of the drafter as read. Here `taps` is in the order of fc's inputs.
@@ -72,7 +73,7 @@ class Readings:
         base = self.trained.drafter
         for convention in ("offsets", "absolute", "t2d") if MAP in base.weights else ():
             if convention != "t2d" or self.trained.members is not None:
-                other = read_drafter(self.trained.checkpoint, replace(self.given, token_map=convention), self.target)  # type: ignore[arg-type]
+                other = read_drafter(self.trained.checkpoint, replace(self.given, token_map=convention), self.target)
                 ids = other.drafter.token_ids()
                 usable = MAP in other.drafter.weights and ids.min() >= 0 and ids.max() < base.vocabulary
                 if usable and not np.array_equal(ids, base.token_ids()):
@@ -113,19 +114,17 @@ class Readings:
         base = self.trained.drafter
         theirs = read_rope(self.target.text, self.target.context or base.context)[0]
         yield self._choices("rope_theta", sorted({*_THETAS, max(theirs.theta, 1)} - {base.rope.theta}))
-        trained = {"original_max_position_embeddings": base.context}
-        llama3 = {
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        }
-        scalings = [{"rope_type": "default"}] if base.rope.scaling else []
-        scalings += (
-            [dict(theirs.scaling)] if theirs.kind in ("linear", "dynamic", "yarn", "llama3") and theirs.scaling else []
-        )
-        scalings += [{"rope_type": "linear", "factor": factor} for factor in (2.0, 4.0, 8.0)]
-        scalings += [{"rope_type": "yarn", "factor": 4.0, **trained}, {"rope_type": "llama3", **llama3}]
+        scalings: list[Json] = [
+            *(
+                [dict(theirs.scaling)]
+                if theirs.scaling and theirs.kind in ("linear", "dynamic", "yarn", "llama3")
+                else []
+            ),
+            *([{"rope_type": "default"}] if base.rope.scaling else []),
+            *({"rope_type": "linear", "factor": factor} for factor in (2.0, 4.0, 8.0)),
+            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": base.context},
+            {"rope_type": "llama3", "factor": 8.0, **LLAMA3_SCALING},
+        ]
         yield self._choices("rope_scaling", [scaling for scaling in scalings if scaling != base.rope.scaling])
 
     def coordinates(self) -> Iterator[Coordinate]:

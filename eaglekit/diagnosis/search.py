@@ -9,7 +9,7 @@ from eaglekit.decode.settings import Progress
 from eaglekit.decode.slots import Recorded
 from eaglekit.diagnosis.likelihood import gain, log_likelihoods
 from eaglekit.diagnosis.readings import Coordinate, Reading, Readings
-from eaglekit.files.tensors import Array
+from eaglekit.files.dtypes import Array
 
 _MOST_SWEEPS = 5
 _LEAST_GAIN = 0.004  # nats for each token; and a gain must also be twice its standard error

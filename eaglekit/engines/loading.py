@@ -7,15 +7,25 @@ import numpy as np
 
 from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter, expected_shapes, missing_weights
 from eaglekit.engines.reading import Log
+from eaglekit.files.dtypes import Array
 from eaglekit.files.tensors import Tensor, filled, with_rows
 from eaglekit.findings import Code, listing
 from eaglekit.target import Target
 
 
+def noise(shape: tuple[int, ...]) -> Tensor:
+    """Stands for memory that was never written. Zeros would flatter it: a layer of zeros changes nothing."""
+
+    def read(start: int, stop: int) -> Array:
+        return np.random.default_rng([start, *shape]).standard_normal((stop - start, *shape[1:]), np.float32)
+
+    return Tensor("F32", shape, read)
+
+
 def uninitialised(log: Log, drafter: Drafter, names: Iterable[str]) -> Drafter:
-    """Engines do not notice a missing tensor. Norms start as ones; the rest is whatever memory held, here zeros."""
+    """Engines do not notice a missing tensor. Norms start as ones; the rest is whatever memory held."""
     shapes = expected_shapes(drafter)
-    left = {name: filled(shapes[name], "F32", float("norm" in name)) for name in names}
+    left = {name: filled(shapes[name], "F32", 1) if "norm" in name else noise(shapes[name]) for name in names}
     if left:
         log.lose(Code.UNINITIALISED, f"builds {listing(left)}, finds no such tensor, and does not complain.")
     return replace(drafter, weights={**drafter.weights, **left})
@@ -85,8 +95,7 @@ def own_embedding(log: Log, drafter: Drafter) -> Drafter:
 
 def check_map(log: Log, drafter: Drafter) -> None:
     if MAP in drafter.weights and drafter.weights[MAP].shape == (drafter.draft_vocabulary,):
-        with np.errstate(all="ignore"):
-            ids = drafter.token_ids()
+        ids = drafter.token_ids()
         if ids.min() < 0 or ids.max() >= drafter.vocabulary:
             log.crash(
                 Code.ENGINE_MAP,

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from eaglekit.drafter import HEAD, Drafter
+from eaglekit.engines.loading import noise
 from eaglekit.engines.quantization import Module, check_scope, layer_modules
 from eaglekit.engines.reading import Deployment, Log, Profile
 from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.files.tensors import filled
 from eaglekit.findings import Code
 from eaglekit.target import Target
 
@@ -70,7 +70,7 @@ def _check_quantization(log: Log, checkpoint: Checkpoint, drafter: Drafter, depl
     else:
         stored = [name.removesuffix(".qweight") for name in checkpoint.tensors if name.endswith(".qweight")]
         mangled = check_scope(log, drafter, built, drafter.quantization, "the drafter's", stored or None)
-    lost = {module.weight: filled(drafter.weights[module.weight].shape, "F32") for module in mangled}
+    lost = {module.weight: noise(drafter.weights[module.weight].shape) for module in mangled}
     return replace(drafter, weights={**drafter.weights, **lost})
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from eaglekit.files import limits
+from eaglekit.files.dtypes import DTYPES
 from eaglekit.files.safetensors import damaged, stored_tensor, stream_tensor
 from eaglekit.files.source import Source, truncated
-from eaglekit.files.tensors import DTYPES, Tensor, map_blocks
+from eaglekit.files.tensors import Tensor, map_blocks
 
 MAGIC = b"GGUF"
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

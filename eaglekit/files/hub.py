@@ -11,8 +11,8 @@ import numpy as np
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
+from eaglekit.files.dtypes import Array
 from eaglekit.files.source import file_sha256, open_folder, read_range, truncated
-from eaglekit.files.tensors import Array
 from eaglekit.findings import Code, EaglekitError
 
 _TIMEOUT_SECONDS = 60

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from eaglekit.files.dtypes import FLOATS, Array, floats
 from eaglekit.files.fields import Fields
 from eaglekit.files.safetensors import damaged
-from eaglekit.files.tensors import FLOATS, Array, Tensor
+from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
 
@@ -69,7 +70,7 @@ def _bits(quantization: Quantization) -> int:
 
 
 def _gptq(parts: Mapping[str, Tensor], quantization: Quantization) -> Array:
-    scales = parts["scales"].array().astype(np.float32)  # [groups, out]
+    scales = floats(parts["scales"].array())  # [groups, out]
     bits = parts["qzeros"].shape[1] * 32 // scales.shape[1]  # per module, since `dynamic` may override the config
     values = _unpack(parts["qweight"].array().T, bits)  # [out, in]
     zeros = _unpack(parts["qzeros"].array(), bits)
@@ -77,7 +78,7 @@ def _gptq(parts: Mapping[str, Tensor], quantization: Quantization) -> Array:
         zeros = (zeros + 1) & ((1 << bits) - 1)  # the first format stores each zero point less one
     inputs = values.shape[1]
     group_size = quantization.fields.integer("group_size") or -1
-    group = parts["g_idx"].array() if "g_idx" in parts else np.arange(inputs) // (max(group_size, 0) or inputs)
+    group = parts["g_idx"].integers() if "g_idx" in parts else np.arange(inputs) // (max(group_size, 0) or inputs)
     weight: Array = (values - zeros[group].T) * scales[group].T
     return weight
 
@@ -86,7 +87,7 @@ def _awq(parts: Mapping[str, Tensor], _: Quantization) -> Array:
     def columns(tensor: Tensor) -> Array:
         return _unpack(tensor.array(), 4).reshape(tensor.rows, -1, 8)[..., _AWQ_ORDER].reshape(tensor.rows, -1)
 
-    values, scales = columns(parts["qweight"]), parts["scales"].array().astype(np.float32)  # [in, out], [groups, out]
+    values, scales = columns(parts["qweight"]), floats(parts["scales"].array())  # [in, out], [groups, out]
     group = np.arange(len(values)) // (len(values) // len(scales))
     weight: Array = ((values - columns(parts["qzeros"])[group]) * scales[group]).T
     return weight
@@ -97,14 +98,14 @@ def _scaled(parts: Mapping[str, Tensor], quantization: Quantization) -> Array:
     values = parts["weight"].array()
     if "weight_scale_2" in parts:
         values = _FP4[np.stack([values & 15, values >> 4], -1).reshape(len(values), -1)]
-        values = values * parts["weight_scale_2"].array().astype(np.float32)
-    scale = (parts.get("weight_scale_inv") or parts["weight_scale"]).array().astype(np.float32)
+        values = values * floats(parts["weight_scale_2"].array())
+    scale = floats((parts.get("weight_scale_inv") or parts["weight_scale"]).array())
     scale = scale.reshape(-1, 1) if scale.ndim < 2 else scale
     block = quantization.fields.integers("weight_block_size") or [
         math.ceil(size / count) for size, count in zip(values.shape, scale.shape, strict=True)
     ]
     index = [np.arange(size) // step for size, step in zip(values.shape, block, strict=True)]
-    weight: Array = values.astype(np.float32) * scale[np.ix_(*index)]
+    weight: Array = floats(values) * scale[np.ix_(*index)]
     return weight
 
 
@@ -144,7 +145,7 @@ _DECODERS: dict[str, Callable[[Mapping[str, Tensor], Quantization], Array]] = {
 
 def _shape(parts: Mapping[str, Tensor], quantization: Quantization) -> tuple[int, int]:
     if "weight_shape" in parts:
-        rows, columns = (int(size) for size in parts["weight_shape"].array())
+        rows, columns = (int(size) for size in parts["weight_shape"].integers())
         return rows, columns
     if "qweight" not in parts:
         rows, columns = (parts.get("weight_packed") or parts["weight"]).shape

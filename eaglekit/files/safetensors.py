@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from eaglekit.files import limits
+from eaglekit.files.dtypes import DTYPES, Array, is_finite
 from eaglekit.files.source import Source, truncated
-from eaglekit.files.tensors import DTYPES, Array, Tensor, is_finite, raw_bytes
+from eaglekit.files.tensors import Tensor, raw_bytes
 from eaglekit.files.text import parse_json, refuse_pointer
 from eaglekit.findings import Code, EaglekitError
 

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 from platformdirs import user_cache_path
 
-from eaglekit.files.tensors import Array
+from eaglekit.files.dtypes import Array
 from eaglekit.files.text import digest
 from eaglekit.findings import Code, EaglekitError
 

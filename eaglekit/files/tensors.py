@@ -4,42 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-
-# Keyed by safetensors' names.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(np.bool_),
-    "U8": np.dtype(np.uint8),
-    "I8": np.dtype(np.int8),
-    "U16": np.dtype(np.uint16),
-    "I16": np.dtype(np.int16),
-    "U32": np.dtype(np.uint32),
-    "I32": np.dtype(np.int32),
-    "U64": np.dtype(np.uint64),
-    "I64": np.dtype(np.int64),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F32": np.dtype(np.float32),
-    "F64": np.dtype(np.float64),
-}
-DTYPE_BY_NAME = {dtype.name: code for code, dtype in DTYPES.items()}  # numpy and torch agree on these names
-FLOATS = ("F16", "BF16", "F32", "F64")
+from eaglekit.files.dtypes import BY_DTYPE, DTYPES, FLOATS, Array, cast, floats
 
 _BLOCK_BYTES = 2 << 20  # stays in the processor's cache between reading, checking and writing
 _REMOTE_BLOCK_BYTES = 32 << 20
 _SAMPLE_BYTES = 32 << 10
 _SAMPLES = 4
 _WHOLE_BYTES = {False: 64 << 20, True: 256 << 10}  # by `remote`: larger tensors are sampled
-_INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00}
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
@@ -64,6 +39,9 @@ class Tensor:
     def array(self) -> Array:
         return self.read(0, self.rows).reshape(self.shape)
 
+    def integers(self) -> Array:
+        return floats(self.array(), np.int64)
+
     def spans(self, *, sample: bool = False) -> list[tuple[int, int]]:
         """Row ranges that cover the tensor, or with `sample` a few spread over a large one."""
         row_bytes = max(1, self.nbytes // max(1, self.rows))
@@ -80,11 +58,11 @@ class Tensor:
 
 def from_array(array: Array) -> Tensor:
     rows = np.atleast_1d(array)
-    return Tensor(DTYPE_BY_NAME[array.dtype.name], array.shape, lambda start, stop: rows[start:stop])
+    return Tensor(BY_DTYPE[array.dtype], array.shape, lambda start, stop: rows[start:stop])
 
 
 def filled(shape: tuple[int, ...], dtype: str, value: float = 0) -> Tensor:
-    return Tensor(dtype, shape, lambda start, stop: np.full((stop - start, *shape[1:]), value, DTYPES[dtype]))
+    return Tensor(dtype, shape, lambda start, stop: cast(np.full((stop - start, *shape[1:]), value, np.float32), dtype))
 
 
 def map_blocks(
@@ -133,17 +111,8 @@ def raw_bytes(block: Array) -> memoryview:
     return np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
 
 
-def is_finite(block: Array) -> bool:
-    dtype = DTYPE_BY_NAME[block.dtype.name]
-    if dtype in _INFINITY_BITS and block.size:
-        # Two integer maxima are many times faster than `isfinite` on 16-bit floats.
-        bits = _INFINITY_BITS[dtype]
-        return bool(block.view(np.int16).max() < bits and block.view(np.uint16).max() < (bits | 0x8000))
-    return "F" not in dtype or bool(np.isfinite(block).all())
-
-
 def is_zero(tensor: Tensor) -> bool:
-    return not any(block.astype(np.float32).any() for block in tensor.blocks())
+    return not any(floats(block).any() for block in tensor.blocks())
 
 
 Equality = Literal["equal", "probably equal", "different"]
@@ -158,12 +127,10 @@ def compare(first: Tensor, second: Tensor, *, sample: bool = False) -> Equality:
     spans = (second if second.remote else first).spans(sample=sample)
     for start, stop in spans:
         a, b = first.read(start, stop), second.read(start, stop)
-        if a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
+        if a.dtype == b.dtype and raw_bytes(a).tobytes() == raw_bytes(b).tobytes():
             continue
-        with np.errstate(all="ignore"):
-            wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
-            casts = [(wide_a.astype(b.dtype), wide_b)] * (second.dtype in FLOATS)
-            casts += [(wide_b.astype(a.dtype), wide_a)] * (first.dtype in FLOATS)
-            if not any(np.array_equal(cast.astype(np.float64), other) for cast, other in casts or [(a, wide_b)]):
-                return "different"
+        roundings = [(cast(a, second.dtype), b)] if second.dtype in FLOATS else [(a, b)]
+        roundings += [(a, cast(b, first.dtype))] if first.dtype in FLOATS else []
+        if not any(np.array_equal(floats(x, np.float64), floats(y, np.float64)) for x, y in roundings):
+            return "different"
     return "equal" if sum(stop - start for start, stop in spans) >= first.rows or not spans else "probably equal"

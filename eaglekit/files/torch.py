@@ -12,15 +12,16 @@ import numpy as np
 import torch
 
 from eaglekit.files import limits
+from eaglekit.files.dtypes import BY_NAME, DTYPES, NAMES, Array
 from eaglekit.files.safetensors import damaged
 from eaglekit.files.source import truncated
-from eaglekit.files.tensors import DTYPE_BY_NAME, DTYPES, Array, Tensor
+from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import refuse_pointer
 from eaglekit.findings import Code, EaglekitError
 
 
 def _wrap(array: Array, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    kind = getattr(torch, DTYPES[dtype].name)
+    kind = getattr(torch, NAMES[dtype])
     if not array.size:
         return torch.empty(shape, dtype=kind, device="cpu")
     aligned = np.require(array, requirements=["C", "W", "A"]).reshape(-1).view(np.uint8)
@@ -37,13 +38,13 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 
 
 def from_torch(value: torch.Tensor) -> Tensor:
-    dtype = DTYPE_BY_NAME[str(value.dtype).removeprefix("torch.")]
+    dtype = BY_NAME[str(value.dtype).removeprefix("torch.")]
     rows = torch.atleast_1d(value.detach())
 
     def read(start: int, stop: int) -> Array:
         block = rows[start:stop].cpu()
         flat = block.reshape(-1).clone(memory_format=torch.contiguous_format)
-        return flat.view(torch.uint8).numpy().view(DTYPES[dtype]).reshape(block.shape)
+        return np.reshape(flat.view(torch.uint8).numpy().view(DTYPES[dtype]), block.shape)
 
     return Tensor(dtype, tuple(value.shape), read)
 
@@ -81,7 +82,7 @@ def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], d
         raise damaged(path, f"it does not hold a dictionary of at most {limits.TENSORS} tensors")
     for name, value in state.items():
         dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.device.type == "cpu"
-        if not (isinstance(name, str) and dense and str(value.dtype).removeprefix("torch.") in DTYPE_BY_NAME):
+        if not (isinstance(name, str) and dense and str(value.dtype).removeprefix("torch.") in BY_NAME):
             raise damaged(path, f"its entry {name!r:.80} is not a plain tensor")
         if value.nbytes > value.untyped_storage().nbytes():
             raise damaged(path, f"{name} is larger than its storage")

@@ -1,10 +1,10 @@
 """The `eaglekit` key of our own configs: the values that tensors cannot show, stated so that they are never guessed."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
-from eaglekit.drafter import Attention, Drafter
+from eaglekit.drafter import Drafter
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -37,7 +37,7 @@ def apply_canonical(drafter: Drafter, key: Fields) -> tuple[Drafter, list[Findin
         "logit_scale": key.positive("logit_scale"),
         "rope": read_rope(key, drafter.context)[0] if "rope_parameters" in key else None,
         "attention": tuple(
-            Attention(**asdict(layer) | {"window": max(window, 0) or None})
+            replace(layer, window=max(window, 0) or None)
             for layer, window in zip(drafter.attention, windows, strict=False)
         )
         if len(windows) == drafter.layers

@@ -98,7 +98,7 @@ class Describer:
             1, next(index for index in range(limits.LAYERS + 1) if index not in indices or index == limits.LAYERS)
         )
 
-    def _heads(self, width: int) -> dict[str, int]:
+    def _heads(self, width: int) -> dict[str, Any]:
         heads = self._count("heads", "num_attention_heads")
         queries = self._size("layers.0.self_attn.q_proj.weight", 0)
         agreed = queries and queries == self._size("layers.0.self_attn.o_proj.weight", 1) and not queries % heads
@@ -169,7 +169,7 @@ class Describer:
             key: self._choose(key, key, config.flag(key), default=False),
         }
 
-    def _eagle1(self, width: int) -> dict[str, Any]:
+    def _eagle1(self) -> dict[str, Any]:
         config, first = self.config, "layers.0.input_layernorm.weight"
         if self.layout.name == "llama4":
             return dict.fromkeys(("llama4", "first_input_norm", "final_norm", "norm_output"), True)
@@ -218,14 +218,15 @@ class Describer:
         config = self.config
         width = self._count("width", "hidden_size", self._size("layers.0.post_attention_layernorm.weight", 0))
         kind, layers = self._kind(width), self._layers()
-        options = {"target_width": width} | (self._eagle3(width, layers) if kind == "eagle3" else self._eagle1(width))
+        options = self._eagle3(width, layers) if kind == "eagle3" else self._eagle1()
+        options.setdefault("target_width", width)
         if options.get("llama4"):
             attention = llama4_layers(config, layers)
         else:
             attention = (Attention(),) * layers if self.layout.specforge else sliding_layers(config, layers)
         self.sources["attention"] = "config field layer_types" if set(attention) != {Attention()} else DEFAULT
         seen = self._size(EMBEDDING, 0) or self._size("t2d", 0)
-        vocabulary = self._count("vocabulary", "vocab_size", seen, self.target and self.target.vocabulary)
+        vocabulary = self._count("vocabulary", "vocab_size", seen, self.target.vocabulary if self.target else None)
         rows = self._size(HEAD, 0) or self._size(MAP, 0)
         inner = "intermediate_size_mlp" if "intermediate_size_mlp" in config else "intermediate_size"
         length = "max_sequence_length" if "max_position_embeddings" not in config else "max_position_embeddings"

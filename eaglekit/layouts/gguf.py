@@ -9,12 +9,13 @@ import numpy as np
 
 from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
 from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.dtypes import floats
 from eaglekit.files.fields import Fields
 from eaglekit.files.tensors import Tensor, from_array, map_blocks
 from eaglekit.files.text import Json, parse_json
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.layouts.names import reorder_pairs
-from eaglekit.rope import DEFAULT_THETA, Rope, frequencies, same_rotation
+from eaglekit.rope import DEFAULT_THETA, LLAMA3_SCALING, Rope, frequencies, same_rotation
 
 GGUF_KEY = "eaglekit.canonical"
 _DIVISORS = "rope_freqs.weight"
@@ -72,10 +73,10 @@ def _scaling(stated: Mapping[str, Any], divisors: Tensor | None, theta: float, h
         scaling = {field: stated[key] for key, field in _SCALING_FIELDS.items() if key in stated}
         return scaling if scaling.get("rope_type") in ("linear", "yarn") else None
     # Only the result of Llama 3's scaling is stored. Name it where the usual parameters give that result.
-    values = [float(value) for value in divisors.array().reshape(-1)]
-    general = {"rope_type": "longrope", "factor": 1.0, "short_factor": values, "long_factor": values}
-    llama3 = {"rope_type": "llama3", "factor": max(values, default=1), "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    general, llama3 = (scaling | {"original_max_position_embeddings": 8192} for scaling in (general, llama3))
+    values = [float(value) for value in floats(divisors.array()).reshape(-1)]
+    trained = {"original_max_position_embeddings": 8192}
+    general: Json = {"rope_type": "longrope", "factor": 1.0, "short_factor": values, "long_factor": values, **trained}
+    llama3: Json = {"rope_type": "llama3", "factor": max(values, default=1), **LLAMA3_SCALING}
     return llama3 if same_rotation(Rope(theta, general), Rope(theta, llama3), head_dim) else general
 
 
@@ -97,7 +98,7 @@ def flatten_gguf(checkpoint: Checkpoint) -> Checkpoint:
     theta = config.positive("rope_theta") or DEFAULT_THETA
     extra: Json = {"rope_scaling": _scaling(stated, tensors.pop(_DIVISORS, None), theta, head_dim)}
     if MAP in tensors and len(tensors[MAP].shape) == 1:
-        tensors[MAP] = from_array(tensors[MAP].array() - np.arange(tensors[MAP].rows))
+        tensors[MAP] = from_array(tensors[MAP].integers() - np.arange(tensors[MAP].rows))
     if isinstance(stated.get(GGUF_KEY), str):
         extra["eaglekit"] = parse_json(stated[GGUF_KEY], GGUF_KEY)
     return replace(
@@ -116,7 +117,7 @@ def spell_gguf(drafter: Drafter, canonical: Json, tokenizer: Json) -> Checkpoint
     }
     weights = reorder_pairs(drafter.weights, drafter.head_dim, interleave=True)
     tensors = {
-        TENSOR_NAMES[name]: tensor if len(tensor.shape) == 2 else map_blocks(tensor, lambda x: x.astype("f4"), "F32")
+        TENSOR_NAMES[name]: tensor if len(tensor.shape) == 2 else map_blocks(tensor, floats, "F32")
         for name, tensor in weights.items()
         if name in TENSOR_NAMES
     }

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from eaglekit.drafter import Drafter
 from eaglekit.files import limits
 from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.dtypes import Array
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import fold_quantized, read_quantization
-from eaglekit.files.tensors import Array
 from eaglekit.findings import Finding
 from eaglekit.layouts.canonical import apply_canonical
 from eaglekit.layouts.geometry import DEFAULT, Describer

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from eaglekit.drafter import HEAD, MAP, Drafter
+from eaglekit.files.dtypes import BY_DTYPE, Array, numeric
 from eaglekit.files.safetensors import damaged
 from eaglekit.files.source import Source
-from eaglekit.files.tensors import DTYPE_BY_NAME, Array, Tensor, from_array, take_rows
+from eaglekit.files.tensors import Tensor, from_array, take_rows
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.names import Named
 
@@ -34,19 +35,14 @@ def _side_files(source: Source | None) -> tuple[dict[str, Tensor], str]:
             array = np.load(source.fetch(file), mmap_mode="r", allow_pickle=False) if source else None
         except (EOFError, ValueError) as error:
             raise damaged(file, "it is not a plain numpy array") from error
-        if isinstance(array, np.ndarray) and array.dtype.name in DTYPE_BY_NAME:
+        if isinstance(array, np.ndarray) and array.dtype in BY_DTYPE:
             found[file.removesuffix(".npy")] = from_array(array)
     return found, " and ".join(f"{name}.npy" for name in found)
 
 
 def _members(t2d: Tensor | None, rows: int) -> Array | None:
-    members = np.flatnonzero(t2d.array()) if t2d and len(t2d.shape) == 1 else None
+    members = np.flatnonzero(numeric(t2d.array())) if t2d and len(t2d.shape) == 1 else None
     return members if members is not None and len(members) == rows else None
-
-
-def _integers(tensor: Tensor) -> Array:
-    with np.errstate(all="ignore"):
-        return tensor.array().astype(np.int64)
 
 
 def _read_ids(values: Array, members: Array | None, vocabulary: int) -> tuple[Array, Finding | None]:
@@ -73,7 +69,7 @@ def _read_ids(values: Array, members: Array | None, vocabulary: int) -> tuple[Ar
 def _wrapper_map(drafter: Drafter, named: Named, truncated: int | None) -> Drafter:
     """The old wrapper keeps the whole head, and picks rows by absolute ids as it loads."""
     head, tensor = named.tensors.get(HEAD), named.tensors["token_map"]
-    ids = _integers(tensor).reshape(-1)
+    ids = tensor.integers().reshape(-1)
     if not head or not head.nbytes or not _valid(ids, drafter.vocabulary):
         return drafter
     named.drop("token_map", "became d2t" if (truncated or len(ids)) < drafter.vocabulary else "unused")
@@ -103,7 +99,7 @@ def settle_map(
         raise EaglekitError(Code.BAD_OPTION, f"There is no t2d that marks {rows} tokens.", "Leave out token_map.")
     ids = members if convention == "t2d" or stored is None else None
     if ids is None and stored:
-        values = _integers(stored)
+        values = stored.integers()
         if convention == "absolute":
             values = values - np.arange(rows)
         ids, finding = _read_ids(values, None if convention else members, drafter.vocabulary)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from eaglekit.drafter import HEAD, MAP, Drafter
+from eaglekit.files.dtypes import NAMES
 from eaglekit.files.quantized import unfold_quantized
-from eaglekit.files.tensors import DTYPES, Tensor, from_array
+from eaglekit.files.tensors import Tensor, from_array
 from eaglekit.files.text import Json
 from eaglekit.layouts.names import reorder_pairs
 from eaglekit.rope import rope_fields
@@ -78,7 +79,7 @@ def _eagle3_fields(drafter: Drafter) -> Json:
 
 
 def _dtype_fields(drafter: Drafter) -> Json:
-    return dict.fromkeys(("dtype", "torch_dtype"), DTYPES[drafter.dtype].name)
+    return dict.fromkeys(("dtype", "torch_dtype"), NAMES[drafter.dtype])
 
 
 def flat_config(drafter: Drafter, spelling: Spelling) -> Json:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from eaglekit.decode.counters import Acceptance
+from eaglekit.decode.counters import Acceptance, length_of
 from eaglekit.findings import Finding
 from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, LiveSummary, Report
 
@@ -184,7 +184,7 @@ def _children(report: Report) -> Iterator[Block]:
         (
             str(place),
             child.name or "",
-            _number(child.acceptance and child.acceptance.acceptance_length),
+            _number(length_of(child.acceptance)),
             " to ".join(map(_number, child.acceptance.interval)) if child.acceptance else "-",
             verdict(child),
         )

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -37,7 +36,8 @@ def print_blocks(console: Console, content: Iterable[Block]) -> None:
             case Command(text):
                 console.print(Text(visible(text)), soft_wrap=True)
             case Table():
-                console.print(Padding(_table(block), (0, 0, 1, 0), expand=False))
+                console.print()
+                console.print(_table(block))
             case Finding():
                 label = (f"{block.severity} {block.code}", _STYLES[block.severity])
                 console.print(Text.assemble(label, f" {visible(block.message)}"), soft_wrap=unwrapped)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from eaglekit.drafter import EMBEDDING, HEAD, MAP, expected_shapes, missing_weights
-from eaglekit.files.tensors import FLOATS, Tensor, is_finite
+from eaglekit.files.dtypes import FLOATS, floats, is_finite
+from eaglekit.files.tensors import Tensor
 from eaglekit.findings import Code, Finding, listing
 from eaglekit.layouts.read import Trained
 
@@ -50,11 +51,11 @@ def check_inventory(trained: Trained) -> Iterator[Finding]:
 
 def _initialisation(tensor: Tensor) -> str | None:
     """Which of the usual initialisations the first rows still follow. Training soon thickens the tails."""
-    values = tensor.read(0, min(tensor.rows, math.ceil(_ENOUGH_VALUES / tensor.shape[1]))).astype(np.float64)
+    values = floats(tensor.read(0, min(tensor.rows, math.ceil(_ENOUGH_VALUES / tensor.shape[1]))), np.float64)
     if not values.any():
-        return "all zeros" if not any(block.any() for block in tensor.blocks(sample=True)) else None
+        return "all zeros" if not any(floats(block).any() for block in tensor.blocks(sample=True)) else None
     spread = math.sqrt(np.mean(values**2))
-    kurtosis = np.mean((values / spread) ** 4)
+    kurtosis = np.mean(np.square(np.square(values / spread)))
     if values.size < _ENOUGH_VALUES:
         return None
     if abs(kurtosis - 1.8) < 0.02 and np.abs(values).max() < 1.76 * spread:
@@ -72,7 +73,8 @@ def check_values(trained: Trained) -> Iterator[Finding]:
         if not all(is_finite(block) for part in stored for block in part.blocks(sample=True)):
             broken.append(_as_stored(trained, name))
         elif len(tensor.shape) == 2 and tensor.nbytes and not tensor.parts and name not in (EMBEDDING, HEAD):
-            untrained += [f"{_as_stored(trained, name)} ({how})"] if (how := _initialisation(tensor)) else []
+            how = _initialisation(tensor) if tensor.dtype in FLOATS else None
+            untrained += [f"{_as_stored(trained, name)} ({how})"] if how else []
     if broken:
         yield Finding(Code.NOT_FINITE, f"{listing(broken)} holds NaN or infinite values.", found=listing(broken))
     if untrained:
