@@ -9,6 +9,7 @@ from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
 from eaglekit.files.tensors import take_rows, with_rows
 from eaglekit.findings import Code
 from eaglekit.layouts.token_map import offsets
+from eaglekit.rules.engine import against_target
 
 
 def with_vocabulary(drafter: Drafter, size: int) -> Drafter:
@@ -34,6 +35,9 @@ def normalise_vocabulary(work: Work) -> None:
         raise Refusal("No draft token lies in the target's vocabulary.", "Check the target.", Code.WRONG_TARGET)
     work.drafter = with_vocabulary(before, size)
     if before.vocabulary != size:
+        own = before.weights.get(EMBEDDING)
+        if own and against_target(own, "embedding", work.target, sample=False) == "equal":
+            work.change({EMBEDDING: work.target.require("embedding")})  # still a copy, down to its padding
         work.did("vocabulary", f"vocab_size {before.vocabulary} -> {size}", "engines share tables by shape")
     elif work.drafter.weights.get(HEAD) is not before.weights.get(HEAD):
         work.did("vocabulary", "sorted the head's rows by target id", "t2d can describe no other order")

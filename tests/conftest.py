@@ -1,0 +1,104 @@
+import json
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from eaglekit.cli.main import main
+from tests.support.zoo import Zoo
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# EAGLEKIT_EXAMPLES turns the seeded property tests into a long, random fuzzing run.
+_EXAMPLES = int(os.environ.get("EAGLEKIT_EXAMPLES", "0"))
+settings.register_profile(
+    "eaglekit",
+    max_examples=_EXAMPLES or 60,
+    derandomize=not _EXAMPLES,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("eaglekit")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EAGLEKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("EAGLEKIT_DEBUG", "1")  # an unexpected exception fails its test instead of becoming a finding
+        yield
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def target(zoo):
+    return zoo.target("llama")[1]
+
+
+@pytest.fixture(scope="session")
+def pair(zoo):
+    return zoo.pair("llama", "eagle3")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the folder ../shared, with its trained drafters and public data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"needs {SMOLLM2} from the Hub ({type(error).__name__})")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the program in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["eaglekit", *map(str, arguments)])
+        monkeypatch.setattr("eaglekit.cli.main._tune_process", lambda: None)
+        capsys.readouterr()
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        return Result(exit.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,66 @@
+"""Real engines, each in an environment of its own that the tester provides. See docs/engines.md."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+import eaglekit
+from eaglekit.prompts.read import BUILT_IN
+from tests.conftest import ROOT
+
+EXAMPLE = ROOT / "examples" / "smollm2-eagle3"
+LIMIT, NEW_TOKENS = 16, 64
+
+
+def interpreter(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to the Python of an environment that has it")
+    return os.environ[variable]
+
+
+def ours(target, draft, prompts=BUILT_IN, limit=LIMIT, k=3, **options):
+    chosen, decoding = eaglekit.Prompts(file=prompts, limit=limit), eaglekit.Decoding(k=k, max_new_tokens=NEW_TOKENS)
+    return eaglekit.validate(target, draft, prompts=chosen, decoding=decoding, **options).acceptance
+
+
+@pytest.fixture
+def vllm(tmp_path):
+    """Gives vLLM's counters, or None if it failed."""
+    python = interpreter("EAGLEKIT_VLLM_PYTHON")
+
+    def run(target, draft, method, prompts=BUILT_IN, limit=LIMIT, k=3, dtype="float32"):
+        output = tmp_path / "counts.json"
+        arguments = [target, draft, method, k, prompts, limit, NEW_TOKENS, dtype, output]
+        done = subprocess.run([python, Path(__file__).with_name("vllm_counts.py"), *map(str, arguments)], check=False)
+        counts = None if done.returncode else json.loads(output.read_text())
+        return counts and counts | {"length": 1 + counts["accepted_tokens"] / counts["drafts"]}
+
+    return run
+
+
+@contextlib.contextmanager
+def serving(command, environment=None):
+    """Start a server on a free loopback port, and give its address once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    process = subprocess.Popen(words, env=os.environ | (environment or {}), start_new_session=True)
+    try:
+        for _ in range(600):
+            assert process.poll() is None, "the server stopped"
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

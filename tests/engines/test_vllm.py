@@ -1,0 +1,133 @@
+"""What `convert` writes loads in real vLLM, and scores there what `validate` says of the source."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import eaglekit
+from eaglekit import Code, Conversion, Runtime
+from tests.engines.conftest import EXAMPLE, LIMIT, NEW_TOKENS, interpreter, ours, serving
+from tests.engines.vllm_counts import ENVIRONMENT
+from tests.support import drafters, quantize
+from tests.support.zoo import codes
+from tests.test_vllm_references import CASES
+
+pytestmark = pytest.mark.engine
+
+
+def assert_converted_scores_the_same(vllm, target, source, out, **options):
+    report = eaglekit.convert(source, out, target, options=Conversion(**{"engines": ("vllm@0.32",)} | options))
+    assert report.passed
+    theirs, expected = vllm(target, out, report.drafter.kind), ours(target, source)
+    print(
+        "vLLM",
+        theirs["length"],
+        theirs["accepted_tokens_per_pos"],
+        "eaglekit",
+        expected.acceptance_length,
+        expected.accepted_per_position,
+    )
+    assert expected.acceptance_length > 1.1
+    assert theirs["length"] == pytest.approx(expected.acceptance_length, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("smollm2-eagle3", {}),
+        ("smollm2-eagle1", {}),
+        ("smollm2-eagle1-qwen2", {}),
+        ("smollm2-eagle1-qwen2", {"engines": ("vllm@0.32", "sglang"), "embeddings": "copy"}),
+        ("smollm2-eagle3", {"layout": "speculators", "kv_heads": 9}),
+    ],
+    ids=str,
+)
+def test_trained_drafters(vllm, smollm2, shared, tmp_path, name, options):
+    assert_converted_scores_the_same(vllm, smollm2, shared / "drafters" / name, tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_eagle3_options(vllm, smollm2, tmp_path, model_type):
+    """The example with many options at once, their new weights chosen so that it is still often accepted."""
+    config = json.loads((EXAMPLE / "config.json").read_text()) | {
+        "eagle_aux_hidden_state_layer_ids": [3, 14, 26],
+        "norm_output": True,
+        "num_hidden_layers": 2,
+        "head_dim": 64,
+        "sliding_window": 24,
+        "layer_types": ["sliding_attention"] * 2,
+        "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024},
+    }
+    has = ["qk_norm"] if model_type == "qwen3" else ["qkv", "o", "mlp"]
+    torch.manual_seed(0)
+    weights = {
+        n: 0.02 * torch.randn(shape) + ("norm" in n) for n, shape in drafters.shapes(config, "eagle3", has).items()
+    }
+    weights |= {n.replace("midlayer", "layers.0"): w for n, w in load_file(EXAMPLE / "model.safetensors").items()}
+    source = drafters.save(tmp_path / "source", config | {"architectures": ["Eagle3LlamaForCausalLM"]}, weights)
+    assert_converted_scores_the_same(vllm, smollm2, source, tmp_path / "out")
+
+
+def test_a_target_overlay_with_repeated_kv_heads(vllm, smollm2, shared, tmp_path):
+    source, options = (
+        shared / "drafters" / "smollm2-eagle1",
+        Conversion(kv_heads="target", target_out=tmp_path / "target"),
+    )
+    assert eaglekit.convert(source, tmp_path / "out", smollm2, options=options).passed
+    theirs = vllm(tmp_path / "target", tmp_path / "out", "eagle")
+    assert theirs["length"] == pytest.approx(ours(smollm2, source).acceptance_length, rel=0.005)
+
+
+@pytest.mark.parametrize(("method", "dtype"), [("W8A8", "float32"), ("gptq", "bfloat16"), ("awq", "bfloat16")])
+def test_quantized_targets(vllm, smollm2, tmp_path, method, dtype):
+    """Rounded activations and bfloat16 both let the answers part ways, so these agree statistically."""
+    quantize.quantize(Path(smollm2), tmp_path / "target", method, group=64)
+    options = Conversion(engines=("vllm@0.32",), ignore_list=method == "W8A8")
+    assert eaglekit.convert(EXAMPLE, tmp_path / "out", tmp_path / "target", options=options).passed
+    theirs = vllm(tmp_path / "target", tmp_path / "out", "eagle3", limit=48, dtype=dtype)
+    expected = ours(tmp_path / "target", EXAMPLE, limit=48)
+    print("vLLM", theirs["length"], "eaglekit", expected.acceptance_length, expected.interval)
+    assert expected.interval[0] < theirs["length"] < expected.interval[1]
+
+
+def test_a_quantized_drafter(vllm, smollm2, tmp_path):
+    quantize.quantize(EXAMPLE, tmp_path / "source", "W8A8")
+    assert_converted_scores_the_same(vllm, smollm2, tmp_path / "source", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_stored_outcome_of_each_case_is_still_vllms(vllm, smollm2, shared, tmp_path, name):
+    runpy.run_path(str(shared / "vllm" / "cases.py"))["make"](name, tmp_path / "case")
+    method = "eagle3" if name.startswith("eagle3") else "eagle"
+    theirs, stored = vllm(smollm2, tmp_path / "case", method, shared / "prompts" / "mt_bench.jsonl"), CASES[name]
+    assert (theirs is None) == (stored["outcome"] in ("refused", "crashed"))
+    if stored["outcome"] == "ran":
+        assert theirs["accepted_tokens"] == pytest.approx(stored["counters"]["accepted_tokens"], abs=3)
+
+
+def test_a_running_server(smollm2):
+    speculation = json.dumps({"method": "eagle3", "model": str(EXAMPLE), "num_speculative_tokens": 3})
+    command = [Path(interpreter("EAGLEKIT_VLLM_PYTHON")).with_name("vllm"), "serve", smollm2, "--enforce-eager"]
+    command += ["--dtype", "float32", "--max-model-len", "2048", "--speculative-config", speculation]
+    with serving(command, ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as url:
+        greedy, sampled = (
+            eaglekit.validate(
+                smollm2,
+                EXAMPLE,
+                server=url,
+                prompts=eaglekit.Prompts(limit=limit),
+                decoding=eaglekit.Decoding(max_new_tokens=NEW_TOKENS, temperature=temperature),
+                runtime=Runtime(dtype="float32"),
+            )
+            for limit, temperature in ((LIMIT, 0), (48, 0.8))
+        )
+    print(greedy.server, sampled.server, sep="\n")
+    assert greedy.passed
+    assert greedy.server.acceptance_length == pytest.approx(greedy.acceptance.acceptance_length, rel=0.005)
+    # The CPU build samples wrongly with a drafter on some processors. Where it does, it must get the blame.
+    faulty = sampled.server.acceptance_length < 1 + (sampled.acceptance.acceptance_length - 1) / 2
+    assert (sampled.server.blame, codes(sampled)) == (("engine", {Code.SERVER_DIFFERS}) if faulty else (None, set()))

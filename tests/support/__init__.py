@@ -1,0 +1,1 @@
+"""Tiny models, an independent oracle, and other things that tests build on."""

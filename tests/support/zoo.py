@@ -1,0 +1,156 @@
+"""Targets and trained drafters, each built once for a test session, and ways to measure them."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import eaglekit
+from eaglekit.api.static import open_drafter
+from eaglekit.decode.device import Place
+from eaglekit.decode.draft_model import DraftModel, Loader
+from eaglekit.decode.slots import Branches, Recorded, Slots
+from eaglekit.decode.trace import read_trace
+from eaglekit.engines.profiles import select_profiles
+from eaglekit.engines.reading import Deployment
+from eaglekit.rules.engine import read_as
+from tests.support import drafters, oracle, targets
+
+TEXTS = [
+    "what is it?",
+    "tell me a story, please.",
+    "2 and 2",
+    "why",
+    "how far is the moon from here, in miles?",
+    "go on",
+]
+NEW_TOKENS = 24
+CPU = Place(torch.device("cpu"), torch.float32)
+
+
+@dataclass
+class Pair:
+    model: object
+    target: Path
+    config: dict
+    weights: dict
+    draft: Path
+
+
+def write_prompts(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+class Zoo:
+    def __init__(self, root):
+        self.root = root
+        self.prompts = write_prompts(
+            root / "few.jsonl", ({"prompt": t, "category": "ab"[i % 2]} for i, t in enumerate(TEXTS))
+        )
+        self.many = write_prompts(root / "many.jsonl", ({"prompt": f"{i * 7919} {TEXTS[i % 6]}"} for i in range(80)))
+        self.target, self.pair, self.trace = map(functools.cache, (self._target, self._pair, self._trace))
+
+    def _target(self, family="llama"):
+        folder = self.root / family
+        return targets.make_target(family, folder), folder
+
+    def _pair(self, family="llama", variant="eagle3"):
+        model, folder = self.target(family)
+        config, weights = drafters.train(model, *drafters.random_drafter(variant))
+        return Pair(model, folder, config, weights, drafters.save(self.root / f"{family}-{variant}", config, weights))
+
+    def _trace(self, many=False):
+        """Every boundary of the Llama target."""
+        path = self.root / f"trace-{many}.safetensors"
+        prompts = eaglekit.Prompts(file=self.many if many else self.prompts)
+        decoding = eaglekit.Decoding(max_new_tokens=NEW_TOKENS)
+        eaglekit.record(
+            self.target("llama")[1], path, taps="all", prompts=prompts, decoding=decoding, runtime=runtime()
+        )
+        return path
+
+    def validate(self, pair, *, prompts=None, live=False, options=None, **decoding):
+        return eaglekit.validate(
+            pair.target,
+            pair.draft,
+            live=live,
+            prompts=prompts or eaglekit.Prompts(file=self.prompts),
+            decoding=eaglekit.Decoding(**{"max_new_tokens": NEW_TOKENS} | decoding),
+            **{"runtime": runtime()} | (options or {}),
+        )
+
+    def logits(self, draft, engine=None, overrides=None, serving=None):
+        """Two steps of draft logits by target id, as trained or as an engine reads the files."""
+        trace = read_trace(self.trace())
+        trained, _ = open_drafter(draft, overrides or eaglekit.Overrides(), trace.target)
+        drafter = trained.drafter
+        if engine:
+            deployment = Deployment(drafter, trace.target, serving or eaglekit.Serving())
+            drafter = read_as(select_profiles([engine])[0][-1], trained.checkpoint, deployment).drafter
+        model, batch = (
+            DraftModel(drafter, Loader(trace.target, CPU)),
+            Recorded(trace.recordings[:1], trace.boundaries, CPU),
+        )
+        slots = Slots(model, batch)
+        second, _ = slots.advance(
+            Branches(batch.rounds, {}), 1, slots.truth(batch.rounds, 0)[:, None], slots.states[:, None]
+        )
+        logits = torch.stack([model.logits(slots.outputs), model.logits(second)])
+        return torch.zeros(*logits.shape[:2], trace.target.vocabulary).index_copy(2, model.ids, logits)
+
+    def oracle_logits(self, config, weights):
+        recording = read_trace(self.trace()).recordings[0]
+        tokens, answer = recording.tokens.array().tolist(), recording.answer
+        table, head, embeds, states = oracle.slot_inputs(self.target("llama")[0], config, weights, tokens)
+        first, fed = oracle.draft(config, weights, head, embeds, states)
+        slots = range(answer.prompt_tokens - 1, answer.prompt_tokens + answer.output_tokens - 2)
+        second = [
+            oracle.draft(
+                config, weights, head, embeds[:, : t + 2], torch.cat([states[:, : t + 1], fed[:, t : t + 1]], 1)
+            )[0][0, -1]
+            for t in slots
+        ]
+        logits = torch.stack([first[0, slots.start : slots.stop], torch.stack(second)])
+        return torch.zeros(*logits.shape[:2], len(table)).index_copy(
+            2, oracle.token_ids(weights, logits.shape[-1]), logits
+        )
+
+
+def runtime(**options):
+    return eaglekit.Runtime(**{"device": "cpu", "cache": False} | options)
+
+
+def counters(report):
+    return [(request.drafts, request.accepted_per_position) for request in report.acceptance.requests]
+
+
+def codes(report, severity="error"):
+    return {finding.code for finding in report.findings if finding.severity == severity}
+
+
+def assert_mixed(acceptance):
+    """Some rounds accepted no draft, some a few and some all: 0 = 0 would prove nothing."""
+    positions = acceptance.accepted_per_position
+    assert acceptance.drafts > positions[0] > positions[-1] > 0, positions
+
+
+def prompt_tokens(text):
+    return [0, *(targets.TOKENS.index(character) for character in f"u:{text}\na:")]
+
+
+def oracle_counters(pair, k=3, texts=TEXTS):
+    found = []
+    for text in texts:
+        prompt = prompt_tokens(text)
+        tokens = _continuation(pair.model, tuple(prompt), NEW_TOKENS + 5)
+        answer = tokens[len(prompt) :][:NEW_TOKENS]
+        length = answer.index(1) + 1 if 1 in answer else NEW_TOKENS
+        accepted = oracle.rounds(pair.model, pair.config, pair.weights, tokens, len(prompt), length, k)
+        found.append((len(accepted), tuple(sum(count > position for count in accepted) for position in range(k))))
+    return found
+
+
+_continuation = functools.cache(oracle.continuation)
