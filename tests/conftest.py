@@ -27,9 +27,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("eaglekit")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"
+# Tiny models gain nothing from threads, and a process that has started none can safely fork.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -196,15 +196,30 @@ def mutate(monkeypatch, owner, name, right, wrong):
 
 MISTAKES = {
     "lost last residual": ("eagle1", DraftModel, "step", "states + self._mlp(", "self._mlp("),
-    "added final norm": ("eagle1", DraftModel, "step", "    output = ", "    states = self._norm(states, None)\n    output = "),
+    "added final norm": (
+        "eagle1",
+        DraftModel,
+        "step",
+        "    output = ",
+        "    states = self._norm(states, None)\n    output = ",
+    ),
     "unshifted inputs in replay": ("eagle3", slots.Slots, "__init__", "batch.index + 1", "batch.index"),
-    "unshifted inputs in live": ("eagle3", Speculator, "_prefill_drafter", "torch.cat([following, first[row, None]])", "place.integers(request.tokens)"),
+    "unshifted inputs in live": (
+        "eagle3",
+        Speculator,
+        "_prefill_drafter",
+        "torch.cat([following, first[row, None]])",
+        "place.integers(request.tokens)",
+    ),
     "rejected drafts left in the cache": (
-        "eagle3", Speculator, "_advance", "self._draft_caches.causal(cells, self._bounds)",
+        "eagle3",
+        Speculator,
+        "_advance",
+        "self._draft_caches.causal(cells, self._bounds)",
         "__import__('copy').deepcopy(self._draft_caches).causal(cells, self._bounds)",
     ),
     "absolute d2t": ("eagle3", Drafter, "token_ids", "ids + self.weights", "self.weights"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

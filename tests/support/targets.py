@@ -12,8 +12,9 @@ TOKENS = SPECIAL + list(string.ascii_lowercase + string.digits + " .,?:\n")
 VOCABULARY, WIDTH, LAYERS, IMAGE = 64, 32, 8, 2  # padded past the tokenizer's 48
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{{ part.text if part.type == 'text' else image_marker | default('<image>') }}"
-    "{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}{% if enable_thinking is defined and not enable_thinking %}no{% endif %}a:"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}"
+    "{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if enable_thinking is defined and not enable_thinking %}no{% endif %}a:"
 )
 BASE = {
     "vocab_size": VOCABULARY,

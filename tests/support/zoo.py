@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import transformers
 
 import eaglekit
 from eaglekit.api.static import open_drafter
@@ -142,9 +143,9 @@ def prompt_tokens(text):
 
 
 def oracle_counters(pair, k=3, texts=TEXTS):
-    found = []
+    found, tokenizer = [], transformers.AutoTokenizer.from_pretrained(pair.target)
     for text in texts:
-        prompt = prompt_tokens(text)
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}])["input_ids"]
         tokens = _continuation(pair.model, tuple(prompt), NEW_TOKENS + 5)
         answer = tokens[len(prompt) :][:NEW_TOKENS]
         length = answer.index(1) + 1 if 1 in answer else NEW_TOKENS

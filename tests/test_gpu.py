@@ -1,0 +1,57 @@
+"""`pytest -m gpu`: the accelerator gives the CPU's counters. It needs no network."""
+
+import warnings
+
+import pytest
+import torch
+
+import eaglekit
+from eaglekit import Tree
+from tests.support.zoo import assert_mixed, counters, runtime
+
+DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
+
+
+@pytest.mark.parametrize("decoding", [{}, {"tree": Tree(3, 3, 7)}, {"temperature": 0.8, "top_p": 0.9}], ids=str)
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        ("llama", "eagle3"),
+        ("llama", "eagle1"),
+        ("llama", "mixed-windows"),
+        ("gemma3", "eagle3"),
+        ("gpt-oss", "eagle3"),
+        ("llama4", "llama4"),
+    ],
+)
+def test_float32_gives_the_cpus_counters(zoo, family, variant, decoding):
+    pair, options = zoo.pair(family, variant), {"runtime": runtime(device=DEVICE, dtype="float32")}
+    expected = counters(zoo.validate(pair, **decoding))
+    assert counters(zoo.validate(pair, options=options, **decoding)) == expected
+    assert counters(zoo.validate(pair, live=True, options=options, **decoding)) == expected
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_the_default_dtype_agrees_statistically(zoo, pair, live):
+    prompts = eaglekit.Prompts(file=zoo.many)
+    low, high = zoo.validate(pair, prompts=prompts).acceptance.interval
+    report = zoo.validate(pair, prompts=prompts, live=live, options={"runtime": runtime(device="auto")})
+    assert (report.passed, report.settings["device"]) == (True, DEVICE)
+    assert_mixed(report.acceptance)
+    assert low < report.acceptance.acceptance_length < high
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
+def test_the_host_waits_far_less_than_once_for_each_token(zoo, pair):
+    def waits(tokens):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                zoo.validate(pair, max_new_tokens=tokens, options={"runtime": runtime(device=DEVICE)})
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+    assert waits(320) - waits(64) < 128

@@ -1,0 +1,143 @@
+"""Prompt sets in every shape, saved in every way."""
+
+import base64
+import json
+from collections import Counter
+
+import pytest
+
+from eaglekit import EaglekitError, Prompts
+from eaglekit.decode.trace import read_trace
+from eaglekit.prompts.read import read_prompts
+from tests.support.targets import TOKENS
+from tests.support.zoo import counters, write_prompts
+
+QUESTIONS = ["Où est la gare ?", "Line\u2028two"]
+SHAPES = {
+    "plain.txt": "\n".join(QUESTIONS),
+    "strings.json": json.dumps(QUESTIONS, indent=1),
+    "strings.jsonl": "\n".join(map(json.dumps, QUESTIONS)),
+    "wrapped.json": json.dumps({"prompts": QUESTIONS}),
+    "mt.jsonl": "\n".join(json.dumps({"turns": [q, "more"]}, ensure_ascii=False) for q in QUESTIONS),
+    "misnamed.txt": "\n".join(json.dumps({"prompt": q}) for q in QUESTIONS),
+    "sharegpt.json": json.dumps(
+        [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": "x"}]} for q in QUESTIONS]
+    ),
+    "openai.jsonl": "\n".join(
+        json.dumps({"messages": [{"role": "user", "content": [{"type": "text", "text": q}]}]}) for q in QUESTIONS
+    ),
+}
+SAVINGS = {
+    "plain": lambda text: text.encode(),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "blank lines": lambda text: ("\n \n" + text.replace("\n", "\n\n") + "\n\n").encode(),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes_and_savings_give_the_same_prompts(tmp_path, name, saving):
+    (path := tmp_path / f"mes données {name}").write_bytes(SAVINGS[saving](SHAPES[name]))
+    expected = read_prompts(Prompts(file=write_prompts(tmp_path / "expected.jsonl", QUESTIONS)))
+    conversations = read_prompts(Prompts(file=path))
+    assert [c.messages[c.asked[0]].text for c in conversations] == QUESTIONS
+    assert [c.fingerprint() for c in conversations] == [c.fingerprint() for c in expected]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "no prompts"),
+        (b'{"prompt": "a"}\n{"prompt": ', "Line 2"),
+        (b'{"prompt": "a"}\n{"answer": "b"}', "Line 2 .* has no prompt"),
+        ('{"prompt": "é"}'.encode("cp1252"), r"not UTF-8 text \(line 1\)"),
+        (b'{"prompt": "a", "image": "gone.png"}', "gone.png, which does not exist"),
+        (b'{"prompt": "a", "image": "http://127.0.0.1/a.png"}', "never fetched"),
+        (b'{"messages": [{"role": "system", "content": "a"}]}', "no user message"),
+        (b'{"prompt": "\\ud800"}', "not a whole character"),
+    ],
+)
+def test_bad_prompts_are_named(tmp_path, content, said):
+    (tmp_path / "p.jsonl").write_bytes(content)
+    with pytest.raises(EaglekitError, match=said):
+        read_prompts(Prompts(file=tmp_path / "p.jsonl"))
+
+
+def test_images_inline(tmp_path):
+    parts = [
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(b"bytes").decode()}},
+        "what?",
+    ]
+    (conversation,) = read_prompts(
+        Prompts(file=write_prompts(tmp_path / "p.jsonl", [{"messages": [{"role": "user", "content": parts}]}]))
+    )
+    assert (conversation.messages[0].text, conversation.messages[0].images) == ("what?", (b"bytes",))
+
+
+def test_the_built_in_set():
+    conversations = read_prompts(Prompts())
+    assert len({conversation.messages[0].text for conversation in conversations}) == 100
+    assert set(Counter(conversation.category for conversation in conversations[:20]).values()) == {2}
+
+
+def test_a_dataset(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "set").mkdir()
+    write_prompts(tmp_path / "set" / "test.jsonl", ({"prompt": [q], "category": "x"} for q in ("a", "b", "c")))
+    conversations = read_prompts(Prompts(file=f"hf:{tmp_path / 'set'}:test", limit=2))
+    assert [(c.category, c.messages[0].text) for c in conversations] == [("x", "a"), ("x", "b")]
+    with pytest.raises(EaglekitError, match="Could not read the dataset"):
+        read_prompts(Prompts(file=f"hf:{tmp_path / 'set'}:train"))
+
+
+def recorded_prompts(cli, target, tmp_path, record, *flags):
+    file = write_prompts(tmp_path / "p.jsonl", [record])
+    assert (
+        cli(
+            "record", "--target", target, "--prompts", file, "--max-new-tokens", 3, "--out", tmp_path / "t", *flags
+        ).code
+        == 0
+    )
+    texts = []
+    for recording in read_trace(tmp_path / "t").recordings:
+        tokens = recording.tokens.array().tolist()[: recording.answer.prompt_tokens]
+        texts.append(("".join(TOKENS[token] for token in tokens), "".join(recording.answer.pieces)))
+    return texts
+
+
+def test_turns_system_prompts_and_template_options(cli, target, tmp_path):
+    turns = {"turns": ["one", "two"]}
+    assert [prompt for prompt, _ in recorded_prompts(cli, target, tmp_path, turns)] == ["<s>u:one\na:"]
+    (_, answer), (second, _) = recorded_prompts(cli, target, tmp_path, turns, "--all-turns")
+    assert second == f"<s>u:one\na:{answer}\nu:two\na:"
+    dialogue = {
+        "messages": [
+            {"role": role, "content": text}
+            for role, text in zip(("system", "user", "assistant", "user"), "wxyz", strict=True)
+        ]
+    }
+    ((prompt, _),) = recorded_prompts(
+        cli, target, tmp_path, dialogue, "--system", "hi", "--template-option", "enable_thinking=false"
+    )
+    assert prompt == "<s>s:hi\nu:x\na:y\nu:z\nnoa:"
+
+
+def test_several_turns_live_and_broken_down(zoo, pair, tmp_path):
+    records = [
+        {"turns": [text, "and?", "so?"], "category": name}
+        for name, text in (("short", "a"), ("long", "many words " * 12))
+    ]
+    prompts = Prompts(file=write_prompts(tmp_path / "p.jsonl", records), all_turns=True)
+    report = zoo.validate(pair, prompts=prompts)
+    assert counters(report) == counters(zoo.validate(pair, prompts=prompts, live=True))
+    acceptance = report.acceptance
+    assert [(r.conversation, r.turn) for r in acceptance.requests] == [(c, t) for c in (0, 1) for t in (0, 1, 2)]
+    assert (list(acceptance.by_category), list(acceptance.by_context)) == (["long", "short"], ["0-127", "128-255"])
+    assert acceptance.by_category["short"] == acceptance.by_context["0-127"]
+
+
+def test_a_prompt_beyond_the_context_is_refused(zoo, pair, tmp_path):
+    with pytest.raises(EaglekitError, match="Prompt 2 has 2106 tokens"):
+        zoo.validate(pair, prompts=Prompts(file=write_prompts(tmp_path / "p.jsonl", ["a", "a" * 2100])))

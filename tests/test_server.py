@@ -1,0 +1,105 @@
+"""`validate --server`, against mocks that answer as vLLM and SGLang do."""
+
+import json
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+
+import eaglekit
+from eaglekit import Code, EaglekitError
+from eaglekit.decode.session import output_tokens
+from eaglekit.decode.trace import read_trace
+from tests.support.drafters import random_drafter, save
+from tests.support.servers import listening
+from tests.support.zoo import codes
+
+
+@pytest.fixture
+def ask(zoo, pair):
+    """The mock counts what `served` earns, which need not be the drafter under test."""
+
+    def run(engine="vllm", draft=pair.draft, served=pair.draft, k=3, strangers=0):
+        earned = eaglekit.validate(None, served, trace=zoo.trace(), decoding=eaglekit.Decoding(k=k)).acceptance.requests
+        answers = {
+            tuple(r.tokens.array().tolist()[: r.answer.prompt_tokens]): (output_tokens(r), counts)
+            for r, counts in zip(read_trace(zoo.trace()).recordings, earned, strict=True)
+        }
+        done = []
+
+        def metrics():
+            sums = {
+                "request_success": len(done) + strangers * bool(done),
+                "spec_decode_num_drafts": sum(counts.drafts for counts in done),
+                "spec_decode_num_draft_tokens": sum(k * counts.drafts for counts in done),
+                "spec_decode_num_accepted_tokens": sum(counts.accepted for counts in done),
+            }
+            return "".join(
+                f'# HELP x\nvllm:{name}_total{{engine="0"}} {1000.0 + value}\n' for name, value in sums.items()
+            )
+
+        class Handler(BaseHTTPRequestHandler):
+            def reply(self, value):
+                self.send_response(200 if value else 404)
+                self.end_headers()
+                self.wfile.write((value if isinstance(value, str) else json.dumps(value)).encode())
+
+            def do_GET(self):
+                vllm = {
+                    "/version": {"version": "0.32.0+cpu"},
+                    "/v1/models": {"data": [{"id": "m"}]},
+                    "/metrics": metrics(),
+                }
+                self.reply(
+                    (
+                        vllm if engine == "vllm" else {"/server_info": {"version": "1.0.1", "speculative_num_steps": k}}
+                    ).get(self.path)
+                )
+
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                tokens, counts = answers[tuple(body.get("prompt") or body["input_ids"])]
+                done.append(counts)
+                meta = {"spec_verify_ct": counts.drafts, "spec_num_correct_drafts": counts.accepted}
+                self.reply(
+                    {"choices": [{"token_ids": tokens}]}
+                    if engine == "vllm"
+                    else {"output_ids": tokens, "meta_info": meta}
+                )
+
+        with listening(Handler) as url:
+            return eaglekit.validate(None, draft, trace=zoo.trace(), server=f"{url}/v1")
+
+    return run
+
+
+@pytest.mark.parametrize(("engine", "k"), [("vllm", 3), ("vllm", 2), ("sglang", 3)])
+def test_agreement(ask, engine, k):
+    report = ask(engine, k=k)
+    assert (report.passed, report.server.blame, report.server.identical_share, report.server.k) == (True, None, 1, k)
+    assert report.server.acceptance_length == report.server.reference_length > 1
+
+
+def test_who_gets_the_blame(ask, tmp_path):
+    useless = save(tmp_path, *random_drafter(seed=3))
+    engine = ask(served=useless)
+    assert (engine.server.blame, codes(engine)) == ("engine", {Code.SERVER_DIFFERS})
+    assert ask("sglang", served=useless).server.blame == "config"  # SGLang does not register this drafter's name
+    assert ask(draft=useless, served=useless).server.blame == "weights"
+
+
+def test_other_traffic_cannot_decide(ask):
+    report = ask(strangers=1)
+    assert (report.exit_code, report.server.other_traffic, report.server.blame) == (2, True, None)
+
+
+def test_bad_addresses(zoo, pair):
+    with listening(BaseHTTPRequestHandler) as url:
+        pass
+    for address, said in [
+        (url, "Cannot reach"),
+        ("file:///nothing", "plain http"),
+        (url.replace("//", "//me:secret@"), "plain http"),
+    ]:
+        with pytest.raises(EaglekitError, match=said) as raised:
+            eaglekit.validate(None, pair.draft, trace=zoo.trace(), server=address)
+        assert "secret" not in str(raised.value)

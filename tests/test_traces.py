@@ -1,0 +1,242 @@
+"""Traces: bound to what they were recorded from, replayed without the target, cached, resumed and shared out."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from safetensors import safe_open
+
+import eaglekit
+from eaglekit import Decoding, EaglekitError, Prompts
+from eaglekit.decode.generate import Generator
+from eaglekit.decode.trace import read_trace
+from eaglekit.decode.trace_cache import list_traces
+from tests.support import processes, targets
+from tests.support.drafters import random_drafter, save
+from tests.support.zoo import NEW_TOKENS, codes, counters, runtime
+
+
+@pytest.fixture
+def record(zoo, target):
+    def run(out, **options):
+        defaults = {
+            "prompts": Prompts(file=zoo.prompts),
+            "decoding": Decoding(max_new_tokens=NEW_TOKENS),
+            "runtime": runtime(),
+        }
+        return eaglekit.record(target, out, **defaults | options)
+
+    return run
+
+
+def test_replay_needs_no_target_no_network_and_no_transformers(zoo, tmp_path):
+    pair = zoo.pair("llama", "eagle1")
+    copy = shutil.copytree(pair.target, tmp_path / "target")
+    eaglekit.record(
+        copy,
+        tmp_path / "trace",
+        prompts=Prompts(file=zoo.prompts),
+        decoding=Decoding(max_new_tokens=NEW_TOKENS),
+        runtime=runtime(),
+    )
+    shutil.rmtree(copy)
+    blocked = "import sys; sys.modules['transformers'] = sys.modules['huggingface_hub'] = None"
+    done = processes.run(
+        "validate",
+        "--trace",
+        tmp_path / "trace",
+        "--draft",
+        pair.draft,
+        "--format",
+        "json",
+        "--device",
+        "cpu",
+        before=blocked,
+    )
+    assert json.loads(done.stdout)["acceptance"] == zoo.validate(pair).to_dict()["acceptance"]
+    with safe_open(tmp_path / "trace", "pt") as file:
+        assert json.loads(file.metadata()["eaglekit.trace"])["version"] == 1
+
+
+def test_mismatches_are_refused_by_name(cli, zoo, pair, record, tmp_path):
+    record(trace := tmp_path / "trace", drafts=[pair.draft], decoding=Decoding(max_new_tokens=8, max_k=3))
+    targets.make_target("llama", tmp_path / "tuned", seed=1)
+    targets.save_tokenizer(shutil.copytree(pair.target, tmp_path / "templated"), template="{{ messages[0].content }}")
+    other = save(tmp_path / "other", *random_drafter("other-taps"))
+    same = (
+        "--target",
+        shutil.copytree(pair.target, tmp_path / "moved"),
+        "--prompts",
+        zoo.prompts,
+        "--max-new-tokens",
+        8,
+    )
+    assert cli("validate", "--trace", trace, "--draft", pair.draft, *same).code == 0
+    for flags, named in [
+        (("--target", tmp_path / "tuned"), "match the target"),
+        (("--target", tmp_path / "templated"), "match the tokenizer"),
+        (("--prompts", zoo.many), "match the prompts"),
+        (("--limit", 7), "match the prompts"),
+        (("--max-new-tokens", 9), "max_new_tokens"),
+        (("--temperature", 0.5), "temperature"),
+        (("--system", "be brief"), "system"),
+        (("-k", 4), "--max-k 4"),
+        (("--taps", "1,4,5"), "taps 1, which the trace lacks"),
+    ]:
+        result = cli("validate", "--trace", trace, "--draft", pair.draft, *flags)
+        assert (result.code, "EK007" in result.err, named in result.err) == (2, True, True), result.err
+    ranked = eaglekit.validate(None, [other, pair.draft], trace=trace)
+    assert [report.exit_code for report in ranked.reports] == [0, 2]
+    assert len(eaglekit.validate(None, pair.draft, trace=trace, prompts=Prompts(limit=2)).acceptance.requests) == 2
+
+
+def test_boundaries_are_the_users_choice(cli, zoo, pair, tmp_path):
+    common = (
+        "record",
+        "--target",
+        pair.target,
+        "--prompts",
+        zoo.prompts,
+        "--max-new-tokens",
+        4,
+        "--out",
+        tmp_path / "t",
+    )
+    for flags, kept in [
+        ((), (-1, 2, 4, 5)),
+        (("--taps", "0,final"), (-1, 0)),
+        (("--draft", pair.draft, "--taps", "8"), (2, 4, 5, 8)),
+    ]:
+        assert cli(*common, *flags).code == 0
+        assert read_trace(tmp_path / "t").boundaries == kept
+    assert cli(*common, "--taps", "9").code == 2
+    (tmp_path / "t").write_text("my notes")
+    assert (cli(*common).code, (tmp_path / "t").read_text()) == (2, "my notes")
+
+
+def test_several_drafters_are_ranked_with_the_best_k(cli, zoo, pair, tmp_path):
+    drafts = [save(tmp_path / "random", *random_drafter()), pair.draft, tmp_path / "absent"]
+    flags = [word for draft in drafts for word in ("--draft", draft)]
+    result = cli("validate", "--trace", zoo.trace(), *flags, "--draft-cost", 0.3, "--format", "json")
+    assert result.code == 1
+    assert [report["name"] for report in result.json["reports"]] == [str(drafts[i]) for i in (1, 0, 2)]
+    acceptance = result.json["acceptance"]
+    speedups = [chain["acceptance_length"] / (1 + 0.3 * chain["k"]) for chain in acceptance["by_k"]]
+    assert acceptance["best_k"] == 1 + speedups.index(max(speedups)) < 5
+    measured = zoo.validate(pair, live=True).acceptance
+    assert measured.draft_cost > 0 and measured.best_k
+
+
+def test_the_cache(cli, zoo, pair, tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path))
+    cached = {"runtime": runtime(cache=True)}
+    first, second = zoo.validate(pair, options=cached), zoo.validate(pair, k=2, options=cached)
+    assert (first.trace.reused, second.trace.reused) == (False, True)
+    widened = zoo.validate(zoo.pair("llama", "eagle1"), k=6, options=cached).trace
+    assert (widened.reused, widened.boundaries, widened.max_k) == (False, (-1, 2, 4, 5), 6)
+    os.truncate(widened.path, 1000)
+    assert counters(zoo.validate(pair, options=cached)) == counters(first)
+
+    monkeypatch.setenv("EAGLEKIT_CACHE_LIMIT", str(int(1.5 * first.trace.bytes)))
+    newest = zoo.validate(pair, max_new_tokens=20, options=cached).trace
+    assert [trace["path"] for trace in cli("cache", "list", "--format", "json").json["traces"]] == [newest.path]
+    assert "Removed 1" in cli("cache", "clear").out
+    assert list_traces() == []
+
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path / "file"))
+    assert counters(zoo.validate(pair, options=cached)) == counters(first)
+
+
+def test_an_interrupted_recording_resumes(record, tmp_path, monkeypatch):
+    record(tmp_path / "whole", runtime=runtime(batch_size=2))
+    batches, generate = [], Generator.generate
+
+    def interrupted(self, requests, advanced):
+        batches.append(requests)
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return generate(self, requests, advanced)
+
+    monkeypatch.setattr(Generator, "generate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        record(tmp_path / "resumed", runtime=runtime(batch_size=2))
+    assert not (tmp_path / "resumed").exists()
+    assert not record(tmp_path / "resumed", runtime=runtime(batch_size=2)).trace.reused
+    assert record(tmp_path / "resumed").trace.reused
+    assert len(batches) == 4
+    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "whole").read_bytes()
+    assert sorted(os.listdir(tmp_path)) == ["resumed", "whole"]
+
+
+def test_a_damaged_or_newer_trace(zoo, tmp_path):
+    whole = zoo.trace().read_bytes()
+    for old, new, said in [
+        (b'version\\": 1', b'version\\": 9', "Upgrade"),
+        (b'max_k\\": 5', b'max_k\\": 6', "damaged"),
+    ]:
+        (tmp_path / "t").write_bytes(whole.replace(old, new, 1))
+        with pytest.raises(EaglekitError, match=said):
+            read_trace(tmp_path / "t")
+
+
+def test_a_run_that_measured_nothing_never_passes(zoo, pair):
+    for live in (False, True):
+        report = zoo.validate(pair, max_new_tokens=1, live=live)
+        assert (report.exit_code, report.acceptance, codes(report)) == (2, None, {eaglekit.Code.UNDECIDED})
+
+
+def loopback():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def workers(*jobs):
+    """Each job in a process of its own, set up as torchrun does it. Gives their exit codes."""
+    shared = loopback() | {"WORLD_SIZE": str(len(jobs))}
+
+    def start(rank, job):
+        def work():
+            os.environ.update(shared, RANK=str(rank))
+            try:
+                return job()
+            except EaglekitError as error:
+                return 2 if "worker" in str(error) else 3
+
+        return processes.forked(work)
+
+    return [processes.wait(pid) for pid in [start(rank, job) for rank, job in enumerate(jobs)]]
+
+
+def test_torchrun_gives_one_processs_counters(zoo, pair):
+    address = loopback()
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={address['MASTER_PORT']}", "-m", "eaglekit"]
+    flags = ["validate", "--trace", zoo.trace(), "--draft", pair.draft, "--device", "cpu", "--format", "json"]
+    done = subprocess.run([*launcher, *flags], env=processes.environment(**address), capture_output=True, check=True)
+    assert json.loads(done.stdout)["acceptance"] == zoo.validate(pair).to_dict()["acceptance"]
+
+
+def test_workers_share_the_prompts_and_none_may_die(zoo, pair, record, tmp_path):
+    sampled = counters(zoo.validate(pair, temperature=0.8))
+    for live in (False, True):
+        assert workers(
+            *[lambda live=live: counters(zoo.validate(pair, temperature=0.8, live=live)) != sampled] * 2
+        ) == [0, 0]
+
+    assert workers(*[lambda: record(tmp_path / "trace").exit_code] * 2) == [0, 0]
+    assert counters(eaglekit.validate(None, pair.draft, trace=tmp_path / "trace")) == counters(zoo.validate(pair))
+    assert os.listdir(tmp_path) == ["trace"]
+
+    def dying(job):
+        Generator.generate = lambda *_: os._exit(9)
+        return job()
+
+    for job in (lambda: zoo.validate(pair).exit_code, lambda: record(tmp_path / "short").exit_code):
+        assert workers(job, lambda job=job: dying(job)) == [2, 9]
+    assert not (tmp_path / "short").exists()
+    assert workers(lambda: zoo.validate(pair).exit_code, lambda: zoo.validate(pair, seed=5).exit_code) == [2, 2]
