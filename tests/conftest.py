@@ -13,6 +13,7 @@ from eaglekit.cli.main import main
 from tests.support.zoo import Zoo
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples" / "smollm2-eagle3"
 SHARED = ROOT.parent / "shared"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

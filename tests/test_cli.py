@@ -35,12 +35,24 @@ def test_help_has_examples(cli, name):
 @pytest.mark.parametrize(
     "flags",
     [
-        ("-k", "0"), ("--taps", "a,b"), ("--tree", "3,2"), ("--tree", "2,2,99"), ("--engine", "tgi"), ("--device", "tpu"),
-        ("--from", "nothing"), ("--set", "colour=red"), ("--set", "head=mine"), ("--set", "fc_order=0,0,1"), ("--top-p", "2"),
-        ("--rope-scaling", "yarn"), ("--live", "--server", "x"), ("--report", "a.pdf"), ("--limit", "0"),
+        ("-k", "0"),
+        ("--taps", "a,b"),
+        ("--tree", "3,2"),
+        ("--tree", "2,2,99"),
+        ("--engine", "tgi"),
+        ("--device", "tpu"),
+        ("--from", "nothing"),
+        ("--set", "colour=red"),
+        ("--set", "head=mine"),
+        ("--set", "fc_order=0,0,1"),
+        ("--top-p", "2"),
+        ("--rope-scaling", "yarn"),
+        ("--live", "--server", "x"),
+        ("--report", "a.pdf"),
+        ("--limit", "0"),
     ],
     ids=" ".join,
-)  # fmt: skip
+)
 def test_bad_options_exit_2_with_one_json_object(cli, pair, flags):
     result = cli("validate", "--target", pair.target, "--draft", pair.draft, "--format", "json", *flags)
     assert (result.code, result.json["findings"][0]["code"]) == (2, "EK001")

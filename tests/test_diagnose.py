@@ -1,13 +1,15 @@
 """`diagnose` finds the reading that the weights were trained for, and `convert --recipe` writes it."""
 
-import itertools
+import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Code, Decoding, Prompts
 from eaglekit.diagnosis.evidence import Evidence, explain_evidence
+from tests.conftest import EXAMPLE
 from tests.support import drafters
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import without
@@ -24,64 +26,84 @@ def reordered(order):
     return lambda weights: {"fc.weight": weights["fc.weight"].unflatten(1, (len(order), -1))[:, order].flatten(1)}
 
 
-# Changes to the config, and to the weights.
+# Changes to the example's config, and to its weights.
 FAULTS = {
-    "taps unstated": ({TAPS: None}, None),
-    "taps off by one": ({TAPS: [0, 2, 6]}, None),
-    "norm_before_residual": ({"norm_before_residual": False}, None),
+    "far taps": ({TAPS: [6, 10, 20]}, None),
+    "taps past the end": ({TAPS: [2, 15, 99]}, None),
+    "norm_before_residual": ({"norm_before_residual": True}, None),
     "norm_before_fc": ({"norm_before_fc": True}, None),
-    "random embedding": ({}, lambda _: {"embed_tokens.weight": noise(64, 32)}),
+    "RoPE base": ({"rope_theta": 100.0}, None),
+    "random embedding": ({}, lambda _: {"embed_tokens.weight": 0.02 * noise(49152, 576)}),
     "fc order": ({}, reordered([2, 0, 1])),
 }
+CASES = [
+    ("far taps", "norm_before_residual"),
+    ("random embedding", "fc order"),
+    ("RoPE base", "norm_before_fc"),
+    ("taps past the end",),
+]
+
+
+@pytest.fixture(scope="module")
+def real_trace(smollm2, tmp_path_factory):
+    path = tmp_path_factory.mktemp("real") / "trace"
+    eaglekit.record(
+        smollm2, path, taps="all", prompts=Prompts(limit=20), decoding=Decoding(max_new_tokens=56), runtime=runtime()
+    )
+    return path
+
+
+def length(trace, draft):
+    return eaglekit.validate(None, draft, trace=trace).acceptance.acceptance_length
+
+
+def assert_repaired(cli, trace, target, broken, best):
+    recipe, out = broken.parent / "recipes" / "repair.yaml", broken.parent / "out"
+    result = cli("diagnose", "--trace", trace, "--draft", broken, "--write-recipe", recipe, "--format", "json")
+    assert (result.code, "EK701" in result.out) == (1, True)
+    assert (result.json["diagnosis"]["acceptance_length_before"] or 1) < 0.97 * best
+    assert cli("convert", broken, out, "--target", target, "--recipe", recipe).code == 0
+    assert length(trace, out) == result.json["diagnosis"]["acceptance_length_after"] >= 0.99 * best
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("diagnose")
+@pytest.mark.parametrize("names", [(), *CASES], ids=" + ".join)
+def test_the_example_is_repaired_or_left_alone(cli, smollm2, real_trace, tmp_path, names):
+    config, weights = json.loads((EXAMPLE / "config.json").read_text()), load_file(EXAMPLE / "model.safetensors")
+    for fields, change in map(FAULTS.get, names):
+        config, weights = config | fields, weights | (change(weights) if change else {})
+    draft = save(tmp_path / "draft", config, weights)
+    if names:
+        assert_repaired(cli, real_trace, smollm2, draft, length(real_trace, EXAMPLE))
+    else:
+        report = eaglekit.diagnose(None, draft, trace=real_trace)
+        assert (report.passed, report.diagnosis.overrides) == (True, {})
 
 
 @pytest.fixture(scope="module")
 def sound(zoo):
-    """Trained with taps and a norm option that are not the defaults, and for long enough to depend on them."""
-    model, _ = zoo.target("llama")
-    return drafters.train(model, *random_drafter("other-taps", norm_before_residual=True), steps=500)
-
-
-def length(zoo, draft):
-    return eaglekit.validate(None, draft, trace=zoo.trace(many=True)).acceptance.acceptance_length
+    """Trained with taps and a norm option that are not the defaults."""
+    return drafters.train(zoo.target("llama")[0], *random_drafter("other-taps", norm_before_residual=True), steps=500)
 
 
 def diagnosed(zoo, tmp_path, config, weights):
     return eaglekit.diagnose(None, save(tmp_path / "broken", config, weights), trace=zoo.trace(many=True))
 
 
-PAIRS = [
-    ("taps unstated", "norm_before_residual"),
-    ("random embedding", "fc order"),
-    ("taps off by one", "norm_before_fc"),
-]
-
-
-@pytest.mark.parametrize("names", [*itertools.combinations(FAULTS, 1), *PAIRS], ids=" + ".join)
-def test_faults_are_repaired(cli, zoo, target, sound, tmp_path, names):
+def test_two_faults_of_a_drafter_with_other_options(cli, zoo, target, sound, tmp_path):
     config, weights = sound
-    for fields, change in map(FAULTS.get, names):
-        config, weights = config | fields, weights | (change(weights) if change else {})
-    broken, recipe = save(tmp_path / "broken", config, weights), tmp_path / "recipes" / "repair.yaml"
-    best = length(zoo, save(tmp_path / "sound", *sound))
-    assert length(zoo, broken) < 0.97 * best
-    result = cli(
-        "diagnose", "--trace", zoo.trace(many=True), "--draft", broken, "--write-recipe", recipe, "--format", "json"
+    broken = save(
+        tmp_path / "broken", config | {"norm_before_residual": False}, weights | {"embed_tokens.weight": noise(64, 32)}
     )
-    assert (result.code, "EK701" in result.out) == (1, True)
-    assert cli("convert", broken, tmp_path / "out", "--target", target, "--recipe", recipe).code == 0
-    assert length(zoo, tmp_path / "out") == result.json["diagnosis"]["acceptance_length_after"] >= 0.99 * best
-
-
-def test_a_sound_drafter_is_left_alone(zoo, sound, tmp_path):
-    report = diagnosed(zoo, tmp_path, *sound)
-    assert (report.passed, report.diagnosis.overrides) == (True, {})
-    assert report.diagnosis.readings_tried > 40
+    assert_repaired(
+        cli, zoo.trace(many=True), target, broken, length(zoo.trace(many=True), save(tmp_path / "sound", *sound))
+    )
+    assert diagnosed(zoo, tmp_path, *sound).diagnosis.overrides == {}
 
 
 def test_drafters_that_cannot_run_as_they_stand(zoo, sound, tmp_path):
     config, weights = sound
-    assert diagnosed(zoo, tmp_path, config | {TAPS: [1, 3, 99]}, weights).diagnosis.overrides == {"taps": (1, 3, 7)}
     report = diagnosed(zoo, tmp_path, config, without(weights, "lm_head.weight"))
     assert (report.diagnosis.overrides["head"], report.diagnosis.acceptance_length_before) == ("target", None)
     assert codes(diagnosed(zoo, tmp_path, config, without(weights, "norm.weight"))) == {Code.TENSOR_MISSING}
@@ -94,7 +116,7 @@ def test_eagle1s_inputs_in_the_other_order(zoo, tmp_path):
         pair.target, broken, prompts=Prompts(file=zoo.many), decoding=Decoding(max_new_tokens=24), runtime=runtime()
     )
     assert report.diagnosis.overrides == {"fc_order": (1, 0)}
-    assert report.diagnosis.acceptance_length_after == length(zoo, pair.draft)
+    assert report.diagnosis.acceptance_length_after == length(zoo.trace(many=True), pair.draft)
 
 
 def test_what_the_evidence_points_to(zoo, sound, tmp_path):

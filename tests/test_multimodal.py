@@ -14,7 +14,7 @@ import eaglekit
 from eaglekit import Code, Conversion, EaglekitError, Serving
 from eaglekit.decode.requests import Encoder
 from eaglekit.decode.trace import read_trace
-from tests.conftest import ROOT
+from tests.conftest import EXAMPLE
 from tests.support import oracle
 from tests.support.targets import IMAGE
 from tests.support.zoo import NEW_TOKENS, assert_mixed, codes, counters, runtime, write_prompts
@@ -144,7 +144,7 @@ def test_smolvlm(tmp_path):
     decoding = eaglekit.Decoding(max_new_tokens=16)
     report = eaglekit.validate(
         target,
-        ROOT / "examples" / "smollm2-eagle3",
+        EXAMPLE,
         live=True,
         prompts=eaglekit.Prompts(file=file),
         decoding=decoding,

@@ -37,7 +37,9 @@ def report(zoo, pair, tmp_path_factory):
     records = [{"prompt": f"{index} {HOSTILE}", "category": HOSTILE if index % 2 else "plain"} for index in range(6)]
     prompts = Prompts(file=write_prompts(folder / "p.jsonl", records), system=HOSTILE)
     named = replace(pair, draft=save(folder / HOSTILE.replace("/", "").replace("\0", ""), pair.config, pair.weights))
-    (folder / "base.json").write_text(eaglekit.render(zoo.validate(named, prompts=prompts), "json"))
+    (folder / "base.json").write_text(
+        eaglekit.render(zoo.validate(named, prompts=prompts, options={"engine": "vllm"}), "json")
+    )
     gates = Gates(baseline=folder / "base.json", min_category_lengths={HOSTILE: 3.99})
     return zoo.validate(named, prompts=prompts, options={"gates": gates, "engine": "vllm"})
 

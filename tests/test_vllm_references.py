@@ -32,7 +32,7 @@ def assert_matches(acceptance, counters):
 @pytest.fixture(scope="module")
 def traces(smollm2, shared, tmp_path_factory):
     folder, file = tmp_path_factory.mktemp("traces"), shared / "prompts" / "mt_bench.jsonl"
-    for limit, tokens, taps in ((32, 128, None), (16, 64, "all")):
+    for limit, tokens, taps in ((32, 128, None), (16, 64, (-1, 1, 2, 14, 15, 26, 27))):
         options = {"prompts": Prompts(file=file, limit=limit), "decoding": Decoding(max_new_tokens=tokens)}
         eaglekit.record(smollm2, folder / str(limit), taps=taps, runtime=runtime(), **options)
     return folder
@@ -77,15 +77,3 @@ def test_cases(smollm2, shared, traces, tmp_path, name):
     else:
         assert not report.passed
         assert report.acceptance is None or report.acceptance.acceptance_length < 1.05
-
-
-@pytest.mark.parametrize("name", ["eagle3", "eagle3+norm-flipped", "eagle3+noise-embedding"])
-def test_diagnose_restores_the_sound_drafter(shared, traces, tmp_path, name):
-    runpy.run_path(str(shared / "vllm" / "cases.py"))["make"](name, tmp_path / "case")
-    taps = None if name == "eagle3" else (6, 10, 20)
-    report = eaglekit.diagnose(
-        None, tmp_path / "case", trace=traces / "16", overrides=eaglekit.Overrides(taps=taps), runtime=runtime()
-    )
-    sound = CASES["eagle3"]["counters"]
-    assert report.passed == (name == "eagle3")
-    assert report.diagnosis.acceptance_length_after >= 0.99 * (1 + sound["accepted_tokens"] / sound["drafts"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 
 _CONTEXT_BUCKET = 128  # the first bucket's end; each later one is twice as long
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306}
 
 
 @dataclass(frozen=True, slots=True)

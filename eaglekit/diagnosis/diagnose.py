@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from eaglekit.decode.counters import Acceptance, Rounds, summarise, walk
+from eaglekit.decode.counters import Acceptance, Rounds, length_of, summarise, walk
 from eaglekit.decode.device import Place
 from eaglekit.decode.draft_model import Loader
 from eaglekit.decode.replay import replay
 from eaglekit.decode.settings import Progress
 from eaglekit.decode.trace import Recording, Trace, check_coverage
-from eaglekit.diagnosis.evidence import Evidence, explain_evidence
+from eaglekit.diagnosis.evidence import LOW_LENGTH, Evidence, explain_evidence
 from eaglekit.diagnosis.guesses import gather_evidence
 from eaglekit.diagnosis.likelihood import gain, log_likelihoods, sample
 from eaglekit.diagnosis.readings import Reading, Readings
@@ -64,6 +64,12 @@ def _measure(search: Search, reading: Reading, trace: Trace, k: int) -> tuple[Ac
     return summarise(rounds, k, k), held_out.acceptance_length if held_out else 1.0
 
 
+def _helps(before: Acceptance | None, after: Acceptance | None) -> bool:
+    """A reading that only makes a broken drafter less sure of itself is likelier, but no repair."""
+    was, now = length_of(before) or 1.0, length_of(after) or 1.0
+    return now > was * (1.005 if now >= LOW_LENGTH else 1.05)
+
+
 def diagnose_drafter(
     trained: Trained,
     given: Overrides,
@@ -84,16 +90,14 @@ def diagnose_drafter(
 
     best = search.race(readings.map_coordinate(), start)
     evidence = gather_evidence(search.model(best), samples[-1], held_out)
-    if not evidence.stale_map:  # the target's head would hide a stale map without restoring the drafter
-        best = search.pruned(search.climb(list(readings.coordinates()), best), start)
+    # The target's head would hide a stale map without restoring the drafter.
+    best = search.pruned(search.climb(list(readings.coordinates(keep_head=evidence.stale_map)), best), start)
     before, held_before = _measure(search, start, trace, k)
     after, held_after, gained = before, held_before, None
     if best != start:
         gained, error = gain(*(log_likelihoods(search.model(r), held_out, search.steps) for r in (best, start)))
         repaired, held_repaired = _measure(search, best, trace, k)
-        # A reading that only makes a broken drafter less sure of itself is likelier, but no repair.
-        helps = repaired and before and repaired.acceptance_length > max(before.acceptance_length, 1.05)
-        if gained > max(_LEAST_CONFIRMED_GAIN, 3 * error) and helps:
+        if gained > max(_LEAST_CONFIRMED_GAIN, 3 * error) and _helps(before, repaired):
             after, held_after = repaired, held_repaired
             evidence = gather_evidence(search.model(best), samples[-1], held_out)
         else:

@@ -19,9 +19,8 @@ class Evidence:
 
     @property
     def stale_map(self) -> bool:
-        """Even noise follows its input, so relabelling helps it a little; but noise is not sure of itself."""
-        helped = self.relabelled_accuracy - self.accuracy
-        return self.confidence > 0.15 and helped > max(0.04, 0.25 * (self.confidence - self.accuracy))
+        """Even noise follows its input, so relabelling helps it; but noise is not sure of itself."""
+        return self.confidence > 0.15 and self.relabelled_accuracy > max(3 * self.accuracy, 0.4 * self.confidence, 0.1)
 
 
 def explain_evidence(evidence: Evidence, length: float) -> Iterator[Finding]:

@@ -127,11 +127,11 @@ class Readings:
         ]
         yield self._choices("rope_scaling", [scaling for scaling in scalings if scaling != base.rope.scaling])
 
-    def coordinates(self) -> Iterator[Coordinate]:
+    def coordinates(self, *, keep_head: bool) -> Iterator[Coordinate]:
         """The gross faults first, since they hide the fine ones."""
         base = self.trained.drafter
         for table, name in (("embedding", EMBEDDING), ("head", HEAD)):
-            if name in base.weights and base.width == self.target.width:
+            if name in base.weights and base.width == self.target.width and not (keep_head and name == HEAD):
                 yield self._choices(table, ["target"])
         if base.kind == "eagle":
             yield self._choices("fc_order", [(1, 0)])

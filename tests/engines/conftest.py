@@ -14,9 +14,7 @@ import pytest
 
 import eaglekit
 from eaglekit.prompts.read import BUILT_IN
-from tests.conftest import ROOT
 
-EXAMPLE = ROOT / "examples" / "smollm2-eagle3"
 LIMIT, NEW_TOKENS = 16, 64
 
 

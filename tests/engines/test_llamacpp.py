@@ -11,7 +11,8 @@ import pytest
 
 import eaglekit
 from eaglekit.decode.trace import read_trace
-from tests.engines.conftest import EXAMPLE, LIMIT, NEW_TOKENS, ours, serving
+from tests.conftest import EXAMPLE
+from tests.engines.conftest import LIMIT, NEW_TOKENS, ours, serving
 
 pytestmark = pytest.mark.engine
 

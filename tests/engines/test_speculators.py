@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import eaglekit
-from tests.engines.conftest import EXAMPLE, interpreter, ours
+from tests.conftest import EXAMPLE
+from tests.engines.conftest import interpreter, ours
 
 pytestmark = pytest.mark.engine
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Code, Conversion, Runtime
-from tests.engines.conftest import EXAMPLE, LIMIT, NEW_TOKENS, interpreter, ours, serving
+from tests.conftest import EXAMPLE
+from tests.engines.conftest import LIMIT, NEW_TOKENS, interpreter, ours, serving
 from tests.engines.vllm_counts import ENVIRONMENT
 from tests.support import drafters, quantize
 from tests.support.zoo import codes
@@ -111,8 +112,8 @@ def test_the_stored_outcome_of_each_case_is_still_vllms(vllm, smollm2, shared, t
 
 def test_a_running_server(smollm2):
     speculation = json.dumps({"method": "eagle3", "model": str(EXAMPLE), "num_speculative_tokens": 3})
-    command = [Path(interpreter("EAGLEKIT_VLLM_PYTHON")).with_name("vllm"), "serve", smollm2, "--enforce-eager"]
-    command += ["--dtype", "float32", "--max-model-len", "2048", "--speculative-config", speculation]
+    command = [interpreter("EAGLEKIT_VLLM_PYTHON"), "-m", "vllm.entrypoints.openai.api_server", "--model", smollm2]
+    command += ["--enforce-eager", "--dtype", "float32", "--max-model-len", "2048", "--speculative-config", speculation]
     with serving(command, ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as url:
         greedy, sampled = (
             eaglekit.validate(

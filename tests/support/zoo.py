@@ -64,7 +64,7 @@ class Zoo:
         return Pair(model, folder, config, weights, drafters.save(self.root / f"{family}-{variant}", config, weights))
 
     def _trace(self, many=False):
-        """Every boundary of the Llama target."""
+        """Of every boundary."""
         path = self.root / f"trace-{many}.safetensors"
         prompts = eaglekit.Prompts(file=self.many if many else self.prompts)
         decoding = eaglekit.Decoding(max_new_tokens=NEW_TOKENS)
