@@ -64,13 +64,7 @@ def test_every_drafter_to_every_reader_and_back(zoo, target, tmp_path, variant):
         if reader != "llamacpp":  # what other tools see, without our key
             config = without(json.loads((out / "config.json").read_text()), "eaglekit")
             (out / "config.json").write_text(json.dumps(config))
-            assert_close(
-                zoo.logits(
-                    out,
-                    overrides=Overrides(layout=reader if not engine else "llama4" if variant == "llama4" else "vllm"),
-                ),
-                expected,
-            )
+            assert_close(zoo.logits(out), expected)
             inner = config.get("transformer_layer_config", config)
             assert transformers.AutoConfig.for_model(**inner).rope_parameters["rope_theta"] == 500
     assert refused == {reader for reader, variants in REFUSED.items() if variant in variants}
