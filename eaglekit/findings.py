@@ -1,11 +1,15 @@
 """The record of a finding, its stable codes, and the error raised when a command cannot run."""
 
+import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
 Severity = Literal["error", "warning", "info"]
+
+_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "EAGLEKIT_SERVER_KEY")
 
 
 class Code(StrEnum):
@@ -101,10 +105,18 @@ def listing(names: Iterable[object], most: int = 6) -> str:
     return ", ".join(items[:most]) + rest
 
 
+def redacted(text: str) -> str:
+    """Without access tokens, which another library's message may quote."""
+    for secret in (os.environ.get(name, "").strip() for name in _SECRET_VARIABLES):
+        text = text.replace(secret, "[redacted]") if len(secret) >= 8 else text
+    return re.sub(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)", "[redacted]", text)
+
+
 class EaglekitError(Exception):
     """A command could not run, or could not decide. `finding` names the cause and the remedy."""
 
     def __init__(self, code: Code, message: str, fix: str = "") -> None:
+        message = redacted(message)
         super().__init__(code, message, fix)
         self.finding = Finding(code, message, fix=fix)
 

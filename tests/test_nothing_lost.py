@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -80,6 +81,16 @@ def test_a_kill_at_any_point(jobs, pair, monkeypatch, name, replacing, stride):
     print(name, "was killed at", step, "points")
     assert step > 15
     assert (state(pair.draft), state(pair.target)) == inputs
+
+
+def test_an_overlay_left_by_a_kill_does_not_block_the_next_run(zoo, tmp_path):
+    pair = zoo.pair("llama", "eagle1-qwen2")
+    options = Conversion(kv_heads="target", target_out=tmp_path / "overlay")
+    for _ in range(2):
+        assert eaglekit.convert(pair.draft, tmp_path / "out", pair.target, options=options).passed
+        shutil.rmtree(tmp_path / "out")
+    with pytest.raises(EaglekitError, match="already exists"):
+        eaglekit.convert(pair.draft, tmp_path / "out", pair.target, options=replace(options, embeddings="copy"))
 
 
 def test_without_an_atomic_exchange_the_old_output_is_restored(jobs, monkeypatch):

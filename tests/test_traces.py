@@ -17,6 +17,7 @@ from eaglekit.decode.trace import read_trace
 from eaglekit.decode.trace_cache import list_traces
 from tests.support import processes, targets
 from tests.support.drafters import random_drafter, save
+from tests.support.layouts import target_config
 from tests.support.zoo import NEW_TOKENS, codes, counters, runtime
 
 
@@ -78,6 +79,7 @@ def test_mismatches_are_refused_by_name(cli, zoo, pair, record, tmp_path):
     assert cli("validate", "--trace", trace, "--draft", pair.draft, *same).code == 0
     for flags, named in [
         (("--target", tmp_path / "tuned"), "match the target"),
+        (("--target", target_config(tmp_path / "bare", pair.target, rms_norm_eps=0.1)), "match the target"),
         (("--target", tmp_path / "templated"), "match the tokenizer"),
         (("--prompts", zoo.many), "match the prompts"),
         (("--limit", 7), "match the prompts"),

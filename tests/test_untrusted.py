@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from eaglekit import Code, EaglekitError, Prompts
-from eaglekit.api.failures import redacted
+from eaglekit.findings import redacted
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.file import read_recipe
 from tests.support import layouts

@@ -71,13 +71,19 @@ def _check_free(place: Path, *, overwrite: bool) -> None:
         raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or remove it yourself.")
 
 
-def _check_places(request: Request, profiles: tuple[Profile, ...]) -> None:
+def _check_places(request: Request, profiles: tuple[Profile, ...], manifest: bytes | None = None) -> None:
+    """An overlay with this very `manifest` may stand already: a run was killed before its drafter was in place."""
     inputs = local_paths(request.draft, request.target, request.overrides.config)
     overlay = request.options.target_out
     for place, other in ((request.out, overlay), (overlay, request.out)):
         if place:
             refuse_overlap(place, [*inputs, *filter(None, [other])])
-            _check_free(place, overwrite=request.overwrite)
+            left = (
+                place is overlay
+                and (place / MANIFEST).is_file()
+                and manifest in (None, (place / MANIFEST).read_bytes())
+            )
+            _check_free(place, overwrite=request.overwrite or left)
     only_gguf = [profile.engine for profile in profiles] == ["llamacpp"] and not request.options.layout
     require(only_gguf or request.out.suffix != ".gguf", "An output named *.gguf needs --engine llamacpp alone.")
 
@@ -174,8 +180,8 @@ def staged_conversion(request: Request) -> Iterator[Converted]:
                 places = [request.out, *([options.target_out] if options.target_out and plan.target_changes else [])]
                 locked = {place: stack.enter_context(staged(place)) for place in sorted(places, key=os.path.abspath)}
                 stages = [locked[place] for place in places]
-                _check_places(request, profiles)  # again: another run may have finished while this one waited
                 manifest = _manifest(request, trained, target, plan, report.findings)
+                _check_places(request, profiles, manifest)  # again: another run may have finished while this one waited
                 failures = _write(request, trained, plan, manifest, stages[0], next(iter(stages[1:]), None))
                 report = replace(report, findings=(*report.findings, *failures))
         except Refusal as refusal:

@@ -45,7 +45,7 @@ def _boundaries(
 
 
 def _existing(out: Path) -> Trace | None:
-    if not os.path.lexists(out):
+    if not os.path.lexists(out) or (out.is_file() and not out.stat().st_size):
         return None
     try:
         return read_trace(out)

@@ -23,13 +23,14 @@ from eaglekit.decode.settings import (
 from eaglekit.decode.trace import Recording, Trace, mismatch, read_trace, write_trace
 from eaglekit.decode.workers import Workers
 from eaglekit.files.atomic import Stage, staged
+from eaglekit.files.checkpoint import weight_files
 from eaglekit.files.text import digest
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.options import Decoding, Prompts, Runtime, Serving
 from eaglekit.report.record import TraceSummary
-from eaglekit.target import Target, open_target
+from eaglekit.target import Target, open_target, overridden
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,17 @@ def summary(trace: Trace, path: Path | None, *, reused: bool) -> TraceSummary:
     return TraceSummary(str(path) if path else None, size, len(trace.recordings), trace.boundaries, trace.max_k, reused)
 
 
+def _check_target(trace: Trace, given: Target) -> None:
+    """Of a bare config, only that can be compared."""
+    if not given.source or not weight_files(given.source):
+        if overridden(given.config.values, trace.identity.settings.hf_overrides) != trace.target.config.values:
+            raise mismatch("target", f"the config of {trace.target.name}", f"that of {given.name}")
+    elif target_fingerprint(given) != trace.identity.target:
+        raise mismatch("target", f"other weights or another config, those of {trace.target.name}", given.name)
+    elif tokenizer_fingerprint(given) != trace.identity.tokenizer:
+        raise mismatch("tokenizer", "another tokenizer or chat template", f"that of {given.name}")
+
+
 def _open_trace(path: Path, target: Model | None, ask: Ask) -> Trace:
     """Whatever the user states must be what it was recorded with."""
     trace = read_trace(path)
@@ -107,11 +119,7 @@ def _open_trace(path: Path, target: Model | None, ask: Ask) -> Trace:
         if (recorded := getattr(identity.settings, name)) != value:
             raise mismatch(f"setting {name}", repr(recorded), repr(value))
     if target is not None:
-        opened = open_target(target)
-        if target_fingerprint(opened) != identity.target:
-            raise mismatch("target", f"other weights or another config, those of {trace.target.name}", opened.name)
-        if tokenizer_fingerprint(opened) != identity.tokenizer:
-            raise mismatch("tokenizer", "another tokenizer or chat template", f"that of {opened.name}")
+        _check_target(trace, open_target(target))
     count = len(identity.prompts)
     if ask.prompts.file is not None:
         given = [c.fingerprint() for c in read_prompts(replace(ask.prompts, all_turns=identity.settings.all_turns))]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from eaglekit.api.failures import explained_failures, redacted
+from eaglekit.api.failures import explained_failures
 from eaglekit.cli.options import flag
 from eaglekit.findings import EaglekitError
 
@@ -90,9 +90,9 @@ def _emit(report: "Report", format: str, files: list[tuple[Path, str]], *, to_fi
     from eaglekit.report.text import print_report
 
     for path, kind in files:
-        write_file(path, redacted(render(report, kind)).encode())
+        write_file(path, render(report, kind).encode())
     if format == "json" or (format != "text" and not to_file):
-        sys.stdout.buffer.write(redacted(render(report, format)).encode())
+        sys.stdout.buffer.write(render(report, format).encode())
         sys.stdout.flush()
     elif report.versions:
         print_report(Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 160), report)
@@ -103,7 +103,7 @@ def fail(error: EaglekitError) -> None:
     from eaglekit.rules.catalogue import completed
 
     finding = completed(error.finding)
-    print(redacted(f"error {finding.code} {visible(finding.message)}\n  Fix: {visible(finding.fix)}"), file=sys.stderr)
+    print(f"error {finding.code} {visible(finding.message)}\n  Fix: {visible(finding.fix)}", file=sys.stderr)
 
 
 def _run(name: str, call: Callable[[Any], "Report"], values: dict[str, Any]) -> int:

@@ -28,7 +28,9 @@ class Place:
         return str(self.dtype).removeprefix("torch.")
 
     def integers(self, values: object) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        """Without making the host wait for a CUDA device."""
+        made = torch.as_tensor(values, dtype=torch.long, device="cpu")
+        return made.to(self.device, non_blocking=self.device.type == "cuda")
 
     def arange(self, *bounds: int) -> torch.Tensor:
         return torch.arange(*bounds, device=self.device)

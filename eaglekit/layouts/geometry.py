@@ -238,7 +238,9 @@ class Describer:
             intermediate=self._count("intermediate", inner, self._size("layers.0.mlp.up_proj.weight", 0)),
             attention=attention,
             vocabulary=vocabulary,
-            draft_vocabulary=self._count("draft_vocabulary", "draft_vocab_size", rows, vocabulary),
+            draft_vocabulary=self._count("draft_vocabulary", "draft_vocab_size", rows, vocabulary)
+            if kind == "eagle3" or rows
+            else vocabulary,
             context=context,
             eps=self._choose("eps", "rms_norm_eps", config.positive("rms_norm_eps"), default=1e-6),
             rope=self._rope(context),

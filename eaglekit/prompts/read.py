@@ -24,6 +24,9 @@ def _is_json(text: str) -> bool:
 
 
 def _file_records(path: Path) -> Iterator[tuple[str, Any]]:
+    if not path.exists():
+        fix = f"Give a file, or a Hub dataset as {DATASET_PREFIX}OWNER/NAME."
+        raise EaglekitError(Code.BAD_FILE, f"The prompt file {path} does not exist.", fix)
     text = read_text(path, limits.DATA_BYTES)
     # Only newlines end a line: JSON strings may hold the other separators that `splitlines` knows.
     lines = [(number, line) for number, raw in enumerate(text.split("\n"), 1) if (line := raw.lstrip("\ufeff").strip())]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eaglekit.decode.counters import Acceptance, length_of
 from eaglekit.findings import Finding
@@ -193,6 +193,23 @@ def _children(report: Report) -> Iterator[Block]:
     yield Table(("#", "Drafter", "Acceptance length", "95% interval", "Result"), rows)
 
 
+def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """Once for all the engines of which it says the same."""
+    engines: dict[Finding, list[str]] = {}
+    for finding in findings:
+        name = finding.engine if finding.engine and finding.message.startswith(finding.engine) else ""
+        alike = replace(
+            finding,
+            message=finding.message.removeprefix(name),
+            consequence=finding.consequence.removeprefix(name),
+            engine=None,
+        )
+        engines.setdefault(alike, []).append(name)
+    for finding, names in engines.items():
+        subject = "It" if finding.consequence.startswith(" ") else ""
+        yield replace(finding, message=" / ".join(names) + finding.message, consequence=subject + finding.consequence)
+
+
 def _provenance(report: Report) -> Iterator[Block]:
     revisions = {name: part.revision for name, part in (("drafter", report.drafter), ("target", report.target)) if part}
     sections = {
@@ -228,7 +245,7 @@ def blocks(report: Report) -> Iterator[Block]:
     yield from _comparisons(report)
     if report.findings and not (report.reports and report.command == "run"):
         yield Heading("Findings")
-        yield from report.findings
+        yield from _merged(report.findings)
     yield from _engines(report) if report.engines else ()
     yield from map(Line, report.notes)
     if report.settings:

@@ -14,8 +14,9 @@ def generated():
         for rule in eaglekit.explain()
     )
     opening = (
-        "# Rules\n\n`eaglekit explain CODE` prints the same text. Codes never change their meaning. EK0 could not run; EK1 to EK3\n"
-        "concern the files and the target, EK4 an engine, EK5 conversion, EK6 gates and EK7 diagnosis.\n"
+        "# Rules\n\n`eaglekit explain CODE` prints the same text. Codes never change their meaning.\n"
+        "EK0 could not run; EK1 to EK3 concern the files and the target, EK4 an engine,\n"
+        "EK5 conversion, EK6 gates and EK7 diagnosis.\n"
     )
     schemas = {
         DOCS / "schemas" / f"{name}.json": json.dumps(eaglekit.schema(name), indent=2) + "\n"
