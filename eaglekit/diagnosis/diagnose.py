@@ -88,10 +88,12 @@ def diagnose_drafter(
     held_out = sample(confirming, sizes[-1], trace.boundaries, place)
     search = Search(readings, Loader(trace.target, place), samples, min(2, trace.max_k), progress)
 
-    best = search.race(readings.map_coordinate(), start)
+    required = {**start, **readings.without_missing_norms()}
+    best = search.race(readings.map_coordinate(), required)
     evidence = gather_evidence(search.model(best), samples[-1], held_out)
     # The target's head would hide a stale map without restoring the drafter.
-    best = search.pruned(search.climb(list(readings.coordinates(keep_head=evidence.stale_map)), best), start)
+    best = search.climb(list(readings.coordinates(keep_head=evidence.stale_map)), best)
+    best = search.pruned(search.polished(best), required)
     before, held_before = _measure(search, start, trace, k)
     after, held_after, gained = before, held_before, None
     if best != start:

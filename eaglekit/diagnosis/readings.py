@@ -1,5 +1,6 @@
 """The other ways to read the same weights, one coordinate at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, permutations
@@ -13,7 +14,7 @@ from eaglekit.files.text import Json
 from eaglekit.layouts.overrides import apply_overrides
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides
-from eaglekit.rope import LLAMA3_SCALING, read_rope
+from eaglekit.rope import DEFAULT_THETA, LLAMA3_SCALING, Rope, read_rope
 from eaglekit.target import Target
 
 # Overrides by name, on top of the drafter as read. Here `taps` is in the order of fc's inputs.
@@ -22,6 +23,7 @@ Coordinate = Callable[[Reading], list[Reading]]
 
 _THETAS = (1e2, 1e3, 5e3, 1e4, 2.5e4, 5e4, 1e5, 2.5e5, 5e5, 1e6, 5e6, 1e7, 1e8)
 _MOST_ORDERS = 24
+_FC_NORMS = {"norm_before_fc": "input_norm.weight", "fc_norm": "fc_norm.0.weight"}
 
 
 @dataclass(slots=True)
@@ -96,7 +98,7 @@ class Readings:
         orders = islice(permutations(taps), _MOST_ORDERS)
         return self._with_taps(reading, iter([*shifted, *orders, self.target.default_taps, self.trained.drafter.taps]))
 
-    def _one_tap(self, place: int) -> Coordinate:
+    def _one_tap(self, place: int, reach: float = math.inf) -> Coordinate:
         def others(reading: Reading) -> list[Reading]:
             taps = self.drafter(reading).taps
 
@@ -106,13 +108,34 @@ class Readings:
                     boundary if i == place else taps[place] if tap == boundary else tap for i, tap in enumerate(taps)
                 ]
 
-            return self._with_taps(reading, (moved(boundary) for boundary in self.boundaries if boundary >= 0))
+            return self._with_taps(
+                reading, (moved(b) for b in self.boundaries if b >= 0 and abs(b - taps[place]) <= reach)
+            )
 
         return others
 
+    def neighbours(self, reading: Reading) -> list[Coordinate]:
+        return [self._one_tap(place, reach=2) for place in range(len(reading.get("taps", ())))]
+
+    def usual(self, reading: Reading) -> Iterator[Coordinate]:
+        """For each changed value, the ones that trainers mostly use."""
+
+        def default_taps(current: Reading) -> list[Reading]:
+            taps, default = current.get("taps", ()), self.target.default_taps
+            ranks = [sorted(taps).index(tap) for tap in taps]
+            return self._with_taps(current, iter([[default[rank] for rank in ranks]] if len(taps) == 3 else []))
+
+        yield default_taps
+        if "rope_theta" in reading:
+            thetas = (max(self._target_rope.theta, 1), DEFAULT_THETA)
+            yield lambda current: [{**current, "rope_theta": theta} for theta in thetas]
+
+    @property
+    def _target_rope(self) -> Rope:
+        return read_rope(self.target.text, self.target.context or self.trained.drafter.context)[0]
+
     def _rope_coordinates(self) -> Iterator[Coordinate]:
-        base = self.trained.drafter
-        theirs = read_rope(self.target.text, self.target.context or base.context)[0]
+        base, theirs = self.trained.drafter, self._target_rope
         yield self._choices("rope_theta", sorted({*_THETAS, max(theirs.theta, 1)} - {base.rope.theta}))
         scalings: list[Json] = [
             *(
@@ -127,6 +150,10 @@ class Readings:
         ]
         yield self._choices("rope_scaling", [scaling for scaling in scalings if scaling != base.rope.scaling])
 
+    def without_missing_norms(self) -> Reading:
+        base = self.trained.drafter
+        return {name: False for name, weight in _FC_NORMS.items() if getattr(base, name) and weight not in base.weights}
+
     def coordinates(self, *, keep_head: bool) -> Iterator[Coordinate]:
         """The gross faults first, since they hide the fine ones."""
         base = self.trained.drafter
@@ -135,8 +162,9 @@ class Readings:
                 yield self._choices(table, ["target"])
         if base.kind == "eagle":
             yield self._choices("fc_order", [(1, 0)])
-        # These two need a weight, so they can only be switched off.
-        yield from (self._choices(name, [False]) for name in ("norm_before_fc", "fc_norm") if getattr(base, name))
+        # These two need a weight, so they can only be switched off; without their weight, they stay off.
+        held = [name for name, weight in _FC_NORMS.items() if weight in base.weights]
+        yield from (self._choices(name, [False]) for name in held)
         if base.tap_count:
             yield self._all_taps
         if base.kind == "eagle3":

@@ -64,6 +64,15 @@ class Search:
         self.progress("Searching", 1, 1)
         return current
 
+    def polished(self, reading: Reading) -> Reading:
+        """Among near neighbours the early heats are noise, so a value that was changed anyway is settled on the whole
+        sample. A usual value wins unless it is clearly worse: a fine difference here may be a large one in use."""
+        for neighbours in self.readings.neighbours(reading):
+            reading = max([reading, *neighbours(reading)], key=lambda other: self._score(other, -1, self.steps).mean())
+        for usual in self.readings.usual(reading):
+            reading = next((other for other in usual(reading) if not self._beats(reading, other)), reading)
+        return reading
+
     def pruned(self, reading: Reading, required: Reading) -> Reading:
         """Without the changes that earn nothing now that the others are made."""
         for name in [name for name in reading if name not in required]:
