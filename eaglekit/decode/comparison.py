@@ -89,6 +89,10 @@ def compare_live(
             why = "keeps a state that cannot rewind" if not model.rewinds else "runs images only through its own cache"
             message = f"--live cannot run this {model.target.model_type} target, which {why}."
             raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live: replay needs no rewinding.")
+        if not result.rounds:  # the first pass loads kernels and weights, which neither side should pay for
+            with torch.inference_mode():
+                prefill(model, requests[:1], (), 1)
+            model.place.wait()
         began = time.perf_counter()
         recordings = generator.generate(requests, lambda done: advanced(done / 3))
         between = time.perf_counter()
