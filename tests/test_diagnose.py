@@ -5,10 +5,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
 
 import eaglekit
 from eaglekit import Code, Decoding, Prompts
+from eaglekit.decode.trace import read_trace
 from eaglekit.diagnosis.evidence import Evidence, explain_evidence
+from eaglekit.files.torch import to_torch
 from tests.conftest import EXAMPLE
 from tests.support import drafters
 from tests.support.drafters import random_drafter, save
@@ -83,8 +86,11 @@ def test_the_example_is_repaired_or_left_alone(cli, smollm2, real_trace, tmp_pat
 
 @pytest.fixture(scope="module")
 def sound(zoo):
-    """Trained with taps and a norm option that are not the defaults."""
-    return drafters.train(zoo.target("llama")[0], *random_drafter("other-taps", norm_before_residual=True), steps=500)
+    """Trained on the target's own answers, with taps and a norm option that are not the defaults."""
+    rows = [to_torch(recording.tokens).long() for recording in read_trace(zoo.trace(many=True)).recordings]
+    tokens = pad_sequence((rows * 2)[:128], batch_first=True)
+    untrained = random_drafter("other-taps", norm_before_residual=True)
+    return drafters.train(zoo.target("llama")[0], *untrained, steps=200, tokens=tokens)
 
 
 def diagnosed(zoo, tmp_path, config, weights):

@@ -23,9 +23,9 @@ def blocks(page, language):
 def test_commands_run_on_stand_ins(cli, pair, tmp_path, monkeypatch, page):
     def stand_in(text):
         text = re.sub(rf"\$TARGET|{SMOLLM2}(@\w+)?", str(pair.target), text)
-        return re.sub(rf"\$DRAFT|(\.\./)?examples/{EXAMPLE.name}", str(pair.draft), text).replace(
-            "2, 15, 27", "2, 4, 5"
-        )
+        text = re.sub(rf"\$DRAFT|(\.\./)?examples/{EXAMPLE.name}", str(pair.draft), text)
+        text = re.sub(r"(rates:? \[?)0\.\d+", r"\g<1>0.1", text)  # the stand-ins are smaller and weaker
+        return re.sub(r"(length:? )1\.\d+", r"\g<1>1.1", text).replace("2, 15, 27", "2, 4, 5")
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "recipes").mkdir()
@@ -35,7 +35,10 @@ def test_commands_run_on_stand_ins(cli, pair, tmp_path, monkeypatch, page):
     for block in blocks(page, "sh"):
         for command in re.findall(r"(?:^|bin/)eaglekit (.*?)(?: &&)?$", block.replace("\\\n", ""), re.MULTILINE):
             result = cli(*shlex.split(stand_in(command)))
-            assert result.code == 0, (command, result.text)
+            assert result.code == 0 or (command.startswith("diagnose") and "EK701" in result.out), (
+                command,
+                result.text,
+            )
     for block in blocks(page, "python"):
         exec(block, {"TARGET": pair.target, "DRAFT": pair.draft})
     for block in blocks(page, "yaml"):

@@ -1,10 +1,12 @@
 """A Hub repository at one commit, read by range request until a whole file is needed."""
 
+import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import huggingface_hub as hub
 import numpy as np
@@ -22,6 +24,12 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _transport_error() -> type[Exception]:
+    """Of whichever HTTP library this release of the client uses. Older ones do not retry a dropped connection."""
+    library = importlib.import_module(type(hub.get_session()).__module__.partition(".")[0])
+    return cast("type[Exception]", library.TransportError)
 
 
 @contextmanager
@@ -95,6 +103,7 @@ class Repository:
                 headers=headers,
                 follow_redirects=True,
                 timeout=_TIMEOUT_SECONDS,
+                retry_on_exceptions=_transport_error(),
                 retry_on_status_codes=_RETRIED,
                 max_retries=3,
             )

@@ -55,7 +55,10 @@ def _is_specforge(checkpoint: Checkpoint) -> bool:
     named = "LlamaForCausalLMEagle3" in _architectures(checkpoint.config)
     # Only a config that was written out for the engines has both of these.
     served = all(key in checkpoint.config for key in ("num_aux_hidden_states", "norm_before_residual"))
-    return named and not served and any(name.startswith("midlayer.") for name in checkpoint.tensors)
+    tapped = (
+        checkpoint.config.section("eagle_config").flag("use_aux_hidden_state") is not False
+    )  # SpecForge always taps
+    return named and tapped and not served and any(name.startswith("midlayer.") for name in checkpoint.tensors)
 
 
 def _is_angelslim(checkpoint: Checkpoint) -> bool:

@@ -138,10 +138,10 @@ def random_drafter(variant="eagle3", seed=0, **changes):
     return config, weights
 
 
-def train(model, config, weights, steps=100):
-    """Distil the target on random text, for two draft steps."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(6, config["vocab_size"], (128, 20), generator=generator)
+def train(model, config, weights, steps=100, tokens=None):
+    """Distil the target on 128 rows of tokens, random unless given, for two draft steps."""
+    if tokens is None:
+        tokens = torch.randint(6, config["vocab_size"], (128, 20), generator=torch.Generator().manual_seed(0))
     logits, hidden = oracle.target_pass(model, tokens)
     table, head = model.get_input_embeddings().weight.detach(), model.get_output_embeddings().weight.detach()
     labels = (2 * logits[..., oracle.token_ids(weights, len(weights.get("lm_head.weight", head)))]).softmax(-1)
