@@ -54,6 +54,7 @@ def test_shapes_and_savings_give_the_same_prompts(tmp_path, name, saving):
         ('{"prompt": "é"}'.encode("cp1252"), r"not UTF-8 text \(line 1\)"),
         (b'{"prompt": "a", "image": "gone.png"}', "gone.png, which does not exist"),
         (b'{"prompt": "a", "image": "http://127.0.0.1/a.png"}', "never fetched"),
+        (b'{"prompt": "a", "image": {"bytes": true}}', "not a local file"),
         (b'{"messages": [{"role": "system", "content": "a"}]}', "no user message"),
         (b'{"prompt": "\\ud800"}', "not a whole character"),
     ],

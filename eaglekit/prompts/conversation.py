@@ -48,7 +48,9 @@ class _Unfit(ValueError):
 
 def _image(value: Any, folder: Path) -> Image:
     if isinstance(value, dict):
-        return value.get("bytes") or _image(value.get("url") or value.get("path"), folder)
+        return _image(value.get("bytes") or value.get("url") or value.get("path"), folder)
+    if isinstance(value, bytes):
+        return value
     if hasattr(value, "save"):  # a dataset's decoded picture
         value.convert("RGB").save(buffer := io.BytesIO(), "PNG")
         return buffer.getvalue()
