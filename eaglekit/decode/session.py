@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from eaglekit.decode.batching import halving, plan_batches
-from eaglekit.decode.device import Place
+from eaglekit.decode.device import Place, trim_heap
 from eaglekit.decode.loading import fetch_target, load_config, load_model
 from eaglekit.decode.requests import Encoder, Request
 from eaglekit.decode.settings import Progress, Settings
@@ -50,6 +50,8 @@ class Session:
         def run(batch: Sequence[Request]) -> None:
             recordings = work(batch, lambda finished: progress(label, len(answers) + finished, total))
             answers.update((recording.answer.key, output_tokens(recording)) for recording in recordings)
+            del recordings
+            trim_heap()
 
         for turn in range(max((len(conversation.asked) for conversation in conversations), default=0)):
             requests = [
