@@ -1,7 +1,7 @@
 """Why is acceptance low? Pick the best reading on half of the prompts, and confirm it on the other half."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eaglekit.decode.counters import Acceptance, Rounds, length_of, summarise, walk
 from eaglekit.decode.device import Place
@@ -93,7 +93,9 @@ def diagnose_drafter(
     evidence = gather_evidence(search.model(best), samples[-1], held_out)
     # The target's head would hide a stale map without restoring the drafter.
     best = search.climb(list(readings.coordinates(keep_head=evidence.stale_map)), best)
-    best = search.pruned(search.polished(best), required)
+    picked = replace(trace, recordings=tuple(picking))
+    best = search.settled(search.polished(best), lambda r: length_of(_measure(search, r, picked, k)[0]) or 1.0)
+    best = search.pruned(best, required)
     before, held_before = _measure(search, start, trace, k)
     after, held_after, gained = before, held_before, None
     if best != start:

@@ -117,15 +117,15 @@ class Readings:
     def neighbours(self, reading: Reading) -> list[Coordinate]:
         return [self._one_tap(place, reach=2) for place in range(len(reading.get("taps", ())))]
 
+    def usual_taps(self, reading: Reading) -> list[Reading]:
+        """In place of changed taps, the default and the stated ones, in the same order."""
+        taps, known = reading.get("taps", ()), (self.target.default_taps, sorted(self.trained.drafter.taps))
+        ranks = [sorted(taps).index(tap) for tap in taps]
+        return self._with_taps(reading, ([ids[rank] for rank in ranks] for ids in known if len(ids) == len(taps) > 0))
+
     def usual(self, reading: Reading) -> Iterator[Coordinate]:
         """For each changed value, the ones that trainers mostly use."""
-
-        def default_taps(current: Reading) -> list[Reading]:
-            taps, default = current.get("taps", ()), self.target.default_taps
-            ranks = [sorted(taps).index(tap) for tap in taps]
-            return self._with_taps(current, iter([[default[rank] for rank in ranks]] if len(taps) == 3 else []))
-
-        yield default_taps
+        yield self.usual_taps
         if "rope_theta" in reading:
             thetas = (max(self._target_rope.theta, 1), DEFAULT_THETA)
             yield lambda current: [{**current, "rope_theta": theta} for theta in thetas]

@@ -1,7 +1,7 @@
 """Coordinate search for the likeliest reading. Candidates race on growing samples, and losers drop out early."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from eaglekit.decode.draft_model import DraftModel, Loader
@@ -13,6 +13,7 @@ from eaglekit.files.dtypes import Array
 
 _MOST_SWEEPS = 5
 _LEAST_GAIN = 0.004  # nats for each token; and a gain must also be twice its standard error
+_NEARLY = 0.1  # nats for each token
 _CROWD = 6  # a race of more is first thinned on the first draft step alone
 
 
@@ -72,6 +73,15 @@ class Search:
         for usual in self.readings.usual(reading):
             reading = next((other for other in usual(reading) if not self._beats(reading, other)), reading)
         return reading
+
+    def settled(self, reading: Reading, length: Callable[[Reading], float]) -> Reading:
+        """Likelihood also rewards taps that only make the drafter less sure, so acceptance has the last word between
+        them and usual taps that are nearly as likely."""
+        bar = self._score(reading, -1, self.steps).mean() - _NEARLY
+        rivals = [
+            other for other in self.readings.usual_taps(reading) if self._score(other, -1, self.steps).mean() > bar
+        ]
+        return max([reading, *rivals], key=length) if rivals else reading
 
     def pruned(self, reading: Reading, required: Reading) -> Reading:
         """Without the changes that earn nothing now that the others are made."""
