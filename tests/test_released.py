@@ -1,0 +1,139 @@
+"""What a release stored still opens, and what was written against it still runs."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import eaglekit
+from eaglekit.files.checkpoint import open_checkpoint
+from tests.conftest import ROOT
+from tests.released import freeze, interface
+
+RELEASE = Path(__file__).with_name("released") / "0.1.0"
+INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+COMMANDS = {path.stem: json.loads(path.read_text()) for path in sorted((RELEASE / "commands").glob("*.json"))}
+COUNTERS = ("drafts", "accepted", "accepted_per_position")
+OUTPUTS = {
+    "record": "greedy.trace",
+    "record-sampled": "sampled.trace",
+    "convert": "converted",
+    "convert-gguf": "converted.gguf",
+    "convert-eagle1": "converted-eagle1",
+}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A copy of the release's files, as the working folder."""
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "stored"))
+    monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path / "cache"))
+    return Path.cwd()
+
+
+def key_paths(value, path=""):
+    if isinstance(value, list):
+        return {found for item in value for found in key_paths(item, f"{path}[]")}
+    if isinstance(value, dict):
+        return {found for key, item in value.items() for found in (f"{path}.{key}", *key_paths(item, f"{path}.{key}"))}
+    return set()
+
+
+def counters(report):
+    requests = report.get("acceptance", {}).get("requests", [])
+    own = [[request[name] for name in COUNTERS] for request in requests]
+    return [own, *map(counters, report.get("reports", []))]
+
+
+def error_codes(report):
+    return {finding["code"] for finding in report["findings"] if finding["severity"] == "error"}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_gives_the_same_exit_code_keys_and_counters(cli, stored, name):
+    released = COMMANDS[name]
+    if name in OUTPUTS:
+        (stored / OUTPUTS[name]).rename(stored / "earlier")
+    result = cli(*shlex.split(released["command"]), "--format", "json", "--output", "scratch/output.json")
+    assert result.code == released["exit_code"], result.text
+    before, now = released["json"], json.loads((stored / "scratch" / "output.json").read_text())
+    assert key_paths(before) <= key_paths(now)
+    assert counters(now) == counters(before)
+    assert error_codes(now) == error_codes(before)
+    assert before.get("fingerprints", {}).get("target") == now.get("fingerprints", {}).get("target")
+    assert before.get("trace", {}).get("reused") == now.get("trace", {}).get("reused")
+
+
+def test_the_stored_commands_use_every_released_flag():
+    shared = {"--format", "--output", "--report"}  # one piece of code serves these for every command
+    for name, flags in INTERFACE["flags"].items():
+        commands = [shlex.split(each["command"]) for each in COMMANDS.values() if each["command"].startswith(name)]
+        assert set(flags) - shared <= {word for command in commands for word in command}, name
+    assert COMMANDS.keys() == (freeze.STORING | freeze.USING).keys()
+
+
+def test_the_interface_has_only_grown():
+    today = interface.describe(ROOT / "action.yml")
+    assert set(INTERFACE["names"]) <= set(today["names"])
+    assert INTERFACE["codes"].items() <= today["codes"].items()
+    for section in ("flags", "action"):
+        for name, released in INTERFACE[section].items():
+            assert set(released) <= set(today[section][name]), name
+    for name, released in INTERFACE["signatures"].items():
+        parameters = today["signatures"][name]
+        assert released.items() <= parameters.items(), name
+        assert not any(parameters[new]["required"] for new in parameters.keys() - released.keys()), name
+
+
+def test_a_program_that_uses_every_released_name(stored):
+    quick = {
+        "prompts": eaglekit.Prompts(file="prompts.jsonl"),
+        "decoding": eaglekit.Decoding(max_new_tokens=16, tree=eaglekit.Tree(3, 1, 4)),
+        "runtime": eaglekit.Runtime(device="cpu"),
+        "serving": eaglekit.Serving(),
+        "overrides": eaglekit.Overrides(taps=(2, 4, 5)),
+    }
+    measured = eaglekit.validate("target", "eagle3", gates=eaglekit.Gates(min_acceptance_length=3.9), **quick)
+    assert isinstance(measured, eaglekit.Report) and isinstance(measured.acceptance, eaglekit.Acceptance)
+    assert isinstance(measured.findings[0], eaglekit.Finding)
+    assert measured.findings[0].code is eaglekit.Code.BELOW_FLOOR
+    assert counters(json.loads(eaglekit.render(measured, "json"))) == counters(COMMANDS["baseline"]["json"])
+    assert eaglekit.inspect("converted").drafter.layout == "eaglekit"
+    assert eaglekit.convert("eagle3", "new", "target", options=eaglekit.Conversion(engines=("sglang",))).passed
+    assert eaglekit.check("new", "target", engines=["sglang"]).passed
+    assert eaglekit.record("target", "new.trace", **quick).passed
+    assert eaglekit.diagnose(None, "eagle3", trace="new.trace").diagnosis.overrides == {}
+    assert eaglekit.run("recipe.yaml").conversion.written
+    assert eaglekit.explain("EK404")[0].name == "engine-taps"
+    assert "gates" in eaglekit.schema("recipe")["properties"]
+    assert eaglekit.__version__
+    with pytest.raises(eaglekit.EaglekitError):
+        eaglekit.inspect("./absent")
+
+
+@pytest.mark.parametrize("name", ["convert", "convert-gguf", "convert-eagle1"])
+def test_a_released_output_is_replaced_by_the_same_tensors(cli, stored, name):
+    def tensors():
+        found = open_checkpoint(OUTPUTS[name]).tensors
+        return {key: (tensor.dtype, tensor.shape, tensor.array().tobytes()) for key, tensor in found.items()}
+
+    before = tensors()
+    assert cli(*shlex.split(COMMANDS[name]["command"]), "--overwrite").code == 0
+    assert tensors() == before
+
+
+def test_a_manifest_keeps_its_keys(cli, stored):
+    manifest = stored / "converted" / "eaglekit-manifest.json"
+    released = json.loads(manifest.read_text())
+    assert cli(*shlex.split(COMMANDS["convert"]["command"]), "--overwrite").code == 0
+    assert key_paths(released) <= key_paths(json.loads(manifest.read_text()))
+
+
+def test_a_released_repair_still_repairs(cli, stored):
+    assert cli("convert", "swapped", "repaired", "--recipe", "repair.yaml").code == 0
+    result = cli("validate", "--target", "target", "--draft", "repaired", "--limit", 40, "--max-new-tokens", 24,
+                 "--device", "cpu", "--format", "json")  # fmt: skip
+    promised = COMMANDS["repair"]["json"]["diagnosis"]["acceptance_length_after"]
+    assert result.json["acceptance"]["acceptance_length"] == promised
