@@ -8,7 +8,7 @@ inputs:
     description: The drafter, as a folder or a Hub id.
     required: true
   engine:
-    description: Measure this engine's reading, such as vllm@0.35.
+    description: Measure this engine's reading, such as vllm@0.35. Without it, some engine's newest release must serve the files.
     default: ""
   taps:
     description: More boundaries to record, for an engine that taps others than the drafter's; or `all`.
@@ -55,45 +55,25 @@ runs:
         key: eaglekit-${{ inputs.target }}-${{ github.run_id }}
         restore-keys: eaglekit-${{ inputs.target }}-
     # A restored trace of the same target, prompts and settings is kept; any other is replaced.
-    - name: Record the target
-      id: record
+    - name: Record the target and validate the drafter
+      id: validate
       shell: bash
       env:
-        TARGET: ${{ inputs.target }}
-        DRAFT: ${{ inputs.draft }}
-        TAPS: ${{ inputs.taps }}
-        PROMPTS: ${{ inputs.prompts }}
-        LIMIT: ${{ inputs.limit }}
-        NEW_TOKENS: ${{ inputs.max-new-tokens }}
-        K: ${{ inputs.k }}
-      run: |
-        eaglekit record --target="$TARGET" --draft="$DRAFT" -k "$K" --out "$RUNNER_TEMP/eaglekit.trace" ${TAPS:+"--taps=$TAPS"} \
-          ${PROMPTS:+"--prompts=$PROMPTS"} ${LIMIT:+"--limit=$LIMIT"} ${NEW_TOKENS:+"--max-new-tokens=$NEW_TOKENS"} \
-          --report "$RUNNER_TEMP/eaglekit-record.json"
-        reused=$(python -c 'import json, sys; print(json.load(sys.stdin)["trace"]["reused"])' < "$RUNNER_TEMP/eaglekit-record.json")
-        echo "reused=$reused" >> "$GITHUB_OUTPUT"
+        INPUT_TARGET: ${{ inputs.target }}
+        INPUT_DRAFT: ${{ inputs.draft }}
+        INPUT_ENGINE: ${{ inputs.engine }}
+        INPUT_TAPS: ${{ inputs.taps }}
+        INPUT_PROMPTS: ${{ inputs.prompts }}
+        INPUT_LIMIT: ${{ inputs.limit }}
+        INPUT_MAX_NEW_TOKENS: ${{ inputs.max-new-tokens }}
+        INPUT_K: ${{ inputs.k }}
+        INPUT_MIN_ACCEPTANCE_LENGTH: ${{ inputs.min-acceptance-length }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_REPORTS: ${{ inputs.reports }}
+      run: eaglekit action "$RUNNER_TEMP/eaglekit.trace"
     - name: Save the trace
-      if: steps.record.outputs.reused == 'False'
+      if: always() && steps.validate.outputs.reused == 'False'
       uses: actions/cache/save@v4
       with:
         path: ${{ runner.temp }}/eaglekit.trace
         key: eaglekit-${{ inputs.target }}-${{ github.run_id }}-${{ github.run_attempt }}
-    - name: Validate the drafter
-      id: validate
-      shell: bash
-      env:
-        DRAFT: ${{ inputs.draft }}
-        ENGINE: ${{ inputs.engine }}
-        K: ${{ inputs.k }}
-        FLOOR: ${{ inputs.min-acceptance-length }}
-        BASELINE: ${{ inputs.baseline }}
-        REPORTS: ${{ inputs.reports }}
-      run: |
-        status=0
-        eaglekit validate --trace "$RUNNER_TEMP/eaglekit.trace" --draft="$DRAFT" -k "$K" \
-          ${ENGINE:+"--engine=$ENGINE"} ${FLOOR:+"--min-acceptance-length=$FLOOR"} ${BASELINE:+"--baseline=$BASELINE"} \
-          --report="$REPORTS/report."{json,md,xml,sarif,html} || status=$?
-        cat "$REPORTS/report.md" >> "$GITHUB_STEP_SUMMARY"
-        length=$(python -c 'import json, sys; print(json.load(sys.stdin).get("acceptance", {}).get("acceptance_length", ""))' < "$REPORTS/report.json")
-        echo "acceptance-length=$length" >> "$GITHUB_OUTPUT"
-        exit "$status"

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -23,6 +24,7 @@ class Code(StrEnum):
     AMBIGUOUS_LAYOUT = "EK006"
     TRACE_MISMATCH = "EK007"
     RUN_FAILED = "EK008"
+    OPTION_UNUSED = "EK009"
 
     TENSOR_MISSING = "EK101"
     TENSOR_UNKNOWN = "EK102"
@@ -34,6 +36,7 @@ class Code(StrEnum):
     CONFIG_EDITED = "EK108"
     UNTRAINED = "EK109"
     NORM_MISSING = "EK110"
+    TWO_SETS_OF_WEIGHTS = "EK111"
 
     HEAD_MISSING = "EK201"
     MAP_MISSING = "EK202"
@@ -63,6 +66,7 @@ class Code(StrEnum):
     METHOD_GUESSED = "EK414"
     IMAGE_TOKEN = "EK415"
     ENGINE_CONFIG = "EK416"
+    NO_ENGINE = "EK417"
 
     CANNOT_CONVERT = "EK501"
     LOSSY = "EK502"
@@ -122,3 +126,15 @@ class EaglekitError(Exception):
 
     def __str__(self) -> str:
         return f"{self.finding.message} {self.finding.fix}".strip()
+
+
+@contextmanager
+def naming(name: object, *others: object) -> Iterator[None]:
+    """Put a file's name before any refusal that names neither it nor one of the `others`."""
+    try:
+        yield
+    except EaglekitError as error:
+        message = error.finding.message
+        if not any(str(each) in message for each in (name, *others) if each):
+            error.finding = replace(error.finding, message=redacted(f"{name}: {message}"))
+        raise

@@ -8,13 +8,13 @@ from functools import cache
 from typing import Any, Literal
 
 from eaglekit.files import limits
-from eaglekit.files.checkpoint import MODELOPT_FILE, optional_object, read_weights, weight_files
+from eaglekit.files.checkpoint import MODELOPT_FILE, optional_object, read_weights, weight_files, weights_entry
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import Quantization, fold_quantized, read_quantization
 from eaglekit.files.source import Source, open_source
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json, read_object
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.findings import Code, EaglekitError, naming
 
 Table = Literal["embedding", "head"]
 
@@ -53,6 +53,15 @@ class Target:
     quantization: Quantization | None
     tensors: Callable[[], Mapping[str, Tensor]]  # headers are read on first use; empty for a bare config
     source: Source | None = None
+    bare: bool = False  # only a config was given, whatever lies beside it
+
+    def weight_files(self) -> list[str]:
+        """Those that transformers loads."""
+        return weight_files(self.source, whole_first=True) if self.source and not self.bare else []
+
+    def weight_index(self) -> str | None:
+        entry = weights_entry(self.source, whole_first=True) if self.source else None
+        return entry if entry and entry.endswith(".json") else None
 
     @property
     def multimodal(self) -> bool:
@@ -90,6 +99,8 @@ class Target:
     def require(self, table: Table) -> Tensor:
         tensor = self.table(table)
         if tensor is None:
+            if self.source:
+                self.source.raise_if_unlisted()
             raise EaglekitError(
                 Code.BAD_FILE,
                 f"The target's {table} is needed, but {self.name} has no such tensor of "
@@ -175,16 +186,17 @@ def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         raise EaglekitError(
             Code.BAD_FILE, f"The target {source.name} has no config.json.", "Give a model in transformers' format."
         )
-    config = Fields(overridden(read_object(source.fetch(file)), overrides or {}), f"{source.name}/{file}")
+    with naming(source.name):
+        config = Fields(overridden(read_object(source.fetch(file)), overrides or {}), f"{source.name}/{file}")
 
     @cache
     def tensors() -> Mapping[str, Tensor]:
-        files = weight_files(source) if file == "config.json" else []
-        stored = read_weights(source, files).tensors
+        stored = read_weights(source, target.weight_files()).tensors
         tables = {key: value for key, value in stored.items() if "lm_head." in key or "embed_tokens." in key}
         rest = {key: value for key, value in stored.items() if key not in tables}
         return rest | fold_quantized(tables, target.quantization)
 
     modelopt = optional_object(source, MODELOPT_FILE)
     target = describe_target(source.name, config, tensors, modelopt=modelopt, source=source)
+    target = replace(target, bare=file != "config.json")
     return target

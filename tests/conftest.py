@@ -10,10 +10,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from eaglekit.cli.main import main
+from tests.support.drafters import save
 from tests.support.zoo import Zoo
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "smollm2-eagle3"
+RELEASE = ROOT / "tests" / "released" / "0.1.0"
 SHARED = ROOT.parent / "shared"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,6 +55,17 @@ def target(zoo):
 @pytest.fixture(scope="session")
 def pair(zoo):
     return zoo.pair("llama", "eagle3")
+
+
+@pytest.fixture(scope="session")
+def unservable(zoo, pair):
+    """Drafters that are accepted well as trained."""
+    qwen2 = zoo.pair("llama", "eagle1-qwen2")
+    for_sglang = {"architectures": ["Qwen2ForCausalLMEagle"], "max_position_embeddings": 512}  # too short for it
+    return {
+        "no engine": save(zoo.root / "no-engine", qwen2.config | for_sglang, qwen2.weights),
+        "only an old release": save(zoo.root / "only-old", pair.config | {"num_hidden_layers": 2}, pair.weights),
+    }
 
 
 @pytest.fixture(scope="session")

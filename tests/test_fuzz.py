@@ -1,69 +1,38 @@
-"""Whatever a file holds, a parser gives a result or our own error. Set EAGLEKIT_EXAMPLES for a long random run."""
+"""Two laws for every kind of file. A harmless change gives the same result. Any other gives a result, or a refusal
+that names the file and the cause. Set EAGLEKIT_EXAMPLES for a long random run."""
 
-import contextlib
-import copy
-import functools
 import json
-import operator
 
-import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
 import eaglekit
-from eaglekit import Conversion, EaglekitError, Prompts
-from eaglekit.decode.trace import read_trace
-from eaglekit.files import dtypes
-from eaglekit.files.safetensors import read_safetensors, write_safetensors
-from eaglekit.files.source import open_folder
-from eaglekit.files.torch import from_torch, to_torch
-from eaglekit.gate.baseline import read_baseline
+from eaglekit import Conversion, EaglekitError, Gates, Prompts
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.file import read_recipe
-from tests.conftest import ROOT
+from tests.conftest import RELEASE, ROOT
 from tests.support import layouts
 from tests.support.drafters import random_drafter, save
+from tests.support.fuzzing import (
+    corrupted,
+    harmless_json,
+    mutated,
+    read_or_refused_by_name,
+    reordered,
+    replaced,
+    saved_otherwise,
+)
+from tests.support.prompts import SHAPES
 from tests.support.quantize import quantization_config, quantize
-from tests.test_prompts import SHAPES
 
-_SCALARS = st.sampled_from(
-    [None, True, False, 0, 1, -1, 2, 3, 64, 2**31, 2**70, 0.5, 1e308, float("nan"), "", "yarn", "re:(", "../x"]
-)
-VALUES = st.recursive(
-    _SCALARS | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
-    max_leaves=4,
-)
-refused_or_read = functools.partial(contextlib.suppress, EaglekitError)
-
-
-def _paths(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value[:3]) if isinstance(value, list) else ()
-    return [found for key, child in children for found in ((*path, key), *_paths(child, (*path, key)))]
-
-
-def mutated(data, value):
-    """With up to three values replaced or removed, at any depth."""
-    value = copy.deepcopy(value)
-    for _ in range(data.draw(st.integers(1, 3))):
-        if paths := _paths(value):
-            *parents, key = data.draw(st.sampled_from(paths))
-            home = functools.reduce(operator.getitem, parents, value)
-            home[key] = copy.deepcopy(data.draw(VALUES))
-            if data.draw(st.integers(0, 4)) == 0:
-                del home[key]
-    return value
-
-
-def corrupted(data, content, within):
-    content = bytearray(content)
-    for _ in range(data.draw(st.integers(1, 4))):
-        content[data.draw(st.integers(0, min(within, len(content)) - 1))] = data.draw(st.integers(0, 255))
-    return bytes(content[: data.draw(st.sampled_from([None, None, None, within // 2]))])
+CONFIGS = "yarn yarn-in llama4 eagle1-qwen2 mixed-windows mrope speculators modelopt wrapper gptq W4A16 fp8".split()  # noqa: SIM905
+JSON_FILES = st.sampled_from([*(f"{name}/config.json" for name in CONFIGS), "sharded/model.safetensors.index.json"])
+METHODS = st.sampled_from(["gptq", "W8A8", "awq", "fp8", "modelopt"])
+RECIPES = st.sampled_from(sorted((ROOT / "recipes").glob("*.yaml")))
 
 
 @pytest.fixture(scope="module")
@@ -82,56 +51,78 @@ def seeds(target, tmp_path_factory):
     return root
 
 
-@contextlib.contextmanager
-def replaced(path, content):
-    original = path.read_bytes()
-    path.write_bytes(content)
-    try:
-        with refused_or_read():
-            yield
-    finally:
-        path.write_bytes(original)
-
-
-def exercise(draft, target):
-    for format in ("text", "json"):
-        eaglekit.render(eaglekit.check(draft, target), format)
+def outcome(draft, target):
+    """Of every static command."""
+    reports = [eaglekit.check(draft, target)]
     for engine in ("vllm@0.11", "sglang", "llamacpp"):
         options = Conversion(engines=(engine,), target_out=draft.with_name("overlay"))
-        eaglekit.convert(draft, draft.with_name("out"), target, options=options, dry_run=True)
+        reports.append(eaglekit.convert(draft, draft.with_name("out"), target, options=options, dry_run=True))
+    assert eaglekit.render(reports[0]).endswith(("passed\n", "failed\n"))
+    return [report.to_dict() for report in reports]
 
 
-CONFIGS = [
-    "yarn",
-    "yarn-in",
-    "llama4",
-    "eagle1-qwen2",
-    "mixed-windows",
-    "mrope",
-    "speculators",
-    "modelopt",
-    "wrapper",
-    "gptq",
-    "W4A16",
-    "fp8",
-]
+@given(st.data(), JSON_FILES)
+def test_a_harmless_change_to_a_drafters_config(seeds, target, data, name):
+    path = seeds / name
+    expected = outcome(path.parent, target)
+    with replaced(path, harmless_json(data, json.loads(path.read_text()))):
+        assert outcome(path.parent, target) == expected
+
+
+@given(st.data(), JSON_FILES)
+def test_any_change_to_a_drafters_config(seeds, target, data, name):
+    path = seeds / name
+    content = json.dumps(mutated(data, json.loads(path.read_text()))).encode()
+    with replaced(path, content), read_or_refused_by_name(path.parent):
+        outcome(path.parent, target)
 
 
 @given(
-    st.data(), st.sampled_from([*(f"{name}/config.json" for name in CONFIGS), "sharded/model.safetensors.index.json"])
+    st.sampled_from(["hidden_size", "num_attention_heads", "vocab_size", "rms_norm_eps", "rope_theta", "head_dim"]),
+    st.sampled_from(["32", [32], {"a": 1}, -1, True, float("nan")]),
 )
-def test_drafter_configs(seeds, target, data, name):
-    path = seeds / name
-    with replaced(path, json.dumps(mutated(data, json.loads(path.read_text()))).encode()):
-        exercise(path.parent, target)
+def test_a_field_of_the_wrong_kind_is_named(seeds, target, field, value):
+    path = seeds / "yarn-in" / "config.json"
+    content = json.dumps(json.loads(path.read_text()) | {field: value}).encode()
+    with replaced(path, content), pytest.raises(EaglekitError, match=f"{path}, {field} is .*, but must be"):
+        outcome(path.parent, target)
 
 
-@given(st.data(), st.sampled_from(["gptq", "W8A8", "awq", "fp8", "modelopt"]))
-def test_target_configs(seeds, target, data, method):
-    config = json.loads((target / "config.json").read_text()) | {"quantization_config": quantization_config(method)}
-    (seeds / "target.json").write_text(json.dumps(mutated(data, config)))
-    with refused_or_read():
-        exercise(seeds / "yarn", seeds / "target.json")
+def quantized_config(target, method):
+    return json.loads((target / "config.json").read_text()) | {"quantization_config": quantization_config(method)}
+
+
+@given(st.data(), METHODS)
+def test_a_harmless_change_to_a_targets_config(seeds, target, data, method):
+    path, config = seeds / "target.json", quantized_config(target, method)
+    path.write_text(json.dumps(config))
+    expected = outcome(seeds / "yarn", path)
+    path.write_bytes(harmless_json(data, config))
+    assert outcome(seeds / "yarn", path) == expected
+
+
+@given(st.data(), METHODS)
+def test_any_change_to_a_targets_config(seeds, target, data, method):
+    path = seeds / "target.json"
+    path.write_text(json.dumps(mutated(data, quantized_config(target, method))))
+    with read_or_refused_by_name(path):
+        outcome(seeds / "yarn", path)
+
+
+def with_header(content, change):
+    """A safetensors file whose header `change` has rewritten."""
+    length = int.from_bytes(content[:8], "little")
+    raw = json.dumps(change(json.loads(content[8 : 8 + length]))).encode()
+    return len(raw).to_bytes(8, "little") + raw + content[8 + length :]
+
+
+@given(st.data(), st.sampled_from(["yarn", "llama4", "gptq"]))
+def test_a_harmless_change_to_a_container(seeds, target, data, name):
+    path = seeds / name / "model.safetensors"
+    expected = outcome(path.parent, target)
+    metadata = {"__metadata__": {"note": data.draw(st.text(max_size=5))}}
+    with replaced(path, with_header(path.read_bytes(), lambda header: reordered(data, header | metadata))):
+        assert outcome(path.parent, target) == expected
 
 
 @given(
@@ -140,71 +131,119 @@ def test_target_configs(seeds, target, data, method):
         ["yarn/model.safetensors", "gguf/model.gguf", "pickle/pytorch_model.bin", "gptq/model.safetensors"]
     ),
 )
-def test_containers(seeds, target, data, name):
+def test_any_change_to_a_container(seeds, target, data, name):
     path = seeds / name
-    with replaced(path, corrupted(data, path.read_bytes(), 3000)):
-        exercise(path.parent, target)
+    with replaced(path, corrupted(data, path.read_bytes(), 3000)), read_or_refused_by_name(path.parent):
+        outcome(path.parent, target)
 
 
 @given(st.data(), st.sampled_from(["yarn", "eagle1-qwen2", "llama4", "gptq"]))
-def test_tensors_of_any_shape_and_dtype(seeds, target, data, name):
+def test_a_tensor_of_another_shape_or_dtype(seeds, target, data, name):
+    """A weight of another shape never passes."""
     path = seeds / name / "model.safetensors"
-    tensors, dtype = (
-        load_file(path),
-        data.draw(st.sampled_from([torch.bool, torch.int64, torch.bfloat16, torch.float8_e4m3fn])),
-    )
+    tensors = safetensors.torch.load(path.read_bytes())
     key = data.draw(st.sampled_from(sorted(tensors)))
-    tensors[key] = torch.ones(
-        data.draw(st.just(tensors[key].shape) | st.lists(st.sampled_from([0, 1, 32, 56]), max_size=3))
-    ).to(dtype)
-    (seeds / "changed").unlink(missing_ok=True)
-    write_safetensors(seeds / "changed", {key: from_torch(value) for key, value in tensors.items()})
-    with replaced(path, (seeds / "changed").read_bytes()):
-        exercise(path.parent, target)
+    trained = list(tensors[key].shape)
+    shape = data.draw(st.just(trained) | st.lists(st.sampled_from([0, 1, 32, 56]), max_size=3))
+    dtype = data.draw(st.sampled_from([torch.bool, torch.int64, torch.bfloat16, torch.float8_e4m3fn]))
+    tensors[key] = torch.ones(shape).to(dtype)
+    with replaced(path, safetensors.torch.save(tensors)), read_or_refused_by_name(path.parent):
+        checked = outcome(path.parent, target)[0]
+        if shape != trained and key.endswith((".weight", ".bias")):
+            assert not checked["passed"]
+
+
+@pytest.fixture(scope="module")
+def traces(zoo, pair):
+    """Today's and the first release's, each with a drafter and what that measures."""
+    pairs = {"today": (zoo.trace(), pair.draft), "released": (RELEASE / "greedy.trace", RELEASE / "eagle3")}
+    return {
+        name: (trace.read_bytes(), draft, eaglekit.validate(None, draft, trace=trace).acceptance)
+        for name, (trace, draft) in pairs.items()
+    }
+
+
+def with_description(content, change):
+    def changed(header):
+        metadata = header["__metadata__"]
+        metadata["eaglekit.trace"] = json.dumps(change(json.loads(metadata["eaglekit.trace"])))
+        return header
+
+    return with_header(content, changed)
+
+
+@given(st.data(), st.sampled_from(["today", "released"]))
+def test_a_harmless_change_to_a_trace(seeds, traces, data, name):
+    content, draft, expected = traces[name]
+    (seeds / "trace").write_bytes(with_description(content, lambda description: reordered(data, description)))
+    assert eaglekit.validate(None, draft, trace=seeds / "trace").acceptance == expected
+
+
+@given(st.data(), st.booleans())
+def test_no_change_to_a_trace_gives_another_number(seeds, traces, data, by_bytes):
+    content, draft, expected = traces["today"]
+    if by_bytes:
+        content = corrupted(data, content, len(content))
+    else:
+        content = with_description(content, lambda description: mutated(data, description))
+    (seeds / "trace").write_bytes(content)
+    with read_or_refused_by_name(seeds / "trace"):
+        assert eaglekit.validate(None, draft, trace=seeds / "trace").acceptance == expected
 
 
 @given(st.data())
-def test_traces(zoo, seeds, data):
-    content = zoo.trace().read_bytes()
-    length = int.from_bytes(content[:8], "little")
-    header = json.loads(content[8 : 8 + length])
-    header["__metadata__"]["eaglekit.trace"] = json.dumps(
-        mutated(data, json.loads(header["__metadata__"]["eaglekit.trace"]))
-    )
-    raw = json.dumps(header).encode()
-    (seeds / "trace").write_bytes(len(raw).to_bytes(8, "little") + raw + content[8 + length :])
-    with refused_or_read():
-        read_trace(seeds / "trace")
-        eaglekit.render(eaglekit.validate(None, seeds / "yarn", trace=seeds / "trace"), "html")
+def test_any_change_to_a_trace_without_checksums(seeds, traces, data):
+    content, draft, _ = traces["released"]
+    (seeds / "trace").write_bytes(with_description(content, lambda description: mutated(data, description)))
+    with read_or_refused_by_name(seeds / "trace"):
+        assert eaglekit.render(eaglekit.validate(None, draft, trace=seeds / "trace"), "html").endswith("</html>\n")
+
+
+@given(st.data(), st.sampled_from(sorted(SHAPES)))
+def test_a_harmless_change_to_prompts(seeds, data, name):
+    path = seeds / name
+    path.write_text(SHAPES[name])
+    expected = read_prompts(Prompts(file=path))
+    path.write_bytes(saved_otherwise(data, SHAPES[name]))
+    assert read_prompts(Prompts(file=path)) == expected
 
 
 @given(st.data(), st.sampled_from(sorted(SHAPES)), st.booleans())
-def test_prompts(seeds, data, name, by_bytes):
+def test_any_change_to_prompts(seeds, data, name, by_bytes):
     record = {
         "messages": [{"role": "user", "content": [{"type": "image", "image": "data:,"}, "a"]}],
         "images": [{"bytes": None, "url": "data:,"}],
         "category": "c",
     }
-    content = (
-        corrupted(data, SHAPES[name].encode(), 200)
-        if by_bytes
-        else json.dumps(mutated(data, [record, {"instruction": "a", "input": "b"}])).encode()
-    )
+    if by_bytes:
+        content = corrupted(data, SHAPES[name].encode(), 200)
+    else:
+        content = json.dumps(mutated(data, [record, {"instruction": "a", "input": "b"}])).encode()
     (seeds / name).write_bytes(content)
-    with refused_or_read():
-        [conversation.fingerprint() for conversation in read_prompts(Prompts(file=seeds / name))]
+    with read_or_refused_by_name(seeds / name):
+        assert all(conversation.fingerprint() for conversation in read_prompts(Prompts(file=seeds / name)))
 
 
-@given(st.data(), st.sampled_from(sorted((ROOT / "recipes").glob("*.yaml"))), st.booleans())
-def test_recipes(seeds, data, path, by_bytes):
-    content = (
-        corrupted(data, path.read_bytes(), 2000)
-        if by_bytes
-        else yaml.safe_dump(mutated(data, yaml.safe_load(path.read_text()))).encode()
-    )
+@given(st.data(), RECIPES)
+def test_a_harmless_change_to_a_recipe(seeds, data, shipped):
+    path = seeds / "r.yaml"
+    path.write_bytes(shipped.read_bytes())
+    expected = read_recipe(path)
+    values = reordered(data, yaml.safe_load(shipped.read_text()))
+    text = yaml.safe_dump(values, sort_keys=False, default_flow_style=data.draw(st.booleans()))
+    path.write_bytes(saved_otherwise(data, f"# A comment\n---\n{text}"))
+    assert read_recipe(path) == expected
+
+
+@given(st.data(), RECIPES, st.booleans())
+def test_any_change_to_a_recipe(seeds, data, shipped, by_bytes):
+    if by_bytes:
+        content = corrupted(data, shipped.read_bytes(), 2000)
+    else:
+        content = yaml.safe_dump(mutated(data, yaml.safe_load(shipped.read_text()))).encode()
     (seeds / "r.yaml").write_bytes(content)
-    with refused_or_read():
-        read_recipe(seeds / "r.yaml")
+    with read_or_refused_by_name(seeds / "r.yaml"):
+        assert read_recipe(seeds / "r.yaml")
 
 
 @pytest.fixture(scope="module")
@@ -215,46 +254,16 @@ def stored(zoo, pair):
 
 
 @given(st.data())
-def test_baselines(zoo, pair, seeds, stored, data):
+def test_a_harmless_change_to_a_baseline(zoo, pair, seeds, stored, data):
+    (seeds / "base.json").write_bytes(harmless_json(data, stored))
+    report = eaglekit.validate(None, pair.draft, trace=zoo.trace(), gates=Gates(baseline=seeds / "base.json"))
+    assert (report.passed, report.baseline.change) == (True, 0)
+
+
+@given(st.data())
+def test_any_change_to_a_baseline(zoo, pair, seeds, stored, data):
     (seeds / "base.json").write_text(json.dumps(mutated(data, stored)))
-    with refused_or_read():
-        read_baseline(seeds / "base.json")
-        eaglekit.render(
-            eaglekit.validate(None, pair.draft, trace=zoo.trace(), gates=eaglekit.Gates(baseline=seeds / "base.json")),
-            "html",
-        )
-
-
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["F32", "BF16", "I64", "BOOL", "F8_E4M3"]), st.lists(st.integers(0, 4), max_size=3)),
-        max_size=4,
-    )
-)
-def test_safetensors_round_trip_through_the_library(seeds, entries):
-    tensors = {
-        f"é{i}": (3 * torch.rand(shape)).to(getattr(torch, dtypes.NAMES[code]))
-        for i, (code, shape) in enumerate(entries)
-    }
-    (path := seeds / "round.safetensors").unlink(missing_ok=True)
-    write_safetensors(path, {name: from_torch(tensor) for name, tensor in tensors.items()})
-    theirs, ours = load_file(path), read_safetensors(open_folder(seeds), path.name)[0]
-    for name, tensor in tensors.items():
-        assert torch.equal(theirs[name].float(), tensor.float())
-        assert torch.equal(to_torch(ours[name]).float(), tensor.float())
-
-
-def test_narrow_floats_agree_with_torch_on_every_bit_pattern():
-    bits = np.arange(1 << 16, dtype=np.uint16)
-    for code in ("BF16", "F16"):
-        values = torch.from_numpy(bits.view(np.int16)).view(getattr(torch, dtypes.NAMES[code])).float().numpy()
-        np.testing.assert_array_equal(dtypes.floats(bits.view(dtypes.DTYPES[code])), values)
-        finite = np.isfinite(values)
-        assert dtypes.is_finite(bits[finite].view(dtypes.DTYPES[code]))
-        assert not any(dtypes.is_finite(bits[i : i + 1].view(dtypes.DTYPES[code])) for i in np.flatnonzero(~finite))
-    wide = np.random.default_rng(0).integers(0, 1 << 32, 200_000, np.uint32)
-    wide[::2] &= 0xFFFF8000  # exact ties
-    wide = wide.view(np.float32)
-    np.testing.assert_array_equal(
-        dtypes.floats(dtypes.cast(wide, "BF16")), torch.from_numpy(wide).bfloat16().float().numpy()
-    )
+    with read_or_refused_by_name(seeds / "base.json"):
+        report = eaglekit.validate(None, pair.draft, trace=zoo.trace(), gates=Gates(baseline=seeds / "base.json"))
+        assert report.passed == (report.baseline.outcome == "passed")
+        assert eaglekit.render(report, "html").endswith("</html>\n")

@@ -12,10 +12,12 @@ import torch
 from huggingface_hub import constants
 
 import eaglekit
+from eaglekit import Decoding, Gates, Prompts
+from tests.conftest import RELEASE
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import contents
 from tests.support.servers import listening
-from tests.support.zoo import counters
+from tests.support.zoo import counters, runtime
 
 COMMIT, OLDER, TOKEN = "a" * 40, "b" * 40, "hf_" + "s3cret" * 6
 
@@ -32,11 +34,13 @@ class Hub(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_GET(self):
-        state, parts = self.state, urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        state, path = self.state, urlsplit(self.path).path
+        parts = path.removeprefix("/api/models").removeprefix("/cdn").strip("/").split("/")
         name, revision, file = "/".join(parts[:2]), (parts[3:4] or ["main"])[0], "/".join(parts[4:])
         commit = {"main": COMMIT, "v1": OLDER}.get(revision, revision)
-        if state.failures and "Range" in self.headers:
-            failure = state.failures.pop()
+        kind = "range" if "Range" in self.headers else self.command if file else "listing"
+        if failures := state.failures.get(kind if kind == "listing" or file.endswith(".safetensors") else ""):
+            failure = failures.pop()
             return self.reply(failure) if failure else self.connection.close()
         if name == "org/gated" and file:
             return self.reply(403, X_Error_Code="GatedRepo")
@@ -48,12 +52,29 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": path.name} for path in folder.iterdir()]
             return self.reply(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode())
         data = (folder / file).read_bytes()
-        tag = (hashlib.sha256 if file.endswith(".safetensors") else hashlib.sha1)(data).hexdigest()
+        is_large = file.endswith(".safetensors") or file == "tokenizer.json"
+        tag = (hashlib.sha256 if is_large else hashlib.sha1)(data).hexdigest()
+        if state.xet and is_large and not path.startswith("/cdn"):
+            return self.redirect_to_xet(path, data, commit)
         if span := self.headers.get("Range"):
             first, last = span.removeprefix("bytes=").split("-")
             data = data[int(first) : int(last) + 1]
         state.sent[file] = state.sent.get(file, 0) + len(data) * (self.command == "GET")
         return self.reply(206 if span else 200, data, ETag=f'"{tag}"', X_Repo_Commit=commit)
+
+    def redirect_to_xet(self, path, data, commit):
+        """The file's SHA-256 and size are in headers of their own, beside its name in the store."""
+        xet_hash = hashlib.sha256(b"xet" + data).hexdigest()
+        self.state.xet_store[xet_hash] = data
+        return self.reply(
+            302,
+            Location=f"{self.state.cdn}/cdn{path}",
+            X_Linked_ETag=f'"{hashlib.sha256(data).hexdigest()}"',
+            X_Linked_Size=len(data),
+            X_Xet_Hash=xet_hash,
+            X_Xet_Refresh_Route=f"{self.state.cdn}/token",
+            X_Repo_Commit=commit,
+        )
 
     do_HEAD = do_GET
 
@@ -64,8 +85,10 @@ def hub(pair, tmp_path, monkeypatch):
     (target / "pytorch_model.bin").write_bytes(b"an older copy")
     older = save(tmp_path / "older", *random_drafter("eagle1"))
     folders = {("org/target", COMMIT): target, ("org/draft", COMMIT): pair.draft, ("org/draft", OLDER): older}
-    state = SimpleNamespace(repositories=folders | {("org/gated", COMMIT): older}, sent={}, failures=[])
-    with listening(type("Handler", (Hub,), {"state": state})) as url:
+    state = SimpleNamespace(repositories=folders | {("org/gated", COMMIT): older}, sent={}, failures={}, xet=False)
+    handler = type("Handler", (Hub,), {"state": state})
+    with listening(handler) as url, listening(handler) as cdn:
+        state.cdn = cdn.replace("127.0.0.1", "localhost")  # another host, as the Hub's is
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -76,6 +99,20 @@ def hub(pair, tmp_path, monkeypatch):
         )
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield state
+
+
+@pytest.fixture
+def xet(hub, monkeypatch):
+    """Only the transfer from the store is replaced; the client's own code lays out its cache."""
+
+    def transfer(*, incomplete_path, xet_file_data, **_):
+        incomplete_path.write_bytes(hub.xet_store[xet_file_data.file_hash])
+
+    hub.xet, hub.xet_store = True, {}
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr("huggingface_hub.file_download.is_xet_available", lambda: True)
+    monkeypatch.setattr("huggingface_hub.file_download.xet_get", transfer)
+    return hub
 
 
 def test_check_reads_by_range_and_samples_large_tables(hub, pair, tmp_path):
@@ -126,15 +163,74 @@ def test_revisions(hub):
     ],
 )
 def test_failures_are_explained_without_the_token(cli, hub, name, failures, said):
-    hub.failures += failures
+    hub.failures["range"] = failures
     result = cli("inspect", name, "--format", "json")
     assert (result.code, said in result.err, result.json["findings"][0]["code"]) == (2, True, "EK003"), result.err
     assert TOKEN not in result.text
 
 
-def test_a_passing_failure_is_retried(hub):
-    hub.failures += [429, None, 503]
+@pytest.mark.parametrize("kind", ["listing", "HEAD", "range"])
+def test_a_passing_failure_is_retried(xet, kind):
+    xet.failures[kind] = [429, None, 503]
     assert eaglekit.inspect("org/draft").passed
+    assert xet.failures[kind] == []
+
+
+@pytest.mark.parametrize("kind", ["listing", "HEAD", "GET"])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_download_outlasts_a_passing_failure(hub, zoo, pair, kind, status):
+    assert eaglekit.check(pair.draft, "org/target").passed  # now its config, and no weights, are in the cache
+    hub.failures[kind] = [status]
+    assert zoo.validate(type(pair)(None, "org/target", None, None, pair.draft)).passed
+    assert hub.failures[kind] == []
+
+
+@pytest.mark.parametrize(("status", "said"), [(429, "rate limit"), (503, "(503)")])
+def test_a_lasting_failure_is_named_though_a_config_is_cached(cli, hub, zoo, pair, status, said):
+    assert eaglekit.check("org/draft", "org/target").passed
+    hub.failures["listing"] = [status] * 99
+    for arguments in [
+        ("inspect", "org/draft"),
+        ("validate", "--target", "org/target", "--draft", pair.draft),
+        ("validate", "--target", "org/target", "--draft", pair.draft, "--trace", zoo.trace()),
+    ]:
+        result = cli(*arguments)
+        assert (result.code, said in result.err) == (2, True), result.text
+
+
+@pytest.mark.parametrize("large_bytes", [0, 64 << 20], ids=["by the link's name", "by content"])
+def test_a_target_stored_with_xet_has_one_fingerprint(xet, zoo, pair, tmp_path, monkeypatch, large_bytes):
+    monkeypatch.setattr("eaglekit.files.hub.LARGE_BYTES", large_bytes, raising=False)
+    options = {"prompts": Prompts(file=zoo.prompts), "decoding": Decoding(max_new_tokens=8), "runtime": runtime()}
+    before = eaglekit.record("org/target", tmp_path / "trace", **options)
+    assert xet.sent["model.safetensors"] < 10_000  # its header; the rest came from the store
+    after = eaglekit.validate("org/target", pair.draft, **options)
+    assert before.fingerprints.items() <= after.fingerprints.items()
+    assert after.fingerprints == eaglekit.validate(pair.target, pair.draft, **options).fingerprints
+    assert eaglekit.validate("org/target", pair.draft, trace=tmp_path / "trace").passed
+    assert eaglekit.record("org/target", tmp_path / "trace", **options).trace.reused
+
+
+# What release 0.1.0 computed for its stored target, once that was downloaded from this mock with Xet.
+RELEASED_WITH_XET = {"target": "594cc9133b7db04322dd2f7fc0a4c319", "tokenizer": "7b466ef40ab561503fe678f1fdc5c574"}
+
+
+def test_what_the_release_stored_under_xet_still_matches(xet, tmp_path):
+    xet.repositories["org/target", COMMIT] = RELEASE / "target"
+    fingerprints = json.loads((RELEASE / "baseline.json").read_text())["fingerprints"]
+    for file in ("greedy.trace", "baseline.json"):
+        content = (RELEASE / file).read_bytes()
+        for name, value in RELEASED_WITH_XET.items():
+            content = content.replace(fingerprints[name].encode(), value.encode())
+        (tmp_path / file).write_bytes(content)
+    options = {"prompts": Prompts(file=RELEASE / "prompts.jsonl"), "decoding": Decoding(max_new_tokens=16)}
+    options |= {"runtime": runtime()}
+    draft, gates = RELEASE / "eagle3", Gates(baseline=tmp_path / "baseline.json")
+    assert eaglekit.validate("org/target", draft, trace=tmp_path / "greedy.trace", gates=gates).passed
+    assert eaglekit.validate("org/target", draft, gates=gates, **options).passed
+    assert eaglekit.record("org/target", tmp_path / "greedy.trace", **options).trace.reused
+    eaglekit.record("org/target", tmp_path / "new.trace", **options)
+    assert eaglekit.validate(None, draft, trace=tmp_path / "new.trace", gates=gates).passed
 
 
 def test_the_hubs_cache_is_read_through_its_links_and_never_written(cli, hub, tmp_path):

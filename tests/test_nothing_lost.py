@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import sys
 from dataclasses import replace
 
 import pytest
@@ -14,11 +13,9 @@ import eaglekit
 from eaglekit import Conversion, Decoding, EaglekitError, Prompts
 from eaglekit.files import atomic
 from tests.support.layouts import contents
-from tests.support.processes import forked, wait
+from tests.support.processes import forked, killed_at, wait
+from tests.support.recipes import write_recipe
 from tests.support.zoo import counters, runtime
-from tests.test_recipes import write
-
-_CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "shutil.rmtree"}
 
 
 def state(path):
@@ -30,7 +27,9 @@ def jobs(zoo, pair, tmp_path):
     """Each writes `home/out`."""
     home, prompts = tmp_path / "home", Prompts(file=zoo.prompts, limit=3)
     home.mkdir()
-    recipe = write(tmp_path / "r.yaml", draft=pair.draft, target=pair.target, trace=zoo.trace(), output="home/out")
+    recipe = write_recipe(
+        tmp_path / "r.yaml", draft=pair.draft, target=pair.target, trace=zoo.trace(), output="home/out"
+    )
     return home, {
         "convert": lambda: eaglekit.convert(
             pair.draft, home / "out", pair.target, options=Conversion(max_shard_bytes=30000), overwrite=True
@@ -44,21 +43,6 @@ def jobs(zoo, pair, tmp_path):
         ),
         "run": lambda: eaglekit.run(recipe),
     }
-
-
-def killed_at(step, home, job):
-    """SIGKILL just before the step-th operation on a file under `home`."""
-    count = itertools.count()
-
-    def hook(event, arguments):
-        if event in _CHANGES and str(home) in str(arguments[:2]) and next(count) == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def work():
-        sys.addaudithook(hook)
-        return job().exit_code
-
-    return wait(forked(work))
 
 
 @pytest.mark.parametrize(

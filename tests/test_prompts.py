@@ -1,7 +1,6 @@
 """Prompt sets in every shape, saved in every way."""
 
 import base64
-import json
 from collections import Counter
 
 import pytest
@@ -9,24 +8,10 @@ import pytest
 from eaglekit import EaglekitError, Prompts
 from eaglekit.decode.trace import read_trace
 from eaglekit.prompts.read import read_prompts
+from tests.support.prompts import QUESTIONS, SHAPES
 from tests.support.targets import TOKENS
 from tests.support.zoo import counters, write_prompts
 
-QUESTIONS = ["Où est la gare ?", "Line\u2028two"]
-SHAPES = {
-    "plain.txt": "\n".join(QUESTIONS),
-    "strings.json": json.dumps(QUESTIONS, indent=1),
-    "strings.jsonl": "\n".join(map(json.dumps, QUESTIONS)),
-    "wrapped.json": json.dumps({"prompts": QUESTIONS}),
-    "mt.jsonl": "\n".join(json.dumps({"turns": [q, "more"]}, ensure_ascii=False) for q in QUESTIONS),
-    "misnamed.txt": "\n".join(json.dumps({"prompt": q}) for q in QUESTIONS),
-    "sharegpt.json": json.dumps(
-        [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": "x"}]} for q in QUESTIONS]
-    ),
-    "openai.jsonl": "\n".join(
-        json.dumps({"messages": [{"role": "user", "content": [{"type": "text", "text": q}]}]}) for q in QUESTIONS
-    ),
-}
 SAVINGS = {
     "plain": lambda text: text.encode(),
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),

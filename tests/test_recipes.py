@@ -1,6 +1,5 @@
 """Recipes: read strictly, run whole, and every shipped one tried on stand-ins."""
 
-import json
 import os
 import shutil
 
@@ -15,6 +14,7 @@ from tests.conftest import ROOT
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import contents
 from tests.support.quantize import quantize
+from tests.support.recipes import write_recipe
 
 SHIPPED = sorted((ROOT / "recipes").glob("*.yaml"))
 # The family, drafter and quantization that stand in for each shipped job.
@@ -30,12 +30,6 @@ STAND_INS = {
     "qwen3-speculator": ("qwen3", "eagle3", None),
     "gpt-oss-speculator": ("gpt-oss", "eagle3", None),
 }
-
-
-def write(path, **values):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(yaml.safe_dump(json.loads(json.dumps(values, default=str)), allow_unicode=True))
-    return path
 
 
 @pytest.fixture
@@ -61,7 +55,7 @@ def test_shipped_recipes_on_stand_ins(zoo, common, tmp_path, path):
         }
         job.get("overrides", {}).update(taps=[2, 4, 5])
     report = eaglekit.run(
-        write(tmp_path / "recipes" / path.name, **recipe | {key: common[key] for key in ("prompts", "decoding")})
+        write_recipe(tmp_path / "recipes" / path.name, **recipe | {key: common[key] for key in ("prompts", "decoding")})
     )
     assert report.passed, report.findings
     for job in read_recipe(tmp_path / "recipes" / path.name):
@@ -70,9 +64,9 @@ def test_shipped_recipes_on_stand_ins(zoo, common, tmp_path, path):
 
 
 def test_the_output_is_put_in_place_only_if_all_pass(cli, common, tmp_path):
-    failing = write(tmp_path / "failing.yaml", **common, output="out", gates={"min_acceptance_length": 3.9})
+    failing = write_recipe(tmp_path / "failing.yaml", **common, output="out", gates={"min_acceptance_length": 3.9})
     assert (cli("run", failing).code, os.listdir(tmp_path)) == (1, ["failing.yaml"])
-    result = cli("run", write(tmp_path / "passing.yaml", **common, output="out"), "--format", "json")
+    result = cli("run", write_recipe(tmp_path / "passing.yaml", **common, output="out"), "--format", "json")
     assert (result.code, result.json["conversion"]["written"]) == (0, True)
     assert result.json["acceptance"]["acceptance_length"] > 1.1
     before = contents(tmp_path / "out")
@@ -88,7 +82,7 @@ def test_one_failure_in_a_fleet_hides_nothing(cli, common, tmp_path):
     ]
     result = cli(
         "run",
-        write(tmp_path / "fleet.yaml", **common, drafters=fleet),
+        write_recipe(tmp_path / "fleet.yaml", **common, drafters=fleet),
         "--format",
         "json",
         "--report",
@@ -109,7 +103,7 @@ def test_paths_are_relative_to_the_recipe_however_it_is_saved(common, zoo, pair,
     home = tmp_path / "mes modèles"
     shutil.copytree(pair.draft, home / "brouillon")
     shutil.copy(zoo.prompts, home / "les invites.jsonl")
-    path = write(
+    path = write_recipe(
         home / "r.yaml",
         **common | {"draft": "brouillon", "prompts": {"file": "les invites.jsonl"}},
         output="sortie",
@@ -145,3 +139,30 @@ def test_bad_recipes(tmp_path, text, said):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(EaglekitError, match=said):
         eaglekit.run(tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("gates:\n  min_acceptance_length:\n", "gates.min_acceptance_length"),
+        ("gates:\n  baseline:  # to come\n", "gates.baseline"),
+        ("gates: {baseline: ''}\n", "gates.baseline"),
+        ("gates: {require_engine: }\n", "gates.require_engine"),
+        (
+            "gates: {min_acceptance_length: 3.9}\ndrafters: [{gates: {min_acceptance_length: }}]",
+            "drafters.0.gates.min_",
+        ),
+    ],
+)
+def test_a_blank_gate_is_an_error(cli, common, tmp_path, text, key):
+    recipe = write_recipe(tmp_path / "r.yaml", **common, output="out")
+    recipe.write_text(recipe.read_text() + text)
+    result = cli("run", recipe)
+    assert (result.code, key in result.err, os.listdir(tmp_path)) == (2, True, ["r.yaml"])
+
+
+def test_null_switches_a_gate_off(common, tmp_path):
+    gates = {"min_acceptance_length": 3.9, "min_position_rates": [0.99], "baseline": "absent.json"}
+    fleet = [{"gates": dict.fromkeys(gates)}, {"gates": {"baseline": None}}]
+    report = eaglekit.run(write_recipe(tmp_path / "r.yaml", **common, gates=gates, drafters=fleet))
+    assert [child.exit_code for child in report.reports] == [0, 1]

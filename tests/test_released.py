@@ -9,13 +9,13 @@ import pytest
 
 import eaglekit
 from eaglekit.files.checkpoint import open_checkpoint
-from tests.conftest import ROOT
+from tests.conftest import RELEASE, ROOT
 from tests.released import freeze, interface
 
-RELEASE = Path(__file__).with_name("released") / "0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 COMMANDS = {path.stem: json.loads(path.read_text()) for path in sorted((RELEASE / "commands").glob("*.json"))}
 COUNTERS = ("drafts", "accepted", "accepted_per_position")
+CORRECTED = {"diagnose"}  # the release reported --sample-drafts, but measured without it
 OUTPUTS = {
     "record": "greedy.trace",
     "record-sampled": "sampled.trace",
@@ -56,11 +56,13 @@ def test_each_command_gives_the_same_exit_code_keys_and_counters(cli, stored, na
     released = COMMANDS[name]
     if name in OUTPUTS:
         (stored / OUTPUTS[name]).rename(stored / "earlier")
+    if name.startswith("cache"):
+        cli(*shlex.split(COMMANDS["validate-target"]["command"]))
     result = cli(*shlex.split(released["command"]), "--format", "json", "--output", "scratch/output.json")
     assert result.code == released["exit_code"], result.text
     before, now = released["json"], json.loads((stored / "scratch" / "output.json").read_text())
     assert key_paths(before) <= key_paths(now)
-    assert counters(now) == counters(before)
+    assert (counters(now) == counters(before)) == (name not in CORRECTED)
     assert error_codes(now) == error_codes(before)
     assert before.get("fingerprints", {}).get("target") == now.get("fingerprints", {}).get("target")
     assert before.get("trace", {}).get("reused") == now.get("trace", {}).get("reused")

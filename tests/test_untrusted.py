@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -19,6 +20,7 @@ from eaglekit.recipe.file import read_recipe
 from tests.support import layouts
 from tests.support.drafters import random_drafter, save
 from tests.support.processes import forked, wait
+from tests.support.quantize import quantization_config, quantize
 from tests.support.zoo import codes, counters, runtime
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -185,3 +187,33 @@ def test_an_unexpected_failure_shows_no_traceback_and_no_token(cli, pair, monkey
     assert (result.code, result.json["findings"][0]["code"]) == (2, Code.RUN_FAILED)
     assert not any(secret in result.text for secret in ("my-own-token", "me:pw", "Traceback"))
     assert redacted("hf_" + "a" * 34) == "[redacted]"
+
+
+SLOW = "(.*.*)*x$"
+# Where a quantization config can hold a regular expression.
+SLOW_CONFIGS = {
+    "gptq": {"dynamic": {f"-:{SLOW}": {}}},
+    "W8A8": {"ignore": ["lm_head", f"re:{SLOW}"]},
+    "fp8": {"modules_to_not_convert": [SLOW]},
+}
+
+
+@pytest.mark.parametrize("role", ["drafter", "target", "running target"])
+@pytest.mark.parametrize("method", SLOW_CONFIGS)
+def test_a_slow_regular_expression_is_refused(pair, tmp_path, monkeypatch, method, role):
+    monkeypatch.setattr("eaglekit.files.limits.PATTERN_SECONDS", 0.3, raising=False)
+    quantized = tmp_path / "quantized"
+    quantize(pair.draft if role == "drafter" else pair.target, quantized, method)
+    layouts.edit_config(quantized, quantization_config=quantization_config(method) | SLOW_CONFIGS[method])
+    jobs = {
+        "drafter": lambda: eaglekit.check(quantized, pair.target),
+        "target": lambda: eaglekit.check(pair.draft, quantized),
+        "running target": lambda: eaglekit.record(quantized, tmp_path / "trace", runtime=runtime()),
+    }
+
+    def work():
+        signal.alarm(20)
+        with pytest.raises(EaglekitError, match=rf"{quantized}/config.json.*{re.escape(SLOW)}"):
+            jobs[role]()
+
+    assert wait(forked(work)) == 0

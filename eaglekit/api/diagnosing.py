@@ -8,14 +8,16 @@ from pathlib import Path
 from eaglekit.api.measurement import report_settings
 from eaglekit.api.recording import every_boundary
 from eaglekit.api.static import open_drafter
-from eaglekit.api.summaries import Model, drafter_fingerprint, drafter_summary, local_paths, target_summary, versions
+from eaglekit.api.summaries import Model, drafter_fingerprint, drafter_summary, target_summary, versions
 from eaglekit.api.traces import Ask, measured_versions, open_inputs, prepare, recorded, replay_place
+from eaglekit.api.unused import unused_in_measuring
 from eaglekit.decode.counters import length_of
-from eaglekit.decode.settings import DEFAULT_MAX_K, Progress, needed_boundaries, silent
+from eaglekit.decode.settings import Progress, needed_boundaries, silent
 from eaglekit.decode.workers import Workers
 from eaglekit.diagnosis.diagnose import Outcome, diagnose_drafter
-from eaglekit.files.atomic import refuse_overlap, write_file
+from eaglekit.files.atomic import write_file
 from eaglekit.findings import Code, Finding
+from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.file import changed_values, recipe_text
 from eaglekit.recipe.options import Decoding, Overrides, Prompts, Runtime, Serving
@@ -57,11 +59,12 @@ def diagnose(
     """Replay other readings of the same weights, and report the one that repairs the drafter, or else what the
     evidence points to. `acceptance` is that of the drafter as its files stand."""
     recipe = Path(write_recipe) if write_recipe else None
-    if recipe:
-        refuse_overlap(recipe, local_paths(draft, target, trace, prompt_file(prompts), overrides.config))
+    inputs = reading(models=(draft, target), files=(trace, prompt_file(prompts), overrides.config))
+    permit(inputs + writing(recipe, Kind.REPAIR))
     ask = Ask(prompts, decoding, serving, runtime, progress)
-    opened, given = open_inputs(target, trace, ask)
+    opened, given, doubts = open_inputs(target, trace, ask)
     trained, static = open_drafter(draft, overrides, opened, download=True)
+    static += [*doubts, *unused_in_measuring(decoding)]
     report = Report(
         command="diagnose",
         name=str(draft),
@@ -73,7 +76,7 @@ def diagnose(
     if any(finding.code not in _SEARCHABLE for finding in unmeasurable(static)):
         return report
     boundaries = every_boundary(opened) if trained.drafter.tap_count else needed_boundaries(trained.drafter, opened)
-    max_k = max(decoding.k, DEFAULT_MAX_K)
+    max_k = decoding.lookahead()
     with (
         nullcontext((given, None)) if given else recorded(prepare(opened, ask), boundaries, max_k, Workers()) as (
             used,
@@ -81,13 +84,14 @@ def diagnose(
         )
     ):
         place = replay_place(used, runtime)
-        outcome = diagnose_drafter(trained, overrides, static, used, decoding.k, place, progress)
+        outcome = diagnose_drafter(trained, overrides, static, used, decoding, place, progress)
     diagnosis, findings = _diagnosis(outcome, overrides, recipe)
     if recipe:
         status = findings[0].message if findings else "No reading is clearly better than the drafter's own."
         text = recipe_text(
             recipe, os.fspath(draft), os.fspath(target) if target else None, outcome.overrides, serving, status
         )
+        refuse_loss(Output(recipe, Kind.REPAIR))  # again: the search may have taken hours
         write_file(recipe, text.encode(errors="backslashreplace"))
     narrow = trained.drafter.tap_count and used.lacking(range(opened.layers + 1))
     return replace(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from eaglekit.api.static import open_drafter
@@ -16,20 +16,19 @@ from eaglekit.api.summaries import (
 )
 from eaglekit.api.traces import Ask
 from eaglekit.decode.comparison import Comparison
-from eaglekit.decode.counters import Acceptance, Answer, Rounds, chain_length, length_of, summarise, walk
+from eaglekit.decode.counters import Acceptance, Counted, length_of
 from eaglekit.decode.device import Place
-from eaglekit.decode.replay import Runs
 from eaglekit.decode.settings import Identity
 from eaglekit.drafter import Drafter
 from eaglekit.engines.reading import Deployment, Profile, Verdict
-from eaglekit.findings import Code, Finding, listing
+from eaglekit.findings import Code, Finding, Severity, listing
 from eaglekit.gate.baseline import Baseline, baseline_finding, compare_pairs, pairs_of
 from eaglekit.gate.floors import check_floors
 from eaglekit.layouts.read import Trained
 from eaglekit.recipe.options import Decoding, Gates, Overrides
 from eaglekit.report.record import LiveSummary, Report, Sample
 from eaglekit.rules.drafter import unmeasurable
-from eaglekit.rules.engine import read_as
+from eaglekit.rules.engine import no_engine, read_as, survey
 from eaglekit.target import Target
 
 
@@ -40,28 +39,27 @@ class Candidate:
     measured: Drafter | None = None  # the reading to run, if there is one
 
 
-@dataclass(slots=True)
-class Counted:
-    answers: list[Answer] = field(default_factory=list)
-    runs: Runs = field(default_factory=dict)
-    live: list[Rounds] | None = None
-
-    def rounds(self, k: int) -> list[Rounds]:
-        return [Rounds(answer, walk(self.runs[answer.key], k)) for answer in sorted(self.answers, key=lambda a: a.key)]
+@dataclass(frozen=True, slots=True)
+class EngineChoice:
+    measured: Sequence[Profile] = ()  # the worst of these readings is run; with none, the drafter as trained
+    also_required: Sequence[Profile] = ()
+    if_unserved: Severity | None = "warning"  # with no engine chosen: how grave it is that none would serve the files
 
 
-def open_candidate(
-    draft: Model, overrides: Overrides, target: Target, profiles: Sequence[Profile], ask: Ask
-) -> Candidate:
-    """As trained, or with `profiles` as the worst of them reads it."""
+def open_candidate(draft: Model, overrides: Overrides, target: Target, engines: EngineChoice, ask: Ask) -> Candidate:
     trained, findings = open_drafter(draft, overrides, target, download=True)
     deployment = Deployment(trained.drafter, target, ask.serving)
+    profiles = (*engines.measured, *engines.also_required)
     readings = [read_as(profile, trained.checkpoint, deployment, general=findings) for profile in profiles]
     fatal = {finding.code for finding in unmeasurable(findings)}
     measured = None if fatal else trained.drafter
     if readings and not fatal & {Code.WRONG_TARGET, Code.NOT_FINITE, Code.TENSOR_SHAPE}:
-        measured = max(readings, key=lambda reading: list(Verdict).index(reading.verdict)).drafter
+        chosen = readings[: len(engines.measured)]
+        measured = max(chosen, key=lambda reading: list(Verdict).index(reading.verdict)).drafter
         findings += [finding for reading in readings for finding in reading.findings]
+    elif not fatal and engines.if_unserved:
+        readings = survey(trained.checkpoint, deployment, findings)
+        findings += no_engine(readings, engines.if_unserved)
     paths = as_argument(target.name), served_name(trained.checkpoint.source, draft)
     report = Report(
         command="validate",
@@ -84,17 +82,6 @@ def report_settings(identity: Identity, decoding: Decoding, place: Place, **othe
     values = drafting | asdict(identity.settings) | {"prompt_count": len(identity.prompts), "device": place.device.type}
     plain: dict[str, Any] = json.loads(json.dumps(values | others, default=str))
     return plain
-
-
-def acceptance_of(counted: Counted, decoding: Decoding, max_k: int, measured_cost: float | None) -> Acceptance | None:
-    rounds = sorted(counted.live, key=lambda r: r.answer.key) if counted.live else counted.rounds(decoding.depth)
-    acceptance = summarise(rounds, decoding.depth, decoding.tree.tokens - 1 if decoding.tree else decoding.k)
-    if not acceptance or decoding.tree or not any(counted.runs.values()):
-        return acceptance
-    cost = measured_cost if decoding.draft_cost is None else decoding.draft_cost
-    chains = tuple(chain_length(counted.rounds(k), k, cost) for k in range(1, max_k + 1))
-    best = None if cost is None else max(chains, key=lambda chain: chain.speedup or 0).k
-    return replace(acceptance, by_k=chains, draft_cost=cost, best_k=best)
 
 
 def samples_of(counted: Counted, depth: int) -> tuple[Sample, ...]:

@@ -2,24 +2,26 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
 from eaglekit.api.static import open_drafter
-from eaglekit.api.summaries import Model, local_paths, target_summary, versions
+from eaglekit.api.summaries import Model, target_summary, versions
 from eaglekit.api.traces import Ask, Recorder, prepare, summary
 from eaglekit.decode.record import read_parts
-from eaglekit.decode.settings import DEFAULT_MAX_K, Progress, needed_boundaries, silent
+from eaglekit.decode.settings import Progress, needed_boundaries, silent
 from eaglekit.decode.trace import Trace, read_trace, write_trace
 from eaglekit.decode.workers import Workers, join_workers
 from eaglekit.drafter import FINAL
-from eaglekit.files.atomic import refuse_overlap, remove, staged
+from eaglekit.files.atomic import remove, staged
 from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.options import Decoding, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.report.record import Report
-from eaglekit.rules.drafter import unmeasurable
+from eaglekit.rules.drafter import check_target, unmeasurable
 from eaglekit.target import Target, open_target
 
 
@@ -44,24 +46,23 @@ def _boundaries(
     return tuple(sorted(wanted or {FINAL, *target.default_taps} & set(valid))), findings
 
 
-def _existing(out: Path) -> Trace | None:
-    if not os.path.lexists(out) or (out.is_file() and not out.stat().st_size):
-        return None
-    try:
-        return read_trace(out)
-    except EaglekitError as error:
-        message = f"The output {out} already exists, and is not a trace that can be read."
-        raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or remove it yourself.") from error
+def _is_current(out: Path, recorder: Recorder, boundaries: tuple[int, ...], max_k: int) -> bool:
+    refuse_loss(Output(out, Kind.TRACE))
+    with suppress(EaglekitError):  # absent or damaged
+        held = read_trace(out)
+        for table in held.target.tensors().values():
+            table.read(0, 1)  # checks all of it
+        return (held.boundaries, held.max_k) == (boundaries, max_k) and recorder.would_repeat(held, boundaries)
+    return False
 
 
 def _record(recorder: Recorder, out: Path, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Trace | None:
     """The first worker writes the file. Gives the trace to it, and None to the others."""
     with staged(out.with_name(f"{out.name}.{workers.rank}") if workers.rank else out) as stage:
-        held = None if workers.rank else _existing(out)
-        fits = held and (held.identity, held.boundaries, held.max_k) == (recorder.identity, boundaries, max_k)
-        if workers.gather(bool(fits))[0]:
+        is_current = not workers.rank and _is_current(out, recorder, boundaries, max_k)
+        if workers.gather(is_current)[0]:
             remove(stage.kept)
-            return held
+            return read_trace(out) if is_current else None
         folder, recordings = recorder.record(stage, boundaries, max_k, workers)
         received = stage.work / "received"
         received.mkdir()
@@ -69,6 +70,7 @@ def _record(recorder: Recorder, out: Path, boundaries: tuple[int, ...], max_k: i
         if not workers.rank:
             write_trace(stage.path, recorder.trace([*recordings, *read_parts(received)], boundaries, max_k))
             read_trace(stage.path)  # refuses a trace that lacks a prompt
+            refuse_loss(Output(out, Kind.TRACE))  # again: recording may have taken hours
             stage.commit()
         workers.gather(None)  # the others keep their parts until the trace is safe
         remove(stage.kept)
@@ -91,12 +93,13 @@ def record(
     """Record the target's answers and features as a trace, keeping `taps` and whatever `drafts` read. An earlier
     trace at `out` is kept if it is this one, and otherwise replaced. An interrupted recording resumes."""
     path = Path(out)
-    refuse_overlap(path, local_paths(target, *drafts, prompt_file(prompts)))
+    inputs = reading(models=(target, *drafts), files=(prompt_file(prompts), overrides.config))
+    permit(inputs + writing(path, Kind.TRACE))
     opened = open_target(target, serving.hf_overrides)
     boundaries, findings = _boundaries(opened, drafts, taps, overrides)
     if findings:
         return Report(command="record", findings=tuple(findings), target=target_summary(opened), versions=versions())
-    max_k = decoding.max_k or max(DEFAULT_MAX_K, decoding.depth)
+    max_k = decoding.lookahead()
     before = path.stat().st_mtime_ns if path.is_file() else None
     with join_workers() as workers:
         recorder = prepare(opened, Ask(prompts, decoding, serving, runtime, progress))
@@ -105,6 +108,7 @@ def record(
     return Report(
         command="record",
         name=str(out),
+        findings=tuple(check_target(opened)),
         target=target_summary(opened),
         trace=summary(trace, path, reused=before == path.stat().st_mtime_ns) if trace else None,
         settings=asdict(recorder.identity.settings) | {"prompt_count": len(recorder.conversations), "max_k": max_k},

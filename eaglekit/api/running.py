@@ -8,14 +8,13 @@ from pathlib import Path
 
 from eaglekit.api.conversion import Request, staged_conversion
 from eaglekit.api.failures import explained_failures
-from eaglekit.api.summaries import local_paths, tagged, versions
-from eaglekit.api.validation import validate
+from eaglekit.api.jobs import recipe_access
+from eaglekit.api.summaries import tagged, versions
+from eaglekit.api.validation import validate_alone
 from eaglekit.decode.settings import Progress, silent
-from eaglekit.files.atomic import refuse_overlap
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.prompts.read import prompt_file
+from eaglekit.outputs.access import refuse_conflicts
 from eaglekit.recipe.file import Job, read_recipe
-from eaglekit.recipe.options import require
 from eaglekit.report.record import Report
 
 
@@ -24,11 +23,9 @@ def _unpinned(job: Job) -> list[str]:
     return [f"{name} is not pinned to a commit." for name in remote if not re.search("@[0-9a-f]{40}$", name)]
 
 
-def _run_job(job: Job, recipe: Path, progress: Progress) -> Report:
+def _run_job(job: Job, progress: Progress) -> Report:
     if not job.draft or not job.target:
         raise EaglekitError(Code.BAD_OPTION, "The recipe needs both a draft and a target.", "See docs/recipes.md.")
-    for place in filter(None, (job.output, job.convert.target_out)):
-        refuse_overlap(place, local_paths(recipe, job.trace, job.gates.baseline, prompt_file(job.prompts)))
     with tempfile.TemporaryDirectory() as scratch:
         out = job.output or Path(scratch, "drafter")
         request = Request(
@@ -38,10 +35,11 @@ def _run_job(job: Job, recipe: Path, progress: Progress) -> Report:
             if not converted.draft or not converted.commit:
                 return converted.report
             # Every chosen engine reads the output as the drafter that it states, so one measurement serves them all.
-            measured = validate(
+            measured = validate_alone(
                 job.target if job.trace else converted.target or job.target,
                 converted.draft,
                 trace=job.trace,
+                served=bool(converted.report.engines),
                 serving=job.serving,
                 prompts=job.prompts,
                 decoding=job.decoding,
@@ -52,7 +50,8 @@ def _run_job(job: Job, recipe: Path, progress: Progress) -> Report:
             report = converted.commit() if measured.passed and job.output else converted.report
     engines = report.engines if measured.passed and job.output else None
     parts = {"drafter": report.drafter, "target": report.target, "conversion": report.conversion, "engines": engines}
-    findings = (*report.findings, *measured.findings)
+    # The output repeats its source's guesses.
+    findings = (*report.findings, *(f for f in measured.findings if f.code is not Code.VALUE_ASSUMED))
     return replace(measured, **parts, findings=findings, notes=(*report.notes, *_unpinned(job)))  # type: ignore[arg-type]
 
 
@@ -61,14 +60,13 @@ def run(recipe: str | os.PathLike[str], *, trust_remote_code: bool = False, prog
     An earlier output of eaglekit is replaced only by one that passes."""
     path = Path(recipe)
     jobs = read_recipe(path)
-    places = [os.path.abspath(place) for job in jobs for place in (job.output, job.convert.target_out) if place]
-    require(len(set(places)) == len(places), f"Two drafters in {path} have the same output or target_out.")
+    refuse_conflicts(recipe_access(path, jobs))
     reports = []
     for job in jobs:
         try:
             with explained_failures():
                 trusted = replace(job, runtime=replace(job.runtime, trust_remote_code=trust_remote_code))
-                report = _run_job(trusted, path, progress)
+                report = _run_job(trusted, progress)
         except EaglekitError as error:
             report = Report(command="run", findings=(error.finding,), versions=versions())
         reports.append(replace(report, command="run", name=job.name or job.draft or path.stem))

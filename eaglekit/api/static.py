@@ -14,13 +14,13 @@ from eaglekit.api.summaries import (
 from eaglekit.engines.profiles import PROFILES, select_profiles
 from eaglekit.engines.reading import Deployment, Verdict
 from eaglekit.files.checkpoint import open_checkpoint
-from eaglekit.findings import Code, Finding
+from eaglekit.findings import Code, Finding, Severity, errors, naming
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides, Serving
 from eaglekit.report.record import Report
 from eaglekit.rules.catalogue import Rule, find_rules
 from eaglekit.rules.drafter import check_drafter
-from eaglekit.rules.engine import engine_findings, read_as
+from eaglekit.rules.engine import engine_findings, no_engine, read_as
 from eaglekit.target import Target, open_target
 
 
@@ -28,8 +28,10 @@ def open_drafter(
     draft: Model, overrides: Overrides, target: Target | None, *, download: bool = False
 ) -> tuple[Trained, list[Finding]]:
     """The drafter as trained, and the findings that hold whatever the engine."""
-    trained = read_drafter(open_checkpoint(draft, config=overrides.config, download=download), overrides, target)
-    return trained, check_drafter(trained, target)
+    checkpoint = open_checkpoint(draft, config=overrides.config, download=download)
+    with naming(checkpoint.name, overrides.config, target and target.name):
+        trained = read_drafter(checkpoint, overrides, target)
+        return trained, check_drafter(trained, target)
 
 
 def inspect(draft: Model, *, overrides: Overrides = Overrides()) -> Report:
@@ -47,8 +49,8 @@ def check(
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
 ) -> Report:
-    """Compare the drafter as trained with each engine's reading. Without `engines`, every one is shown, and only
-    errors that none escapes fail the report."""
+    """Compare the drafter as trained with each engine's reading. Without `engines`, every one is shown, and the
+    report fails only if none is fine."""
     profiles, notes = select_profiles([engines] if isinstance(engines, str) else engines)
     opened = open_target(target, serving.hf_overrides)
     trained, findings = open_drafter(draft, overrides, opened)
@@ -56,8 +58,12 @@ def check(
     readings = [read_as(profile, trained.checkpoint, deployment, general=findings) for profile in profiles or PROFILES]
     if not any(finding.code is Code.WRONG_TARGET for finding in findings):
         findings += engine_findings(readings, chosen=bool(profiles))
+    severity: Severity = "warning"
     if not profiles and all(reading.verdict is not Verdict.FINE for reading in readings):
         notes.append("No engine reads these files correctly as they are.")
+        severity = "error"
+    if not profiles and not errors(findings):
+        findings += no_engine(readings, severity)
     paths = as_argument(opened.name), served_name(trained.checkpoint.source, draft)
     return Report(
         command="check",

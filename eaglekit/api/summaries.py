@@ -5,10 +5,10 @@ import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from eaglekit.drafter import EMBEDDING, HEAD, Attention
 from eaglekit.engines.reading import Deployment, Reading, Verdict
+from eaglekit.files.checkpoint import COMPANION_FILES
 from eaglekit.files.dtypes import NAMES
 from eaglekit.files.source import Source
 from eaglekit.files.text import digest
@@ -26,10 +26,6 @@ _COMMON = (
     *("context", "eps", "activation", "logit_scale", "qk_norm"),
 )
 _EAGLE3 = ("target_width", "tap_count", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-
-
-def local_paths(*names: Model | None) -> list[Path]:
-    return [Path(path) for name in names if name and os.path.exists(path := os.path.expanduser(name))]
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -65,7 +61,10 @@ def drafter_summary(trained: Trained, name: Model) -> DrafterSummary:
 
 def drafter_fingerprint(trained: Trained) -> str:
     source, checkpoint = trained.checkpoint.source, trained.checkpoint
-    return digest([checkpoint.config.values, [source.sha256(file) for file in checkpoint.files] if source else None])
+    if source is None:
+        return digest([checkpoint.config.values, None])
+    companions = [file for file in COMPANION_FILES if file in source.files and file != "config.json"]
+    return digest([checkpoint.config.values, [source.sha256(file) for file in (*checkpoint.files, *companions)]])
 
 
 def target_summary(target: Target, revision: object = None) -> TargetSummary:

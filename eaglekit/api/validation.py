@@ -2,33 +2,34 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from eaglekit.api import measurement
-from eaglekit.api.measurement import Candidate, Counted
+from eaglekit.api.measurement import Candidate, EngineChoice
 from eaglekit.api.summaries import Model, tagged, target_summary, versions
 from eaglekit.api.traces import Ask, Recorder, measured_versions, open_inputs, prepare, recorded, replay_place, summary
+from eaglekit.api.unused import unused_in_measuring
 from eaglekit.decode.comparison import compare_live
-from eaglekit.decode.counters import summarise
+from eaglekit.decode.counters import Counted, acceptance_of, summarise
 from eaglekit.decode.device import choose_device
 from eaglekit.decode.draft_model import DraftModel, Loader
 from eaglekit.decode.replay import replay
 from eaglekit.decode.session import output_tokens
-from eaglekit.decode.settings import DEFAULT_MAX_K, Identity, Progress, needed_boundaries, silent
+from eaglekit.decode.settings import Identity, Progress, needed_boundaries, silent
 from eaglekit.decode.trace import Trace, check_coverage
 from eaglekit.decode.workers import Workers, join_workers
 from eaglekit.drafter import Drafter
 from eaglekit.engines.profiles import select_profiles
-from eaglekit.engines.reading import Deployment, Profile
+from eaglekit.engines.reading import Deployment
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.gate.baseline import Baseline, read_baseline, require_comparable
 from eaglekit.gate.server import compare_server
 from eaglekit.gate.server_client import Server
 from eaglekit.recipe.file import changed_values
-from eaglekit.recipe.options import Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
+from eaglekit.recipe.options import DEFAULT_MAX_K, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.report.record import Report, TraceSummary
 from eaglekit.rules.engine import read_as
 from eaglekit.target import Target
@@ -46,17 +47,20 @@ class _Bench:
     baseline: Baseline | None
 
     def finish(self, candidate: Candidate, counted: Counted, cost: float | None = None, **parts: Any) -> Report:
-        acceptance = measurement.acceptance_of(counted, self.ask.decoding, self.max_k, cost)
+        acceptance = acceptance_of(counted, self.ask.decoding, self.max_k, cost)
         samples = measurement.samples_of(counted, self.ask.decoding.depth)
         report = replace(candidate.report, acceptance=acceptance, samples=samples, **parts)
         return measurement.gated(report, self.gates, self.baseline)
 
 
-def _profiles(engine: str | None, device: str) -> tuple[list[Profile], list[str]]:
-    """Of a release's two model runners, the one that would run on this device, unless one is named."""
-    profiles, notes = select_profiles([engine] if engine else [])
+def _engines(engine: str | None, device: str, gates: Gates) -> tuple[EngineChoice, list[str]]:
+    """Of a release's two model runners, the one that would run on this device is measured, unless one is named."""
+    profiles, notes = select_profiles([] if engine is None else [engine])
     runner = "cpu" if choose_device(device).type == "cpu" else "gpu"
-    return [profile for profile in profiles if profile.runner in (None, runner) or "+" in (engine or "")], notes
+    measured = [profile for profile in profiles if profile.runner in (None, runner) or "+" in (engine or "")]
+    if gates.require_engine:
+        return EngineChoice(measured, [profile for profile in profiles if profile not in measured], "error"), notes
+    return EngineChoice(measured), notes
 
 
 def _live(bench: _Bench, recorder: Recorder, candidates: Sequence[Candidate]) -> Iterator[Report]:
@@ -87,7 +91,8 @@ def _replayed(bench: _Bench, trace: Trace, loader: Loader, drafter: Drafter, *, 
     check_coverage(trace, needed_boundaries(drafter, bench.target), bench.max_k)
     recordings = bench.workers.share(trace.recordings) if whole else trace.recordings
     model, ask = DraftModel(drafter, loader), bench.ask
-    runs = replay(model, recordings, trace.boundaries, trace.identity.settings, ask.decoding, bench.max_k, ask.progress)
+    settings, most = trace.identity.settings, ask.runtime.batch_size
+    runs = replay(model, recordings, trace.boundaries, settings, ask.decoding, bench.max_k, ask.progress, most)
     counted = Counted()
     for answers, their_runs in bench.workers.gather(([recording.answer for recording in recordings], runs)):
         counted.answers += answers
@@ -149,12 +154,12 @@ def _replay(
 
 
 def _candidates(
-    drafts: Sequence[Model], overrides: Overrides, target: Target, profiles: Sequence[Profile], ask: Ask
+    drafts: Sequence[Model], overrides: Overrides, target: Target, engines: EngineChoice, ask: Ask
 ) -> Iterator[Candidate]:
     """Among several drafters, one that cannot be read does not hide the others."""
     for draft in drafts:
         try:
-            yield measurement.open_candidate(draft, overrides, target, profiles, ask)
+            yield measurement.open_candidate(draft, overrides, target, engines, ask)
         except EaglekitError as error:
             if len(drafts) == 1:
                 raise
@@ -192,16 +197,56 @@ def validate(
 ) -> Report:
     """Check the drafter, measure its acceptance as trained or as `engine` reads it, and apply the gates.
     With a `trace` the target may be None. Several drafters give one report that ranks them."""
+    ask = Ask(prompts, decoding, serving, runtime, progress)
+    return _validate(target, draft, ask, overrides, gates, engine=engine, live=live, trace=trace, server=server)
+
+
+def validate_alone(
+    target: Model,
+    draft: Model,
+    *,
+    trace: Path | None = None,
+    served: bool = False,
+    overrides: Overrides = Overrides(),
+    gates: Gates = Gates(),
+    **asked: Any,
+) -> Report:
+    """For a command that shares no work among processes. `served` says that the engines were asked already."""
+    return _validate(target, draft, Ask(**asked), overrides, gates, trace=trace, served=served, alone=True)
+
+
+def _validate(
+    target: Model | None,
+    draft: Model | Sequence[Model],
+    ask: Ask,
+    overrides: Overrides,
+    gates: Gates,
+    *,
+    engine: str | None = None,
+    live: bool = False,
+    trace: str | os.PathLike[str] | None = None,
+    server: str | None = None,
+    served: bool = False,
+    alone: bool = False,
+) -> Report:
+    decoding, runtime = ask.decoding, ask.runtime
     drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft)
     require(drafts, "Give at least one --draft.")
     require(
         not (live and (trace or server)), "--live runs the target itself, so it takes neither --trace nor --server."
     )
     require(not server or len(drafts) == 1, "A server runs one drafter, so --server takes one --draft.")
-    ask, (profiles, notes) = Ask(prompts, decoding, serving, runtime, progress), _profiles(engine, runtime.device)
+    engines, notes = _engines(engine, runtime.device, gates)
+    engines = replace(engines, if_unserved=None) if served else engines
     baseline = read_baseline(Path(gates.baseline)) if gates.baseline else None
-    opened, given = open_inputs(target, trace, ask)
-    candidates = list(_candidates(drafts, overrides, opened, profiles, ask))
+    opened, given, doubts = open_inputs(target, trace, ask)
+    if given:  # the engine must serve the target as it was recorded
+        ask = replace(ask, serving=replace(ask.serving, hf_overrides=given.identity.settings.hf_overrides))
+    doubts += unused_in_measuring(decoding, gates)
+    candidates = [
+        replace(candidate, report=replace(candidate.report, findings=(*candidate.report.findings, *doubts)))
+        for candidate in _candidates(drafts, overrides, opened, engines, ask)
+    ]
     described = {"target": target_summary(opened, given and given.details.get("revision")), "notes": tuple(notes)}
     if not any(candidate.measured for candidate in candidates):
         return _together([candidate.report for candidate in candidates], None, **described, versions=versions())
@@ -215,12 +260,12 @@ def validate(
             dict(source[0].details),
             source[0].max_k,
         )
-    max_k = decoding.depth if decoding.tree else max(decoding.k, decoding.max_k or deepest)
+    max_k = decoding.lookahead(deepest)
     others = {"engine": engine, "mode": "live" if live else "replay", "prompts": details.get("prompts"), "max_k": max_k}
     settings = measurement.report_settings(identity, decoding, place, **others, overrides=changed_values(overrides))
     if baseline:
-        require_comparable(baseline, settings, identity.fingerprints())
-    with join_workers() as workers:
+        require_comparable(baseline, settings, identity)
+    with nullcontext(Workers()) if alone else join_workers() as workers:
         require(not server or workers.size == 1, "--server runs in one process.")
         workers.agree(
             "drafters, target, prompts and settings", (identity.key, max_k, [c.report.fingerprints for c in candidates])
@@ -229,5 +274,5 @@ def validate(
         if live and isinstance(source, Recorder):
             reports = list(_live(bench, source, candidates))
         else:
-            reports = list(_replay(bench, source, candidates, Server(server) if server else None))
+            reports = list(_replay(bench, source, candidates, Server(server) if server is not None else None))
     return _together(reports, identity, **described, settings=settings, versions=measured_versions(details))

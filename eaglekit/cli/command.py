@@ -7,20 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from types import GenericAlias, NoneType
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
 
 from eaglekit.api.failures import explained_failures
 from eaglekit.cli.options import flag
-from eaglekit.findings import EaglekitError
+from eaglekit.decode.launch import worker_rank
+from eaglekit.findings import Code, EaglekitError, listing
 
 if TYPE_CHECKING:
     from eaglekit.report.record import Report
 
 Format = StrEnum("Format", ["text", "json", "markdown", "junit", "sarif", "html"])
 _PANEL = "Output"
-_INPUTS = ("draft", "drafts", "target", "trace", "recipe", "prompt_file", "draft_config", "baseline")
+_SHARED_AMONG_WORKERS = ("record", "validate")
 
 
 def _output_options(
@@ -34,19 +36,15 @@ def _output_options(
     """Only its signature is used."""
 
 
-def _is_first_worker() -> bool:
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
-
-
 @contextmanager
-def _progress() -> Iterator[Callable[[str, float, float], None]]:
+def _progress(*, silent: bool) -> Iterator[Callable[[str, float, float], None]]:
     """Bars on a terminal; in a log, one line as each stage begins."""
     with ExitStack() as stack:
         bars: list[Any] = []
         tasks: dict[str, Any] = {}
 
         def update(label: str, done: float, total: float) -> None:
-            if not _is_first_worker():
+            if silent:
                 return
             if not sys.stderr.isatty():
                 if label not in tasks:
@@ -67,30 +65,13 @@ def _progress() -> Iterator[Callable[[str, float, float], None]]:
         yield update
 
 
-def _destinations(values: dict[str, Any]) -> list[tuple[Path, str]]:
-    from eaglekit.api.summaries import local_paths
-    from eaglekit.files.atomic import refuse_overlap
-    from eaglekit.report.formats import format_of
-
-    files = [(path, format_of(path)) for path in values["report"] or ()]
-    files += [(values["output"], values["format"].value)] if values["output"] else []
-    given = [values.get(name) for name in _INPUTS]
-    inputs = local_paths(*(item for value in given for item in (value if isinstance(value, list) else [value])))
-    for path, _ in files:
-        refuse_overlap(path, [*inputs, *(values[name] for name in ("out", "write_recipe") if values.get(name))])
-    return files
-
-
-def _emit(report: "Report", format: str, files: list[tuple[Path, str]], *, to_file: bool) -> None:
+def _print(report: "Report", format: str, *, to_file: bool) -> None:
     """With --output, stdout keeps the JSON object or gets the text."""
     from rich.console import Console
 
-    from eaglekit.files.atomic import write_file
     from eaglekit.report.formats import render
     from eaglekit.report.text import print_report
 
-    for path, kind in files:
-        write_file(path, render(report, kind).encode())
     if format == "json" or (format != "text" and not to_file):
         sys.stdout.buffer.write(render(report, format).encode())
         sys.stdout.flush()
@@ -106,20 +87,51 @@ def fail(error: EaglekitError) -> None:
     print(f"error {finding.code} {visible(finding.message)}\n  Fix: {visible(finding.fix)}", file=sys.stderr)
 
 
-def _run(name: str, call: Callable[[Any], "Report"], values: dict[str, Any]) -> int:
+def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[Any], "Report"]) -> "Report":
+    """Run a command, and hand out its report or that of its failure. `arguments` holds the values that were given."""
+    from eaglekit.cli.destinations import Destinations, plan_destinations
     from eaglekit.report.record import Report
 
-    files: list[tuple[Path, str]] = []
+    silent = name in _SHARED_AMONG_WORKERS and bool(worker_rank())  # the first worker reports for all
+    destinations = Destinations()
     try:
-        with explained_failures(), _progress() as progress:
-            files = _destinations(values)
+        with explained_failures(), _progress(silent=silent) as progress:
+            destinations = destinations if silent else plan_destinations(name, arguments)
+            if destinations.refusals:
+                raise destinations.refusals[0]
             report = call(progress)
     except EaglekitError as error:
         fail(error)
         report = Report(command=name, findings=(error.finding,))
-    if _is_first_worker():
-        _emit(report, values["format"].value, files, to_file=bool(values["output"]))
-    return report.exit_code
+    if not silent:
+        format = next((each.value for each in arguments.get("format", ())), "text")
+        try:
+            destinations.write(report)
+        finally:  # a disk that has filled up must not cost the measurement
+            _print(report, format, to_file=bool(arguments.get("output")))
+    return report
+
+
+def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(function).parameters)
+
+
+def _collecting(parameter: inspect.Parameter) -> inspect.Parameter:
+    """An option of one value, made to collect every value: the parser would otherwise keep only the last."""
+    kind, info = get_args(parameter.annotation)
+    single = get_args(kind)[0] if NoneType in get_args(kind) else kind
+    if single is bool or get_origin(single) is list or isinstance(info, typer.models.ArgumentInfo):
+        return parameter
+    default = parameter.empty if parameter.default is parameter.empty else None
+    return parameter.replace(annotation=Annotated[GenericAlias(list, single), info], default=default)
+
+
+def _only_value(parameter: inspect.Parameter, given: list[Any], context: typer.Context) -> Any:
+    if len(set(given)) > 1:
+        spelling = next(each.opts[0] for each in context.command.params if each.name == parameter.name)
+        message = f"{spelling} takes one value, but was given {listing(given)}."
+        raise EaglekitError(Code.BAD_OPTION, message, "Give it once, and run the command again for each other value.")
+    return given[0] if given else parameter.default
 
 
 def reporting(**groups: Callable[..., object]) -> Callable[[Callable[..., "Report"]], Callable[..., None]]:
@@ -127,29 +139,39 @@ def reporting(**groups: Callable[..., object]) -> Callable[[Callable[..., "Repor
     line by that function's parameters, and `progress` is supplied."""
 
     def decorate(function: Callable[..., "Report"]) -> Callable[..., None]:
-        def parameters(source: Callable[..., object]) -> dict[str, inspect.Parameter]:
-            return dict(inspect.signature(source).parameters)
+        own = {name: each for name, each in _parameters(function).items() if name not in (*groups, "progress")}
+        declared = dict(own)
+        for group in (*groups.values(), _output_options):
+            declared |= _parameters(group)
+        shown = {name: _collecting(parameter) for name, parameter in declared.items()}
 
-        own = {name: each for name, each in parameters(function).items() if name not in (*groups, "progress")}
+        def command(context: typer.Context, **parsed: Any) -> None:
+            arguments = {name: _as_list(value) for name, value in parsed.items()}
 
-        def command(**values: Any) -> None:
             def call(progress: object) -> "Report":
+                collected = [name for name in declared if shown[name] is not declared[name]]
+                values = parsed | {name: _only_value(declared[name], arguments[name], context) for name in collected}
                 built = {
-                    name: group(**{key: values[key] for key in parameters(group)}) for name, group in groups.items()
+                    name: group(**{key: values[key] for key in _parameters(group)}) for name, group in groups.items()
                 }
-                built |= {"progress": progress} if "progress" in parameters(function) else {}
+                if "progress" in _parameters(function):
+                    built["progress"] = progress
                 return function(**{name: values[name] for name in own}, **built)
 
-            raise typer.Exit(_run(function.__name__, call, values))
+            raise typer.Exit(run_reporting(function.__name__, arguments, call).exit_code)
 
-        shown = [
-            *own.values(),
-            *(p for group in (*groups.values(), _output_options) for p in parameters(group).values()),
-        ]
-        signature = inspect.Signature([each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in shown])
-        command.__dict__["__signature__"] = signature
-        command.__annotations__ = {each.name: each.annotation for each in shown}
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters = [inspect.Parameter("context", keyword, annotation=typer.Context)]
+        parameters += [parameter.replace(kind=keyword) for parameter in shown.values()]
+        command.__dict__["__signature__"] = inspect.Signature(parameters)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
         command.__name__, command.__doc__ = function.__name__, function.__doc__
         return command
 
     return decorate
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

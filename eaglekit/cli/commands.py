@@ -1,15 +1,17 @@
 """The commands that give a report. Each only hands its arguments to the function of the same name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import eaglekit
+from eaglekit.api.unused import unused_findings
 from eaglekit.cli import options
 from eaglekit.cli.command import reporting
-from eaglekit.cli.options import Engines, Trust, flag, numbers
+from eaglekit.cli.options import Engines, Trust, flag, recorded_taps
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
 
@@ -64,7 +66,8 @@ def convert(
     require(not others, "convert takes a recipe of one drafter; `eaglekit run` takes a fleet.")
     if not (target := target or job.target):
         raise EaglekitError(Code.BAD_OPTION, "The target is not named.", "Pass --target.")
-    return eaglekit.convert(
+    averaging = job.convert.average_kv_heads or conversion.average_kv_heads
+    report = eaglekit.convert(
         draft,
         out,
         target,
@@ -73,11 +76,13 @@ def convert(
         serving=overlaid(job.serving, serving),
         overwrite=overwrite,
         dry_run=dry_run,
-        prompts=overlaid(job.prompts, prompts),
+        prompts=overlaid(job.prompts, prompts) if averaging else prompts,
         decoding=job.decoding,
         runtime=job.runtime,
         progress=progress,
     )
+    unused = unused_findings({"The recipe's gates are not applied: `eaglekit run` does that.": job.gates != Gates()})
+    return replace(report, findings=(*report.findings, *unused))
 
 
 @reporting(gates=options.gates, **_MEASURING, overrides=options.overrides)
@@ -132,7 +137,7 @@ def record(
         target,
         out,
         drafts=drafts or (),
-        taps="all" if taps == "all" else numbers((taps or "").replace("final", "-1"), "--taps"),
+        taps=recorded_taps(taps),
         overrides=overrides,
         serving=serving,
         prompts=prompts,

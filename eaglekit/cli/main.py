@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from eaglekit.api.failures import explained_failures
-from eaglekit.cli import commands, reference
+from eaglekit.cli import action, commands, reference
 from eaglekit.cli.command import fail
 from eaglekit.findings import EaglekitError
 from eaglekit.version import __version__
@@ -48,6 +48,7 @@ app = typer.Typer(
 )
 for _command, _lines in _EXAMPLES.items():
     app.command(epilog=_examples(*_lines))(_command)
+app.command(hidden=True)(action.action)
 app.add_typer(reference.cache, name="cache", epilog=_examples("cache list"))
 
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -44,6 +44,10 @@ def numbers(text: str, name: str, kind: type = int) -> tuple[Any, ...]:
         raise EaglekitError(Code.BAD_OPTION, f"{name} cannot be {text!r}.", "Separate numbers with commas.") from error
 
 
+def recorded_taps(text: str | None) -> tuple[int, ...] | Literal["all"]:
+    return "all" if text == "all" else numbers((text or "").replace("final", "-1"), "--taps")
+
+
 def _value(text: str) -> Any:
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
@@ -53,7 +57,10 @@ def _value(text: str) -> Any:
 
 def _pairs(items: list[str] | None, name: str) -> dict[str, str]:
     require(all("=" in item for item in items or ()), f"{name} takes KEY=VALUE.")
-    return dict(item.split("=", 1) for item in items or ())
+    pairs: dict[str, str] = {}
+    for key, _, value in (item.partition("=") for item in items or ()):
+        require(pairs.setdefault(key, value) == value, f"{name} gives {key} twice, with different values.")
+    return pairs
 
 
 def _object(text: str | None, name: str) -> dict[str, Any]:
@@ -63,7 +70,8 @@ def _object(text: str | None, name: str) -> dict[str, Any]:
 
 
 def _set_values(items: list[str] | None) -> dict[str, Any]:
-    values = {key.replace("-", "_"): text for key, text in _pairs(items, "--set").items()}
+    parts = (item.partition("=") for item in items or ())
+    values = _pairs([key.replace("-", "_") + sign + text for key, sign, text in parts], "--set")
     choices = {"token_map": ("offsets", "absolute", "t2d"), "embedding": ("own", "target"), "head": ("own", "target")}
     parsed: dict[str, Any] = {}
     for key, text in values.items():
@@ -116,7 +124,10 @@ def serving(
     ] = False,
 ) -> Serving:
     scaled = {"rope_scaling": _object(rope_scaling, "--rope-scaling")} if rope_scaling else {}
-    return Serving(hf_overrides=_object(hf_overrides, "--hf-overrides") | scaled, pipeline_parallel=pipeline_parallel)
+    changes = _object(hf_overrides, "--hf-overrides")
+    others = [changes[key] for key in ("rope_scaling", "rope_parameters") if scaled and key in changes]
+    require(all(other == scaled["rope_scaling"] for other in others), "--rope-scaling and --hf-overrides disagree.")
+    return Serving(hf_overrides=changes | scaled, pipeline_parallel=pipeline_parallel)
 
 
 Engines = Annotated[
@@ -259,15 +270,21 @@ def gates(
         Path | None, flag(help="A stored JSON report to compare with.", panel=_GATES, metavar="REPORT")
     ] = None,
     tolerance: Annotated[float, flag(help="The drop allowed from it. Default: 0.03.", panel=_GATES)] = Gates.tolerance,
+    require_engine: Annotated[
+        bool, flag("--require-engine", help="Fail if no engine would serve the files as they are.", panel=_GATES)
+    ] = False,
 ) -> Gates:
+    rates = numbers(min_position_rates or "", "--min-position-rates", float)
+    require(rates or min_position_rates is None, "--min-position-rates is blank.")
     floors = {
         name: numbers(text, name, float) for name, text in _pairs(min_category_length, "--min-category-length").items()
     }
     require(all(len(floor) == 1 for floor in floors.values()), "--min-category-length takes NAME=NUMBER.")
     return Gates(
         min_acceptance_length=min_acceptance_length,
-        min_position_rates=numbers(min_position_rates or "", "--min-position-rates", float),
+        min_position_rates=rates,
         min_category_lengths={name: floor[0] for name, floor in floors.items()},
         baseline=baseline,
         tolerance=tolerance,
+        require_engine=require_engine,
     )

@@ -42,6 +42,13 @@ def _show(format: Plain, output: Path | None, values: dict[str, object], content
         write_file(output, stream.getvalue().encode())
 
 
+def _permit(output: Path | None) -> None:
+    if output:
+        from eaglekit.outputs.access import Kind, permit, writing
+
+        permit(writing(output, Kind.REPORT))
+
+
 def _passed(**values: object) -> dict[str, object]:
     return {"schema_version": 1, "passed": True, "findings": [], **values}
 
@@ -54,6 +61,7 @@ def explain(
     """Explain a finding's code, or list them all."""
     from eaglekit.report.document import Line, Table
 
+    _permit(output)
     rules = eaglekit.explain(code)
     content: list[Block] = [
         Table(("Code", "Name", "Meaning"), [(rule.code, rule.name, rule.meaning) for rule in rules])
@@ -67,6 +75,7 @@ def explain(
 
 def schema(name: Annotated[SchemaName, typer.Argument(metavar="recipe|report")], output: Output = None) -> None:
     """Print the JSON Schema of recipes or of JSON reports."""
+    _permit(output)
     _show(Plain.json, output, eaglekit.schema("recipe" if name is SchemaName.recipe else "report"))
 
 
@@ -76,6 +85,7 @@ def list_cache(format: Format = Plain.text, output: Output = None) -> None:
     from eaglekit.decode.trace_cache import list_traces, size_limit, trace_folder
     from eaglekit.report.document import Line, Table
 
+    _permit(output)
     traces, limit = list_traces(), size_limit()
     rows = [
         (
@@ -101,5 +111,6 @@ def clear_cache(format: Format = Plain.text, output: Output = None) -> None:
     from eaglekit.decode.trace_cache import shrink
     from eaglekit.report.document import Line
 
+    _permit(output)
     removed = [str(path) for path in shrink(0)]
     _show(format, output, _passed(removed=removed), [Line(f"Removed {len(removed)} traces.")])

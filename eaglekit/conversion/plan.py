@@ -75,14 +75,14 @@ def _config(work: Work, spelling: write.Spelling, trained: Trained) -> Json:
         config |= dict.fromkeys(("image_token_index", "image_token_id"), work.target.image_token)
     if drafter.quantization and drafter.quantization.config:
         config["quantization_config"] = drafter.quantization.config
-    return dict(sorted(config.items())) | {OUR_KEY: canonical_values(drafter)}
+    return dict(sorted(config.items())) | {OUR_KEY: canonical_values(drafter, trained.guesses)}
 
 
 def _spell(work: Work, trained: Trained) -> tuple[Checkpoint, dict[str, list[str]]]:
     drafter, spelling = work.drafter, _spelling(work)
     gguf = None
     if work.wants("llamacpp") and drafter.kind == "eagle3":
-        gguf = spell_gguf(drafter, canonical_values(drafter), gguf_tokenizer(work.target))
+        gguf = spell_gguf(drafter, canonical_values(drafter, trained.guesses), gguf_tokenizer(work.target))
         if len(work.profiles) == 1 and not work.options.layout:
             return gguf, {name: [TENSOR_NAMES.get(name, name)] for name in drafter.weights}
     config = Fields(_config(work, spelling, trained))
@@ -105,7 +105,8 @@ def _changed_target(target: Target, changes: TargetChanges) -> Target:
     quantization = changes.quantization or target.quantization
     config = Fields(changed_config(dict(target.config.values), changes), target.config.name)
     modelopt = quantization.modelopt if quantization else None
-    return describe_target(target.name, config, target.tensors, modelopt=modelopt, source=target.source)
+    changed = describe_target(target.name, config, target.tensors, modelopt=modelopt, source=target.source)
+    return replace(changed, bare=target.bare)
 
 
 def _settle_values(work: Work, trained: Trained) -> None:

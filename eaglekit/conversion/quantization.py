@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from eaglekit.conversion.work import Refusal, Work
 from eaglekit.engines import sglang, vllm_serving
-from eaglekit.engines.quantization import METHODS, Module, plain_modules, quantizes, with_ignored
+from eaglekit.engines.quantization import METHODS, Module, plain_modules, quantizes, refuse_slow_patterns, with_ignored
 from eaglekit.engines.reading import Profile
 from eaglekit.files.quantized import Quantization
 from eaglekit.findings import Code, Finding, listing
@@ -56,6 +56,7 @@ def _list_in_target(work: Work, quantization: Quantization, profiles: list[Profi
     target = work.target
     # fc and the head are left out: only later releases quantize them, and those read the drafter's config.
     modules = [m for profile in profiles for m in _modules(profile, work) if m.weight.startswith("layers.")]
+    refuse_slow_patterns(quantization, modules)
     if not any(quantizes(quantization, name) for module in modules for name in module.names):
         work.skipped(_NAME, "the target's list covers the draft layers already")
         return
@@ -69,6 +70,7 @@ def _list_in_target(work: Work, quantization: Quantization, profiles: list[Profi
     work.require_target_out(f"The ignore list must go into the target's config: {why}")
     listed = with_ignored(quantization, modules)
     names = {name.rpartition(".")[0] for name in target.tensors() if ".layers." in name}
+    quantization.refuse_slow_patterns(names)
     if caught := sorted(name for name in names if quantizes(quantization, name) and not quantizes(listed, name)):
         message = f"An ignore list for the draft layers would also cover the target's {listing(caught)}."
         raise Refusal(message, "Use vLLM 0.32 or later, which needs no list there.", Code.QUANTIZATION_SCOPE)
@@ -78,6 +80,7 @@ def _list_in_target(work: Work, quantization: Quantization, profiles: list[Profi
 
 def _list_in_drafter(work: Work, quantization: Quantization, profiles: list[Profile], why: str) -> None:
     modules = [module for profile in profiles for module in _modules(profile, work)]
+    refuse_slow_patterns(quantization, modules)
     plain = plain_modules(work.drafter, modules)
     listed = with_ignored(quantization, plain)
     if listed.method == "gptq" and (packed := [module for module in modules if module not in plain]):

@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
+
+from eaglekit.recipe.options import Decoding
 
 _CONTEXT_BUCKET = 128  # the first bucket's end; each later one is twice as long
 _STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306}
@@ -202,3 +204,24 @@ def summarise(requests: Sequence[Rounds], k: int, drafts_per_round: int) -> Acce
         by_images=_grouped(requests, lambda answer: f"with{'' if answer.images else 'out'} images") if pictured else {},
         requests=tuple(_request_counts(request, k) for request in requests),
     )
+
+
+@dataclass(slots=True)
+class Counted:
+    answers: list[Answer] = field(default_factory=list)
+    runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)
+    live: list[Rounds] | None = None
+
+    def rounds(self, k: int) -> list[Rounds]:
+        return [Rounds(answer, walk(self.runs[answer.key], k)) for answer in sorted(self.answers, key=lambda a: a.key)]
+
+
+def acceptance_of(counted: Counted, decoding: Decoding, max_k: int, measured_cost: float | None) -> Acceptance | None:
+    rounds = sorted(counted.live, key=lambda r: r.answer.key) if counted.live else counted.rounds(decoding.depth)
+    acceptance = summarise(rounds, decoding.depth, decoding.tree.tokens - 1 if decoding.tree else decoding.k)
+    if not acceptance or decoding.tree or not any(counted.runs.values()):
+        return acceptance
+    cost = measured_cost if decoding.draft_cost is None else decoding.draft_cost
+    chains = tuple(chain_length(counted.rounds(k), k, cost) for k in range(1, max_k + 1))
+    best = None if cost is None else max(chains, key=lambda chain: chain.speedup or 0).k
+    return replace(acceptance, by_k=chains, draft_cost=cost, best_k=best)

@@ -1,5 +1,6 @@
 """Load a target with transformers, from only the files that it needs, quantized or spread over devices."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 
 from eaglekit.decode.device import Place, free_bytes, is_out_of_memory, parameter_count
-from eaglekit.decode.settings import TOKENIZER_FILES, model_files
 from eaglekit.files.quantized import fold_quantized
 from eaglekit.files.torch import to_torch
 from eaglekit.findings import Code, EaglekitError, listing
@@ -19,6 +19,13 @@ from eaglekit.target import Target
 # transformers runs these only through kernel packages that need a compiler or a GPU. Their weights are unpacked
 # instead, which computes the same.
 _UNPACKED = ("gptq", "awq", "modelopt")
+# Tensors that a model may leave unused, and still give the answers that an engine gives.
+_HARMLESS = re.compile(
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|_extra_state)$"  # buffers, not weights
+    r"|\.([kvq]|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.output_scale$"  # for a quantized cache
+    r"|(^|\.)(mtp\w*|v_head|value_head|score)\."  # heads that generation does not use
+    r"|(^|\.)(audio_tower|embed_audio)\."  # prompts hold no sound
+)
 
 
 @contextmanager
@@ -48,15 +55,6 @@ def explained(what: str, fix: str) -> Iterator[None]:
         if is_out_of_memory(error):
             fix = "Use --dtype bfloat16, or --max-memory to offload part of it."
         raise EaglekitError(Code.BAD_FILE, f"{what}: {reason or type(error).__name__}", fix) from error
-
-
-def fetch_target(target: Target, runtime: Runtime) -> Path:
-    source, weights = model_files(target)
-    for file in source.files:
-        small = TOKENIZER_FILES.fullmatch(file) or file.endswith(".index.json") or file == "generation_config.json"
-        if file in weights or ("/" not in file and (small or (runtime.trust_remote_code and file.endswith(".py")))):
-            source.fetch(file)
-    return source.fetch("config.json").parent
 
 
 def _without_code_paths(values: Any) -> Any:
@@ -101,9 +99,35 @@ def _unpacked(target: Target, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     return {name: to_torch(tensor).to(dtype if tensor.parts else None) for name, tensor in tensors.items()}
 
 
+def _is_harmless(name: str, target: Target) -> bool:
+    layer = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
+    mtp_layers = range(target.layers, target.layers + (target.text.integer("num_nextn_predict_layers") or 0))
+    return bool(_HARMLESS.search(name) or (layer and int(layer[1]) in mtp_layers))
+
+
+def _refuse_partial_load(target: Target, info: dict[str, Any]) -> None:
+    if missing := sorted(info["missing_keys"]):
+        raise EaglekitError(Code.BAD_FILE, f"The target {target.name} lacks {listing(missing)}.", "Download it again.")
+    if unused := sorted(name for name in info["unexpected_keys"] if not _is_harmless(name, target)):
+        raise EaglekitError(
+            Code.UNSUPPORTED,
+            f"The target {target.name} holds {listing(unused)}, which its model does not take, so its answers would "
+            "be wrong.",
+            "Give the unquantized target, or check that its config is the one that belongs to these weights.",
+        )
+
+
+def _module_names(target: Target) -> set[str]:
+    """Every module that holds a tensor, and its parents."""
+    parts = [name.split(".") for name in target.tensors()]
+    return {".".join(name[:end]) for name in parts for end in range(1, len(name))}
+
+
 def load_model(target: Target, folder: Path, config: Any, place: Place, runtime: Runtime) -> Any:
     import transformers
 
+    if target.quantization:
+        target.quantization.refuse_slow_patterns(_module_names(target))
     auto = transformers.AutoModelForImageTextToText if target.multimodal else transformers.AutoModelForCausalLM
     offload = tempfile.TemporaryDirectory(prefix="eaglekit-offload-")
     options = _placement(target, place, runtime, offload.name) | {
@@ -121,7 +145,6 @@ def load_model(target: Target, folder: Path, config: Any, place: Place, runtime:
             model, info = auto.from_pretrained(folder, trust_remote_code=runtime.trust_remote_code, **options)
         if hasattr(model, "ct_decompress_hook"):  # it would fire only on the outer model, which is never called
             model.hf_quantizer.compressor.decompress_model(model)
-    if missing := sorted(info["missing_keys"]):
-        raise EaglekitError(Code.BAD_FILE, f"The target {target.name} lacks {listing(missing)}.", "Download it again.")
+    _refuse_partial_load(target, info)
     model.offload_folder = offload  # removed with the model
     return model.eval().requires_grad_(False)

@@ -23,13 +23,17 @@ def parts_folder(kept: Path, identity: Identity, boundaries: Sequence[int], max_
     return folder
 
 
-def read_parts(folder: Path) -> list[Recording]:
+def read_parts(folder: Path, *, verify: bool = False) -> list[Recording]:
     recordings: list[Recording] = []
     for path in sorted(folder.glob("*.part")):
         try:
-            recordings += read_recordings(path)[0]
-        except EaglekitError:  # cut short by a power failure: record those requests again
+            found, _, _ = read_recordings(path)
+            for recording in found if verify else ():
+                recording.verify(range(recording.features.rows))
+        except EaglekitError:  # damaged by a power failure: record those requests again
             path.unlink()
+        else:
+            recordings += found
     return recordings
 
 
@@ -42,7 +46,7 @@ def record_parts(
     progress: Progress,
 ) -> list[Recording]:
     """The target is loaded only if something is left to record."""
-    done = read_parts(folder)
+    done = read_parts(folder, verify=True)
     if len(done) == sum(len(conversation.asked) for conversation in conversations):
         return done
     loaded = session()

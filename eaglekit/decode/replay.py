@@ -25,11 +25,12 @@ _SLOTS_AT_ONCE = {True: 2048, False: 32768}  # by `on_cpu`
 _TREE_NODES_AT_ONCE = {True: 4096, False: 32768}
 
 
-def batches(recordings: Sequence[Recording], place: Place) -> Iterator[list[Recording]]:
+def batches(recordings: Sequence[Recording], place: Place, most: int | None = None) -> Iterator[list[Recording]]:
     """By length, so that little is padded. An answer of one token has no round."""
     batch: list[Recording] = []
     for recording in sorted(recordings, key=lambda recording: recording.features.shape[1]):
-        if batch and (len(batch) + 1) * recording.features.shape[1] > _SLOTS_AT_ONCE[place.on_cpu]:
+        slots = (len(batch) + 1) * recording.features.shape[1]
+        if batch and (slots > _SLOTS_AT_ONCE[place.on_cpu] or len(batch) == most):
             yield batch
             batch = []
         batch += [recording] if recording.answer.output_tokens > 1 else []
@@ -102,6 +103,7 @@ def replay(
     decoding: Decoding,
     depth: int,
     progress: Progress = silent,
+    batch_size: int | None = None,
 ) -> Runs:
     runs: Runs = {recording.answer.key: [] for recording in recordings if recording.answer.output_tokens == 1}
 
@@ -112,5 +114,5 @@ def replay(
         runs.update(split_runs(batch, values))
         progress("Replaying", len(runs), len(recordings))
 
-    halving(batches(recordings, model.place), run, model.place)
+    halving(batches(recordings, model.place, batch_size), run, model.place)
     return runs

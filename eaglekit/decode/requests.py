@@ -9,8 +9,9 @@ from typing import Any
 
 from eaglekit.decode.counters import Answer
 from eaglekit.decode.loading import explained
-from eaglekit.decode.settings import Settings, model_files
+from eaglekit.decode.settings import Settings
 from eaglekit.files.checkpoint import optional_object
+from eaglekit.files.source import open_folder
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.prompts.conversation import Conversation, Image, Message
 from eaglekit.target import Target
@@ -50,7 +51,7 @@ class Encoder:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=trusted
             )
-        source, _ = model_files(target)
+        source = open_folder(folder)
         generation = optional_object(source, "generation_config.json")
         stated = (generation or {**target.text.values, **target.config.values}).get("eos_token_id")
         stops = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]

@@ -1,13 +1,16 @@
 """A loaded target, and the loop that takes conversations through it turn by turn and batch by batch."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from eaglekit.decode.batching import halving, plan_batches
 from eaglekit.decode.device import Place, trim_heap
-from eaglekit.decode.loading import fetch_target, load_config, load_model
+from eaglekit.decode.loading import load_config, load_model
 from eaglekit.decode.requests import Encoder, Request
 from eaglekit.decode.settings import Progress, Settings
+from eaglekit.decode.target_files import target_files
 from eaglekit.decode.target_model import TargetModel
 from eaglekit.decode.trace import Recording
 from eaglekit.prompts.conversation import Conversation
@@ -29,6 +32,7 @@ class Session:
     model: TargetModel
     encoder: Encoder
     runtime: Runtime
+    links: tempfile.TemporaryDirectory[str]  # to the target's files; removed with the session
 
     def run(
         self,
@@ -65,7 +69,9 @@ class Session:
 
 
 def open_session(target: Target, settings: Settings, place: Place, runtime: Runtime) -> Session:
-    folder = fetch_target(target, runtime)
+    links = tempfile.TemporaryDirectory(prefix="eaglekit-target-")
+    folder = target_files(target).link_into(Path(links.name))
     config = load_config(target, folder, runtime)
     encoder = Encoder(target, folder, config, settings, trusted=runtime.trust_remote_code)
-    return Session(TargetModel(load_model(target, folder, config, place, runtime), target, place), encoder, runtime)
+    model = TargetModel(load_model(target, folder, config, place, runtime), target, place)
+    return Session(model, encoder, runtime, links)

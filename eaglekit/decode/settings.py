@@ -1,26 +1,15 @@
 """What a recording depends on: the settings, and fingerprints of the target, its tokenizer and the prompts."""
 
-import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from eaglekit.drafter import Drafter
-from eaglekit.files.checkpoint import optional_object, weight_files
-from eaglekit.files.source import Source
 from eaglekit.files.text import digest
-from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Decoding, Prompts, Serving
 from eaglekit.target import Target
 
 Progress = Callable[[str, float, float], None]  # a label, the work done and the total
-
-DEFAULT_MAX_K = 5
-TOKENIZER_FILES = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|merges|chat_template|tekken|spiece"
-    r"|(pre|video_pre)?processor_config)\.(json|model|txt|jinja)"
-)
-_VOLATILE = ("_name_or_path", "transformers_version")
 
 
 def silent(_label: str, _done: float, _total: float) -> None:
@@ -72,39 +61,19 @@ class Identity:
     tokenizer: str
     prompts: tuple[str, ...]  # one fingerprint for each conversation
     settings: Settings
+    files: dict[str, str] | None = None  # of the target's other files, by name; 0.1.0 stored none
+    code: str = ""  # empty unless the target's own code ran
+    aliases: dict[str, str] = field(default_factory=dict, compare=False)  # see `TargetFiles.xet_fingerprints`
 
     @property
     def key(self) -> str:
-        return digest(asdict(self))
+        return digest(asdict(replace(self, aliases={})))
 
     def fingerprints(self) -> dict[str, str]:
-        return {"target": self.target, "tokenizer": self.tokenizer, "prompts": digest(self.prompts)}
-
-
-def model_files(target: Target) -> tuple[Source, list[str]]:
-    files = weight_files(target.source) if target.source else []
-    if not target.source or not files or files[0].endswith(".gguf"):
-        raise EaglekitError(
-            Code.BAD_FILE,
-            f"The target {target.name} has no weights that transformers can run.",
-            "Give its full folder or Hub id, or a --trace that was recorded from it.",
-        )
-    return target.source, files
-
-
-def target_fingerprint(target: Target) -> str:
-    """By content, so that a folder and the Hub repository that it was copied from agree."""
-    source, files = model_files(target)
-    config = {
-        key: value for key, value in (optional_object(source, "config.json") or {}).items() if key not in _VOLATILE
-    }
-    stops = (optional_object(source, "generation_config.json") or {}).get("eos_token_id")
-    return digest([config, stops, [source.sha256(file) for file in files]])
-
-
-def tokenizer_fingerprint(target: Target) -> str:
-    source, _ = model_files(target)
-    return digest({file: source.sha256(file) for file in source.files if TOKENIZER_FILES.fullmatch(file)})
+        found = {"target": self.target, "tokenizer": self.tokenizer, "prompts": digest(self.prompts)}
+        if self.files is not None:
+            found["target_files"] = digest([self.files, self.code])
+        return found
 
 
 def needed_boundaries(drafter: Drafter, target: Target) -> tuple[int, ...]:

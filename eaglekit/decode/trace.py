@@ -2,23 +2,26 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from eaglekit.decode.counters import Answer
 from eaglekit.decode.settings import Identity, Settings
+from eaglekit.decode.trace_checks import checked, checksums_of, damaged_trace
 from eaglekit.drafter import FINAL
 from eaglekit.files.dtypes import FLOATS
 from eaglekit.files.fields import Fields
-from eaglekit.files.safetensors import damaged, read_safetensors, write_safetensors
+from eaglekit.files.safetensors import read_safetensors, write_safetensors
 from eaglekit.files.source import Folder
 from eaglekit.files.tensors import Tensor
-from eaglekit.files.text import parse_json
+from eaglekit.files.text import digest, parse_json
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.target import Target, describe_target
 
 VERSION = 1
 _KEY = "eaglekit.trace"
+_CHECKSUMS = "eaglekit.checksums"  # by tensor, and of the description under `_KEY`
 _EMBEDDING, _HEAD = "target.embed_tokens.weight", "target.lm_head.weight"
 _PARTS = ("tokens", "features", "chances", "positions")
 
@@ -33,6 +36,12 @@ class Recording:
     chances: Tensor | None = None  # [A + K - 1]: the probability with which each token was sampled
     positions: Tensor | None = None  # [3, P]: multimodal positions of the prompt
 
+    def verify(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self.features.read(row, row + 1)
+        for tensor in filter(None, (self.tokens, self.chances, self.positions)):
+            tensor.array()
+
 
 @dataclass(frozen=True, slots=True)
 class Trace:
@@ -42,9 +51,16 @@ class Trace:
     target: Target
     recordings: tuple[Recording, ...]
     details: Mapping[str, object]  # for reports: the target's revision, the prompts' name, versions
+    name: str = ""  # its file, for messages
 
     def lacking(self, boundaries: Iterable[int]) -> list[int]:
         return sorted(set(boundaries) - set(self.boundaries))
+
+    def verify(self, boundaries: Iterable[int]) -> None:
+        """Raise now what reading the answers at these boundaries would raise later."""
+        rows = [self.boundaries.index(boundary) for boundary in set(boundaries)]
+        for recording in self.recordings:
+            recording.verify(rows)
 
     def first(self, conversations: int) -> "Trace":
         identity = replace(self.identity, prompts=self.identity.prompts[:conversations])
@@ -70,8 +86,12 @@ def write_recordings(
         for part in _PARTS
         if (tensor := getattr(recording, part))
     }
-    described = {"version": VERSION, **header, "requests": [asdict(recording.answer) for recording in ordered]}
-    write_safetensors(path, tensors | dict(tables), {_KEY: json.dumps(described)})
+    tensors |= tables
+    requests = [asdict(recording.answer) for recording in ordered]
+    description = json.dumps({"version": VERSION, "checksums": True, **header, "requests": requests})
+    checksums = {name: checksums_of(name, tensor) for name, tensor in tensors.items()}
+    checksums[_KEY] = [digest(json.loads(description))]
+    write_safetensors(path, tensors, {_KEY: description, _CHECKSUMS: json.dumps(checksums)})
 
 
 def write_trace(path: Path, trace: Trace) -> None:
@@ -106,7 +126,8 @@ def _answer(fields: Fields) -> Answer:
     )
 
 
-def read_recordings(path: Path) -> tuple[list[Recording], Fields, dict[str, Tensor]]:
+def _open(path: Path) -> tuple[Fields, dict[str, Tensor], dict[str, object]]:
+    """The description, the tensors as they are stored, and the file's metadata."""
     if not path.is_file():
         raise EaglekitError(Code.BAD_FILE, f"The trace {path} does not exist.", "Write it with `eaglekit record`.")
     tensors, metadata = read_safetensors(Folder(path.parent, (path.name,)), path.name)
@@ -116,12 +137,36 @@ def read_recordings(path: Path) -> tuple[list[Recording], Fields, dict[str, Tens
     fields = Fields(header, str(path))
     if fields.required_size("version") > VERSION:
         raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote {path} (trace version).", "Upgrade eaglekit.")
+    return fields, tensors, metadata
+
+
+def has_trace_header(path: Path) -> bool:
+    with suppress(EaglekitError):
+        return bool(_open(path))
+    return False
+
+
+def _checked(path: Path, header: Fields, tensors: Mapping[str, Tensor], stored: object) -> dict[str, Tensor]:
+    if stored is None and "checksums" not in header:
+        return {name: checked(path, name, tensor, None) for name, tensor in tensors.items()}
+    parsed = parse_json(stored, f"The list of checksums in {path}") if isinstance(stored, str) else None
+    checksums = Fields({"checksums": parsed}, str(path)).section("checksums")
+    if checksums.texts(_KEY) != (digest(header.values),):
+        raise damaged_trace(path, "its description does not match its checksum")
+    if lost := sorted(checksums.values.keys() - tensors.keys() - {_KEY}):
+        raise damaged_trace(path, f"it lacks {listing(lost)}")
+    return {name: checked(path, name, tensor, checksums.texts(name)) for name, tensor in tensors.items()}
+
+
+def read_recordings(path: Path) -> tuple[list[Recording], Fields, dict[str, Tensor]]:
+    fields, stored, metadata = _open(path)
+    tensors = _checked(path, fields, stored, metadata.get(_CHECKSUMS))
     recordings = []
-    for entry in header["requests"]:
+    for entry in fields.values["requests"]:
         answer = _answer(Fields({"request": entry}, str(path)).section("request"))
         tokens, features, chances, positions = (tensors.get(_prefix(answer) + part) for part in _PARTS)
         if not tokens or not features:
-            raise damaged(path, f"the tensors of {_prefix(answer)[:-1]} are missing")
+            raise damaged_trace(path, f"the tensors of {_prefix(answer)[:-1]} are missing")
         recordings.append(Recording(answer, tokens, features, chances, positions))
     return recordings, fields, tensors
 
@@ -141,6 +186,10 @@ def _settings(fields: Fields) -> Settings:
         bool(fields.flag("all_turns")),
         dict(fields.section("hf_overrides").values),
     )
+
+
+def _texts(fields: Fields) -> dict[str, str]:
+    return {name: fields.text(name) or "" for name in fields.values}
 
 
 def _fits(recording: Recording, trace: Trace) -> bool:
@@ -172,16 +221,20 @@ def read_trace(path: Path) -> Trace:
             identity.text("tokenizer") or "",
             identity.texts("prompts"),
             _settings(identity.section("settings")),
+            _texts(identity.section("files")) if identity.values.get("files") is not None else None,
+            identity.text("code") or "",
+            _texts(identity.section("aliases")),
         ),
         header.integers("boundaries"),
         header.required_size("max_k"),
         describe_target(stored.text("name") or "", config, lambda: tables, modelopt=modelopt),
         tuple(recordings),
         header.section("details").values,
+        str(path),
     )
     whole = {recording.answer.conversation for recording in recordings} == set(range(len(trace.identity.prompts)))
     if not (recordings and whole and trace.target.table("embedding") and all(_fits(r, trace) for r in recordings)):
-        raise damaged(path, "its tensors do not match its description")
+        raise damaged_trace(path, "its tensors do not match its description")
     return trace
 
 
@@ -195,9 +248,9 @@ def check_coverage(trace: Trace, boundaries: Sequence[int], depth: int) -> None:
         raise EaglekitError(
             Code.TRACE_MISMATCH,
             f"The drafter taps {boundary_names(lacking)}, which the trace lacks; "
-            f"its boundaries are {boundary_names(trace.boundaries)}.",
+            f"the boundaries of {trace.name} are {boundary_names(trace.boundaries)}.",
             "Record it again with this --draft, or with --taps all.",
         )
     if depth > trace.max_k:
-        message = f"The trace was recorded for k up to {trace.max_k}, not {depth}."
+        message = f"The trace {trace.name} was recorded for k up to {trace.max_k}, not {depth}."
         raise EaglekitError(Code.TRACE_MISMATCH, message, f"Record it again with --max-k {depth}.")

@@ -1,6 +1,5 @@
 """The processes that `torchrun` started. Each takes a share of the prompts, and none may go missing."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from eaglekit.decode.launch import worker_rank
 from eaglekit.findings import Code, EaglekitError
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Workers:
 
 @contextmanager
 def join_workers() -> Iterator[Workers]:
-    if int(os.environ.get("WORLD_SIZE") or 1) < 2 or not {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+    if worker_rank() is None:
         yield Workers()
         return
     ours = not distributed.is_initialized()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from eaglekit.decode.counters import Acceptance, Rounds, length_of, summarise, walk
+from eaglekit.decode.counters import Acceptance, Counted, acceptance_of, length_of, summarise
 from eaglekit.decode.device import Place
 from eaglekit.decode.draft_model import Loader
 from eaglekit.decode.replay import replay
@@ -56,12 +56,19 @@ def _halves(trace: Trace) -> list[list[Recording]]:
     return halves
 
 
-def _measure(search: Search, reading: Reading, trace: Trace, k: int) -> tuple[Acceptance | None, float]:
+def _measure(search: Search, reading: Reading, trace: Trace, decoding: Decoding) -> tuple[Acceptance | None, float]:
     """Acceptance on all the prompts, and its length on the held-out ones."""
-    runs = replay(search.model(reading), trace.recordings, trace.boundaries, trace.identity.settings, Decoding(k=k), k)
-    rounds = [Rounds(recording.answer, walk(runs[recording.answer.key], k)) for recording in trace.recordings]
-    held_out = summarise([request for request in rounds if request.answer.conversation % 2], k, k)
-    return summarise(rounds, k, k), held_out.acceptance_length if held_out else 1.0
+    max_k = _longest_chain(decoding, trace)
+    runs = replay(search.model(reading), trace.recordings, trace.boundaries, trace.identity.settings, decoding, max_k)
+    counted = Counted([recording.answer for recording in trace.recordings], runs)
+    rounds = [request for request in counted.rounds(decoding.depth) if request.answer.conversation % 2]
+    held_out = summarise(rounds, decoding.depth, decoding.depth)
+    return acceptance_of(counted, decoding, max_k, None), length_of(held_out) or 1.0
+
+
+def _longest_chain(decoding: Decoding, trace: Trace) -> int:
+    """Longer chains than k are replayed only when they are asked about."""
+    return decoding.lookahead(decoding.depth if decoding.draft_cost is None else trace.max_k)
 
 
 def _helps(before: Acceptance | None, after: Acceptance | None) -> bool:
@@ -75,12 +82,12 @@ def diagnose_drafter(
     given: Overrides,
     static: Sequence[Finding],
     trace: Trace,
-    k: int,
+    decoding: Decoding,
     place: Place,
     progress: Progress,
 ) -> Outcome:
     readings, start = Readings(trained, trace.target, given, trace.boundaries), _starting_point(trained, trace, static)
-    check_coverage(trace, readings.drafter(start).boundaries, k)
+    check_coverage(trace, readings.drafter(start).boundaries, _longest_chain(decoding, trace))
     picking, confirming = _halves(trace)
     slots = sum(recording.answer.output_tokens - 1 for recording in picking)
     sizes = (min(192, max(96, slots // 8)), *([768] if slots > 1536 else []), 2560)
@@ -94,13 +101,13 @@ def diagnose_drafter(
     # The target's head would hide a stale map without restoring the drafter.
     best = search.climb(list(readings.coordinates(keep_head=evidence.stale_map)), best)
     picked = replace(trace, recordings=tuple(picking))
-    best = search.settled(search.polished(best), lambda r: length_of(_measure(search, r, picked, k)[0]) or 1.0)
+    best = search.settled(search.polished(best), lambda r: length_of(_measure(search, r, picked, decoding)[0]) or 1.0)
     best = search.pruned(best, required)
-    before, held_before = _measure(search, start, trace, k)
+    before, held_before = _measure(search, start, trace, decoding)
     after, held_after, gained = before, held_before, None
     if best != start:
         gained, error = gain(*(log_likelihoods(search.model(r), held_out, search.steps) for r in (best, start)))
-        repaired, held_repaired = _measure(search, best, trace, k)
+        repaired, held_repaired = _measure(search, best, trace, decoding)
         if gained > max(_LEAST_CONFIRMED_GAIN, 3 * error) and _helps(before, repaired):
             after, held_after = repaired, held_repaired
             evidence = gather_evidence(search.model(best), samples[-1], held_out)

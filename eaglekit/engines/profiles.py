@@ -40,3 +40,7 @@ def select_profiles(names: Iterable[str]) -> tuple[tuple[Profile, ...], list[str
     selected = [_select(name) for name in names]
     profiles = dict.fromkeys(profile for chosen, _ in selected for profile in chosen)
     return tuple(profiles), [note for _, note in selected if note]
+
+
+def is_newest(profile: Profile) -> bool:
+    return profile.version == max(other.version for other in PROFILES if other.engine == profile.engine)

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from eaglekit.drafter import Drafter
@@ -62,17 +62,24 @@ def _gptq_quantizes(fields: Fields, name: str, stored: Sequence[str] | None) -> 
     return allowed is None or any(entry in name for entry in allowed)
 
 
+def _is_named(name: str, entry: str) -> bool:
+    """compressed-tensors' rule. Importing that package would load torch and transformers."""
+    return bool(re.match(entry.removeprefix("re:"), name)) if entry.startswith("re:") else entry == name
+
+
+def refuse_slow_patterns(quantization: Quantization, modules: Iterable[Module]) -> None:
+    quantization.refuse_slow_patterns(name for module in modules for name in module.names)
+
+
 def quantizes(quantization: Quantization, name: str, stored: Sequence[str] | None = None) -> bool:
     """`stored` names the modules that the files hold quantized: vLLM infers GPTQ's allow-list from them."""
     fields = quantization.fields
     match quantization.method:
         case "compressed-tensors":
-            from compressed_tensors.utils import match_name
-
             groups = fields.section("config_groups")
             targets = [target for group in groups.values for target in groups.section(group).texts("targets")]
-            chosen = ("Linear" in targets and name != "lm_head") or any(match_name(name, item) for item in targets)
-            return chosen and not any(match_name(name, entry) for entry in fields.texts("ignore"))
+            chosen = ("Linear" in targets and name != "lm_head") or any(_is_named(name, item) for item in targets)
+            return chosen and not any(_is_named(name, entry) for entry in fields.texts("ignore"))
         case "gptq":
             return (name != "lm_head" or bool(fields.flag("lm_head"))) and _gptq_quantizes(fields, name, stored)
         case _ if name == "lm_head":
@@ -90,20 +97,22 @@ def _module_quantized(quantization: Quantization, module: Module, stored: Sequen
     """Whether a fused module is matched by its own name or by its shards' varies, so both must exempt it."""
     try:
         return any(quantizes(quantization, name, stored) for name in module.names)
-    except re.error as error:
-        message = f"quantization_config has a bad regular expression: {error}."
+    except (re.error, OverflowError, RecursionError) as error:
+        message = f"In {quantization.file}, quantization_config has a bad regular expression: {error}."
         raise EaglekitError(Code.BAD_FILE, message, "Correct that entry.") from error
 
 
 def check_scope(
     log: Log,
     drafter: Drafter,
-    modules: Iterable[Module],
+    modules: Sequence[Module],
     quantization: Quantization | None,
     owner: str,
     stored: Sequence[str] | None = None,
 ) -> list[Module]:
     """Compare what the engine quantizes with what the files hold. Gives the plain modules that it would mangle."""
+    if quantization:
+        refuse_slow_patterns(quantization, modules)
     built = {m.weight: m for m in modules if quantization and _module_quantized(quantization, m, stored)}
     held = [name for name, tensor in drafter.weights.items() if tensor.parts]
     same_method = quantization and drafter.quantization and quantization.config == drafter.quantization.config
@@ -154,4 +163,4 @@ def with_ignored(quantization: Quantization, modules: Iterable[Module]) -> Quant
                 extend(modelopt.setdefault("quantization", {}), "exclude_modules")
             for key in ("ignore", "exclude_modules") if config else ():  # vLLM 0.11 reads the second
                 extend(config, key, _modelopt_entries(quantization))
-    return Quantization(quantization.method, config, modelopt)
+    return replace(quantization, config=config, modelopt=modelopt)

@@ -1,10 +1,12 @@
 """Output that appears whole or not at all, whatever kills the process or runs beside it."""
 
 import ctypes
+import errno
 import os
+import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,22 +15,18 @@ from eaglekit.findings import Code, EaglekitError
 
 WORK_SUFFIX = ".eaglekit-work"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_OPEN_FILE = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
+_MKDIR_ATTEMPTS = 5
 
 
-def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
-    """Refuse an output that is, lies inside or contains an input, or that leads into the Hub's cache."""
-    place = Path(os.path.realpath(output))
-    for given in inputs:
-        held = Path(os.path.realpath(given))
-        if place.is_relative_to(held) or held.is_relative_to(place):
-            raise EaglekitError(
-                Code.BAD_OUTPUT,
-                f"The output {output} is, lies inside or contains the input {given}.",
-                "Inputs are never modified: choose a place apart from them.",
-            )
-    for folder in place.parents:
-        if folder.name.startswith(("models--", "datasets--")) and (folder / "snapshots").is_dir():
-            raise EaglekitError(Code.BAD_OUTPUT, f"The output {output} leads into the Hub's cache.", "Choose another.")
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def is_stream(path: Path) -> bool:
+    """A device, a pipe or one of this process's open files: it is written to, never replaced."""
+    special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return special or bool(_OPEN_FILE.fullmatch(os.path.abspath(path)))
 
 
 def remove(path: Path) -> None:
@@ -53,8 +51,29 @@ def sync(path: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can. Python has no call for it."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return bool(rename and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
+
+
+def _link(source: Path, destination: Path) -> None:
+    """A second name for the same file; a copy where the file system has no hard links."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, destination, follow_symlinks=False)
+    except FileExistsError:
+        raise
+    except OSError:
+        shutil.copy2(source, destination, follow_symlinks=False)
+
+
+def _entries(folder: Path) -> Iterator[tuple[str, bool]]:
+    """Everything under a folder, parents first: its name there, and whether it is a folder. Links are not followed."""
+    for entry in sorted(folder.iterdir()):
+        is_folder = entry.is_dir() and not entry.is_symlink()
+        yield entry.name, is_folder
+        if is_folder:
+            yield from ((f"{entry.name}/{name}", nested) for name, nested in _entries(entry))
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,22 +91,67 @@ class Stage:
     def kept(self) -> Path:
         return self.work / "kept"
 
-    def commit(self) -> None:
-        sync(self.path)
-        if not (self.path.is_dir() and self.destination.exists()):
-            self.path.replace(self.destination)
-        elif not _exchange(self.path, self.destination):
-            self.destination.rename(self.work / "old")  # `tidy` restores it after a kill between these renames
+    @property
+    def _aside(self) -> Path:
+        return self.work / "old"
+
+    def _swap(self) -> None:
+        if not _exchange(self.path, self.destination):
+            self.destination.rename(self._aside)  # `tidy` restores it after a kill between these renames
             self.path.rename(self.destination)
+            self._aside.rename(self.path)
+
+    def _replace_in_folder(self, replaced: Collection[str]) -> None:
+        """A stand-in, with links to the files that stay, takes the folder's place while the folder itself is updated.
+        So it is whole at every moment, and remains the same folder for a shell or a repository that is inside it."""
+        written = [name for name, is_folder in _entries(self.path) if not is_folder]
+        for name, is_folder in _entries(self.destination):
+            old, new = self.destination / name, self.path / name
+            if is_folder:
+                new.mkdir(mode=old.stat().st_mode | 0o700, exist_ok=True)
+            elif name not in replaced:
+                _link(old, new)
+            elif name in written and not (old.is_symlink() or new.is_symlink()):
+                shutil.copymode(old, new)
+        shutil.copymode(self.destination, self.path)
+        self._swap()
+        for name in replaced:
+            (self.path / name).unlink(missing_ok=True)
+        for name in written:
+            _link(self.destination / name, self.path / name)
+        self._swap()
+
+    def commit(self, replaced: Collection[str] = ()) -> None:
+        """In a folder that exists, only the `replaced` files go. A file keeps its permissions."""
+        sync(self.path)
+        if self.destination.is_dir():
+            self._replace_in_folder(replaced)
+        else:
+            if self.destination.exists():
+                shutil.copymode(self.destination, self.path)
+            self.path.replace(self.destination)
         remove(self.kept)
 
     def tidy(self) -> None:
-        old = self.work / "old"
-        if old.exists() and not self.destination.exists():
-            old.rename(self.destination)
+        if self._aside.exists() and self.path.exists():  # killed while nothing stood at the destination
+            if self.destination.exists():
+                message = f"An interrupted run left the earlier {self.destination} in {self._aside}."
+                raise EaglekitError(Code.BAD_OUTPUT, message, "Move it back, or take what you need and remove it.")
+            self._aside.rename(self.destination)
+        elif self._aside.exists() and not self.destination.exists():
+            self._aside.rename(self.destination)
         for leftover in self.work.iterdir():
             if leftover.name not in ("lock", self.kept.name):
                 remove(leftover)
+
+
+def _make_folder(folder: Path) -> None:
+    """Another run may remove a parent that it had made, just as this one needs it."""
+    for _ in range(_MKDIR_ATTEMPTS):
+        with suppress(FileNotFoundError, FileExistsError):
+            folder.mkdir(parents=True, exist_ok=True)
+            return
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
@@ -99,8 +163,8 @@ def _locked(work: Path, timeout: float) -> Iterator[None]:
     while True:
         with ExitStack() as stack:
             # The previous holder removes the folder as it leaves, so whoever waited must start over.
+            _make_folder(work)
             with suppress(FileNotFoundError):
-                work.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(work / "lock", timeout=timeout))
             if not (work / "lock").exists():
                 continue
@@ -113,11 +177,17 @@ def _locked(work: Path, timeout: float) -> Iterator[None]:
             return
 
 
+def _cannot_write(destination: Path, reason: object) -> EaglekitError:
+    fix = "Free some space, or choose a folder that you can write to."
+    return EaglekitError(Code.BAD_OUTPUT, f"Cannot write {destination}: {reason}.", fix)
+
+
 @contextmanager
 def staged(destination: Path, *, timeout: float = -1) -> Iterator[Stage]:
-    """Hold the destination's lock and a work folder beside it, cleared of whatever a killed run left."""
-    destination = Path(os.path.abspath(destination))
-    stage = Stage(destination, destination.with_name(f".{destination.name}{WORK_SUFFIX}"))
+    """Hold the destination's lock and a work folder beside it, cleared of whatever a killed run left. A link is
+    written through."""
+    destination = real_path(destination)
+    stage = Stage(destination, destination.parent / f".{destination.name}{WORK_SUFFIX}")
     created = [folder for folder in destination.parents if not os.path.lexists(folder)]
     try:
         with _locked(stage.work, timeout):
@@ -131,23 +201,24 @@ def staged(destination: Path, *, timeout: float = -1) -> Iterator[Stage]:
     except TimeoutError:
         raise
     except OSError as error:
-        raise EaglekitError(
-            Code.BAD_OUTPUT,
-            f"Cannot write {destination}: {error.strerror or error}.",
-            "Free some space, or choose a folder that you can write to.",
-        ) from error
+        raise _cannot_write(destination, error.strerror or error) from error
     finally:
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
 
 
+def refuse_unwritable(destination: Path) -> None:
+    """For what `staged` does not show: it makes only a folder beside the destination."""
+    if os.path.islink(real_path(destination)):
+        raise _cannot_write(destination, os.strerror(errno.ELOOP))
+    if os.path.exists(destination) and not os.access(destination, os.W_OK):
+        raise _cannot_write(destination, os.strerror(errno.EACCES))
+
+
 def write_file(path: Path, content: bytes) -> None:
-    """Replace a file atomically. A device or pipe is written directly."""
-    refuse_overlap(path, ())
-    if path.is_dir():
-        raise EaglekitError(Code.BAD_OUTPUT, f"{path} is a folder.", "Give the name of a file.")
-    if path.exists() and (not path.is_file() or path.parts[:2] == ("/", "dev")):
+    """Replace a file atomically. A stream is written directly."""
+    if is_stream(path):
         with path.open("ab") as stream:
             stream.write(content)
         return

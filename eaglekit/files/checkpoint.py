@@ -20,13 +20,11 @@ Container = Literal["safetensors", "pickle", "training state", "gguf"]
 
 MODELOPT_FILE = "hf_quant_config.json"
 _TRAINING_KEY = "draft_state_dict"
-_PREFERRED = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-    "training_state.pt",
-)
+_INDEX = ".index.json"
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "training_state.pt")
+MAP_PICKLES = ("vocab_mapping.pt", "cache.pt")  # where SpecForge and the original trainer leave the token map
+MAP_ARRAYS = ("d2t.npy", "t2d.npy")  # and speculators
+COMPANION_FILES = ("config.json", MODELOPT_FILE, *MAP_PICKLES, *MAP_ARRAYS)  # read from beside the weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +37,10 @@ class Checkpoint:
     source: Source | None = None  # None for one that is planned but not yet written
     files: tuple[str, ...] = ()
     gguf: "Checkpoint | None" = None  # the copy for llama.cpp, in a folder written for several engines
+
+    @property
+    def name(self) -> str:
+        return self.source.name if self.source else "The converted drafter"
 
 
 def _shards(source: Source, index: str) -> list[str]:
@@ -53,21 +55,40 @@ def _shards(source: Source, index: str) -> list[str]:
             )
     shards = [PurePosixPath(shard).as_posix() for shard in shards]
     if missing := [shard for shard in shards if shard not in source.files]:
+        source.raise_if_unlisted()
         raise EaglekitError(
             Code.BAD_FILE, f"{listed.name} lists a missing shard: {listing(missing)}.", "Download or copy every shard."
         )
     return shards
 
 
-def weight_files(source: Source) -> list[str]:
-    """The files that hold the weights, in transformers' order of preference; none for a bare config."""
-    for name in _PREFERRED:
-        if name in source.files:
-            return _shards(source, name) if name.endswith(".json") else [name]
+def weights_entry(source: Source, *, whole_first: bool = False) -> str | None:
+    """The file or index that the weights start from. Where a folder holds both, the engines follow the index, and
+    transformers takes the whole file first."""
+    for whole in _WHOLE_FILES:
+        for name in (whole, whole + _INDEX) if whole_first else (whole + _INDEX, whole):
+            if name in source.files:
+                return name
+    return None
+
+
+def has_two_sets_of_weights(source: Source) -> bool:
+    whole, index = weights_entry(source, whole_first=True), weights_entry(source)
+    if not index or whole == index:
+        return False
+    listed = Fields(read_object(source.fetch(index)), f"{source.name}/{index}").section("weight_map")
+    return any(shard != whole for shard in listed.values.values())
+
+
+def weight_files(source: Source, *, whole_first: bool = False) -> list[str]:
+    """The files that hold the weights; none for a bare config."""
+    if entry := weights_entry(source, whole_first=whole_first):
+        return _shards(source, entry) if entry.endswith(_INDEX) else [entry]
     top = [file for file in source.files if "/" not in file]
     loose = [file for file in top if file.endswith(".safetensors")]
     for file in loose:
         if (shard := re.search(r"-\d+-of-(\d{1,9})\.", file)) and int(shard[1]) > len(loose):
+            source.raise_if_unlisted()
             raise EaglekitError(
                 Code.BAD_FILE, f"{source.name} has a missing shard beside {file}.", "Download or copy every shard."
             )
@@ -116,6 +137,7 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
     source, chosen = open_source(name)
     files = [chosen] if chosen and not chosen.endswith(".json") else weight_files(source)
     if not files:
+        source.raise_if_unlisted()
         raise EaglekitError(
             Code.BAD_FILE,
             f"{source.name} holds no weights.",

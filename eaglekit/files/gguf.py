@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from eaglekit.files import limits
+from eaglekit.files.checksums import BLANK_SEAL, Checksum, fill_seal
 from eaglekit.files.dtypes import DTYPES
 from eaglekit.files.safetensors import damaged, stored_tensor, stream_tensor
 from eaglekit.files.source import Source, truncated
@@ -111,12 +112,14 @@ def read_gguf(source: Source, file: str) -> tuple[dict[str, Tensor], dict[str, A
     }, metadata
 
 
-def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """Whole numbers are stored as uint32, and the package chooses the type of every other value."""
+def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """Gives the file's checksum, with which it is also sealed. Whole numbers are stored as uint32, and the package
+    chooses the type of every other value."""
     import gguf
 
     kinds = {dtype: gguf.GGMLQuantizationType(kind) for kind, dtype in _TYPES.items()}
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    writer.add_string("eaglekit.checksum", BLANK_SEAL)
     for key, value in sorted(metadata.items()):
         if key != "general.architecture":
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
@@ -129,8 +132,17 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Te
         writer.write_ti_data_to_file()
     finally:
         writer.close()
+    checksum = Checksum(path.read_bytes())
     with path.open("ab") as file:
+
+        def align() -> None:
+            padding = bytes(-file.tell() % writer.data_alignment)
+            file.write(padding)
+            checksum.update(padding)
+
         for name, tensor in sorted(tensors.items()):
-            writer.write_padding(file, file.tell())
-            stream_tensor(file, name, tensor)
-        writer.write_padding(file, file.tell())
+            align()
+            stream_tensor(file, name, tensor, checksum)
+        align()
+    fill_seal(path, checksum.hexdigest())
+    return checksum.hexdigest()

@@ -1,24 +1,32 @@
 """A Hub repository at one commit, read by range request until a whole file is needed."""
 
-import importlib
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub as hub
 import numpy as np
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    validate_repo_id,
+)
 
 from eaglekit.files.dtypes import Array
-from eaglekit.files.source import file_sha256, open_folder, read_range, truncated
+from eaglekit.files.source import LARGE_BYTES, file_sha256, open_folder, read_range, truncated
 from eaglekit.findings import Code, EaglekitError
 
 _TIMEOUT_SECONDS = 60
-_RETRIED = (429, 500, 502, 503, 504)
+_PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
+_PASSING = (408, 429, 500, 502, 503, 504)  # statuses that the Hub's client retries
+_HASH = re.compile("[0-9a-f]{64}")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -26,10 +34,31 @@ def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _transport_error() -> type[Exception]:
-    """Of whichever HTTP library this release of the client uses. Older ones do not retry a dropped connection."""
-    library = importlib.import_module(type(hub.get_session()).__module__.partition(".")[0])
-    return cast("type[Exception]", library.TransportError)
+def _get(url: str, **headers: str) -> Any:
+    """With the client's own retries, which wait as long as a rate limit asks."""
+    response = http_backoff(
+        "GET",
+        url,
+        headers=build_hf_headers(library_name="eaglekit") | headers,
+        follow_redirects=True,
+        timeout=_TIMEOUT_SECONDS,
+        max_retries=len(_PAUSES),
+        base_wait_time=_PAUSES[0],
+    )
+    hf_raise_for_status(response)
+    return response
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+    """The client retries every step of a download but one: a server error in answer to the GET itself."""
+    for pause in _PAUSES:
+        try:
+            return Path(hub.hf_hub_download(name, file, revision=revision))
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code < 500 or error.response.request.method != "GET":
+                raise
+        time.sleep(pause)
+    return Path(hub.hf_hub_download(name, file, revision=revision))
 
 
 @contextmanager
@@ -66,7 +95,8 @@ class Repository:
     name: str
     revision: str
     files: tuple[str, ...]
-    _metadata: dict[str, tuple[int, str]] = field(default_factory=dict, compare=False)
+    outage: EaglekitError | None = None  # why `files` is only what the cache holds
+    _heads: dict[str, hub.HfFileMetadata] = field(default_factory=dict, compare=False)
 
     def on_disk(self, file: str) -> Path | None:
         cached = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -74,40 +104,29 @@ class Repository:
 
     def fetch(self, file: str) -> Path:
         with _explained(f"{self.name}/{file}"):
-            return self.on_disk(file) or Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+            return self.on_disk(file) or _download(self.name, file, self.revision)
 
     def _url(self, file: str) -> str:
         return hub.hf_hub_url(self.name, file, revision=self.revision)
 
-    def _size_and_tag(self, file: str) -> tuple[int, str]:
-        if file not in self._metadata:
+    def _head(self, file: str) -> hub.HfFileMetadata:
+        if file not in self._heads:
             with _explained(f"{self.name}/{file}"):
-                found = hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT_SECONDS)
-            self._metadata[file] = (found.size or 0, found.etag or "")
-        return self._metadata[file]
+                url = self._url(file)
+                self._heads[file] = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS, retry_on_errors=True)
+        return self._heads[file]
 
     def size(self, file: str) -> int:
         path = self.on_disk(file)
-        return path.stat().st_size if path else self._size_and_tag(file)[0]
+        return path.stat().st_size if path else self._head(file).size or 0
 
     def read(self, file: str, offset: int, length: int) -> Array:
         if path := self.on_disk(file):
             return read_range(path, offset, length)
         if not length:
             return np.empty(0, np.uint8)
-        headers = {**build_hf_headers(library_name="eaglekit"), "range": f"bytes={offset}-{offset + length - 1}"}
         with _explained(f"{self.name}/{file}"):
-            response = http_backoff(
-                "GET",
-                self._url(file),
-                headers=headers,
-                follow_redirects=True,
-                timeout=_TIMEOUT_SECONDS,
-                retry_on_exceptions=_transport_error(),
-                retry_on_status_codes=_RETRIED,
-                max_retries=3,
-            )
-            hf_raise_for_status(response)
+            response = _get(self._url(file), range=f"bytes={offset}-{offset + length - 1}")
         # A mirror without range support answers with the whole file.
         data = response.content if response.status_code == 206 else response.content[offset : offset + length]
         if len(data) != length:
@@ -115,10 +134,28 @@ class Repository:
         return np.frombuffer(bytearray(data), np.uint8)
 
     def sha256(self, file: str) -> str:
-        """Large files are named by their hash, both on the Hub and in its cache."""
+        """A large file's tag on the Hub is its SHA-256, and so is the name that its link in the cache points to.
+        With Xet that name is a link again, into a store that uses another hash."""
         path = self.on_disk(file)
-        tag = path.resolve().name if path else self._size_and_tag(file)[1]
-        return tag if re.fullmatch("[0-9a-f]{64}", tag) else file_sha256(self.fetch(file))
+        if path is None:
+            tag = self._head(file).etag or ""
+        elif path.is_symlink() and path.stat().st_size > LARGE_BYTES:
+            tag = path.readlink().name
+        else:
+            tag = ""
+        return tag if _HASH.fullmatch(tag) else file_sha256(self.fetch(file))
+
+    def xet_hash(self, file: str) -> str | None:
+        path = self.on_disk(file)
+        if path is None:
+            stored = self._head(file).xet_file_data
+            return stored.file_hash if stored else None
+        in_store = path.is_symlink() and path.readlink().name != path.resolve().name
+        return path.resolve().name if in_store else None
+
+    def raise_if_unlisted(self, *, even_offline: bool = True) -> None:
+        if self.outage and (even_offline or not constants.HF_HUB_OFFLINE):
+            raise self.outage
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Repository | None:
@@ -129,19 +166,30 @@ def _cached_snapshot(name: str, revision: str | None) -> Repository | None:
     return Repository(name, folder.name, open_folder(folder).files)
 
 
+def _listed(name: str, revision: str | None) -> Repository:
+    """What `model_info` asks for. That function does not retry."""
+    at_revision = f"/revision/{quote(revision, safe='')}" if revision else ""
+    info = _get(f"{constants.ENDPOINT}/api/models/{name}{at_revision}").json()
+    files = [sibling["rfilename"] for sibling in info.get("siblings") or ()]
+    safe = [file for file in files if not file.startswith(("/", ".")) and ".." not in file and "\\" not in file]
+    return Repository(name, str(info["sha"]), tuple(sorted(safe)))
+
+
 def open_repository(name: str, revision: str | None) -> Repository:
     """Pin the revision to a commit. When the Hub cannot be reached, use what its cache holds."""
-    with _explained(f"{name}@{revision}" if revision else name):
-        try:
-            info = hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
-        except Exception as error:
-            if _status(error) in (None, *_RETRIED) and (cached := _cached_snapshot(name, revision)):
-                return cached
-            raise
-        files = [sibling.rfilename for sibling in info.siblings or ()]
-        cached = _cached_snapshot(name, revision)
-        if "config.json" in files and (not cached or cached.revision != info.sha):
+    label = f"{name}@{revision}" if revision else name
+    with _explained(label):
+        validate_repo_id(name)
+    cached = _cached_snapshot(name, revision)
+    try:
+        with _explained(label):
+            repository = _listed(name, revision)
+    except EaglekitError as error:
+        if cached and _status(error.__cause__) in (None, *_PASSING):
+            return replace(cached, outage=error)
+        raise
+    if "config.json" in repository.files and (not cached or cached.revision != repository.revision):
+        with _explained(label):
             # Only a download by the revision's name records which commit it means, for offline use.
-            hub.hf_hub_download(name, "config.json", revision=revision)
-    safe = [file for file in files if not file.startswith(("/", ".")) and ".." not in file and "\\" not in file]
-    return Repository(name, str(info.sha), tuple(sorted(safe)))
+            _download(name, "config.json", revision)
+    return repository

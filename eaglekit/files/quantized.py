@@ -1,8 +1,9 @@
 """Quantization configs, and quantized weights read as the floats that they stand for."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from eaglekit.files.dtypes import FLOATS, Array, floats
 from eaglekit.files.fields import Fields
+from eaglekit.files.patterns import refuse_slow_patterns
 from eaglekit.files.safetensors import damaged
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json
@@ -20,6 +22,16 @@ _PARTS = frozenset(
     | {"weight_scale", "weight_scale_inv", "weight_scale_2", "weight_zero_point", "weight_global_scale"}
     | {"input_scale", "input_zero_point", "input_global_scale"}
 )
+# What each of our own decoders takes. Any other tensor stays apart, so that it is reported instead of dropped.
+_SCALED_PARTS = frozenset({"weight", "weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale"})
+_TAKEN = {
+    "gptq": frozenset({"weight", "qweight", "qzeros", "scales", "g_idx"}),
+    "awq": frozenset({"weight", "qweight", "qzeros", "scales"}),
+    "fp8": _SCALED_PARTS,
+    "modelopt": _SCALED_PARTS,
+}
+# transformers matches the entries of these lists as regular expressions.
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", "skip_modules")
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of eight neighbouring columns
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -31,10 +43,15 @@ class Quantization:
     method: str
     config: Json
     modelopt: Json | None = None
+    file: str = field(default="config.json", compare=False)  # for messages
 
     @property
     def fields(self) -> Fields:
-        return Fields(self.config, prefix="quantization_config.")
+        return Fields(self.config, self.file, "quantization_config.")
+
+    def refuse_slow_patterns(self, names: Iterable[str]) -> None:
+        """Call this before anything matches the config against these modules' names."""
+        refuse_slow_patterns(_patterns(self.config), names, self.file)
 
     @property
     def rounds_activations(self) -> bool:
@@ -42,12 +59,27 @@ class Quantization:
         return any(groups.section(name).values.get("input_activations") for name in groups.values)
 
 
+def _patterns(value: Any, key: str = "") -> Iterator[str]:
+    """Every regular expression in a quantization config."""
+    if isinstance(value, dict):
+        if key == "dynamic":
+            yield from (re.sub(r"^[-+]:", "", pattern) for pattern in value)
+        for name, item in value.items():
+            yield from _patterns(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _patterns(item, key)
+    elif isinstance(value, str) and (value.startswith("re:") or key in _SKIP_LISTS):
+        yield value.removeprefix("re:")
+
+
 def read_quantization(config: Fields, modelopt: Json | None) -> Quantization | None:
     stated = config.section("quantization_config")
     if not stated.values and not modelopt:
         return None
     method = "modelopt" if modelopt else (stated.text("quant_method") or "unknown").lower()
-    return Quantization("modelopt" if method.startswith("modelopt") else method, dict(stated.values), modelopt)
+    method = "modelopt" if method.startswith("modelopt") else method
+    return Quantization(method, dict(stated.values), modelopt, config.name)
 
 
 def _unpack(words: Array, bits: int) -> Array:
@@ -164,7 +196,10 @@ def _last(decode: Callable[[], Array]) -> Array:
 
 
 def _dequantized(module: str, parts: Mapping[str, Tensor], quantization: Quantization) -> Tensor:
-    unfit = damaged(f"The quantized module {module}", f"its tensors do not fit the {quantization.method} format")
+    unfit = damaged(
+        f"The module {module}, quantized as {quantization.file} says,",
+        f"its tensors do not fit the {quantization.method} format",
+    )
 
     def decode() -> Array:
         if quantization.method not in (*_DECODERS, "compressed-tensors"):
@@ -191,8 +226,9 @@ def fold_quantized(tensors: Mapping[str, Tensor], quantization: Quantization | N
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         module, _, part = name.rpartition(".")
-        if part in _PARTS:
+        if part in _TAKEN.get(quantization.method, _PARTS):
             modules.setdefault(module, {})[part] = tensor
+    quantization.refuse_slow_patterns(modules)
     folded = dict(tensors)
     for module, parts in modules.items():
         if parts.keys() != {"weight"} or parts["weight"].dtype not in FLOATS:

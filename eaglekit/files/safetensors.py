@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from eaglekit.files import limits
+from eaglekit.files.checksums import Checksum
 from eaglekit.files.dtypes import DTYPES, Array, is_finite
 from eaglekit.files.source import Source, truncated
 from eaglekit.files.tensors import Tensor, raw_bytes
@@ -97,13 +98,15 @@ def read_safetensors(source: Source, file: str) -> tuple[dict[str, Tensor], dict
     return tensors, metadata if isinstance(metadata, dict) else {}
 
 
-def stream_tensor(file: BinaryIO, name: str, tensor: Tensor) -> None:
+def stream_tensor(file: BinaryIO, name: str, tensor: Tensor, checksum: Checksum) -> None:
     """Write the tensor's bytes in blocks, refusing NaN and infinity."""
     flushed = file.tell()
     for block in tensor.blocks():
         if not is_finite(block):
             raise EaglekitError(Code.NOT_FINITE, f"{name} holds NaN or infinite values.")
-        file.write(raw_bytes(block))
+        data = raw_bytes(block)
+        file.write(data)
+        checksum.update(data)
         if file.tell() - flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
             # Starts the disk writing now, so that the final fsync has little left to wait for.
             with suppress(OSError):
@@ -111,8 +114,8 @@ def stream_tensor(file: BinaryIO, name: str, tensor: Tensor) -> None:
             flushed = file.tell()
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    """Widest dtypes come first, which aligns every tensor."""
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> str:
+    """Gives the file's checksum. Widest dtypes come first, which aligns every tensor."""
     names = sorted(tensors, key=lambda name: (-DTYPES[tensors[name].dtype].itemsize, name))
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     offset = 0
@@ -122,7 +125,10 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mappi
         offset += tensor.nbytes
     raw = json.dumps(header, separators=(",", ":")).encode()
     raw += b" " * (-len(raw) % 8)
+    raw = struct.pack("<Q", len(raw)) + raw
+    checksum = Checksum(raw)
     with path.open("xb") as file:
-        file.write(struct.pack("<Q", len(raw)) + raw)
+        file.write(raw)
         for name in names:
-            stream_tensor(file, name, tensors[name])
+            stream_tensor(file, name, tensors[name], checksum)
+    return checksum.hexdigest()

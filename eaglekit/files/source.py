@@ -15,6 +15,7 @@ from eaglekit.files.dtypes import Array
 from eaglekit.files.text import digest
 from eaglekit.findings import Code, EaglekitError
 
+LARGE_BYTES = 64 << 20  # a smaller file is hashed anew each time
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
 
 
@@ -41,6 +42,12 @@ class Source(Protocol):
         """Exactly these bytes, as uint8."""
 
     def sha256(self, file: str) -> str: ...
+
+    def xet_hash(self, file: str) -> str | None:
+        """The other name of a file that the Hub stores with Xet."""
+
+    def raise_if_unlisted(self, *, even_offline: bool = True) -> None:
+        """Call this before taking a file for absent. It raises the true cause if `files` is only what a cache holds."""
 
 
 def cache_folder() -> Path:
@@ -73,7 +80,7 @@ def file_sha256(path: Path) -> str:
             return known
     with path.open("rb") as file:
         value = hashlib.file_digest(file, "sha256").hexdigest()
-    if status.st_size > 64 << 20:
+    if status.st_size > LARGE_BYTES:
         with suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
             memo.write_text(value)
@@ -104,6 +111,12 @@ class Folder:
 
     def sha256(self, file: str) -> str:
         return file_sha256(self.path / file)
+
+    def xet_hash(self, file: str) -> None:
+        return None
+
+    def raise_if_unlisted(self, *, even_offline: bool = True) -> None:
+        """A folder's list is always whole."""
 
 
 def open_folder(path: Path) -> Folder:

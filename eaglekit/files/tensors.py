@@ -27,6 +27,7 @@ class Tensor:
     remote: bool = False
     location: tuple[Path, int] | None = None  # file and offset, where the bytes lie on disk as they are
     parts: Mapping[str, "Tensor"] = field(default_factory=dict)
+    verify: Callable[[], None] | None = None  # to be called before the bytes at `location` are used without `read`
 
     @property
     def rows(self) -> int:

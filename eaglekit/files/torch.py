@@ -31,6 +31,8 @@ def _wrap(array: Array, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 def to_torch(tensor: Tensor) -> torch.Tensor:
     """On the CPU. Bytes on disk are mapped rather than read, so that rows never used cost no memory."""
     if tensor.location and tensor.nbytes:
+        if tensor.verify:
+            tensor.verify()
         path, offset = tensor.location
         mapped = np.memmap(path, DTYPES[tensor.dtype], "c", offset, tensor.shape or (1,))
         return _wrap(mapped, tensor.dtype, tensor.shape)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from eaglekit.decode.counters import Acceptance, by_conversation, influences, margin
+from eaglekit.decode.settings import Identity
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import read_object
@@ -73,17 +74,18 @@ def read_baseline(path: Path) -> Baseline:
     )
 
 
-def require_comparable(baseline: Baseline, settings: Mapping[str, Any], fingerprints: Mapping[str, str]) -> None:
+def require_comparable(baseline: Baseline, settings: Mapping[str, Any], identity: Identity) -> None:
     differing = [
         f"{name} ({baseline.settings.get(name)} there, {value} here)"
         for name, value in settings.items()
         if name not in _FREE_SETTINGS and baseline.settings.get(name) != value
     ]
-    differing += [
-        f"the {name}"
-        for name in ("target", "tokenizer", "prompts")
-        if baseline.fingerprints.get(name) != fingerprints[name]
-    ]
+    for name, fingerprint in identity.fingerprints().items():
+        stored = baseline.fingerprints.get(name)
+        if name == "target_files" and stored is None:
+            continue  # 0.1.0 stored none
+        if stored not in (fingerprint, identity.aliases.get(name, fingerprint)):
+            differing.append(f"the {name.replace('_files', ' (its other files)')}")
     if differing:
         message = f"The baseline {baseline.path} was measured with other settings: {', '.join(differing)}."
         raise EaglekitError(Code.UNDECIDED, message, "Use its settings, or store a new baseline.")

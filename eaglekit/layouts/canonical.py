@@ -1,6 +1,7 @@
 """The `eaglekit` key of our own configs: the values that tensors cannot show, stated so that they are never guessed."""
 
 import json
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,18 @@ from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.rope import read_rope, rope_fields, same_rotation
 
 VERSION = 1
+GUESSABLE = ("taps", "rope", "eps", "norm_before_residual", "token_map")
+GUESSED = "a default or a guess, from before it was converted"
 _FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "final_norm", "norm_output")
 
 
-def canonical_values(drafter: Drafter) -> Json:
+def canonical_values(drafter: Drafter, guesses: Collection[str]) -> Json:
     values = {name: getattr(drafter, name) for name in ("kind", "taps", "eps", "activation", "logit_scale", *_FLAGS)}
     values |= {
         "version": VERSION,
         "rope_parameters": rope_fields(drafter.rope)["rope_parameters"],
         "windows": [layer.window or 0 for layer in drafter.attention],
+        "guesses": sorted(guesses),
     }
     plain: Json = json.loads(json.dumps(values))
     return plain
@@ -55,4 +59,5 @@ def apply_canonical(drafter: Drafter, key: Fields) -> tuple[Drafter, list[Findin
             message = f"The config's fields give {name} as {found}, but its eaglekit key says {value}, which is used."
             findings.append(Finding(Code.CONFIG_EDITED, message, expected=str(value), found=str(found)))
     sources = {**drafter.sources, **dict.fromkeys(stated, "the config's eaglekit key")}
+    sources |= {name: GUESSED for name in key.texts("guesses") if name in GUESSABLE}
     return replace(drafter, **stated, sources=sources), findings

@@ -52,6 +52,7 @@ class Describer:
     target: Target | None
     sources: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    taps_disagree: bool = False
 
     def _size(self, name: str, axis: int) -> int | None:
         tensor = self.named.tensors.get(name)
@@ -122,6 +123,7 @@ class Describer:
         key, taps = next(iter(found.items()))
         self.sources["taps"] = f"config field {key}"
         if len(set(found.values())) > 1:
+            self.taps_disagree = True
             readings = "; ".join(f"{name} means {list(ids)}" for name, ids in found.items())
             message = f"The config's tap ids disagree as boundaries: {readings}. The first is used."
             self.findings.append(Finding(Code.CONFIG_CONTRADICTED, message, "warning"))

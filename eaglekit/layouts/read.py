@@ -9,8 +9,8 @@ from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.dtypes import Array
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import fold_quantized, read_quantization
-from eaglekit.findings import Finding
-from eaglekit.layouts.canonical import apply_canonical
+from eaglekit.findings import Code, Finding
+from eaglekit.layouts.canonical import GUESSABLE, GUESSED, apply_canonical
 from eaglekit.layouts.geometry import DEFAULT, Describer
 from eaglekit.layouts.names import name_tensors, reorder_pairs
 from eaglekit.layouts.overrides import apply_overrides
@@ -37,10 +37,25 @@ class Trained:
     stated_layers: int | None
     stated_tied: bool
     token_fields: Mapping[str, object]  # special token ids, carried into the output
+    guesses: tuple[str, ...]  # the values that nothing settles, of GUESSABLE
 
 
 def _token_fields(config: Fields) -> dict[str, object]:
     return {key: config.values[key] for key in _CARRIED if config.values.get(key) is not None}
+
+
+def _guesses(drafter: Drafter, describer: Describer, findings: list[Finding], overrides: Overrides) -> tuple[str, ...]:
+    sources = drafter.sources
+    guessed = {name for name in GUESSABLE if sources.get(name) in (DEFAULT, GUESSED)}
+    if describer.layout.name != "speculators" and sources.get("norm_before_residual") == DEFAULT:
+        guessed.discard("norm_before_residual")  # no other trainer has the option
+    if describer.taps_disagree and sources["taps"].startswith("config field"):
+        guessed.add("taps")
+    if any(finding.code is Code.MAP_ABSOLUTE and finding.severity == "warning" for finding in findings):
+        guessed.add("token_map")
+    if overrides.token_map:
+        guessed.discard("token_map")
+    return tuple(name for name in GUESSABLE if name in guessed)
 
 
 def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), target: Target | None = None) -> Trained:
@@ -82,4 +97,5 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
         config.size("num_hidden_layers", limits.LAYERS),
         bool(config.flag("tie_word_embeddings")),
         _token_fields(config),
+        _guesses(drafter, describer, findings, overrides),
     )

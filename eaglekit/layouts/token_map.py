@@ -5,15 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from eaglekit.drafter import HEAD, MAP, Drafter
+from eaglekit.files.checkpoint import MAP_ARRAYS, MAP_PICKLES
 from eaglekit.files.dtypes import BY_DTYPE, Array, numeric
 from eaglekit.files.safetensors import damaged
 from eaglekit.files.source import Source
 from eaglekit.files.tensors import Tensor, from_array, take_rows
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.names import Named
-
-_PICKLES = ("vocab_mapping.pt", "cache.pt")  # SpecForge's and the original trainer's
-_ARRAYS = ("d2t.npy", "t2d.npy")  # speculators'
 
 
 def offsets(ids: Array) -> Tensor:
@@ -25,12 +23,12 @@ def _valid(ids: Array, vocabulary: int) -> bool:
 
 
 def _side_files(source: Source | None) -> tuple[dict[str, Tensor], str]:
-    if source and (pickled := next((file for file in _PICKLES if file in source.files), None)):
+    if source and (pickled := next((file for file in MAP_PICKLES if file in source.files), None)):
         from eaglekit.files.torch import read_pickle
 
         return read_pickle(source.fetch(pickled), ())[0], pickled
     found = {}
-    for file in (file for file in _ARRAYS if source and file in source.files):
+    for file in (file for file in MAP_ARRAYS if source and file in source.files):
         try:
             array = np.load(source.fetch(file), mmap_mode="r", allow_pickle=False) if source else None
         except (EOFError, ValueError) as error:

@@ -4,11 +4,13 @@ import difflib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from eaglekit.files import limits
+from eaglekit.files.checksums import BLANK_SEAL, sealed
 from eaglekit.files.text import Json, check_structure, read_text, too_deep
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, Strict, Tree
@@ -61,6 +63,27 @@ class Recipe(Job):
     """A fleet. Each entry inherits the keys above, section by section."""
 
 
+class _Blank:
+    """A key with nothing after it. YAML reads that as null, but nobody means it to switch a gate off."""
+
+
+def _refuse_blank_gates(document: Any, path: Path) -> None:
+    if not isinstance(document, dict):
+        return
+    fleet = document.get("drafters")
+    jobs = {"": document} | {f"drafters.{i}.": job for i, job in enumerate(fleet if isinstance(fleet, list) else ())}
+    for prefix, job in jobs.items():
+        gates = job.get("gates") if isinstance(job, dict) else None
+        for key, value in gates.items() if isinstance(gates, dict) else ():
+            if value is _Blank or (isinstance(value, str) and not value.strip()):
+                message = f"In {path}: {prefix}gates.{key} is blank."
+                raise EaglekitError(Code.BAD_OPTION, message, "Give it a value, or write null to switch that gate off.")
+
+
+def _plain(value: object) -> str | None:
+    return None if value is _Blank else str(value)
+
+
 def _parse(path: Path) -> Json:
     import yaml
 
@@ -71,6 +94,8 @@ def _parse(path: Path) -> Json:
                 twice = next(key for key in keys if keys.count(key) > 1)
                 raise yaml.MarkedYAMLError(problem=f"the key {twice!r} appears twice", problem_mark=node.start_mark)
             return super().construct_mapping(node, deep)
+
+    Loader.add_constructor("tag:yaml.org,2002:null", lambda _, node: None if node.value else _Blank)
 
     def children(node: yaml.Node) -> list[yaml.Node]:
         pairs = isinstance(node, yaml.MappingNode)
@@ -84,7 +109,8 @@ def _parse(path: Path) -> Json:
             pending += children(pending.pop())
             if (count := count + 1) + len(pending) > _MOST_NODES:
                 raise yaml.YAMLError(f"it expands beyond the limit of {_MOST_NODES} values")
-        values = json.loads(json.dumps(loader.construct_document(root) if root else None, default=str))
+        document = loader.construct_document(root) if root else None
+        values = json.loads(json.dumps(document, default=_plain))
     except RecursionError as error:
         raise too_deep(path) from error
     except (yaml.YAMLError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -93,6 +119,7 @@ def _parse(path: Path) -> Json:
     if not isinstance(values, dict):
         raise EaglekitError(Code.BAD_FILE, f"{path} does not hold a recipe.", "See docs/recipes.md.")
     check_structure(values, path)
+    _refuse_blank_gates(document, path)
     return values
 
 
@@ -114,15 +141,21 @@ def _validated(kind: type[T], values: Json, path: Path) -> T:
 
     try:
         return pydantic.TypeAdapter(kind).validate_python(values)
+    except EaglekitError as error:  # a record's own check
+        raise EaglekitError(Code.BAD_OPTION, f"In {path}: {error.finding.message}", "See docs/recipes.md.") from error
     except pydantic.ValidationError as error:
         message = f"In {path}: {' '.join(list(_problems(error))[:5])}"
         raise EaglekitError(Code.BAD_OPTION, message, "`eaglekit schema recipe` lists every key.") from error
 
 
-def _located(job: Job, folder: Path) -> Job:
+def _located(job: Job, recipe: Path) -> Job:
+    folder = recipe.parent
+
     def path(value: str | Path | None) -> Any:
         if value is not None and "\0" in str(value):
-            raise EaglekitError(Code.BAD_OPTION, f"The path {value!r} holds a null character.", "Correct it.")
+            raise EaglekitError(
+                Code.BAD_OPTION, f"In {recipe}: the path {value!r} holds a null character.", "Correct it."
+            )
         return None if value is None else folder / os.path.expanduser(value)
 
     def model(value: str | None) -> str | None:
@@ -148,21 +181,32 @@ def _pruned(values: Json) -> Json:
     return {key: value for key, value in values.items() if value is not None or key not in (*_SECTIONS, "drafters")}
 
 
+def _with_gates_off(job: Any) -> Any:
+    """An explicit null switches any gate off, also one that a fleet's entry inherits."""
+    gates = job.get("gates") if isinstance(job, dict) else None
+    if not isinstance(gates, dict):
+        return job
+    off = asdict(Gates())
+    return job | {"gates": {key: off.get(key) if value is None else value for key, value in gates.items()}}
+
+
 def read_recipe(path: Path) -> list[Job]:
     """One job, or a fleet's."""
     values = _pruned(_parse(path))
     if isinstance(values.get("version"), int) and values["version"] > VERSION:
         raise EaglekitError(Code.UNSUPPORTED, f"{path} is a recipe of a newer version.", "Upgrade eaglekit.")
-    if _validated(Recipe, values, path).runtime.trust_remote_code or any(
-        _validated(Job, entry, path).runtime.trust_remote_code for entry in values.get("drafters", ())
-    ):
+    if isinstance(values.get("drafters"), list):
+        values["drafters"] = list(map(_with_gates_off, values["drafters"]))
+    values = _with_gates_off(values)
+    recipe = _validated(Recipe, values, path)
+    if any(job.runtime.trust_remote_code for job in (recipe, *recipe.drafters)):
         raise EaglekitError(Code.BAD_OPTION, f"{path} may not grant trust_remote_code.", "Pass --trust-remote-code.")
     shared = {key: value for key, value in values.items() if key not in ("version", "status", "drafters")}
     merged = [
         shared | {key: {**shared.get(key, {}), **value} if key in _SECTIONS else value for key, value in entry.items()}
         for entry in values.get("drafters") or [{}]
     ]
-    return [_located(_validated(Job, entry, path), path.parent) for entry in merged]
+    return [_located(_validated(Job, entry, path), path) for entry in merged]
 
 
 def changed_values(options: Any) -> Json:
@@ -176,9 +220,13 @@ def overlaid(base: T, top: T) -> T:
     return replace(base, **{name: getattr(top, name) for name in changed_values(top)})  # type: ignore[type-var]
 
 
-def recipe_text(path: Path, draft: str, target: str | None, overrides: Overrides, serving: Serving, status: str) -> str:
+def _dumped(values: Json) -> str:
     import yaml
 
+    return yaml.safe_dump(json.loads(json.dumps(values)), sort_keys=False, allow_unicode=True, width=120)
+
+
+def recipe_text(path: Path, draft: str, target: str | None, overrides: Overrides, serving: Serving, status: str) -> str:
     def relative(name: str | Path) -> str:
         return os.path.join(".", os.path.relpath(name, path.parent)) if os.path.exists(name) else str(name)
 
@@ -186,4 +234,14 @@ def recipe_text(path: Path, draft: str, target: str | None, overrides: Overrides
     values: Json = {"version": VERSION, "status": status, "draft": relative(draft)}
     values |= {"target": relative(target)} if target else {}
     values |= {"overrides": changes} | ({"serving": served} if (served := changed_values(serving)) else {})
-    return yaml.safe_dump(json.loads(json.dumps(values)), sort_keys=False, allow_unicode=True, width=120)
+    return sealed(f"{_dumped(values)}# {BLANK_SEAL}\n")
+
+
+def is_plain_repair(path: Path, text: str) -> bool:
+    """Whether a recipe without a seal is a repair as 0.1.0 wrote it."""
+    with suppress(EaglekitError):
+        values = _parse(path)
+        keys_fit = values.keys() <= {"version", "status", "draft", "target", "overrides", "serving"}
+        status = str(values.get("status"))
+        return keys_fit and status.startswith(("Read with ", "No reading is ")) and text == _dumped(values)
+    return False

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal
 
 from eaglekit.findings import Code, EaglekitError
 
+DEFAULT_MAX_K = 5
+
 
 def require(holds: object, message: str) -> None:
     if not holds:
@@ -163,6 +165,10 @@ class Decoding(Strict):
         """The most drafts that one round can accept."""
         return self.tree.steps if self.tree else self.k
 
+    def lookahead(self, default: int = DEFAULT_MAX_K) -> int:
+        """The longest chain to record for and to report. A given trace supplies the `default`."""
+        return max(self.depth, self.max_k or default)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime(Strict):
@@ -194,8 +200,11 @@ class Gates(Strict):
     """A stored JSON report to compare with, prompt by prompt."""
     tolerance: float = 0.03
     """The drop from the baseline's acceptance length that is allowed, as a share of it."""
+    require_engine: bool = False
+    """Fail unless the chosen engine, or else some engine's newest release, serves the files as they are."""
 
     def __post_init__(self) -> None:
+        require(self.baseline is None or str(self.baseline).strip() not in ("", "."), "baseline is blank.")
         for floor in (self.min_acceptance_length, *self.min_category_lengths.values()):
             _within("A floor on acceptance length", floor, 0)
         for rate in self.min_position_rates:

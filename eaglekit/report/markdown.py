@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 
+from eaglekit.files.checksums import BLANK_SEAL, sealed
 from eaglekit.findings import Finding
 from eaglekit.report.document import Block, Command, Heading, Line, Table, blocks, finding_details, verdict, visible
 from eaglekit.report.record import Report
@@ -37,4 +38,6 @@ def _block(block: Block) -> str:
 
 
 def render_markdown(report: Report) -> str:
-    return "\n\n".join([f"## eaglekit {report.command}: {verdict(report)}", *map(_block, blocks(report))]) + "\n"
+    title = f"## eaglekit {report.command}: {verdict(report)}"
+    seal = f"[//]: # ({BLANK_SEAL})"  # renders as nothing; a report that someone has edited is not replaced
+    return sealed("\n\n".join([title, *map(_block, blocks(report)), seal]) + "\n")

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from eaglekit.drafter import EMBEDDING, HEAD, Drafter
+from eaglekit.files.checkpoint import has_two_sets_of_weights, weights_entry
+from eaglekit.files.source import Source
 from eaglekit.findings import Code, Finding, errors
+from eaglekit.layouts.canonical import GUESSED
 from eaglekit.layouts.geometry import DEFAULT
 from eaglekit.layouts.read import Trained
 from eaglekit.rules.engine import against_target
@@ -41,18 +44,39 @@ def _check_config(trained: Trained) -> Iterator[Finding]:
     if drafter.draft_vocabulary != drafter.vocabulary and HEAD not in drafter.weights:
         message = f"The tensor lm_head.weight is missing, though draft_vocab_size is {drafter.draft_vocabulary}."
         yield Finding(Code.HEAD_MISSING, message, expected="lm_head.weight", found="nothing")
-    assumed = {
-        "taps": (f"The taps are not stated; the default boundaries {list(drafter.taps) or '(2, N//2, N-3)'}", "--taps"),
-        "rope": (f"rope_theta is not stated; the default {drafter.rope.theta:g}", "--rope-theta"),
-        "eps": (f"rms_norm_eps is not stated; the default {drafter.eps:g}", "--draft-config"),
+
+
+def _check_guesses(trained: Trained) -> Iterator[Finding]:
+    drafter = trained.drafter
+    # For each: how it is named, the value in use, and the option that states it.
+    values = {
+        "taps": ("The taps are", f"boundaries {list(drafter.taps) or '(2, N//2, N-3)'}", "--taps"),
+        "rope": ("rope_theta is", f"{drafter.rope.theta:g}", "--rope-theta"),
+        "eps": ("rms_norm_eps is", f"{drafter.eps:g}", "--draft-config"),
+        "norm_before_residual": ("norm_before_residual is", "false", "--set norm_before_residual=true"),
+        "token_map": ("What d2t holds is", "offsets", "--set token_map=absolute"),
     }
-    if trained.layout.name == "speculators" and drafter.kind == "eagle3":
-        key = "norm_before_residual"
-        assumed[key] = (f"{key} is not stated; speculators' default, false,", f"--set {key}=true")
-    for name, (what, option) in assumed.items():
+    for name in trained.guesses:
+        subject, value, option = values[name]
+        fix = f"If it was trained otherwise, pass {option}; `eaglekit diagnose` can search for the value."
         if drafter.sources.get(name) == DEFAULT:
-            fix = f"If it was trained otherwise, pass {option}; `eaglekit diagnose` can search for the value."
-            yield Finding(Code.VALUE_ASSUMED, f"{what} will be used.", "warning", fix=fix)
+            message = f"{subject} not stated; the default {value} will be used."
+        elif drafter.sources.get(name) == GUESSED:
+            message = f"{subject} a default or a guess ({value}): the source of the conversion did not say."
+        else:
+            continue  # the reading has reported its doubt
+        yield Finding(Code.VALUE_ASSUMED, message, "warning", fix=fix)
+
+
+def _check_folder(source: Source | None, *, role: str, used: str) -> Iterator[Finding]:
+    if source and has_two_sets_of_weights(source):
+        whole, index = weights_entry(source, whole_first=True), weights_entry(source)
+        message = f"The {role} {source.name} holds both {whole} and the shards of {index}; {used} used here."
+        yield Finding(Code.TWO_SETS_OF_WEIGHTS, message, "warning")
+
+
+def check_target(target: Target) -> list[Finding]:
+    return list(_check_folder(None if target.bare else target.source, role="target", used="the whole file is"))
 
 
 def _check_taps(drafter: Drafter, target: Target) -> Iterator[Finding]:
@@ -112,8 +136,17 @@ def _check_tables(drafter: Drafter, target: Target) -> Iterator[Finding]:
 
 def check_drafter(trained: Trained, target: Target | None) -> list[Finding]:
     inventory = list(check_inventory(trained))
-    findings = [*trained.findings, *inventory, *_check_config(trained), *check_values(trained)]
+    findings = [
+        *trained.findings,
+        *inventory,
+        *_check_config(trained),
+        *_check_guesses(trained),
+        *check_values(trained),
+    ]
+    if len(trained.checkpoint.files) > 1:
+        findings += _check_folder(trained.checkpoint.source, role="drafter", used="the shards are")
     if target:
+        findings += check_target(target)
         fit = list(_check_fit(trained.drafter, target))
         findings += fit
         if not errors(fit):

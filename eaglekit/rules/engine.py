@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
+from eaglekit.engines.profiles import PROFILES, is_newest
 from eaglekit.engines.reading import Deployment, Log, Profile, Reading, Stop, Verdict
 from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.patterns import SlowPattern
 from eaglekit.files.tensors import Equality, Tensor, compare, is_zero, with_rows
-from eaglekit.findings import Code, Finding, errors, listing
+from eaglekit.findings import Code, EaglekitError, Finding, Severity, errors, listing, naming
 from eaglekit.rope import same_rotation
 from eaglekit.target import Table, Target
 
@@ -107,7 +109,8 @@ def read_as(
     `sample`, large tables are compared by a few rows."""
     log = Log(profile)
     try:
-        read = profile.build(log, checkpoint, deployment)
+        with naming(checkpoint.name, deployment.target.name):
+            read = profile.build(log, checkpoint, deployment)
     except Stop:
         return log.reading(None)
     _compare_options(log, deployment.trained, read)
@@ -128,3 +131,29 @@ def engine_findings(readings: Sequence[Reading], *, chosen: bool) -> list[Findin
     codes = [{finding.code for finding in errors(reading.findings)} for reading in readings if reading.applicable]
     inescapable = set.intersection(*codes) if codes else set()
     return [finding if finding.code in inescapable else replace(finding, severity="warning") for finding in findings]
+
+
+def survey(checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> list[Reading]:
+    """Every engine's reading. A field that only one of them needs, and cannot read, stops only that one."""
+    readings = []
+    for profile in PROFILES:
+        try:
+            readings.append(read_as(profile, checkpoint, deployment, general=general))
+        except EaglekitError as error:
+            if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
+                raise
+            log = Log(profile)
+            log.refuse(Code.ENGINE_CONFIG, f"cannot read these files: {error.finding.message}", fix=error.finding.fix)
+            readings.append(log.reading(None))
+    return readings
+
+
+def no_engine(readings: Sequence[Reading], severity: Severity) -> list[Finding]:
+    """A finding unless the newest release of some engine is fine. An old one serves only those who name it."""
+    fine = [reading.profile for reading in readings if reading.verdict is Verdict.FINE]
+    if any(map(is_newest, fine)):
+        return []
+    failing = "; ".join(f"{r.profile.name} {r.verdict}" for r in readings if is_newest(r.profile))
+    older = f" Only {listing(profile.name for profile in fine)} would." if fine else ""
+    message = f"No {'current ' if fine else ''}engine would serve these files as trained: {failing}.{older}"
+    return [Finding(Code.NO_ENGINE, message, severity)]

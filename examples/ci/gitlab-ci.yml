@@ -12,8 +12,8 @@ drafter:
   before_script:
     - python -m pip install ./eaglekit
   script:
-    - eaglekit record --target "$TARGET" --draft "$DRAFT" --out eaglekit.trace
-    - eaglekit validate --trace eaglekit.trace --draft "$DRAFT" --min-acceptance-length 1.4 --report report.xml --report report.html
+    - eaglekit record --target "$TARGET" --draft "$DRAFT" --out eaglekit.trace --report report.xml --report report.html
+    - eaglekit validate --trace eaglekit.trace --draft "$DRAFT" --require-engine --min-acceptance-length 1.4 --report report.xml --report report.html
   artifacts:
     when: always
     paths: [report.html]

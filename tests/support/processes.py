@@ -1,8 +1,12 @@
 """The program in a process of its own."""
 
+import itertools
 import os
+import signal
 import subprocess
 import sys
+
+_CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "shutil.rmtree"}
 
 
 def command(*arguments, before=""):
@@ -38,3 +42,18 @@ def forked(function):
 
 def wait(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def killed_at(step, home, job):
+    """SIGKILL just before the step-th operation on a file under `home`."""
+    count = itertools.count()
+
+    def hook(event, arguments):
+        if event in _CHANGES and str(home) in str(arguments[:2]) and next(count) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def work():
+        sys.addaudithook(hook)
+        return job().exit_code
+
+    return wait(forked(work))

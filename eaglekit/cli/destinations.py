@@ -1,0 +1,90 @@
+"""The files that --report and --output name, held against everything else that the command reads and writes."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eaglekit.api.jobs import job_inputs, recipe_access
+from eaglekit.files import limits
+from eaglekit.files.atomic import real_path, write_file
+from eaglekit.files.text import read_text
+from eaglekit.findings import EaglekitError
+from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, permit, reading, refuse_loss, writing
+from eaglekit.recipe.file import read_recipe
+from eaglekit.report.formats import format_of, render
+from eaglekit.report.record import Report
+
+# The role of every parameter that names a path.
+MODELS = ("draft", "drafts", "target")
+FILES = ("trace", "recipe", "prompt_file", "draft_config", "baseline")
+OUTPUTS = ("out", "target_out", "write_recipe")
+
+Arguments = Mapping[str, list[Any]]  # by parameter, every value that was given
+
+
+def _recipe_access(command: str, recipe: Path, reports: list[Path]) -> Access:
+    try:
+        jobs = read_recipe(recipe)
+    except EaglekitError:
+        # The command will fail on it, and its report must not replace a baseline that the recipe names.
+        with suppress(EaglekitError):
+            text = read_text(recipe, limits.RECIPE_BYTES)
+            return reading(files=[path for path in reports if path.name in text])
+        return Access()
+    if command == "run":
+        return recipe_access(recipe, jobs)
+    access = Access()
+    for job in jobs:
+        access += job_inputs(job) + writing(job.convert.target_out, Kind.FOLDER)
+    return access
+
+
+def command_access(command: str, arguments: Arguments, reports: list[Path]) -> Access:
+    def given(names: tuple[str, ...]) -> list[Any]:
+        return [value for name in names for value in arguments.get(name, ())]
+
+    access = reading(models=given(MODELS), files=given(FILES))
+    for path in given(OUTPUTS):
+        access += writing(path, drafter_kind(path))
+    for recipe in arguments.get("recipe", ()):
+        if os.path.isfile(recipe):  # a pipe can be read only once
+            access += _recipe_access(command, recipe, reports)
+    return access
+
+
+@dataclass(slots=True)
+class Destinations:
+    """Those that may be written get the report, even when it only says that another was refused."""
+
+    permitted: list[tuple[Path, str]] = field(default_factory=list)
+    refusals: list[EaglekitError] = field(default_factory=list)
+
+    def write(self, report: Report) -> None:
+        for path, format in self.permitted:
+            refuse_loss(Output(path, Kind.REPORT))  # again: the run may have taken hours
+            write_file(path, render(report, format).encode())
+
+
+def plan_destinations(command: str, arguments: Arguments) -> Destinations:
+    destinations = Destinations()
+    format = next((each.value for each in arguments.get("format", ())), "text")
+    asked = [(path, format) for path in arguments.get("output", ())]
+    for path in arguments.get("report", ()):
+        try:
+            asked.append((path, format_of(path)))
+        except EaglekitError as error:
+            destinations.refusals.append(error)
+    asked = list({(real_path(path), format): (path, format) for path, format in asked}.values())
+    access = command_access(command, arguments, [path for path, _ in asked])
+    access += Access(outputs=tuple(Output(path, Kind.REPORT) for path, _ in asked))
+    for path, format in asked:
+        try:
+            permit(access, only=Output(path, Kind.REPORT))
+        except EaglekitError as error:
+            destinations.refusals.append(error)
+        else:
+            destinations.permitted.append((path, format))
+    return destinations

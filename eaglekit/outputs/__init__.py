@@ -1,0 +1,1 @@
+"""The one place that decides what a command may write or replace."""

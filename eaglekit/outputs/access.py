@@ -1,0 +1,178 @@
+"""What a command reads and writes. Each command declares both, and conflicts are refused before any work."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import permutations
+from pathlib import Path
+
+from eaglekit.files.atomic import is_stream, real_path, refuse_unwritable, staged
+from eaglekit.files.checkpoint import COMPANION_FILES
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.outputs import folders, recognition
+
+Name = str | os.PathLike[str]
+
+
+class Kind(StrEnum):
+    REPORT = "report"
+    REPAIR = "repair"
+    TRACE = "trace"
+    GGUF = "GGUF drafter"
+    FOLDER = "folder"
+
+
+_IS_OURS = {
+    Kind.REPORT: recognition.is_report,
+    Kind.REPAIR: recognition.is_repair,
+    Kind.TRACE: recognition.is_trace,
+    Kind.GGUF: recognition.is_gguf_drafter,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    path: Path
+    is_model: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    path: Path
+    kind: Kind
+    overwrite: bool = True  # whether an earlier output of eaglekit may be replaced
+    holds_reports: bool = False  # whether the same command may put its reports in this folder
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    inputs: tuple[Input, ...] = ()
+    outputs: tuple[Output, ...] = ()
+
+    def __add__(self, other: "Access") -> "Access":
+        return Access(self.inputs + other.inputs, self.outputs + other.outputs)
+
+
+def _model_paths(path: Path) -> list[Path]:
+    """A model is read through its links, and a single file together with its companions."""
+    if os.path.isdir(path):
+        return [path, *(entry for entry in path.glob("*") if entry.is_symlink())]
+    if os.path.isfile(path):
+        return [path, *(path.with_name(name) for name in COMPANION_FILES)]
+    return [path]
+
+
+def reading(
+    *, models: Iterable[Name | None] = (), files: Iterable[Name | None] = (), absent_too: bool = False
+) -> Access:
+    """A model that is no local path is taken for a Hub id, unless `absent_too`. A file always counts."""
+    paths = [Path(os.path.expanduser(name)) for name in models if name]
+    local = [path for path in paths if absent_too or os.path.exists(path)]
+    inputs = [Input(path, is_model=True) for model in local for path in _model_paths(model)]
+    inputs += [Input(Path(name)) for name in files if name]
+    return Access(inputs=tuple(inputs))
+
+
+def writing(path: Name | None, kind: Kind, *, overwrite: bool = True, holds_reports: bool = False) -> Access:
+    if path is None:
+        return Access()
+    return Access(outputs=(Output(Path(path), kind, overwrite, holds_reports),))
+
+
+def drafter_kind(path: Name) -> Kind:
+    return Kind.GGUF if Path(path).suffix == ".gguf" else Kind.FOLDER
+
+
+def _is_within(inner: Path, outer: Path) -> bool:
+    """By identity too: a file system that ignores case, or a second mount, gives one place several names."""
+    inner, outer = real_path(inner), real_path(outer)
+    if inner.is_relative_to(outer):
+        return True
+    existing = (place for place in (inner, *inner.parents) if os.path.exists(place))
+    return os.path.exists(outer) and any(os.path.samefile(place, outer) for place in existing)
+
+
+def _is_left_alone(file: Path, output: Output) -> bool:
+    """Whether a file inside an output folder is no part of what is written there."""
+    return output.kind is Kind.FOLDER and folders.is_free_name(real_path(output.path), real_path(file))
+
+
+def _refuse_input_conflict(output: Output, given: Input) -> None:
+    inside = _is_within(output.path, given.path)
+    contains = _is_within(given.path, output.path)
+    if inside or (contains and (given.is_model or not _is_left_alone(given.path, output))):
+        raise EaglekitError(
+            Code.BAD_OUTPUT,
+            f"The output {output.path} is, lies inside or contains the input {given.path}.",
+            "Inputs are never modified: choose a place apart from them.",
+        )
+
+
+def _refuse_output_conflict(inner: Output, outer: Output) -> None:
+    if not _is_within(inner.path, outer.path):
+        return
+    if inner.kind is Kind.REPORT and outer.holds_reports and _is_left_alone(inner.path, outer):
+        return
+    if _is_within(outer.path, inner.path):
+        message = f"Two things would be written to the same output, {inner.path}."
+    else:
+        message = f"The output {inner.path} lies inside the output {outer.path}."
+    raise EaglekitError(Code.BAD_OUTPUT, message, "Give each a place of its own.")
+
+
+def _refuse_hub_cache(output: Output) -> None:
+    for folder in real_path(output.path).parents:
+        if folder.name.startswith(("models--", "datasets--")) and (folder / "snapshots").is_dir():
+            message = f"The output {output.path} leads into the Hub's cache."
+            raise EaglekitError(Code.BAD_OUTPUT, message, "Choose another.")
+
+
+def refuse_conflicts(access: Access, only: Output | None = None) -> None:
+    """Refuse outputs that touch an input, each other or the Hub's cache; with `only`, where that one takes part."""
+    outputs = [output for output in access.outputs if not is_stream(output.path)]
+    for output in outputs:
+        if only in (None, output):
+            _refuse_hub_cache(output)
+            for given in access.inputs:
+                _refuse_input_conflict(output, given)
+    for inner, outer in permutations(outputs, 2):
+        if only in (None, inner, outer):
+            _refuse_output_conflict(inner, outer)
+
+
+def refuse_loss(output: Output) -> None:
+    """Refuse to replace anything but what eaglekit wrote and nobody has changed since."""
+    path = output.path
+    if output.kind is Kind.REPORT and is_stream(path):
+        return
+    if not os.path.exists(path):
+        return
+    if not output.overwrite:
+        fix = "Choose a new path, or pass --overwrite to replace an earlier output of eaglekit."
+        raise EaglekitError(Code.BAD_OUTPUT, f"The output {path} already exists.", fix)
+    if output.kind is Kind.FOLDER:
+        folders.replaceable_files(path)
+    elif path.is_dir():
+        raise EaglekitError(Code.BAD_OUTPUT, f"{path} is a folder.", "Give the name of a file.")
+    elif not path.is_file() or (path.stat().st_size and not _IS_OURS[output.kind](path)):
+        raise EaglekitError(
+            Code.BAD_OUTPUT,
+            f"The output {path} already exists, and is not a {output.kind} as eaglekit wrote it, so it is kept.",
+            "Choose a new path, or remove it yourself.",
+        )
+
+
+def permit(access: Access, *, only: Output | None = None, dry_run: bool = False) -> None:
+    """Raise unless every output, or `only` that one, can be written without harm."""
+    refuse_conflicts(access, only)
+    for output in [only] if only else access.outputs:
+        if dry_run or is_stream(output.path):
+            refuse_loss(output)
+            continue
+        # Whether a place can be written shows only by trying. While another run is writing there, the answer must
+        # wait: every writer asks `refuse_loss` again before it replaces anything.
+        with suppress(TimeoutError), staged(output.path, timeout=0):
+            refuse_unwritable(output.path)
+            refuse_loss(output)

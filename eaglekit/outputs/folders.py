@@ -1,0 +1,145 @@
+"""An output folder that people also use. Its manifest says which files are ours, and only those are ever replaced."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from eaglekit.conversion.apply import MANIFEST, PAPERS
+from eaglekit.files.checkpoint import open_checkpoint
+from eaglekit.files.checksums import file_checksum
+from eaglekit.files.fields import Fields
+from eaglekit.files.text import Json, digest, json_bytes, read_object
+from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.layouts.read import read_drafter
+from eaglekit.layouts.table import OUR_KEY
+from eaglekit.outputs.recognition import is_report
+
+MANIFEST_VERSION = 1
+# A conversion writes these, or an engine would read them in place of what it writes.
+_MODEL_FILES = re.compile(
+    r"(config|hf_quant_config|quantize_config)\.json|model\.gguf|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
+
+
+def _signature(path: Path) -> str:
+    return f"link:{digest(os.readlink(path))}" if path.is_symlink() else file_checksum(path)
+
+
+def _files_under(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def write_manifest(folder: Path, described: Json, checksums: Mapping[str, str]) -> None:
+    """List every file in the folder. `checksums` holds those that are known, which spares reading them again."""
+    names = [name for name in _files_under(folder) if name != MANIFEST]
+    files = {name: checksums.get(name) or _signature(folder / name) for name in names}
+    values = json.loads(json_bytes({"version": MANIFEST_VERSION, **described, "files": files}))
+    (folder / MANIFEST).write_bytes(json_bytes(values | {"checksum": digest(values)}))
+
+
+def _manifest(folder: Path) -> Fields | None:
+    if not os.path.isfile(folder / MANIFEST):
+        return None
+    with suppress(EaglekitError):
+        manifest = Fields(read_object(folder / MANIFEST), str(folder / MANIFEST))
+        manifest.required_size("version")
+        manifest.section("files")
+        return manifest
+    return None
+
+
+def has_same_manifest(first: Path, second: Path) -> bool:
+    manifests = [_manifest(folder) for folder in (first, second)]
+    return manifests[0] is not None and manifests[1] is not None and manifests[0].values == manifests[1].values
+
+
+def _is_unedited_config(folder: Path, *, is_overlay: bool) -> bool:
+    with suppress(EaglekitError, OSError):
+        config = read_object(folder / "config.json")
+        if (folder / "config.json").read_bytes() != json_bytes(config):
+            return False
+        if is_overlay:
+            return True
+        findings = read_drafter(open_checkpoint(folder)).findings
+        return list(config)[-1:] == [OUR_KEY] and all(finding.code is not Code.CONFIG_EDITED for finding in findings)
+    return False
+
+
+def _unlisted_files(folder: Path) -> set[str]:
+    """A manifest of 0.1.0 lists no files, so they are known by their names, and an edit only by what it shows."""
+    links = [path for path in folder.iterdir() if path.is_symlink()]
+    originals = {path.name: path.readlink() for path in links}
+    ours = {name for name, path in originals.items() if path.name == name or "blobs" in path.parts}
+    is_overlay = any(not PAPERS.fullmatch(name) for name in ours)
+    ours = ours if is_overlay else set()
+    ours |= {path.name for path in folder.iterdir() if _MODEL_FILES.fullmatch(path.name) and path not in links}
+    if not _is_unedited_config(folder, is_overlay=is_overlay):
+        ours.discard("config.json")
+    return ours | {MANIFEST}
+
+
+def _unchanged_files(folder: Path, manifest: Fields) -> set[str]:
+    if "files" not in manifest:
+        return _unlisted_files(folder)
+    listed = manifest.section("files").values
+    # Only names that a walk of the folder gives: an untrusted manifest may name any path.
+    unchanged = {name for name in _files_under(folder) if name in listed and listed[name] == _signature(folder / name)}
+    sealed = {key: value for key, value in manifest.values.items() if key != "checksum"}
+    if manifest.values.get("checksum") == digest(sealed):
+        unchanged.add(MANIFEST)
+    return unchanged
+
+
+def _in_the_way(folder: Path, names: list[str]) -> EaglekitError:
+    return EaglekitError(
+        Code.BAD_OUTPUT,
+        f"The output {folder} holds {listing(sorted(names))}, which eaglekit did not write or which changed since.",
+        "Move that away, or choose a new path.",
+    )
+
+
+def replaceable_files(folder: Path) -> set[str]:
+    """The files that eaglekit wrote and that are unchanged. Refuses a folder where others are in the way."""
+    manifest = _manifest(folder)
+    if manifest is None:
+        if folder.is_dir() and all(path.is_file() and is_report(path) for path in folder.iterdir()):
+            return set()  # empty, or left with only the report of a run that failed
+        message = f"The output {folder} already exists, and eaglekit did not write it, so it is not overwritten."
+        raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or remove it yourself.")
+    if manifest.required_size("version") > MANIFEST_VERSION:
+        raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote {folder}.", "Upgrade eaglekit.")
+    ours = _unchanged_files(folder, manifest)
+    needed = [name for name in os.listdir(folder) if name == MANIFEST or _MODEL_FILES.fullmatch(name)]
+    if blocking := [name for name in needed if name not in ours]:
+        raise _in_the_way(folder, blocking)
+    return ours
+
+
+def is_free_name(folder: Path, file: Path) -> bool:
+    """Whether a file inside an output folder is safe from this and every later replacement."""
+    name = Path(os.path.relpath(file, folder)).as_posix()
+    manifest = _manifest(folder)
+    listed = manifest.section("files").values if manifest else {}
+    return name not in (".", MANIFEST, *listed) and not _MODEL_FILES.fullmatch(name)
+
+
+def make_way(new: Path, folder: Path) -> tuple[set[str], list[str]]:
+    """Get `new` ready to replace `folder`. Gives the files to replace there, and the user's model card and licence
+    files, which stay in place of ours."""
+    if not folder.exists():
+        return set(), []
+    ours = replaceable_files(folder)
+    clashes = [name for name in _files_under(new) if name not in ours and os.path.lexists(folder / name)]
+    if blocking := [name for name in clashes if not PAPERS.fullmatch(name)]:
+        raise _in_the_way(folder, blocking)
+    if clashes:
+        for name in clashes:
+            (new / name).unlink()
+        described = read_object(new / MANIFEST)
+        checksums = described.pop("files")
+        del described["checksum"]
+        write_manifest(new, described, checksums)
+    return ours, clashes
