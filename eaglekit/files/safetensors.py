@@ -81,7 +81,7 @@ def read_safetensors(source: Source, file: str) -> tuple[dict[str, Tensor], dict
     name, size = f"{source.name}/{file}", source.size(file)
     header, base = _header(source, file, name, size)
     metadata = header.pop("__metadata__", None)
-    entries = {tensor: _entry(name, tensor, entry) for tensor, entry in header.items()}
+    entries = {tensor: _entry(name, tensor, entry) for tensor, entry in sorted(header.items())}
     end = 0
     for tensor, (start, stop, _, _) in sorted(entries.items(), key=lambda item: item[1][:2]):
         if start != end:
