@@ -54,7 +54,8 @@ def test_every_drafter_to_every_reader_and_back(zoo, target, tmp_path, variant):
             assert (report.exit_code, out.exists()) == (1, False)
             refused.add(reader)
             continue
-        assert eaglekit.check(out, target, engines=[engine] if engine else []).passed, reader
+        errors = codes(eaglekit.check(out, target, engines=[engine] if engine else []))
+        assert errors <= (set() if engine else {Code.NO_ENGINE}), reader  # a trainer's layout need suit no engine
         assert_close(zoo.logits(out, engine), expected)
         assert convert(out, again, target, **options).passed
         assert contents(again, MANIFEST) == contents(out, MANIFEST), reader

@@ -25,7 +25,9 @@ def test_vllms_definitions():
     assert (acceptance.drafts, acceptance.draft_tokens, acceptance.accepted) == (4, 12, 6)
     assert (acceptance.accepted_per_position, acceptance.acceptance_length) == ((3, 2, 1), 2.5)
     assert (acceptance.position_rates, acceptance.conditional_rates) == ((0.75, 0.5, 0.25), (0.75, 2 / 3, 0.5))
-    assert [student_95(n) for n in (6, 11, 81)] == pytest.approx([2.571, 2.228, 1.990], abs=0.015)
+    assert [student_95(n) for n in (2, 3, 6, 11, 81, 10**6)] == pytest.approx(
+        [12.706, 4.303, 2.571, 2.228, 1.990, 1.960], abs=0.0005
+    )
 
 
 @given(st.lists(st.lists(st.integers(0, 8), min_size=1), min_size=1), st.integers(1, 8))

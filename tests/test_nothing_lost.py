@@ -79,7 +79,7 @@ def test_an_overlay_left_by_a_kill_does_not_block_the_next_run(zoo, tmp_path):
 
 def test_without_an_atomic_exchange_the_old_output_is_restored(jobs, monkeypatch):
     home, job = jobs[0], jobs[1]["convert"]
-    monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+    monkeypatch.setattr(atomic.libc, "exchange", lambda *_: False)
     job(), job()
     whole = state(home / "out")
     (work := home / f".out{atomic.WORK_SUFFIX}").mkdir()

@@ -20,7 +20,6 @@ from eaglekit.conversion.apply import MANIFEST, write_drafter, write_overlay
 from eaglekit.conversion.plan import Plan, confirm, plan_conversion
 from eaglekit.conversion.work import Refusal
 from eaglekit.decode.counters import length_of
-from eaglekit.decode.settings import Progress, silent
 from eaglekit.engines.profiles import select_profiles
 from eaglekit.engines.reading import Profile
 from eaglekit.files.atomic import Stage, real_path, remove, staged
@@ -39,6 +38,7 @@ from eaglekit.outputs.access import (
     writing,
 )
 from eaglekit.outputs.folders import has_same_manifest, make_way, write_manifest
+from eaglekit.progress import Progress, silent
 from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.file import changed_values
 from eaglekit.recipe.options import Conversion, Decoding, Overrides, Prompts, Runtime, Serving, require

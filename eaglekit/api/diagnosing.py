@@ -12,12 +12,13 @@ from eaglekit.api.summaries import Model, drafter_fingerprint, drafter_summary, 
 from eaglekit.api.traces import Ask, measured_versions, open_inputs, prepare, recorded, replay_place
 from eaglekit.api.unused import unused_in_measuring
 from eaglekit.decode.counters import length_of
-from eaglekit.decode.settings import Progress, needed_boundaries, silent
+from eaglekit.decode.settings import needed_boundaries
 from eaglekit.decode.workers import Workers
 from eaglekit.diagnosis.diagnose import Outcome, diagnose_drafter
 from eaglekit.files.atomic import write_file
 from eaglekit.findings import Code, Finding
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
+from eaglekit.progress import Progress, silent
 from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.file import changed_values, recipe_text
 from eaglekit.recipe.options import Decoding, Overrides, Prompts, Runtime, Serving

@@ -11,13 +11,14 @@ from eaglekit.api.static import open_drafter
 from eaglekit.api.summaries import Model, target_summary, versions
 from eaglekit.api.traces import Ask, Recorder, prepare, summary
 from eaglekit.decode.record import read_parts
-from eaglekit.decode.settings import Progress, needed_boundaries, silent
+from eaglekit.decode.settings import needed_boundaries
 from eaglekit.decode.trace import Trace, read_trace, write_trace
 from eaglekit.decode.workers import Workers, join_workers
 from eaglekit.drafter import FINAL
 from eaglekit.files.atomic import remove, staged
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
+from eaglekit.progress import Progress, silent
 from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.options import Decoding, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.report.record import Report

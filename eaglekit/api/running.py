@@ -11,9 +11,9 @@ from eaglekit.api.failures import explained_failures
 from eaglekit.api.jobs import recipe_access
 from eaglekit.api.summaries import tagged, versions
 from eaglekit.api.validation import validate_alone
-from eaglekit.decode.settings import Progress, silent
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.outputs.access import refuse_conflicts
+from eaglekit.progress import Progress, silent
 from eaglekit.recipe.file import Job, read_recipe
 from eaglekit.report.record import Report
 

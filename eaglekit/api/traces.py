@@ -12,18 +12,14 @@ from eaglekit.decode import trace_cache
 from eaglekit.decode.device import Place, choose_device, choose_dtype
 from eaglekit.decode.record import parts_folder, record_parts
 from eaglekit.decode.session import Session, open_session
-from eaglekit.decode.settings import (
-    Identity,
-    Progress,
-    Settings,
-    stated_settings,
-)
+from eaglekit.decode.settings import Identity, Settings, stated_settings
 from eaglekit.decode.target_files import target_files
 from eaglekit.decode.trace import Recording, Trace, mismatch, read_trace, write_trace
 from eaglekit.decode.workers import Workers
 from eaglekit.files.atomic import Stage, staged
 from eaglekit.files.text import digest
 from eaglekit.findings import Code, EaglekitError, Finding, listing, naming
+from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.options import Decoding, Prompts, Runtime, Serving

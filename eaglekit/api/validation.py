@@ -18,20 +18,22 @@ from eaglekit.decode.device import choose_device
 from eaglekit.decode.draft_model import DraftModel, Loader
 from eaglekit.decode.replay import replay
 from eaglekit.decode.session import output_tokens
-from eaglekit.decode.settings import Identity, Progress, needed_boundaries, silent
+from eaglekit.decode.settings import Identity, needed_boundaries
 from eaglekit.decode.trace import Trace, check_coverage
 from eaglekit.decode.workers import Workers, join_workers
 from eaglekit.drafter import Drafter
 from eaglekit.engines.profiles import select_profiles
 from eaglekit.engines.reading import Deployment
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.gate.baseline import Baseline, read_baseline, require_comparable
+from eaglekit.gate.baseline import Baseline, require_comparable
 from eaglekit.gate.server import compare_server
-from eaglekit.gate.server_client import Server
+from eaglekit.gate.stored_report import read_baseline
+from eaglekit.progress import Progress, silent
 from eaglekit.recipe.file import changed_values
 from eaglekit.recipe.options import DEFAULT_MAX_K, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.report.record import Report, TraceSummary
 from eaglekit.rules.engine import read_as
+from eaglekit.server.client import Server, connect
 from eaglekit.target import Target
 
 
@@ -111,8 +113,7 @@ def _against_server(
     reference = summarise(counted.rounds(k), k, k) if comparable else None
     static = []
     if trained := candidate.trained:
-        version = (server.version or "").partition("+")[0]
-        profiles, _ = select_profiles([f"{server.engine}@{version}" if version[:1].isdigit() else server.engine])
+        profiles, _ = select_profiles([server.release])
         deployment = Deployment(trained.drafter, bench.target, bench.ask.serving)
         static = [finding for p in profiles for finding in read_as(p, trained.checkpoint, deployment).findings]
     comparison, findings = compare_server(server, served, reference, list(map(output_tokens, trace.recordings)), static)
@@ -274,5 +275,6 @@ def _validate(
         if live and isinstance(source, Recorder):
             reports = list(_live(bench, source, candidates))
         else:
-            reports = list(_replay(bench, source, candidates, Server(server) if server is not None else None))
+            with nullcontext() if server is None else connect(server) as connected:
+                reports = list(_replay(bench, source, candidates, connected))
     return _together(reports, identity, **described, settings=settings, versions=measured_versions(details))

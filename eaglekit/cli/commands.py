@@ -16,7 +16,7 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
 
 if TYPE_CHECKING:
-    from eaglekit.decode.settings import Progress
+    from eaglekit.progress import Progress
     from eaglekit.report.record import Report
 
 _MODEL = "A folder or a Hub id, optionally @revision."

@@ -1,6 +1,5 @@
 """The `eaglekit` program."""
 
-import ctypes
 import gc
 import io
 import os
@@ -14,10 +13,10 @@ import typer
 from eaglekit.api.failures import explained_failures
 from eaglekit.cli import action, commands, reference
 from eaglekit.cli.command import fail
+from eaglekit.files import libc
 from eaglekit.findings import EaglekitError
 from eaglekit.version import __version__
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXAMPLES: dict[Callable[..., None], tuple[str, ...]] = {
     commands.inspect: ("inspect examples/smollm2-eagle3",),
@@ -70,10 +69,8 @@ def _options(
 def _tune_process() -> None:
     """Settings that only a program may make for itself. Each spares work that is a large share of a short run."""
     gc.set_threshold(200_000, 50, 100)  # importing torch makes millions of objects that never become garbage
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # glibc hands freed tensors back to the kernel, so that every pass faults their pages in again.
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_TRIM_THRESHOLD, 128 << 20)
+    libc.keep_freed_memory()
+    if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
 
 

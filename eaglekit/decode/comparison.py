@@ -14,10 +14,11 @@ from eaglekit.decode.prefill import prefill
 from eaglekit.decode.replay import Runs, replay
 from eaglekit.decode.requests import Request
 from eaglekit.decode.session import Advanced, Session, output_tokens
-from eaglekit.decode.settings import Progress, needed_boundaries
+from eaglekit.decode.settings import needed_boundaries
 from eaglekit.decode.target_model import TargetModel
 from eaglekit.decode.trace import Recording
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recipe.options import Decoding
 

@@ -4,12 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import NormalDist
+from functools import cache
 
 from eaglekit.recipe.options import Decoding
 
 _CONTEXT_BUCKET = 128  # the first bucket's end; each later one is twice as long
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306}
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,10 +111,17 @@ def _per_position(accepted: Sequence[int], k: int) -> tuple[int, ...]:
     return tuple(sum(count > position for count in accepted) for position in range(k))
 
 
+@cache
 def student_95(samples: int) -> float:
-    """The two-sided 95% point of Student's t; beyond the table, by its series around the normal's."""
-    freedom, z = max(samples - 1, 1), NormalDist().inv_cdf(0.975)
-    return _STUDENT.get(freedom) or z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    """The two-sided 95% point of Student's t. mpmath comes with torch, and imports in a tenth of SciPy's time."""
+    import mpmath
+
+    freedom = max(samples - 1, 1)
+
+    def share_within(t: float) -> float:
+        return float(mpmath.betainc(0.5, freedom / 2, 0, t * t / (freedom + t * t), regularized=True))
+
+    return float(mpmath.findroot(lambda t: share_within(t) - 0.95, (1.9, 2.0), tol=1e-20))
 
 
 def influences(pairs: Sequence[tuple[int, int]]) -> list[float]:

@@ -1,10 +1,8 @@
 """The device and dtype to compute with, and the memory that is free there."""
 
-import ctypes
 import gc
 import math
 import os
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,12 +90,6 @@ def choose_dtype(name: str, device: torch.device, target: Target) -> torch.dtype
 def is_out_of_memory(error: BaseException) -> bool:
     said = isinstance(error, RuntimeError) and any(mark in str(error) for mark in ("out of memory", "allocate memory"))
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-def trim_heap() -> None:
-    """glibc keeps a finished batch's caches, yet seldom reuses their place for the next one's, which differ in size."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def release_memory(device: torch.device) -> None:

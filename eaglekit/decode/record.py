@@ -6,11 +6,12 @@ from pathlib import Path
 from eaglekit.decode.generate import Generator
 from eaglekit.decode.requests import Request
 from eaglekit.decode.session import Advanced, Session
-from eaglekit.decode.settings import Identity, Progress
+from eaglekit.decode.settings import Identity
 from eaglekit.decode.trace import Recording, read_recordings, write_recordings
 from eaglekit.files.atomic import remove
 from eaglekit.files.text import digest
 from eaglekit.findings import EaglekitError
+from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
 
 

@@ -12,10 +12,11 @@ from eaglekit.decode.batching import halving
 from eaglekit.decode.device import Place
 from eaglekit.decode.draft_model import DraftModel
 from eaglekit.decode.sampling import Stream, tempered, uniforms
-from eaglekit.decode.settings import Progress, Settings, silent
+from eaglekit.decode.settings import Settings
 from eaglekit.decode.slots import Branches, Recorded, Slots
 from eaglekit.decode.trace import Recording
 from eaglekit.decode.tree import grow_tree
+from eaglekit.progress import Progress, silent
 from eaglekit.recipe.options import Decoding, Tree
 
 Judge = Callable[[Tensor, Tensor, Tensor], Tensor]  # which drafts are right, from logits, true tokens and `output`

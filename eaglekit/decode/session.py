@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eaglekit.decode.batching import halving, plan_batches
-from eaglekit.decode.device import Place, trim_heap
+from eaglekit.decode.device import Place
 from eaglekit.decode.loading import load_config, load_model
 from eaglekit.decode.requests import Encoder, Request
-from eaglekit.decode.settings import Progress, Settings
+from eaglekit.decode.settings import Settings
 from eaglekit.decode.target_files import target_files
 from eaglekit.decode.target_model import TargetModel
 from eaglekit.decode.trace import Recording
+from eaglekit.files import libc
+from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recipe.options import Runtime
 from eaglekit.target import Target
@@ -55,7 +57,7 @@ class Session:
             recordings = work(batch, lambda finished: progress(label, len(answers) + finished, total))
             answers.update((recording.answer.key, output_tokens(recording)) for recording in recordings)
             del recordings
-            trim_heap()
+            libc.trim_heap()
 
         for turn in range(max((len(conversation.asked) for conversation in conversations), default=0)):
             requests = [

@@ -1,6 +1,5 @@
 """What a recording depends on: the settings, and fingerprints of the target, its tokenizer and the prompts."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -8,12 +7,6 @@ from eaglekit.drafter import Drafter
 from eaglekit.files.text import digest
 from eaglekit.recipe.options import Decoding, Prompts, Serving
 from eaglekit.target import Target
-
-Progress = Callable[[str, float, float], None]  # a label, the work done and the total
-
-
-def silent(_label: str, _done: float, _total: float) -> None:
-    """The default progress callback."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,6 @@ from eaglekit.decode.counters import Acceptance, Counted, acceptance_of, length_
 from eaglekit.decode.device import Place
 from eaglekit.decode.draft_model import Loader
 from eaglekit.decode.replay import replay
-from eaglekit.decode.settings import Progress
 from eaglekit.decode.trace import Recording, Trace, check_coverage
 from eaglekit.diagnosis.evidence import LOW_LENGTH, Evidence, explain_evidence
 from eaglekit.diagnosis.guesses import gather_evidence
@@ -16,6 +15,7 @@ from eaglekit.diagnosis.readings import Reading, Readings
 from eaglekit.diagnosis.search import Search
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.read import Trained
+from eaglekit.progress import Progress
 from eaglekit.recipe.options import Decoding, Overrides
 from eaglekit.rules.drafter import spread_taps
 

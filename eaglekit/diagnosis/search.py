@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from eaglekit.decode.draft_model import DraftModel, Loader
-from eaglekit.decode.settings import Progress
 from eaglekit.decode.slots import Recorded
 from eaglekit.diagnosis.likelihood import gain, log_likelihoods
 from eaglekit.diagnosis.readings import Coordinate, Reading, Readings
 from eaglekit.files.dtypes import Array
+from eaglekit.progress import Progress
 
 _MOST_SWEEPS = 5
 _LEAST_GAIN = 0.004  # nats for each token; and a gain must also be twice its standard error

@@ -1,20 +1,18 @@
 """Output that appears whole or not at all, whatever kills the process or runs beside it."""
 
-import ctypes
 import errno
 import os
 import re
 import shutil
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from eaglekit.files import libc
 from eaglekit.findings import Code, EaglekitError
 
 WORK_SUFFIX = ".eaglekit-work"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _OPEN_FILE = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
 _MKDIR_ATTEMPTS = 5
 
@@ -48,12 +46,6 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can. Python has no call for it."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return bool(rename and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
 def _link(source: Path, destination: Path) -> None:
@@ -96,7 +88,7 @@ class Stage:
         return self.work / "old"
 
     def _swap(self) -> None:
-        if not _exchange(self.path, self.destination):
+        if not libc.exchange(self.path, self.destination):
             self.destination.rename(self._aside)  # `tidy` restores it after a kill between these renames
             self.path.rename(self.destination)
             self._aside.rename(self.path)

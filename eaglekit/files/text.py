@@ -1,6 +1,5 @@
 """Text and JSON files as people save them."""
 
-import codecs
 import hashlib
 import json
 from pathlib import Path
@@ -10,14 +9,6 @@ from eaglekit.files import limits
 from eaglekit.findings import Code, EaglekitError
 
 Json = dict[str, Any]
-
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def refuse_pointer(start: bytes, name: object) -> None:
@@ -29,29 +20,31 @@ def refuse_pointer(start: bytes, name: object) -> None:
         )
 
 
-def read_text(path: Path, limit: int) -> str:
-    """The file's text with plain newlines: UTF-8, or UTF-16 or UTF-32 with a byte-order mark."""
+def _read_bytes(path: Path, limit: int) -> bytes:
+    too_large = EaglekitError(
+        Code.BAD_FILE, f"{path} is larger than the limit of {limit >> 20} MiB.", "Check the path."
+    )
     try:
-        too_large = path.stat().st_size > limit
+        if path.stat().st_size > limit:
+            raise too_large
         with path.open("rb") as file:
-            raw = b"" if too_large else file.read() if path.is_file() else file.read(limit + 1)
+            raw = file.read(-1 if path.is_file() else limit + 1)  # a pipe states no size
     except OSError as error:
         raise EaglekitError(Code.BAD_FILE, f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
-    if too_large or len(raw) > limit:
-        raise EaglekitError(Code.BAD_FILE, f"{path} is larger than the limit of {limit >> 20} MiB.", "Check the path.")
+    if len(raw) > limit:
+        raise too_large
+    return raw
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The file's text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
+    raw = _read_bytes(path, limit)
     refuse_pointer(raw, path)
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
-        line = text.count("\n", 0, text.index("\0")) + 1 if "\0" in text else None
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-    if line:
-        raise EaglekitError(
-            Code.BAD_FILE,
-            f"{path} is not UTF-8 text (line {line}), and its encoding cannot be told for certain.",
-            "Save it as UTF-8.",
-        )
+        raise EaglekitError(Code.BAD_FILE, f"{path} is not UTF-8 text (line {line}).", "Save it as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

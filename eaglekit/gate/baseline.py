@@ -8,9 +8,6 @@ from typing import Any, Literal
 
 from eaglekit.decode.counters import Acceptance, by_conversation, influences, margin
 from eaglekit.decode.settings import Identity
-from eaglekit.files import limits
-from eaglekit.files.fields import Fields
-from eaglekit.files.text import read_object
 from eaglekit.findings import Code, EaglekitError, Finding
 
 Pairs = Mapping[int, tuple[int, int]]  # drafts and accepted, by conversation
@@ -44,34 +41,6 @@ class BaselineComparison:
     interval: tuple[float, float] | None
     position_rates: tuple[float, ...] = ()
     by_context: dict[str, float | None] | None = None
-
-
-def read_baseline(path: Path) -> Baseline:
-    report = Fields(read_object(path, limits.DATA_BYTES), str(path))
-    if (report.size("schema_version") or 0) > REPORT_VERSION:
-        raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote the baseline {path}.", "Upgrade eaglekit.")
-    acceptance = report.section("acceptance")
-    stored = acceptance.values.get("requests")
-    requests = (
-        [Fields({"requests": r}, str(path)).section("requests") for r in stored] if isinstance(stored, list) else []
-    )
-    counts = [[request.integer(key) or 0 for key in ("conversation", "drafts", "accepted")] for request in requests]
-    pairs = by_conversation((conversation, drafts, accepted) for conversation, drafts, accepted in counts)
-    if not report.size("schema_version") or not any(d for d, _ in pairs.values()) or min(map(min, counts)) < 0:
-        raise EaglekitError(
-            Code.BAD_FILE,
-            f"The baseline {path} holds no per-request measurement.",
-            "Store one with `eaglekit validate --format json --output FILE`.",
-        )
-    contexts = acceptance.section("by_context")
-    return Baseline(
-        path,
-        report.section("settings").values,
-        report.section("fingerprints").values,
-        pairs,
-        acceptance.numbers("position_rates"),
-        {name: contexts.section(name).number("acceptance_length") for name in contexts.values},
-    )
 
 
 def require_comparable(baseline: Baseline, settings: Mapping[str, Any], identity: Identity) -> None:

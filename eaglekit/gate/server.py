@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from eaglekit.decode.counters import Acceptance
 from eaglekit.findings import Code, Finding, errors
 from eaglekit.gate.floors import HARDLY_ACCEPTED
-from eaglekit.gate.server_client import Served, Server
+
+if TYPE_CHECKING:
+    from eaglekit.server.client import Server
+    from eaglekit.server.connection import Served
 
 _EXACT = 0.005  # what near-ties can explain when the answers are the same
 _WIDER = 1.5  # from a 95% interval to about 99.7%, so that a sound server is seldom blamed
@@ -29,7 +32,7 @@ class ServerComparison:
     blame: Literal["weights", "config", "engine"] | None
 
 
-def _obstacle(served: Served, reference: Acceptance | None) -> Finding | None:
+def _obstacle(served: "Served", reference: Acceptance | None) -> Finding | None:
     if served.other_traffic:
         message = "The server had other traffic during the run, so its counters are not of our prompts alone."
         return Finding(Code.UNDECIDED, message, fix="Run again while the server is idle.")
@@ -44,8 +47,8 @@ def _obstacle(served: Served, reference: Acceptance | None) -> Finding | None:
 
 
 def compare_server(
-    server: Server,
-    served: Served,
+    server: "Server",
+    served: "Served",
     reference: Acceptance | None,
     outputs: Sequence[Sequence[int]],
     static: Sequence[Finding],
@@ -77,5 +80,5 @@ def compare_server(
             blame = "config" if errors(static) else "weights"
     counts = (served.k, served.drafts, served.accepted, length, reference.acceptance_length if reference else None)
     return ServerComparison(
-        server.url, server.engine, server.version, *counts, same, served.other_traffic, blame
+        server.connection.url, server.engine, server.version, *counts, same, served.other_traffic, blame
     ), findings

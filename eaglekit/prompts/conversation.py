@@ -112,7 +112,7 @@ def _messages(record: dict[str, Any], folder: Path) -> tuple[list[Message], bool
     return messages, False
 
 
-def to_conversation(record: Any, index: int, where: str, folder: Path, *, all_turns: bool) -> Conversation:
+def to_conversation(record: Any, *, index: int, where: str, folder: Path, all_turns: bool) -> Conversation:
     """Without `all_turns`, a list of turns is asked its first, and a written dialogue its last user message."""
     fields = record if isinstance(record, dict) else {"turns": record}
     try:

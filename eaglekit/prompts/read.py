@@ -1,7 +1,8 @@
 """Read a prompt set from a file, a Hub dataset or the package."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,38 +15,63 @@ from eaglekit.recipe.options import Prompts
 
 BUILT_IN = Path(__file__).with_name("built_in.jsonl")
 DATASET_PREFIX = "hf:"
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_LIST_KEYS = ("prompts", "data", "questions")
+
+Records = Iterator[tuple[str, Any]]  # each with where it stands, for messages
 
 
-def _is_json(text: str) -> bool:
+def _lines(text: str, path: Path) -> Records:
+    """Only newlines end a line: JSON strings may hold the other separators that `splitlines` knows."""
+    for number, raw in enumerate(text.split("\n"), 1):
+        if line := raw.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
+            yield f"Line {number} of {path}", line
+
+
+def _entries(document: Any) -> list[Any]:
+    """The records of a file that holds one JSON value."""
+    if isinstance(document, dict):
+        document = next((document[key] for key in _LIST_KEYS if key in document), [document])
+    if not isinstance(document, list):
+        return [document]
+    is_one_dialogue = document and all(isinstance(item, dict) and "role" in item for item in document)
+    return [document] if is_one_dialogue else document
+
+
+def _json_records(text: str, path: Path) -> Records:
+    """One JSON value, or one on each line."""
     try:
-        return isinstance(json.loads(text), dict | list)
-    except (RecursionError, ValueError):
-        return False
+        document = parse_json(text, path)
+    except EaglekitError as error:
+        cause = error.__cause__
+        if not (isinstance(cause, json.JSONDecodeError) and cause.msg == "Extra data"):
+            raise
+        yield from ((where, parse_json(line, where)) for where, line in _lines(text, path))
+    else:
+        yield from ((f"Entry {number} of {path}", entry) for number, entry in enumerate(_entries(document), 1))
 
 
-def _file_records(path: Path) -> Iterator[tuple[str, Any]]:
+def _is_json_under_another_name(text: str, path: Path) -> bool:
+    """A pipe has no suffix, and JSON that is named .txt must not be measured as if it were the prompts' text."""
+    if text.startswith("[") or (text.startswith("{") and not text.startswith('{"')):
+        with suppress(EaglekitError):
+            return bool(list(_json_records(text, path))) or text.endswith("]")
+    return text.startswith('{"')
+
+
+def _file_records(path: Path) -> Records:
     if not path.exists():
         fix = f"Give a file, or a Hub dataset as {DATASET_PREFIX}OWNER/NAME."
         raise EaglekitError(Code.BAD_FILE, f"The prompt file {path} does not exist.", fix)
     text = read_text(path, limits.DATA_BYTES)
-    # Only newlines end a line: JSON strings may hold the other separators that `splitlines` knows.
-    lines = [(number, line) for number, raw in enumerate(text.split("\n"), 1) if (line := raw.lstrip("\ufeff").strip())]
-    by_line = len(lines) > 1 and _is_json(lines[0][1])
-    named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if by_line or (lines and lines[0][1].startswith('"') and named):
-        yield from ((f"Line {n} of {path}", parse_json(line, f"Line {n} of {path}")) for n, line in lines)
-    elif lines and (named or lines[0][1].startswith('{"') or _is_json(text)):
-        whole = parse_json(text, path)
-        if isinstance(whole, dict):
-            whole = next((whole[key] for key in ("prompts", "data", "questions") if key in whole), [whole])
-        dialogue = isinstance(whole, list) and all(isinstance(item, dict) and "role" in item for item in whole)
-        records = whole if isinstance(whole, list) and not (whole and dialogue) else [whole]
-        yield from ((f"Entry {number} of {path}", record) for number, record in enumerate(records, 1))
-    else:
-        yield from ((f"Line {number} of {path}", line) for number, line in lines)
+    if not text.strip():
+        return iter(())
+    if path.suffix.lower() in _JSON_SUFFIXES or _is_json_under_another_name(text.strip(), path):
+        return _json_records(text, path)
+    return _lines(text, path)
 
 
-def _dataset_records(name: str) -> Iterator[tuple[str, Any]]:
+def _dataset_records(name: str) -> Records:
     try:
         import datasets
     except ImportError as error:
@@ -65,16 +91,19 @@ def _dataset_records(name: str) -> Iterator[tuple[str, Any]]:
 
 def prompt_file(options: Prompts) -> Path | None:
     """The local file that the options name."""
-    local = options.file is not None and not str(options.file).startswith(DATASET_PREFIX)
-    return Path(options.file) if options.file is not None and local else None
+    if options.file is None or str(options.file).startswith(DATASET_PREFIX):
+        return None
+    return Path(options.file)
 
 
 def read_prompts(options: Prompts) -> list[Conversation]:
-    path = prompt_file(options) or BUILT_IN
-    remote = options.file is not None and not prompt_file(options)
-    records: Iterable[tuple[str, Any]] = _dataset_records(str(options.file)) if remote else _file_records(path)
+    path = BUILT_IN if options.file is None else prompt_file(options)
+    if path:
+        records, image_folder = _file_records(path), path.parent
+    else:
+        records, image_folder = _dataset_records(str(options.file)), Path()
     conversations = [
-        to_conversation(record, index, where, Path() if remote else path.parent, all_turns=options.all_turns)
+        to_conversation(record, index=index, where=where, folder=image_folder, all_turns=options.all_turns)
         for index, (where, record) in enumerate(islice(records, options.limit))
     ]
     if not conversations:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -136,11 +137,19 @@ def _problems(error: Any) -> Iterator[str]:
         yield f"unknown key {'.'.join(where)}.{hint}"
 
 
+@cache
+def _validator(kind: type) -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(kind)
+
+
 def _validated(kind: type[T], values: Json, path: Path) -> T:
     import pydantic
 
     try:
-        return pydantic.TypeAdapter(kind).validate_python(values)
+        record: T = _validator(kind).validate_python(values)
+        return record
     except EaglekitError as error:  # a record's own check
         raise EaglekitError(Code.BAD_OPTION, f"In {path}: {error.finding.message}", "See docs/recipes.md.") from error
     except pydantic.ValidationError as error:

@@ -28,6 +28,7 @@ def main(target, draft, method, k, prompts, limit, new_tokens, dtype, output):
     speculation = {"method": method, "model": draft, "num_speculative_tokens": int(k)}
     options = {"max_model_len": 2048, "enforce_eager": True, "disable_log_stats": False}
     engine = vllm.LLM(target, dtype=dtype, speculative_config=speculation, **options)
+    Path(output).touch()  # it started
     records = map(json.loads, Path(prompts).read_text().splitlines()[: int(limit)])
     chats = [[{"role": "user", "content": record.get("prompt") or record["turns"][0]}] for record in records]
     began = time.perf_counter()

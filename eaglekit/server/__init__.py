@@ -1,0 +1,1 @@
+"""A running engine: its answers to recorded prompts, and what it counted."""

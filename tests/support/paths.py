@@ -1,0 +1,9 @@
+"""Where the things that tests use are."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "smollm2-eagle3"
+RELEASE = ROOT / "tests" / "released" / "0.1.0"
+SHARED = ROOT.parent / "shared"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
