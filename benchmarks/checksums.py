@@ -10,7 +10,7 @@ from pathlib import Path
 
 import eaglekit
 from benchmarks.timing import EXAMPLE, show
-from eaglekit.decode import trace_checks
+from eaglekit.trace import checks as trace_checks
 
 
 def main(trace: Path, draft: Path = EXAMPLE) -> None:

@@ -15,14 +15,16 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from benchmarks.timing import EXAMPLE, TARGET, show
-from eaglekit.gate.baseline import Pairs, compare_pairs, pairs_of
+from eaglekit.gate.baseline import Pairs, compare_pairs
+from eaglekit.measure.statistics import by_conversation
 
 PROMPTS, TRIALS, LOSS = 80, 5000, 0.05
 
 
 def counts(draft: Path, traces: list[Path]) -> list[Pairs]:
     decoding = eaglekit.Decoding(max_k=3)
-    return [pairs_of(eaglekit.validate(None, draft, trace=trace, decoding=decoding).acceptance) for trace in traces]
+    reports = [eaglekit.validate(None, draft, trace=trace, decoding=decoding) for trace in traces]
+    return [by_conversation(report.acceptance.requests) for report in reports]
 
 
 def length(runs: list[Pairs]) -> float:

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from eaglekit.api.schemas import schema
     from eaglekit.api.static import check, explain, inspect
     from eaglekit.api.validation import validate
-    from eaglekit.decode.counters import Acceptance
     from eaglekit.findings import Code, EaglekitError, Finding
+    from eaglekit.measure.counters import Acceptance
     from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, Tree
     from eaglekit.report.formats import render
     from eaglekit.report.record import Report
@@ -27,8 +27,8 @@ _HOMES = {
     "api.schemas": ("schema",),
     "api.static": ("check", "explain", "inspect"),
     "api.validation": ("validate",),
-    "decode.counters": ("Acceptance",),
     "findings": ("Code", "EaglekitError", "Finding"),
+    "measure.counters": ("Acceptance",),
     "recipe.options": ("Conversion", "Decoding", "Gates", "Overrides", "Prompts", "Runtime", "Serving", "Tree"),
     "report.formats": ("render",),
     "report.record": ("Report",),

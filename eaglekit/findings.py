@@ -96,6 +96,9 @@ class Finding:
     consequence: str = ""
     fix: str = ""
     engine: str | None = None
+    # An engine's finding in its parts, so that a renderer can say it once for several engines.
+    predicate: str | None = None  # the message after the engine's name
+    verdict: str | None = None
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:

@@ -3,7 +3,6 @@ import os
 import signal
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,13 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from eaglekit.cli.main import main
 from tests.support.drafters import save
+from tests.support.paths import SHARED, SMOLLM2
 from tests.support.zoo import Zoo
-
-ROOT = Path(__file__).parents[1]
-EXAMPLE = ROOT / "examples" / "smollm2-eagle3"
-RELEASE = ROOT / "tests" / "released" / "0.1.0"
-SHARED = ROOT.parent / "shared"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # EAGLEKIT_EXAMPLES turns the seeded property tests into a long, random fuzzing run.
 _EXAMPLES = int(os.environ.get("EAGLEKIT_EXAMPLES", "0"))

@@ -11,10 +11,10 @@ import sys
 import pytest
 import yaml
 
-from tests.conftest import ROOT
 from tests.support import processes
 from tests.support.drafters import save
 from tests.support.layouts import without
+from tests.support.paths import ROOT
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 

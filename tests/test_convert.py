@@ -14,8 +14,7 @@ from eaglekit import Code, Conversion, Overrides
 from tests.support import layouts
 from tests.support.drafters import VARIANTS, random_drafter, save
 from tests.support.layouts import contents, target_config, without
-from tests.support.zoo import codes, counters, runtime
-from tests.test_layouts import ENGINES, assert_close
+from tests.support.zoo import ENGINES, assert_close, codes, counters, runtime
 
 MANIFEST = "eaglekit-manifest.json"
 EAGLE1 = " ".join(name for name in VARIANTS if VARIANTS[name].get("kind"))

@@ -1,21 +1,26 @@
 """Live decoding and replay count the same rounds as each other, and as an oracle that shares no code with them."""
 
-import inspect
+import copy
 import shutil
-import textwrap
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import eaglekit
 from eaglekit import Code, EaglekitError, Tree
-from eaglekit.decode import comparison, prefill, replay, slots
-from eaglekit.decode.draft_model import DraftModel
-from eaglekit.decode.generate import Generator
-from eaglekit.decode.live import Speculator
-from eaglekit.drafter import Drafter
+from eaglekit.measure import live as live_loop
+from eaglekit.measure.live import Speculator
+from eaglekit.measure.live_cache import LiveCache
+from eaglekit.measure.replay_batch import ReplayBatch
+from eaglekit.models.device import ByDevice
+from eaglekit.models.layers import DecoderLayer
+from eaglekit.models.proposer import Proposer
+from eaglekit.runner.generate import Generator
+from eaglekit.runner.target_model import TargetModel
+from eaglekit.spec.drafter import Drafter
 from tests.support import drafters, oracle, targets
 from tests.support.zoo import TEXTS, assert_mixed, codes, counters, oracle_counters, prompt_tokens, runtime
 
@@ -90,13 +95,18 @@ def test_a_tree_that_keeps_every_first_choice_accepts_what_they_cover(zoo, pair)
 def test_batches_passes_and_blocks_change_nothing(zoo, monkeypatch):
     pair = zoo.pair("llama", "mixed-windows")
     whole = counters(zoo.validate(pair))
-    monkeypatch.setattr(prefill, "_SEGMENT_TOKENS", 5)
-    monkeypatch.setattr(prefill, "_PASS_TOKENS", {True: 7})
-    monkeypatch.setattr(slots, "_SCORES_AT_ONCE", {True: 600})
-    monkeypatch.setattr(replay, "_SLOTS_AT_ONCE", {True: 100})
-    monkeypatch.setattr("eaglekit.decode.draft_model._LOGITS_AT_ONCE", 300)
-    for module in ("generate", "live"):  # as on a GPU, where finished rows run on between looks
-        monkeypatch.setattr(f"eaglekit.decode.{module}.STEPS_BETWEEN_LOOKS", {True: 16})
+    monkeypatch.setattr("eaglekit.runner.prefill._SEGMENT_TOKENS", 5)
+    monkeypatch.setattr("eaglekit.models.proposer._LOGITS_AT_ONCE", 300)
+    sizes = {
+        "runner.prefill._PASS_TOKENS": 7,
+        "measure.replay_cache._SCORES_AT_ONCE": 600,
+        "measure.replay_batch._SLOTS_AT_ONCE": 100,
+        # As on a GPU, where finished rows run on between looks.
+        "runner.generate.STEPS_BETWEEN_LOOKS": 16,
+        "measure.live.STEPS_BETWEEN_LOOKS": 16,
+    }
+    for name, size in sizes.items():
+        monkeypatch.setattr(f"eaglekit.{name}", ByDevice(cpu=size, accelerator=size))
     assert counters(assert_live_equals_replay(zoo, pair, options={"runtime": runtime(batch_size=4)})) == whole
 
 
@@ -136,13 +146,13 @@ def test_bfloat16_agrees_statistically(zoo, pair):
 
 
 def test_an_offloaded_target_gives_the_same_counters(zoo, pair, monkeypatch):
-    expected, places, build = counters(zoo.validate(pair)), set(), comparison.TargetModel.__init__
+    expected, places, build = counters(zoo.validate(pair)), set(), TargetModel.__init__
 
     def watched(self, model, *others):
         places.update(model.hf_device_map.values())
         build(self, model, *others)
 
-    monkeypatch.setattr(comparison.TargetModel, "__init__", watched)
+    monkeypatch.setattr(TargetModel, "__init__", watched)
     report = zoo.validate(pair, live=True, options={"runtime": runtime(max_memory={"cpu": "150KB"})})
     assert places == {"cpu", "disk"}
     assert counters(report) == expected
@@ -184,47 +194,45 @@ def test_a_target_without_a_chat_template_gets_the_text(zoo, pair, tmp_path):
     assert [request.prompt_tokens for request in report.acceptance.requests] == list(map(len, TEXTS))
 
 
-def mutate(monkeypatch, owner, name, right, wrong):
-    """Put a mistake into the source of one of the package's functions."""
-    function = getattr(owner, name)
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(right) == 1
-    scope = dict(inspect.unwrap(function).__globals__)
-    exec(source.replace(right, wrong), scope)
-    monkeypatch.setattr(owner, name, scope[name])
+def without_last_residual(forward, layer, *arguments, **options):
+    outputs = []
+    with layer.mlp.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+        forward(layer, *arguments, **options)
+    return outputs[0]
 
 
+def with_a_final_norm(run_layers, *arguments):
+    hidden = run_layers(*arguments)
+    return torch.rms_norm(hidden, hidden.shape[-1:])
+
+
+def into_a_copy(rewind, cache, count):
+    return rewind(replace(cache, caches=copy.deepcopy(cache.caches)), count)
+
+
+def as_absolute_ids(token_ids, drafter):
+    return token_ids(drafter) - np.arange(drafter.draft_vocab_size)
+
+
+# A drafter, a function of the package, and what replaces it. The replacement is given the right function first.
 MISTAKES = {
-    "lost last residual": ("eagle1", DraftModel, "step", "states + self._mlp(", "self._mlp("),
-    "added final norm": (
-        "eagle1",
-        DraftModel,
-        "step",
-        "    output = ",
-        "    states = self._norm(states, None)\n    output = ",
-    ),
-    "unshifted inputs in replay": ("eagle3", slots.Slots, "__init__", "batch.index + 1", "batch.index"),
-    "unshifted inputs in live": (
+    "lost last residual": ("eagle1", DecoderLayer, "forward", without_last_residual),
+    "added final norm": ("eagle1", Proposer, "run_layers", with_a_final_norm),
+    "unshifted inputs in replay": (
         "eagle3",
-        Speculator,
-        "_prefill_drafter",
-        "torch.cat([following, first[row, None]])",
-        "place.integers(request.tokens)",
+        ReplayBatch,
+        "following_tokens",
+        lambda right, batch: right(batch).roll(1),
     ),
-    "rejected drafts left in the cache": (
-        "eagle3",
-        Speculator,
-        "_advance",
-        "self._draft_caches.causal(cells, self._bounds)",
-        "__import__('copy').deepcopy(self._draft_caches).causal(cells, self._bounds)",
-    ),
-    "absolute d2t": ("eagle3", Drafter, "token_ids", "ids + self.weights", "self.weights"),
+    "unshifted inputs in live": ("eagle3", live_loop, "following_tokens", lambda _right, prompt, _first: prompt),
+    "rejected drafts left in the cache": ("eagle3", LiveCache, "rewind", into_a_copy),
+    "absolute d2t": ("eagle3", Drafter, "token_ids", as_absolute_ids),
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_decoder_mistakes_are_caught(zoo, monkeypatch, mistake):
-    variant, *mutation = MISTAKES[mistake]
+    variant, owner, name, wrong = MISTAKES[mistake]
     pair = zoo.pair("llama", variant)
 
     def agrees():
@@ -233,12 +241,19 @@ def test_decoder_mistakes_are_caught(zoo, monkeypatch, mistake):
         return logits and counters(live) == counters(replayed) == oracle_counters(pair)
 
     assert agrees()
-    mutate(monkeypatch, *mutation)
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **options: wrong(right, *arguments, **options))
     assert not agrees()
 
 
 def test_live_tells_a_real_difference_from_a_near_tie(zoo, pair, monkeypatch, tmp_path):
-    mutate(monkeypatch, Speculator, "_verify", "chosen.gather(1, path)", "chosen.gather(1, path) ^ 1")
+    verify = Speculator.verify
+
+    def with_other_tokens(*arguments):
+        verified = verify(*arguments)
+        return replace(verified, tokens=verified.tokens ^ 1)
+
+    monkeypatch.setattr(Speculator, "verify", with_other_tokens)
     report = zoo.validate(pair, live=True)
     assert Code.OUTPUT_DIFFERS in codes(report)
     assert report.live.differences == 6
@@ -253,7 +268,7 @@ def test_live_tells_a_real_difference_from_a_near_tie(zoo, pair, monkeypatch, tm
 
 
 def test_the_recorded_answer_is_transformers_own(zoo, pair):
-    from eaglekit.decode.trace import read_trace
+    from eaglekit.trace.format import read_trace
 
     recording = read_trace(zoo.trace()).recordings[4]
     tokens, prompt = recording.tokens.array().tolist(), prompt_tokens(TEXTS[4])

@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import eaglekit
 from eaglekit import Code, Decoding, Prompts
-from eaglekit.decode.trace import read_trace
 from eaglekit.diagnosis.evidence import Evidence, explain_evidence
 from eaglekit.files.torch import to_torch
-from tests.conftest import EXAMPLE
+from eaglekit.trace.format import read_trace
 from tests.support import drafters
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import without
+from tests.support.paths import EXAMPLE
 from tests.support.zoo import codes, runtime
 
 TAPS = "eagle_aux_hidden_state_layer_ids"

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import eaglekit
-from tests.conftest import EXAMPLE, ROOT, SMOLLM2
 from tests.support import pages
+from tests.support.paths import EXAMPLE, ROOT, SMOLLM2
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

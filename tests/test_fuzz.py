@@ -14,7 +14,6 @@ import eaglekit
 from eaglekit import Conversion, EaglekitError, Gates, Prompts
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.file import read_recipe
-from tests.conftest import RELEASE, ROOT
 from tests.support import layouts
 from tests.support.drafters import random_drafter, save
 from tests.support.fuzzing import (
@@ -26,6 +25,7 @@ from tests.support.fuzzing import (
     replaced,
     saved_otherwise,
 )
+from tests.support.paths import RELEASE, ROOT
 from tests.support.prompts import SHAPES
 from tests.support.quantize import quantization_config, quantize
 

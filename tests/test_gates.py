@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 
 import eaglekit
 from eaglekit import Code, Gates
-from eaglekit.decode.counters import Answer, Rounds, student_95, summarise, walk
 from eaglekit.gate.baseline import compare_pairs
+from eaglekit.measure.counters import Rounds, summarise
+from eaglekit.measure.statistics import student_95
+from eaglekit.measure.tally import walk
+from eaglekit.runner.answers import Answer
 from tests.support.drafters import random_drafter, save
 from tests.support.zoo import codes
 

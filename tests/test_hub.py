@@ -13,9 +13,9 @@ from huggingface_hub import constants
 
 import eaglekit
 from eaglekit import Decoding, Gates, Prompts
-from tests.conftest import RELEASE
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import contents
+from tests.support.paths import RELEASE
 from tests.support.servers import listening
 from tests.support.zoo import counters, runtime
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from eaglekit import Decoding, EaglekitError, Gates, Prompts
-from tests.conftest import RELEASE
 from tests.support import layouts, targets
+from tests.support.paths import RELEASE
 from tests.support.quantize import quantize
 from tests.support.zoo import NEW_TOKENS, codes, counters, runtime
 

@@ -11,7 +11,7 @@ from eaglekit import Code, Conversion, EaglekitError, Overrides
 from tests.support import drafters, layouts
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import without
-from tests.support.zoo import codes
+from tests.support.zoo import ENGINES, assert_close, codes
 
 SAVED = [
     ("original", layouts.original, "eagle3"),
@@ -33,10 +33,6 @@ SAVED = [
     ("gguf", layouts.gguf_file, "other-taps"),
     ("gguf", layouts.gguf_file, "norm-before-residual"),
 ]
-
-
-def assert_close(first, second):
-    torch.testing.assert_close(first, second, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "write", "variant"), SAVED, ids=lambda value: getattr(value, "__name__", value))
@@ -163,7 +159,6 @@ PUBLIC_TARGETS = {
     "qwq": (64, 5120, 40, 8, 152064, "qwen2"),
     "gemma4-31b": (60, 5376, 32, 16, 262144, "gemma4_text"),
 }
-ENGINES = ("vllm@0.11", "vllm@0.32", "vllm@0.35", "sglang", "trtllm", "llamacpp")
 # Everything else converts.
 PUBLIC_REFUSALS = {
     "eagle1": {"trtllm": Code.ARCHITECTURE, "llamacpp": Code.ARCHITECTURE},

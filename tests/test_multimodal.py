@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Code, Conversion, EaglekitError, Serving
-from eaglekit.decode.requests import Encoder
-from eaglekit.decode.trace import read_trace
-from tests.conftest import EXAMPLE
+from eaglekit.runner.requests import Encoder
+from eaglekit.trace.format import read_trace
 from tests.support import oracle
+from tests.support.paths import EXAMPLE
 from tests.support.targets import IMAGE
 from tests.support.zoo import NEW_TOKENS, assert_mixed, codes, counters, runtime, write_prompts
 

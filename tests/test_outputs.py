@@ -14,8 +14,8 @@ import typer.main
 
 import eaglekit
 from eaglekit.cli.main import app
-from tests.conftest import RELEASE
 from tests.support import layouts
+from tests.support.paths import RELEASE
 from tests.support.processes import killed_at
 from tests.support.recipes import write_recipe
 from tests.support.zoo import counters, runtime

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from eaglekit import EaglekitError, Prompts
-from eaglekit.decode.trace import read_trace
 from eaglekit.prompts.read import read_prompts
+from eaglekit.trace.format import read_trace
 from tests.support.prompts import QUESTIONS, SHAPES
 from tests.support.targets import TOKENS
 from tests.support.zoo import counters, write_prompts

@@ -14,11 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from eaglekit import Code, Conversion, Serving
-from eaglekit.decode.trace import read_trace
+from eaglekit.trace.format import read_trace
 from tests.support import drafters
 from tests.support.quantize import METHODS, quantize
-from tests.support.zoo import assert_mixed, codes, counters, runtime
-from tests.test_layouts import assert_close
+from tests.support.zoo import assert_close, assert_mixed, codes, counters, runtime
 
 LISTED = ("W8A8", "fp8", "awq", "gptq", "modelopt")
 _LEAVES = ("self_attn.qkv_proj", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj")

@@ -10,9 +10,9 @@ import yaml
 import eaglekit
 from eaglekit import EaglekitError
 from eaglekit.recipe.file import read_recipe
-from tests.conftest import ROOT
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import contents
+from tests.support.paths import ROOT
 from tests.support.quantize import quantize
 from tests.support.recipes import write_recipe
 

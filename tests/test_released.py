@@ -9,8 +9,8 @@ import pytest
 
 import eaglekit
 from eaglekit.files.checkpoint import open_checkpoint
-from tests.conftest import RELEASE, ROOT
 from tests.released import freeze, interface
+from tests.support.paths import RELEASE, ROOT
 
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 COMMANDS = {path.stem: json.loads(path.read_text()) for path in sorted((RELEASE / "commands").glob("*.json"))}

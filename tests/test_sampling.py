@@ -8,17 +8,17 @@ import torch
 import transformers
 
 import eaglekit
-from eaglekit.api.static import open_drafter
-from eaglekit.decode import live
-from eaglekit.decode.draft_model import DraftModel, Loader
-from eaglekit.decode.sampling import distribution, draw
-from eaglekit.decode.session import open_session
-from eaglekit.decode.settings import Settings
+from eaglekit.measure import rejection
+from eaglekit.measure.live import Speculator
+from eaglekit.models.loading import ModelLoader
 from eaglekit.prompts.conversation import Conversation, Message
-from eaglekit.target import open_target
+from eaglekit.rules.drafter import open_drafter
+from eaglekit.runner.sampling import distribution, draw
+from eaglekit.runner.session import open_session
+from eaglekit.runner.settings import Settings
+from eaglekit.spec.target import open_target
 from tests.support import oracle
 from tests.support.zoo import CPU, assert_mixed, counters, prompt_tokens, runtime, write_prompts
-from tests.test_decoding import mutate
 
 SAMPLING = {"temperature": 0.9, "top_p": 0.9, "top_k": 12}
 SAMPLES = 3000
@@ -61,14 +61,14 @@ def second_tokens(pair):
 def misfit(pair, **decoding):
     """How many standard deviations the chi-squared statistic of live's first two tokens lies above its mean."""
     target, settings = open_target(pair.target), Settings(max_new_tokens=2, **SAMPLING)
-    session = open_session(target, settings, CPU, runtime())
-    model = DraftModel(open_drafter(pair.draft, eaglekit.Overrides(), target)[0].drafter, Loader(target, CPU))
+    session = open_session(target, settings, placement=CPU, runtime=runtime())
+    model = ModelLoader(target, CPU).load(open_drafter(pair.draft, eaglekit.Overrides(), target)[0].drafter)
     requests = [
         session.encoder.request(Conversation(i, "", (Message("user", "why"),), (0,)), 0, []) for i in range(SAMPLES)
     ]
-    outputs = live.Speculator(session.model, model, session.encoder, eaglekit.Decoding(k=2, **decoding)).run(
-        requests, lambda _: None
-    )
+    chosen = eaglekit.Decoding(k=2, **decoding)
+    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, decoding=chosen)
+    outputs = speculator.run(requests, lambda _: None)
     seen = Counter(tuple(output.tokens) for output in outputs if len(output.tokens) == 2)
     first, p, _ = second_tokens(pair)
     expected = first[:, None] * p * seen.total()
@@ -84,12 +84,9 @@ def test_live_output_follows_the_target(pair, decoding):
     assert misfit(pair, **decoding) < 3.5
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [("accepting * proposed <= chance", "chance > 0"), ("(p[:, :-1] - q).clamp(min=0)", "p[:, :-1]")],
-)
-def test_a_wrong_acceptance_rule_is_caught(pair, monkeypatch, right, wrong):
-    mutate(monkeypatch, live, "accept_sampled", right, wrong)
+@pytest.mark.parametrize(("name", "wrong"), [("is_kept", lambda p, _q, _uniform: p > 0), ("leftover", lambda p, _q: p)])
+def test_a_wrong_acceptance_rule_is_caught(pair, monkeypatch, name, wrong):
+    monkeypatch.setattr(rejection, name, wrong)
     assert misfit(pair, sample_drafts=True) > 3.5
 
 

@@ -7,8 +7,7 @@ import pytest
 
 import eaglekit
 from eaglekit import Code, EaglekitError
-from eaglekit.decode.session import output_tokens
-from eaglekit.decode.trace import read_trace
+from eaglekit.trace.format import read_trace
 from tests.support.drafters import random_drafter, save
 from tests.support.servers import listening
 from tests.support.zoo import codes
@@ -21,7 +20,7 @@ def ask(zoo, pair):
     def run(engine="vllm", draft=pair.draft, served=pair.draft, k=3, strangers=0):
         earned = eaglekit.validate(None, served, trace=zoo.trace(), decoding=eaglekit.Decoding(k=k)).acceptance.requests
         answers = {
-            tuple(r.tokens.array().tolist()[: r.answer.prompt_tokens]): (output_tokens(r), counts)
+            tuple(r.prompt_ids()): (r.output_ids(), counts)
             for r, counts in zip(read_trace(zoo.trace()).recordings, earned, strict=True)
         }
         done = []

@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 import eaglekit
 from eaglekit import Decoding, EaglekitError, Prompts
-from eaglekit.decode.generate import Generator
-from eaglekit.decode.trace import read_trace
-from eaglekit.decode.trace_cache import list_traces
+from eaglekit.runner.generate import Generator
+from eaglekit.trace.cache import list_traces
+from eaglekit.trace.format import read_trace
 from tests.support import processes, targets
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import target_config

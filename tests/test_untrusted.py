@@ -182,7 +182,7 @@ def test_an_unexpected_failure_shows_no_traceback_and_no_token(cli, pair, monkey
 
     monkeypatch.delenv("EAGLEKIT_DEBUG")
     monkeypatch.setenv("HF_TOKEN", "my-own-token")
-    monkeypatch.setattr("eaglekit.api.static.open_checkpoint", failing)
+    monkeypatch.setattr("eaglekit.rules.drafter.open_checkpoint", failing)
     result = cli("inspect", pair.draft, "--format", "json")
     assert (result.code, result.json["findings"][0]["code"]) == (2, Code.RUN_FAILED)
     assert not any(secret in result.text for secret in ("my-own-token", "me:pw", "Traceback"))

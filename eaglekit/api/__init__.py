@@ -1,1 +1,1 @@
-"""One function for each command; all orchestration."""
+"""One function for each command. It only joins the parts below."""

@@ -1,52 +1,40 @@
 """The diagnose command."""
 
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from eaglekit.api.measurement import report_settings
-from eaglekit.api.recording import every_boundary
-from eaglekit.api.static import open_drafter
-from eaglekit.api.summaries import Model, drafter_fingerprint, drafter_summary, target_summary, versions
-from eaglekit.api.traces import Ask, measured_versions, open_inputs, prepare, recorded, replay_place
-from eaglekit.api.unused import unused_in_measuring
-from eaglekit.decode.counters import length_of
-from eaglekit.decode.settings import needed_boundaries
-from eaglekit.decode.workers import Workers
-from eaglekit.diagnosis.diagnose import Outcome, diagnose_drafter
+from eaglekit.diagnosis.diagnose import Diagnoser, boundaries_to_search, can_diagnose
 from eaglekit.files.atomic import write_file
+from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, Finding
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.progress import Progress, silent
 from eaglekit.prompts.read import prompt_file
-from eaglekit.recipe.file import changed_values, recipe_text
-from eaglekit.recipe.options import Decoding, Overrides, Prompts, Runtime, Serving
-from eaglekit.report.record import Diagnosis, Report
-from eaglekit.rules.drafter import unmeasurable
+from eaglekit.recipe.file import Job, repair_text
+from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving
+from eaglekit.recipe.unused import unused_in_measuring
+from eaglekit.report.diagnosed import diagnosis_summary, repair_finding
+from eaglekit.report.measured import measured_settings, measured_versions
+from eaglekit.report.record import Report
+from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_summary
+from eaglekit.rules.drafter import open_drafter
+from eaglekit.runner.workers import Workers
+from eaglekit.trace.sources import trace_source
+from eaglekit.version import versions
 
-_SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING)
+_NARROW_TRACE = "Only the trace's boundaries were searched; `record --taps all` keeps every one."
 
 
-def _diagnosis(outcome: Outcome, given: Overrides, recipe: Path | None) -> tuple[Diagnosis, list[Finding]]:
-    stated = changed_values(given)
-    repair = {name: value for name, value in changed_values(outcome.overrides).items() if stated.get(name) != value}
-    before, after = length_of(outcome.before), length_of(outcome.after)
-    findings = []
-    if outcome.changes:
-        changes = ", ".join(f"{name}: {value}" for name, value in repair.items())
-        rise = f"from {before:.3f} to {after:.3f}" if before else f"to {after:.3f}"
-        fix = f"Apply it with `eaglekit convert --recipe`, giving {recipe}." if recipe else ""
-        findings.append(Finding(Code.BETTER_READING, f"Read with {changes}, acceptance length rises {rise}.", fix=fix))
-    held_out = (outcome.held_out_before, outcome.held_out_after, outcome.likelihood_gain)
-    return Diagnosis(
-        repair, before, after, *held_out, outcome.readings_tried, outcome.evidence, str(recipe) if recipe else None
-    ), findings
+def _write_repair(path: Path, job: Job, repairs: list[Finding]) -> None:
+    status = repairs[0].message if repairs else "No reading is clearly better than the drafter's own."
+    refuse_loss(Output(path, Kind.REPAIR))  # again: the search may have taken hours
+    write_file(path, repair_text(path, job, status).encode(errors="backslashreplace"))
 
 
 def diagnose(
-    target: Model | None,
-    draft: Model,
+    target: ModelName | None,
+    draft: ModelName,
     *,
     trace: str | os.PathLike[str] | None = None,
     write_recipe: str | os.PathLike[str] | None = None,
@@ -62,46 +50,44 @@ def diagnose(
     recipe = Path(write_recipe) if write_recipe else None
     inputs = reading(models=(draft, target), files=(trace, prompt_file(prompts), overrides.config))
     permit(inputs + writing(recipe, Kind.REPAIR))
-    ask = Ask(prompts, decoding, serving, runtime, progress)
-    opened, given, doubts = open_inputs(target, trace, ask)
-    trained, static = open_drafter(draft, overrides, opened, download=True)
-    static += [*doubts, *unused_in_measuring(decoding)]
+    options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
+    source = trace_source(target, trace, options=options, progress=progress)
+
+    trained, static = open_drafter(draft, overrides, source.target, download=True)
+    static += [*source.findings, *unused_in_measuring(options)]
     report = Report(
         command="diagnose",
         name=str(draft),
         findings=tuple(static),
         drafter=drafter_summary(trained, draft),
-        target=target_summary(opened, given and given.details.get("revision")),
+        target=target_summary(source.target, source.details.get("revision")),
         versions=versions(),
     )
-    if any(finding.code not in _SEARCHABLE for finding in unmeasurable(static)):
+    if not can_diagnose(static):
         return report
-    boundaries = every_boundary(opened) if trained.drafter.tap_count else needed_boundaries(trained.drafter, opened)
-    max_k = decoding.lookahead()
-    with (
-        nullcontext((given, None)) if given else recorded(prepare(opened, ask), boundaries, max_k, Workers()) as (
-            used,
-            _,
+
+    boundaries = boundaries_to_search(trained.drafter, source.target)
+    with source.open(boundaries, source.max_k, Workers()) as opened:
+        diagnoser = Diagnoser(
+            trained, opened.trace, options=options, placement=source.replay_placement, progress=progress
         )
-    ):
-        place = replay_place(used, runtime)
-        outcome = diagnose_drafter(trained, overrides, static, used, decoding, place, progress)
-    diagnosis, findings = _diagnosis(outcome, overrides, recipe)
+        outcome = diagnoser.diagnose(static)
+    diagnosis = diagnosis_summary(outcome, overrides, recipe)
+    repairs = [repair_finding(diagnosis)] if outcome.is_repair else []
     if recipe:
-        status = findings[0].message if findings else "No reading is clearly better than the drafter's own."
-        text = recipe_text(
-            recipe, os.fspath(draft), os.fspath(target) if target else None, outcome.overrides, serving, status
-        )
-        refuse_loss(Output(recipe, Kind.REPAIR))  # again: the search may have taken hours
-        write_file(recipe, text.encode(errors="backslashreplace"))
-    narrow = trained.drafter.tap_count and used.lacking(range(opened.layers + 1))
+        target_name = os.fspath(target) if target else None
+        job = Job(draft=os.fspath(draft), target=target_name, overrides=outcome.overrides, serving=serving)
+        _write_repair(recipe, job, repairs)
+
+    unsettled = [finding for finding in static if finding.code is not Code.VALUE_ASSUMED]
+    is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
     return replace(
         report,
-        findings=(*(f for f in static if f.code is not Code.VALUE_ASSUMED), *findings, *outcome.findings),
+        findings=(*unsettled, *repairs, *outcome.findings),
         acceptance=outcome.before,
         diagnosis=diagnosis,
-        notes=("Only the trace's boundaries were searched; `record --taps all` keeps every one.",) if narrow else (),
-        settings=report_settings(used.identity, decoding, place, overrides=changed_values(overrides)),
-        fingerprints=used.identity.fingerprints() | {"drafter": drafter_fingerprint(trained)},
-        versions=measured_versions(used.details),
+        notes=(_NARROW_TRACE,) if is_narrow else (),
+        settings=measured_settings(source),
+        fingerprints=source.identity.fingerprints() | {"drafter": drafter_fingerprint(trained)},
+        versions=measured_versions(source),
     )

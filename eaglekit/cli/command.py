@@ -14,8 +14,8 @@ import typer
 
 from eaglekit.api.failures import explained_failures
 from eaglekit.cli.options import flag
-from eaglekit.decode.launch import worker_rank
 from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.runner.launch import worker_rank
 
 if TYPE_CHECKING:
     from eaglekit.report.record import Report

@@ -1,19 +1,18 @@
 """The commands that give a report. Each only hands its arguments to the function of the same name."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import eaglekit
-from eaglekit.api.unused import unused_findings
 from eaglekit.cli import options
 from eaglekit.cli.command import reporting
 from eaglekit.cli.options import Engines, Trust, flag, recorded_taps
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
+from eaglekit.recipe.unused import unused
 
 if TYPE_CHECKING:
     from eaglekit.progress import Progress
@@ -81,8 +80,9 @@ def convert(
         runtime=job.runtime,
         progress=progress,
     )
-    unused = unused_findings({"The recipe's gates are not applied: `eaglekit run` does that.": job.gates != Gates()})
-    return replace(report, findings=(*report.findings, *unused))
+    if job.gates != Gates():
+        return report.with_findings([unused("The recipe's gates are not applied: `eaglekit run` does that.")])
+    return report
 
 
 @reporting(gates=options.gates, **_MEASURING, overrides=options.overrides)

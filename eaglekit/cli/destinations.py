@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eaglekit.api.jobs import job_inputs, recipe_access
 from eaglekit.files import limits
 from eaglekit.files.atomic import real_path, write_file
 from eaglekit.files.text import read_text
 from eaglekit.findings import EaglekitError
 from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, permit, reading, refuse_loss, writing
+from eaglekit.outputs.jobs import job_inputs, recipe_access
 from eaglekit.recipe.file import read_recipe
 from eaglekit.report.formats import format_of, render
 from eaglekit.report.record import Report

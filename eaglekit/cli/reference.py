@@ -82,8 +82,8 @@ def schema(name: Annotated[SchemaName, typer.Argument(metavar="recipe|report")],
 @cache.command("list")
 def list_cache(format: Format = Plain.text, output: Output = None) -> None:
     """List cached traces, the most recently used first."""
-    from eaglekit.decode.trace_cache import list_traces, size_limit, trace_folder
     from eaglekit.report.document import Line, Table
+    from eaglekit.trace.cache import list_traces, size_limit, trace_folder
 
     _permit(output)
     traces, limit = list_traces(), size_limit()
@@ -108,8 +108,8 @@ def list_cache(format: Format = Plain.text, output: Output = None) -> None:
 @cache.command("clear")
 def clear_cache(format: Format = Plain.text, output: Output = None) -> None:
     """Remove every cached trace that is not in use."""
-    from eaglekit.decode.trace_cache import shrink
     from eaglekit.report.document import Line
+    from eaglekit.trace.cache import shrink
 
     _permit(output)
     removed = [str(path) for path in shrink(0)]

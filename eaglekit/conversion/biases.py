@@ -2,78 +2,103 @@
 
 import numpy as np
 
-from eaglekit.conversion.work import Work
-from eaglekit.drafter import PROJECTIONS, Drafter, expected_shapes, missing_weights
-from eaglekit.files.dtypes import floats
+from eaglekit.blocks.gqa import OUTPUT_MODULE, QKV_MODULES
+from eaglekit.conversion.builder import PlanBuilder
+from eaglekit.conversion.spelling import architectures
+from eaglekit.files.dtypes import Array, floats
 from eaglekit.files.tensors import Tensor, filled, from_array, is_zero
+from eaglekit.spec.drafter import Drafter
 
 _NAME = "biases"
+_ATTENTION = frozenset({"qkv_bias", "o_bias"})
 
 
-def _fill(work: Work, groups: set[str], why: str) -> None:
-    if groups - work.drafter.biases:
-        work.change(biases=work.drafter.biases | groups)
-        shapes, dtype = expected_shapes(work.drafter), work.drafter.dtype
-        zeros: dict[str, Tensor | None] = {name: filled(shapes[name], dtype) for name in missing_weights(work.drafter)}
-        work.change(zeros)
-        work.did(_NAME, f"wrote zeros for {', '.join(zeros)}", why)
-
-
-def _fold_fc_bias(work: Work) -> None:
-    """EAGLE-1's first layer has no input norm, so fc's bias b meets only linear maps: W(x + b) = Wx + Wb for q, k
-    and v, and the residual's b joins o_proj's bias. Unlike a folded embedding table, every engine keeps these."""
-    weights = work.drafter.weights
-    bias = floats(weights["fc.bias"].array(), np.float64)
-    added = {
-        module: np.concatenate(
-            [floats(rows, np.float64) @ bias for rows in weights[f"layers.0.{module}.weight"].blocks()]
-        )
-        for module in PROJECTIONS["qkv"]
-    } | {PROJECTIONS["o"][0]: bias}
-    folded: dict[str, Tensor | None] = {"fc.bias": None}
-    for module, values in added.items():
-        name = f"layers.0.{module}.bias"
-        own = floats(weights[name].array(), np.float64) if name in weights else 0
-        folded[name] = from_array((values + own).astype(np.float32))
-    work.change(folded, biases=work.drafter.biases - {"fc"} | {"qkv", "o"})
-    shapes = expected_shapes(work.drafter)
-    work.change({name: filled(shapes[name], "F32") for name in missing_weights(work.drafter)})
-    work.did(_NAME, "folded fc.bias into the attention's biases, exactly", "vLLM builds fc without a bias")
-
-
-def _names(drafter: Drafter, group: str) -> list[str]:
-    endings = tuple(f"{module}.bias" for module in PROJECTIONS.get(group, ("fc",)))
-    return [name for name in drafter.weights if name.endswith(endings)]
+def _tensor_names(drafter: Drafter, bias: str) -> list[str]:
+    return [name for name in drafter.weights if drafter.expected[name].option == bias]
 
 
 def _nonzero(drafter: Drafter) -> frozenset[str]:
+    def is_nonzero(bias: str) -> bool:
+        return not all(is_zero(drafter.weights[name]) for name in _tensor_names(drafter, bias))
+
+    return frozenset(filter(is_nonzero, drafter.biases))
+
+
+def _zeros_for_missing(drafter: Drafter, dtype: str) -> dict[str, Tensor]:
+    return {weight.name: filled(weight.shape, dtype) for weight in drafter.missing_weights()}
+
+
+def _product(matrix: Tensor, vector: Array) -> Array:
+    return np.concatenate([floats(rows, np.float64) @ vector for rows in matrix.blocks()])
+
+
+def _with_fc_bias_folded(drafter: Drafter) -> Drafter:
+    """With no input norm in the first layer, fc's bias b meets only linear maps: W(x + b) = Wx + Wb for q, k and v,
+    and the residual's b joins o_proj's bias. Unlike a folded embedding table, every engine keeps these."""
     weights = drafter.weights
-    return frozenset(
-        group for group in drafter.biases if not all(is_zero(weights[name]) for name in _names(drafter, group))
-    )
+    bias = floats(weights["fc.bias"].array(), np.float64)
+    added = {module: _product(weights[f"layers.0.{module}.weight"], bias) for module in QKV_MODULES}
+    added[OUTPUT_MODULE] = bias
+
+    folded = {}
+    for module, values in added.items():
+        name = f"layers.0.{module}.bias"
+        if name in weights:
+            values = values + floats(weights[name].array(), np.float64)
+        folded[name] = from_array(values.astype(np.float32))
+
+    drafter = drafter.without("fc.bias").with_weights(folded)
+    drafter = drafter.with_biases(drafter.biases - {"fc_bias"} | _ATTENTION)
+    return drafter.with_weights(_zeros_for_missing(drafter, "F32"))
 
 
-def _needed(work: Work, held: frozenset[str]) -> set[str]:
-    """The biases that the chosen readers build, given those that matter."""
-    eagle3, sglang = work.drafter.kind == "eagle3", work.wants("sglang")
-    needed = set(held) | ({"fc"} if sglang and not eagle3 else set())
-    # One flag, attention_bias, covers all four projections. Only EAGLE-1 has ways to name q, k and v alone.
-    qkv_alone = not eagle3 and not (sglang and work.wants("vllm"))
-    if eagle3 and sglang and "fc" in held:
-        return needed | {"o"}  # SGLang's `bias` switches on both
-    return needed | {"qkv", "o"} if "o" in held or ("qkv" in held and not qkv_alone) else needed
+def _fold_if_dropped(plan: PlanBuilder) -> None:
+    unable = [release for release, each in plan.classes().items() if not each.can_build("fc_bias")]
+    if unable and plan.drafter.method.can_fold_fc_bias() and "fc_bias" in _nonzero(plan.drafter):
+        plan.drafter = _with_fc_bias_folded(plan.drafter)
+        why = f"{unable[0].name} builds fc without a bias"
+        plan.did(_NAME, "folded fc.bias into the attention's biases, exactly", why)
 
 
-def normalise_biases(work: Work) -> None:
-    steps = len(work.steps)
-    foldable = work.drafter.kind == "eagle" and not work.drafter.first_input_norm
-    if foldable and work.wants("vllm") and "fc" in _nonzero(work.drafter):
-        _fold_fc_bias(work)
-    needed = _needed(work, _nonzero(work.drafter))
-    for group in sorted(work.drafter.biases - needed):
-        names = _names(work.drafter, group)
-        work.change(dict.fromkeys(names), biases=work.drafter.biases - {group})
-        work.did(_NAME, f"dropped {', '.join(names)}", "it is all zeros, and not every engine takes it")
-    _fill(work, needed, "the engine builds these biases, and would leave them uninitialised")
-    if len(work.steps) == steps:
-        work.skipped(_NAME, "the engine builds the biases that the drafter has")
+def _needed(plan: PlanBuilder, held: frozenset[str]) -> frozenset[str]:
+    """The biases that the chosen releases build, given those that matter."""
+    drafter = plan.drafter.with_biases(held)
+    classes = plan.classes(drafter).values()
+    needed = held.union(*(each.forced_biases for each in classes))
+    if "fc_bias" in held:
+        coupled = {option for each in classes for option in each.switched_with("fc_bias")}
+        if coupled:
+            return needed | coupled
+
+    # One field, attention_bias, covers all four projections. To name q, k and v alone takes a field or a class of
+    # the method's own, and classes under two names do not agree on which.
+    can_name_qkv = drafter.method.states_qkv_bias and len(architectures(drafter, classes)) == 1
+    if "o_bias" in held or ("qkv_bias" in held and not can_name_qkv):
+        return needed | _ATTENTION
+    return needed
+
+
+def _drop(plan: PlanBuilder, bias: str) -> None:
+    names = _tensor_names(plan.drafter, bias)
+    plan.drop_weights(*names)
+    plan.set_options(**{bias: False})
+    plan.did(_NAME, f"dropped {', '.join(names)}", "it is all zeros, and not every engine takes it")
+
+
+def _fill(plan: PlanBuilder, needed: frozenset[str]) -> None:
+    plan.drafter = plan.drafter.with_biases(needed)
+    zeros = _zeros_for_missing(plan.drafter, plan.drafter.dtype)
+    plan.set_weights(zeros)
+    why = "the engine builds these biases, and would leave them uninitialised"
+    plan.did(_NAME, f"wrote zeros for {', '.join(zeros)}", why)
+
+
+def normalise_biases(plan: PlanBuilder) -> None:
+    _fold_if_dropped(plan)
+    needed = _needed(plan, _nonzero(plan.drafter))
+    for bias in sorted(plan.drafter.biases - needed):
+        _drop(plan, bias)
+    if needed - plan.drafter.biases:
+        _fill(plan, needed)
+    if not plan.mentions(_NAME):
+        plan.skipped(_NAME, "the engine builds the biases that the drafter has")

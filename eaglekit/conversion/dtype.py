@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from eaglekit.conversion.work import Refusal, Work
+from eaglekit.conversion.builder import PlanBuilder, Refusal
 from eaglekit.files.dtypes import BY_NAME, FLOATS, NAMES, Array, cast, floats, is_finite
 from eaglekit.files.tensors import Tensor, map_blocks
-from eaglekit.findings import Code, Finding
+
+_NAME = "dtype"
 
 
 def _cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
@@ -22,16 +23,21 @@ def _cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
     return map_blocks(tensor, checked, dtype)
 
 
-def cast_weights(work: Work) -> None:
+def cast_weights(plan: PlanBuilder) -> None:
     """An overflow shows as the cast tensors are read."""
-    if not work.options.dtype:
+    asked = plan.options.dtype
+    if not asked:
         return
-    dtype = BY_NAME[work.options.dtype]
-    others = {name: t for name, t in work.drafter.weights.items() if t.dtype in FLOATS and t.dtype != dtype}
-    if not others:
-        work.skipped("dtype", f"the weights are {work.options.dtype} already")
+    dtype = BY_NAME[asked]
+    changed = {
+        name: _cast(name, tensor, dtype)
+        for name, tensor in plan.drafter.weights.items()
+        if tensor.dtype in FLOATS and tensor.dtype != dtype
+    }
+    if not changed:
+        plan.skipped(_NAME, f"the weights are {asked} already")
         return
-    work.change({name: _cast(name, tensor, dtype) for name, tensor in others.items()})
-    work.did("dtype", f"cast {len(others)} tensors to {work.options.dtype}", "--dtype asks for it")
+    plan.set_weights(changed)
+    plan.did(_NAME, f"cast {len(changed)} tensors to {asked}", "--dtype asks for it")
     if dtype != "F32":
-        work.findings.append(Finding(Code.LOSSY, f"Casting to {work.options.dtype} rounds the weights.", "warning"))
+        plan.warn_of_loss(f"Casting to {asked} rounds the weights.")

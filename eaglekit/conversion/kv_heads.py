@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from eaglekit.conversion.work import Refusal, Work
-from eaglekit.engines.vllm_serving import needs_equal_pages
+from eaglekit.conversion.builder import PlanBuilder, Refusal
+from eaglekit.engines.requirements import needs_equal_pages
 from eaglekit.files.dtypes import Array, cast, floats
 from eaglekit.files.tensors import Tensor, take_rows
-from eaglekit.findings import Code, Finding
+from eaglekit.findings import Code
 
 _NAME = "kv heads"
 _KEYS_AND_VALUES = re.compile(r"layers\.\d+\.self_attn\.[kv]_proj\.(weight|bias)$")
@@ -22,7 +22,9 @@ def _projections(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _regrouped(tensor: Tensor, heads: int, wanted: int) -> Tensor:
     """Query heads share kv heads in consecutive runs, so new head h stands for old head h * heads // wanted."""
-    return take_rows(tensor, np.arange(tensor.rows).reshape(heads, -1)[np.arange(wanted) * heads // wanted].reshape(-1))
+    rows_by_head = np.arange(tensor.rows).reshape(heads, -1)
+    old_heads = np.arange(wanted) * heads // wanted
+    return take_rows(tensor, rows_by_head[old_heads].reshape(-1))
 
 
 def _averaged(tensor: Tensor, heads: int, wanted: int) -> Tensor:
@@ -44,65 +46,82 @@ def _distinct_heads(tensors: Mapping[str, Tensor], heads: int) -> int:
     return min(counts, default=heads)
 
 
-def _repeat_in_target(work: Work, wanted: int, why: str) -> None:
-    target = work.target
-    if not work.options.target_out:
+def _repeat_in_target(plan: PlanBuilder, wanted: int, why: str) -> None:
+    target, heads = plan.target, plan.target.num_kv_heads
+    if not plan.options.target_out:
+        own = plan.drafter.attention.num_kv_heads
         raise Refusal(
-            f"The drafter's {work.drafter.kv_heads} kv heads cannot losslessly become the target's {target.kv_heads}.",
+            f"The drafter's {own} kv heads cannot losslessly become the target's {heads}.",
             "Pass --target-out DIR to repeat the target's heads instead, or --average-kv-heads to accept a loss.",
             Code.KV_GEOMETRY,
         )
     tensors = _projections(target.tensors())
-    rows = target.kv_heads * target.head_dim
-    if target.quantization or len(tensors) < 2 * target.layers or any(t.rows != rows for t in tensors.values()):
+    are_separate = len(tensors) >= 2 * target.num_layers
+    if target.quantization or not are_separate or any(tensor.rows != target.kv_size for tensor in tensors.values()):
         raise Refusal(
             "The target's kv heads can be repeated only in plain weights with separate k_proj and v_proj.",
             "Give the unquantized target with its weights, or pass --average-kv-heads to accept a loss.",
             Code.KV_GEOMETRY,
         )
-    work.target_changes.tensors |= {name: _regrouped(t, target.kv_heads, wanted) for name, t in tensors.items()}
-    work.target_changes.text_fields["num_key_value_heads"] = wanted
-    work.did(_NAME, f"repeated the target's kv heads, {target.kv_heads} -> {wanted}", why)
+    plan.target_changes.tensors |= {name: _regrouped(tensor, heads, wanted) for name, tensor in tensors.items()}
+    plan.target_changes.text_fields["num_key_value_heads"] = wanted
+    plan.did(_NAME, f"repeated the target's kv heads, {heads} -> {wanted}", why)
 
 
-def _set_heads(work: Work, wanted: int, why: str, *, match_target: bool) -> None:
-    drafter, target = work.drafter, work.target
-    tensors, heads = _projections(drafter.weights), drafter.kv_heads
-    distinct = _distinct_heads(tensors, heads) if wanted % heads else heads
-    common = math.lcm(distinct, wanted)
-    lossy = common != wanted and work.options.average_kv_heads and not heads % wanted
-    if common != wanted and not lossy and match_target and not (drafter.heads % common or target.heads % common):
-        _repeat_in_target(work, common, why)
-        wanted = common
-    if drafter.heads % wanted or (wanted % distinct and not lossy):
+def _change_heads(plan: PlanBuilder, wanted: int, change: Callable[[Tensor, int, int], Tensor]) -> None:
+    heads = plan.drafter.attention.num_kv_heads
+    tensors = _projections(plan.drafter.weights)
+    plan.set_weights({name: change(tensor, heads, wanted) for name, tensor in tensors.items()})
+    plan.set_options(num_kv_heads=wanted)
+
+
+def _set_heads(plan: PlanBuilder, wanted: int, why: str, *, match_target: bool) -> None:
+    heads, query_heads = plan.drafter.attention.num_kv_heads, plan.drafter.attention.num_heads
+    distinct = _distinct_heads(_projections(plan.drafter.weights), heads) if wanted % heads else heads
+    lossless = math.lcm(distinct, wanted)  # the fewest heads that both counts give by repeating
+
+    if lossless != wanted and plan.options.average_kv_heads and not heads % wanted:
+        _change_heads(plan, wanted, _averaged)
+        plan.did(_NAME, f"averaged kv heads, {heads} -> {wanted}", why)
+        plan.warn_of_loss(f"Averaging {heads} kv heads into {wanted} is lossy.")
+        return
+
+    suits_both = not query_heads % lossless and not plan.target.num_heads % lossless
+    if lossless != wanted and match_target and suits_both:
+        _repeat_in_target(plan, lossless, why)
+        wanted = lossless
+    if query_heads % wanted or wanted % distinct:
         raise Refusal(
-            f"{heads} kv heads cannot become {wanted} without loss, under {drafter.heads} query heads.",
-            f"Choose a multiple of {distinct} that divides {drafter.heads}, or pass --average-kv-heads for a divisor.",
+            f"{heads} kv heads cannot become {wanted} without loss, under {query_heads} query heads.",
+            f"Choose a multiple of {distinct} that divides {query_heads}, or pass --average-kv-heads for a divisor.",
             Code.KV_GEOMETRY,
         )
-    if wanted == heads:
-        return
-    work.change(
-        {name: (_averaged if lossy else _regrouped)(t, heads, wanted) for name, t in tensors.items()}, kv_heads=wanted
-    )
-    how = "averaged" if lossy else "repeated" if wanted > heads else "dropped duplicate"
-    work.did(_NAME, f"{how} kv heads, {heads} -> {wanted}", why)
-    if lossy:
-        work.findings.append(Finding(Code.LOSSY, f"Averaging {heads} kv heads into {wanted} is lossy.", "warning"))
+    if wanted != heads:
+        _change_heads(plan, wanted, _regrouped)
+        how = "repeated" if wanted > heads else "dropped duplicate"
+        plan.did(_NAME, f"{how} kv heads, {heads} -> {wanted}", why)
 
 
-def normalise_kv_heads(work: Work) -> None:
-    drafter, target, asked = work.drafter, work.target, work.options.kv_heads
-    needing = [profile.name for profile in work.profiles if needs_equal_pages(profile, target)]
-    pages_differ = drafter.kv_heads * drafter.head_dim != target.kv_heads * target.head_dim
-    if asked is None and not (needing and pages_differ and drafter.head_dim == target.head_dim):
-        work.skipped(
-            _NAME, f"no chosen engine needs the drafter's {drafter.kv_heads} changed (target: {target.kv_heads})"
-        )
-        return
-    wanted = asked if isinstance(asked, int) else target.kv_heads
-    if wanted == drafter.kv_heads:
-        work.skipped(_NAME, f"the drafter has {wanted} already")
-        return
-    why = "--kv-heads asks for it" if asked else f"{needing[0]} needs equal cache pages"
-    _set_heads(work, wanted, why, match_target=not isinstance(asked, int))
+def _reason(plan: PlanBuilder) -> str | None:
+    """Why the count must change, if it must and can."""
+    attention, target = plan.drafter.attention, plan.target
+    if plan.options.kv_heads:
+        return "--kv-heads asks for it"
+    if attention.kv_size != target.kv_size and attention.head_dim == target.head_dim:
+        for release in plan.releases:
+            if needs_equal_pages(release, plan.drafter, target):
+                return f"{release.name} needs equal cache pages"
+    return None
+
+
+def normalise_kv_heads(plan: PlanBuilder) -> None:
+    heads, target_heads = plan.drafter.attention.num_kv_heads, plan.target.num_kv_heads
+    asked = plan.options.kv_heads
+    wanted = asked if isinstance(asked, int) else target_heads
+    why = _reason(plan)
+    if why is None:
+        plan.skipped(_NAME, f"no chosen engine needs the drafter's {heads} changed (target: {target_heads})")
+    elif wanted == heads:
+        plan.skipped(_NAME, f"the drafter has {wanted} already")
+    else:
+        _set_heads(plan, wanted, why, match_target=not isinstance(asked, int))

@@ -4,27 +4,42 @@ from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json, read_object
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.target import Target
+from eaglekit.spec.target import Target
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
 
 
-def _metadata(stored: Fields, target: Target) -> Json:
-    model = stored.section("model").values
-    vocabulary = model["vocab"]
-    pieces = vocabulary.items() if isinstance(vocabulary, dict) else ((p[0], i) for i, p in enumerate(vocabulary))
-    tokens = {index: (str(piece), _NORMAL) for piece, index in pieces}
+def _tokens(stored: Fields, vocab_size: int) -> list[tuple[str, int]]:
+    """The text and the type of each."""
+    vocabulary = stored.section("model").values["vocab"]
+    if isinstance(vocabulary, dict):
+        tokens = {index: (str(piece), _NORMAL) for piece, index in vocabulary.items()}
+    else:  # pairs of a piece and its score
+        tokens = {index: (str(pair[0]), _NORMAL) for index, pair in enumerate(vocabulary)}
     for added in stored.values.get("added_tokens") or ():
         tokens[added["id"]] = (str(added["content"]), _CONTROL if added.get("special") else _USER_DEFINED)
-    rows = [tokens.get(index, (f"[PAD{index}]", _UNUSED)) for index in range(target.vocabulary)]
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges") or ()]
-    byte_level = merges and "ByteLevel" in str(stored.values.get("decoder"))
-    values: Json = {"model": "gpt2", "pre": "default", "merges": merges} if byte_level else {"model": "llama"}
-    values |= {"tokens": [piece for piece, _ in rows], "token_type": [kind for _, kind in rows]}
+    return [tokens.get(index, (f"[PAD{index}]", _UNUSED)) for index in range(vocab_size)]
+
+
+def _model(stored: Fields) -> Json:
+    stated = stored.section("model").values.get("merges") or ()
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in stated]
+    if merges and "ByteLevel" in str(stored.values.get("decoder")):
+        return {"model": "gpt2", "pre": "default", "merges": merges}
+    return {"model": "llama"}
+
+
+def _metadata(stored: Fields, target: Target) -> Json:
+    tokens = _tokens(stored, target.vocab_size)
+    values = _model(stored)
+    values["tokens"] = [piece for piece, _ in tokens]
+    values["token_type"] = [kind for _, kind in tokens]
     for key in ("bos_token_id", "eos_token_id"):
-        stated = target.text.values.get(key)
-        token = stated[0] if isinstance(stated, list) and stated else stated
-        values |= {key: token} if type(token) is int and 0 <= token < target.vocabulary else {}
+        token = target.text.values.get(key)
+        if isinstance(token, list) and token:
+            token = token[0]
+        if type(token) is int and 0 <= token < target.vocab_size:
+            values[key] = token
     return values
 
 

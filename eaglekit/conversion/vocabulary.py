@@ -4,40 +4,45 @@ from dataclasses import replace
 
 import numpy as np
 
-from eaglekit.conversion.work import Refusal, Work
-from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
+from eaglekit.conversion.builder import PlanBuilder, Refusal
 from eaglekit.files.tensors import take_rows, with_rows
 from eaglekit.findings import Code
 from eaglekit.layouts.token_map import offsets
 from eaglekit.rules.engine import against_target
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
+
+_NAME = "vocabulary"
 
 
 def with_vocabulary(drafter: Drafter, size: int) -> Drafter:
     """Rows for ids that the target lacks are padding, which can never be accepted."""
-    weights, rows = dict(drafter.weights), size
+    weights = dict(drafter.weights)
     if EMBEDDING in weights:
         weights[EMBEDDING] = with_rows(weights[EMBEDDING], size)
-    if HEAD in weights:
-        ids = drafter.token_ids()
-        kept = np.flatnonzero(ids < size)
-        kept = kept[np.argsort(ids[kept], kind="stable")]
-        rows = len(kept)
-        if not np.array_equal(kept, np.arange(len(ids))):
-            weights[HEAD] = take_rows(weights[HEAD], kept)
-        weights.pop(MAP, None)
-        weights |= {MAP: offsets(ids[kept])} if rows < size else {}
-    return replace(drafter, weights=weights, vocabulary=size, draft_vocabulary=rows)
+    if HEAD not in weights:
+        return replace(drafter, weights=weights, vocab_size=size, draft_vocab_size=size)
+
+    ids = drafter.token_ids()
+    kept = np.flatnonzero(ids < size)
+    kept = kept[np.argsort(ids[kept], kind="stable")]
+    if not np.array_equal(kept, np.arange(len(ids))):
+        weights[HEAD] = take_rows(weights[HEAD], kept)
+    weights.pop(TOKEN_MAP, None)
+    if len(kept) < size:
+        weights[TOKEN_MAP] = offsets(ids[kept])
+    return replace(drafter, weights=weights, vocab_size=size, draft_vocab_size=len(kept))
 
 
-def normalise_vocabulary(work: Work) -> None:
-    before, size = work.drafter, work.target.vocabulary
-    if MAP in before.weights and before.token_ids().min() >= size:
+def normalise_vocabulary(plan: PlanBuilder) -> None:
+    before, size = plan.drafter, plan.target.vocab_size
+    if TOKEN_MAP in before.weights and before.token_ids().min() >= size:
         raise Refusal("No draft token lies in the target's vocabulary.", "Check the target.", Code.WRONG_TARGET)
-    work.drafter = with_vocabulary(before, size)
-    if before.vocabulary != size:
+    plan.drafter = with_vocabulary(before, size)
+    if before.vocab_size != size:
         own = before.weights.get(EMBEDDING)
-        if own and against_target(own, "embedding", work.target, sample=False) == "equal":
-            work.change({EMBEDDING: work.target.require("embedding")})  # still a copy, down to its padding
-        work.did("vocabulary", f"vocab_size {before.vocabulary} -> {size}", "engines share tables by shape")
-    elif work.drafter.weights.get(HEAD) is not before.weights.get(HEAD):
-        work.did("vocabulary", "sorted the head's rows by target id", "t2d can describe no other order")
+        if own and against_target(own, "embedding", plan.target, sample=False) == "equal":
+            plan.set_weights({EMBEDDING: plan.target.require("embedding")})  # still a copy, down to its padding
+        plan.did(_NAME, f"vocab_size {before.vocab_size} -> {size}", "engines share tables by shape")
+    elif plan.drafter.weights.get(HEAD) is not before.weights.get(HEAD):
+        plan.did(_NAME, "sorted the head's rows by target id", "t2d can describe no other order")

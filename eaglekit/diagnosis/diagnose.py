@@ -1,69 +1,100 @@
-"""Why is acceptance low? Pick the best reading on half of the prompts, and confirm it on the other half."""
+"""Why is acceptance low? Pick the best hypothesis on half of the prompts, and confirm it on the other half."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from eaglekit.decode.counters import Acceptance, Counted, acceptance_of, length_of, summarise
-from eaglekit.decode.device import Place
-from eaglekit.decode.draft_model import Loader
-from eaglekit.decode.replay import replay
-from eaglekit.decode.trace import Recording, Trace, check_coverage
+from eaglekit.diagnosis.coordinates import Coordinates
 from eaglekit.diagnosis.evidence import LOW_LENGTH, Evidence, explain_evidence
 from eaglekit.diagnosis.guesses import gather_evidence
-from eaglekit.diagnosis.likelihood import gain, log_likelihoods, sample
-from eaglekit.diagnosis.readings import Reading, Readings
+from eaglekit.diagnosis.hypotheses import Hypotheses, Hypothesis
+from eaglekit.diagnosis.likelihood import Slots, gain, log_likelihoods, sample_slots
+from eaglekit.diagnosis.outcome import Outcome
 from eaglekit.diagnosis.search import Search
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.read import Trained
+from eaglekit.measure.counters import Acceptance, length_of, summarise
+from eaglekit.measure.replay import replayer_for
+from eaglekit.models.device import Placement
+from eaglekit.models.loading import ModelLoader
 from eaglekit.progress import Progress
-from eaglekit.recipe.options import Decoding, Overrides
-from eaglekit.rules.drafter import spread_taps
+from eaglekit.recipe.options import Decoding, Options
+from eaglekit.rules.drafter import spread_taps, unmeasurable
+from eaglekit.runner.answers import Answer, Recording
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.target import Target
+from eaglekit.trace.format import Trace
+from eaglekit.trace.recording import every_boundary
 
+_SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING)
 _LEAST_CONFIRMED_GAIN = 0.015  # nats for each token, and three standard errors, on the held-out prompts
 _LEAST_SLOTS = 32
+_MOST_SLOTS = 2560
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    changes: Reading  # empty for a drafter that is best left alone
-    overrides: Overrides
-    before: Acceptance | None  # None where the files' own reading cannot run
-    after: Acceptance | None
-    held_out_before: float | None
-    held_out_after: float | None
-    likelihood_gain: float | None
-    readings_tried: int
-    evidence: Evidence
-    findings: tuple[Finding, ...]
+class _Result:
+    acceptance: Acceptance | None
+    held_out_length: float
+
+    @property
+    def length(self) -> float:
+        return length_of(self.acceptance) or 1.0
+
+    def improves_on(self, before: "_Result") -> bool:
+        """A hypothesis that only makes a broken drafter less sure of itself is likelier, but no repair."""
+        least_ratio = 1.005 if self.length >= LOW_LENGTH else 1.05
+        return self.length > before.length * least_ratio
 
 
-def _starting_point(trained: Trained, trace: Trace, static: Sequence[Finding]) -> Reading:
+def can_diagnose(static: Sequence[Finding]) -> bool:
+    return all(finding.code in _SEARCHABLE for finding in unmeasurable(static))
+
+
+def boundaries_to_search(drafter: Drafter, target: Target) -> tuple[int, ...]:
+    return every_boundary(target) if drafter.method.tap_count else drafter.needed_boundaries(target)
+
+
+def _runnable_taps(drafter: Drafter, trace: Trace) -> tuple[int, ...]:
+    spread = spread_taps(drafter.method.tap_count, trace.target.num_layers)
+    held = [boundary for boundary in trace.boundaries if boundary >= 0]
+    if held and trace.lacking(spread):
+        return tuple(held[: len(spread)])
+    return spread
+
+
+def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -> Hypothesis:
     """The least change after which the drafter runs at all."""
     codes = {finding.code for finding in static}
     start: dict[str, object] = {}
     if Code.TAPS_INVALID in codes:
-        held = [boundary for boundary in trace.boundaries if boundary >= 0]
-        spread = spread_taps(trained.drafter.tap_count, trace.target.layers)
-        start["taps"] = spread if trace.lacking(spread) == [] else tuple(held[: len(spread)]) or spread
-    return start | ({"head": "target"} if Code.HEAD_MISSING in codes else {})
+        start["taps"] = _runnable_taps(drafter, trace)
+    if Code.HEAD_MISSING in codes:
+        start["head"] = "target"
+    return start
 
 
-def _halves(trace: Trace) -> list[list[Recording]]:
-    halves = [[r for r in trace.recordings if r.answer.conversation % 2 == half] for half in (0, 1)]
-    if min(sum(recording.answer.output_tokens - 1 for recording in half) for half in halves) < _LEAST_SLOTS:
+def _is_held_out(answer: Answer) -> bool:
+    return answer.conversation % 2 == 1
+
+
+def _slot_count(recordings: Sequence[Recording]) -> int:
+    return sum(recording.answer.output_tokens - 1 for recording in recordings)
+
+
+def _halves(trace: Trace) -> tuple[list[Recording], list[Recording]]:
+    picking = [recording for recording in trace.recordings if not _is_held_out(recording.answer)]
+    held_out = [recording for recording in trace.recordings if _is_held_out(recording.answer)]
+    if min(_slot_count(picking), _slot_count(held_out)) < _LEAST_SLOTS:
         message = "There are too few prompts or tokens to pick a reading on some and confirm it on others."
         raise EaglekitError(Code.UNDECIDED, message, "Use at least 16 prompts of 64 new tokens.")
-    return halves
+    return picking, held_out
 
 
-def _measure(search: Search, reading: Reading, trace: Trace, decoding: Decoding) -> tuple[Acceptance | None, float]:
-    """Acceptance on all the prompts, and its length on the held-out ones."""
-    max_k = _longest_chain(decoding, trace)
-    runs = replay(search.model(reading), trace.recordings, trace.boundaries, trace.identity.settings, decoding, max_k)
-    counted = Counted([recording.answer for recording in trace.recordings], runs)
-    rounds = [request for request in counted.rounds(decoding.depth) if request.answer.conversation % 2]
-    held_out = summarise(rounds, decoding.depth, decoding.depth)
-    return acceptance_of(counted, decoding, max_k, None), length_of(held_out) or 1.0
+def _sample_sizes(slot_count: int) -> list[int]:
+    first = min(192, max(96, slot_count // 8))
+    if slot_count > 1536:
+        return [first, 768, _MOST_SLOTS]
+    return [first, _MOST_SLOTS]
 
 
 def _longest_chain(decoding: Decoding, trace: Trace) -> int:
@@ -71,58 +102,81 @@ def _longest_chain(decoding: Decoding, trace: Trace) -> int:
     return decoding.lookahead(decoding.depth if decoding.draft_cost is None else trace.max_k)
 
 
-def _helps(before: Acceptance | None, after: Acceptance | None) -> bool:
-    """A reading that only makes a broken drafter less sure of itself is likelier, but no repair."""
-    was, now = length_of(before) or 1.0, length_of(after) or 1.0
-    return now > was * (1.005 if now >= LOW_LENGTH else 1.05)
+class Diagnoser:
+    def __init__(
+        self, trained: Trained, trace: Trace, *, options: Options, placement: Placement, progress: Progress
+    ) -> None:
+        def sample(recordings: Sequence[Recording], count: int) -> Slots:
+            return sample_slots(recordings, count, boundaries=trace.boundaries, placement=placement)
 
+        self._trace = trace
+        self._hypotheses = Hypotheses(trained, trace.target, options.overrides)
+        self._replayer = replayer_for(
+            trace, options, max_k=_longest_chain(options.decoding, trace), placement=placement
+        )
+        self._picking, held_out = _halves(trace)
+        self._held_out = sample(held_out, _MOST_SLOTS)
+        self._search = Search(
+            coordinates=Coordinates(self._hypotheses, trace.boundaries),
+            loader=ModelLoader(trace.target, placement),
+            samples=[sample(self._picking, size) for size in _sample_sizes(_slot_count(self._picking))],
+            steps=min(2, trace.max_k),
+            progress=progress,
+        )
 
-def diagnose_drafter(
-    trained: Trained,
-    given: Overrides,
-    static: Sequence[Finding],
-    trace: Trace,
-    decoding: Decoding,
-    place: Place,
-    progress: Progress,
-) -> Outcome:
-    readings, start = Readings(trained, trace.target, given, trace.boundaries), _starting_point(trained, trace, static)
-    check_coverage(trace, readings.drafter(start).boundaries, _longest_chain(decoding, trace))
-    picking, confirming = _halves(trace)
-    slots = sum(recording.answer.output_tokens - 1 for recording in picking)
-    sizes = (min(192, max(96, slots // 8)), *([768] if slots > 1536 else []), 2560)
-    samples = [sample(picking, size, trace.boundaries, place) for size in sizes]
-    held_out = sample(confirming, sizes[-1], trace.boundaries, place)
-    search = Search(readings, Loader(trace.target, place), samples, min(2, trace.max_k), progress)
+    def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> _Result:
+        decoding = self._replayer.decoding
+        tally = self._replayer.replay(self._search.model(hypothesis), recordings)
+        held_out = [rounds for rounds in tally.rounds(decoding.depth) if _is_held_out(rounds.answer)]
+        return _Result(tally.acceptance(decoding), length_of(summarise(held_out, decoding.depth)) or 1.0)
 
-    required = {**start, **readings.without_missing_norms()}
-    best = search.race(readings.map_coordinate(), required)
-    evidence = gather_evidence(search.model(best), samples[-1], held_out)
-    # The target's head would hide a stale map without restoring the drafter.
-    best = search.climb(list(readings.coordinates(keep_head=evidence.stale_map)), best)
-    picked = replace(trace, recordings=tuple(picking))
-    best = search.settled(search.polished(best), lambda r: length_of(_measure(search, r, picked, decoding)[0]) or 1.0)
-    best = search.pruned(best, required)
-    before, held_before = _measure(search, start, trace, decoding)
-    after, held_after, gained = before, held_before, None
-    if best != start:
-        gained, error = gain(*(log_likelihoods(search.model(r), held_out, search.steps) for r in (best, start)))
-        repaired, held_repaired = _measure(search, best, trace, decoding)
-        if gained > max(_LEAST_CONFIRMED_GAIN, 3 * error) and _helps(before, repaired):
-            after, held_after = repaired, held_repaired
-            evidence = gather_evidence(search.model(best), samples[-1], held_out)
+    def _evidence(self, hypothesis: Hypothesis) -> Evidence:
+        return gather_evidence(self._search.model(hypothesis), self._search.samples[-1], self._held_out)
+
+    def _pick(self, start: Hypothesis) -> tuple[Hypothesis, Evidence]:
+        """Also gives the evidence under the best token map."""
+        search, coordinates = self._search, self._search.coordinates
+        required = {**start, **coordinates.without_missing_norms()}
+        best = search.race(coordinates.token_map(), required)
+        evidence = self._evidence(best)
+        # The target's head would hide a stale map without restoring the drafter.
+        best = search.climb(list(coordinates.in_order(keep_head=evidence.stale_map)), best)
+        best = search.polished(best)
+        best = search.settled(best, lambda hypothesis: self._measure(hypothesis, self._picking).length)
+        return search.pruned(best, required), evidence
+
+    def _confirmed_gain(self, best: Hypothesis, start: Hypothesis) -> float | None:
+        search = self._search
+        found = gain(
+            log_likelihoods(search.model(best), self._held_out, search.steps),
+            log_likelihoods(search.model(start), self._held_out, search.steps),
+        )
+        return found.mean if found.mean > max(_LEAST_CONFIRMED_GAIN, 3 * found.error) else None
+
+    def diagnose(self, static: Sequence[Finding]) -> Outcome:
+        start = _starting_point(self._hypotheses.trained.drafter, self._trace, static)
+        boundaries = self._hypotheses.drafter(start).needed_boundaries(self._trace.target)
+        self._trace.require(boundaries, self._replayer.max_k)
+        best, evidence = self._pick(start)
+
+        before = after = self._measure(start, self._trace.recordings)
+        likelihood_gain = None if best == start else self._confirmed_gain(best, start)
+        if likelihood_gain:
+            after = self._measure(best, self._trace.recordings)
+        if after.improves_on(before):
+            evidence = self._evidence(best)
         else:
-            best, gained = start, None
-    findings = tuple(explain_evidence(evidence, after.acceptance_length if after else 1.0))
-    return Outcome(
-        changes=best,
-        overrides=readings.overrides(best),
-        before=None if start else before,
-        after=after,
-        held_out_before=None if start else held_before,
-        held_out_after=held_after,
-        likelihood_gain=gained,
-        readings_tried=len(search.tried),
-        evidence=evidence,
-        findings=findings,
-    )
+            best, after, likelihood_gain = start, before, None
+
+        return Outcome(
+            is_repair=bool(best),
+            overrides=self._hypotheses.overrides(best),
+            before=None if start else before.acceptance,
+            after=after.acceptance,
+            held_out_before=None if start else before.held_out_length,
+            held_out_after=after.held_out_length,
+            likelihood_gain=likelihood_gain,
+            hypotheses_tried=len(self._search.tried),
+            evidence=evidence,
+            findings=tuple(explain_evidence(evidence, after.length)),
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from eaglekit.findings import Code, Finding
+from eaglekit.findings import Code, Finding, Severity
 
 LOW_LENGTH = 1.15
 
@@ -23,22 +23,36 @@ class Evidence:
         return self.confidence > 0.15 and self.relabelled_accuracy > max(3 * self.accuracy, 0.4 * self.confidence, 0.1)
 
 
-def explain_evidence(evidence: Evidence, length: float) -> Iterator[Finding]:
-    low, outside = length < LOW_LENGTH, 1 - evidence.in_vocabulary
-    guesses = (
-        f"gives its first choice {evidence.confidence:.0%} on average and is right {evidence.accuracy:.0%} of the time"
+def _stale_map(evidence: Evidence) -> Finding:
+    message = (
+        f"The evidence points to a stale map: the head's rows are right {evidence.accuracy:.0%} of the time under "
+        f"d2t's ids, but {evidence.relabelled_accuracy:.0%} under ids learnt from other prompts."
     )
+    return Finding(Code.MAP_STALE, message)
+
+
+def _no_reading_helps(evidence: Evidence, cause: str, severity: Severity) -> Finding:
+    message = (
+        f"The evidence points to {cause}: the drafter gives its first choice {evidence.confidence:.0%} on average "
+        f"and is right {evidence.accuracy:.0%} of the time."
+    )
+    return Finding(Code.NO_READING_HELPS, message, severity)
+
+
+def explain_evidence(evidence: Evidence, acceptance_length: float) -> Iterator[Finding]:
+    is_low = acceptance_length < LOW_LENGTH
+    outside = 1 - evidence.in_vocabulary
     if outside > 0.25:
         message = f"{outside:.0%} of the target's tokens lie outside the draft vocabulary."
-        yield Finding(Code.OUTSIDE_VOCABULARY, message, "error" if low and outside > 0.5 else "warning")
+        yield Finding(Code.OUTSIDE_VOCABULARY, message, "error" if is_low and outside > 0.5 else "warning")
+
+    is_unexplained = is_low and outside <= 0.5
+    is_overconfident = evidence.accuracy < 0.5 * evidence.confidence * evidence.in_vocabulary
     if evidence.stale_map:
-        message = (
-            f"The evidence points to a stale map: the head's rows are right {evidence.accuracy:.0%} of the time under "
-            f"d2t's ids, but {evidence.relabelled_accuracy:.0%} under ids learnt from other prompts."
+        yield _stale_map(evidence)
+    elif is_unexplained and evidence.confidence < 0.1:
+        yield _no_reading_helps(evidence, "untrained weights", "error")
+    elif is_unexplained or is_overconfident:
+        yield _no_reading_helps(
+            evidence, "another target, or to one untrained tensor", "error" if is_low else "warning"
         )
-        yield Finding(Code.MAP_STALE, message)
-    elif low and outside <= 0.5 and evidence.confidence < 0.1:
-        yield Finding(Code.NO_READING_HELPS, f"The evidence points to untrained weights: the drafter {guesses}.")
-    elif (low and outside <= 0.5) or evidence.accuracy < 0.5 * evidence.confidence * evidence.in_vocabulary:
-        message = f"The evidence points to another target, or to one untrained tensor: the drafter {guesses}."
-        yield Finding(Code.NO_READING_HELPS, message, "error" if low else "warning")

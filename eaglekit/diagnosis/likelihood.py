@@ -3,62 +3,80 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from eaglekit.decode.device import Place
-from eaglekit.decode.draft_model import DraftModel
-from eaglekit.decode.replay import batches
-from eaglekit.decode.slots import Branches, Recorded, Slots
-from eaglekit.decode.trace import Recording
 from eaglekit.files.dtypes import Array
 from eaglekit.files.tensors import map_blocks
+from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches
+from eaglekit.measure.replay_cache import ReplayCache, observe_batch
+from eaglekit.models.device import Placement
+from eaglekit.models.proposer import Nodes, Proposer
+from eaglekit.runner.answers import Recording
 
-_FLOOR = 1e-5  # added to each probability, so that a token outside one reading's vocabulary does not decide alone
+Slots = Sequence[ReplayBatch]  # a sample of a trace
+
+_FLOOR = 1e-5  # added to each probability, so that a token outside one hypothesis's vocabulary does not decide alone
 _BLOCK = 16  # neighbouring tokens are not independent, so errors are estimated from blocks of them
 
 
-def _shortened(recording: Recording, outputs: int) -> Recording:
-    answer = replace(recording.answer, output_tokens=min(outputs, recording.answer.output_tokens))
-    rows, _, width = recording.features.shape
+class Gain(NamedTuple):
+    """In nats for each token."""
+
+    mean: float
+    error: float
+
+
+def _shortened(recording: Recording, output_tokens: int) -> Recording:
+    answer = replace(recording.answer, output_tokens=min(output_tokens, recording.answer.output_tokens))
+    rows, _, hidden_size = recording.features.shape
     slots = answer.prompt_tokens + answer.output_tokens - 2
-    features = map_blocks(recording.features, lambda block: block[:, :slots], shape=(rows, slots, width))
+    features = map_blocks(recording.features, lambda block: block[:, :slots], shape=(rows, slots, hidden_size))
     return replace(recording, answer=answer, features=features)
 
 
-def sample(recordings: Sequence[Recording], slots: int, boundaries: Sequence[int], place: Place) -> list[Recorded]:
-    """About this many slots, from the shortest prompts, and from several answers however few."""
-    chosen, left = [], slots
+def sample_slots(
+    recordings: Sequence[Recording], count: int, *, boundaries: Sequence[int], placement: Placement
+) -> Slots:
+    """About this many, from the shortest prompts, and from several answers however few."""
+    chosen = []
+    left = count
     for recording in sorted(recordings, key=lambda recording: recording.answer.prompt_tokens):
         if left > 0:
-            chosen.append(_shortened(recording, max(slots // 3, 16)))
+            chosen.append(_shortened(recording, max(count // 3, 16)))
             left -= chosen[-1].answer.output_tokens - 1
-    return [Recorded(batch, boundaries, place) for batch in batches(chosen, place)]
+    return [ReplayBatch(batch, boundaries, placement) for batch in plan_replay_batches(chosen, placement)]
+
+
+def _batch_log_likelihoods(model: Proposer, batch: ReplayBatch, steps: int) -> Tensor:
+    total = torch.zeros_like(batch.round_slots, dtype=torch.float32)
+
+    def score_and_follow_the_truth(level: int, outputs: Tensor) -> Nodes:
+        truth = batch.true_tokens(batch.round_slots, level)
+        rows = model.head_rows[truth]
+        for part, logits in model.logits_in_parts(outputs):
+            probability = logits.float().softmax(-1).gather(1, rows[part].clamp(min=0)[:, None])[:, 0]
+            total[part] += (probability.nan_to_num(0) * (rows[part] >= 0) + _FLOOR).log()
+        return Nodes(truth[:, None])
+
+    state, keys = observe_batch(model, batch)
+    model.propose(state, steps, score_and_follow_the_truth, ReplayCache(keys, batch.round_slots))
+    return total
 
 
 @torch.inference_mode()
-def log_likelihoods(model: DraftModel, data: Sequence[Recorded], steps: int) -> Array:
+def log_likelihoods(model: Proposer, slots: Slots, steps: int) -> Array:
     """For each slot, the mean over teacher-forced steps. Only a second step sees the state that is fed back."""
-    scores = []
-    for batch in data:
-        slots, branches = Slots(model, batch), Branches(batch.rounds, {})
-        outputs, states, total = slots.outputs, slots.states, torch.zeros_like(batch.rounds, dtype=torch.float32)
-        for step in range(steps):
-            if step:
-                given = slots.truth(batch.rounds, step - 1)[:, None]
-                outputs, states = slots.advance(branches, step, given, states[:, None])
-            rows = model.rows[slots.truth(batch.rounds, step)]
-            for span in model.spans(len(rows)):
-                chance = model.logits(outputs[span]).float().softmax(-1).gather(1, rows[span].clamp(min=0)[:, None])
-                total[span] += (chance[:, 0].nan_to_num(0) * (rows[span] >= 0) + _FLOOR).log()
-        scores.append(total.cpu().numpy() / steps)
-    return np.concatenate(scores)
+    return np.concatenate([_batch_log_likelihoods(model, batch, steps).cpu().numpy() / steps for batch in slots])
 
 
-def gain(better: Array, worse: Array) -> tuple[float, float]:
-    """The mean gain in nats for each token, and its standard error."""
+def gain(better: Array, worse: Array) -> Gain:
     differences = better - worse
-    blocks = [block.mean() for block in np.array_split(differences, max(1, len(differences) // _BLOCK))]
-    error = float(np.std(blocks, ddof=1)) / math.sqrt(len(blocks)) if len(blocks) > 1 else math.inf
-    return float(differences.mean()), error
+    block_count = len(differences) // _BLOCK
+    if block_count < 2:
+        return Gain(float(differences.mean()), math.inf)
+    blocks = [block.mean() for block in np.array_split(differences, block_count)]
+    return Gain(float(differences.mean()), float(np.std(blocks, ddof=1)) / math.sqrt(block_count))

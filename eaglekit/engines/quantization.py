@@ -2,17 +2,20 @@
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Literal
 
-from eaglekit.drafter import Drafter
-from eaglekit.engines.reading import Log
+from eaglekit.engines.reading import Loading
+from eaglekit.engines.release import DrafterClass, Quantizable
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import Quantization
 from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.target import Target
 
-METHODS = ("compressed-tensors", "fp8", "awq", "gptq", "modelopt")
+LISTING_METHODS = ("compressed-tensors", "fp8", "awq", "gptq", "modelopt")  # those that have an ignore list
 _FUSED = {
     "self_attn.qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "self_attn.o_proj": ("o_proj",),
@@ -34,15 +37,27 @@ class Module:
         return tuple(dict.fromkeys((self.name, *self.shards)))
 
 
-def layer_modules(layer: int, prefix: str, *, bare: Sequence[str] = (), mlp: str = "mlp") -> list[Module]:
-    """One layer's modules under `prefix`. Those in `bare` are named without their parent."""
+def _layer_modules(layer: int, prefix: str, naming: Quantizable) -> list[Module]:
     modules = []
     for fused, shards in _FUSED.items():
         parent, leaf = fused.split(".")
-        home = prefix if leaf in bare else f"{prefix}.{mlp if parent == 'mlp' else parent}"
+        runtime_parent = naming.mlp if parent == "mlp" else parent
+        home = prefix if leaf in naming.bare else f"{prefix}.{runtime_parent}"
         weight = f"layers.{layer}.{parent}.{shards[0]}.weight"
         modules.append(Module(f"{home}.{leaf}", weight, tuple(f"{home}.{shard}" for shard in shards)))
     return modules
+
+
+def runtime_modules(drafter_class: DrafterClass | None, drafter: Drafter, target: Target) -> list[Module]:
+    """Those that the class would quantize if its config told it to."""
+    naming = drafter_class.quantizable if drafter_class else None
+    if naming is None:
+        return []
+    modules = []
+    for layer in range(drafter.num_layers):
+        prefix = naming.layer_prefix.format(layer=layer, after_target=target.num_layers + layer)
+        modules += _layer_modules(layer, prefix, naming)
+    return modules + [Module(name, weight) for name, weight in naming.others.items()]
 
 
 def _modelopt_entries(quantization: Quantization) -> tuple[str, ...]:
@@ -102,38 +117,52 @@ def _module_quantized(quantization: Quantization, module: Module, stored: Sequen
         raise EaglekitError(Code.BAD_FILE, message, "Correct that entry.") from error
 
 
+def _check_packed_weights(
+    loading: Loading, drafter: Drafter, built: Collection[str], *, owner: str, same_config: bool
+) -> None:
+    """Weights that the files hold quantized must be built so. A fused module goes by its first weight."""
+    packed = [name for name, tensor in drafter.weights.items() if tensor.parts]
+    firsts = [name for name in packed if not re.search(r"\.(k|v|up)_proj\.", name)]
+    if unread := listing(name for name in firsts if name not in built or not same_config):
+        loading.fails_to_start(
+            Code.QUANTIZATION_SCOPE,
+            f"does not build {unread} in the quantized form that the files hold; it follows the {owner}'s config.",
+            fix=f"Convert with --engine {loading.release.name}, which lists or dequantizes them.",
+        )
+
+
+def _report_mangled(loading: Loading, mangled: Sequence[Module], quantization: Quantization, owner: str) -> None:
+    names = listing(module.name for module in mangled)
+    predicate = f"applies the {owner}'s {quantization.method} quantization to the drafter's plain {names}."
+    details = {"expected": "these modules on the ignore list", "found": "not ignored"}
+    if quantization.method in ("gptq", "awq") or "pack" in (quantization.fields.text("format") or ""):
+        # A packed format has no `weight` parameter to load into.
+        loading.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, **details)
+    else:  # it takes the floats for integers
+        loading.loses_acceptance(Code.QUANTIZATION_SCOPE, predicate, **details)
+
+
 def check_scope(
-    log: Log,
+    loading: Loading,
     drafter: Drafter,
     modules: Sequence[Module],
-    quantization: Quantization | None,
-    owner: str,
-    stored: Sequence[str] | None = None,
+    *,
+    owner: Literal["drafter", "target"],
+    inferred: Sequence[str] | None = None,
 ) -> list[Module]:
-    """Compare what the engine quantizes with what the files hold. Gives the plain modules that it would mangle."""
-    if quantization:
-        refuse_slow_patterns(quantization, modules)
-    built = {m.weight: m for m in modules if quantization and _module_quantized(quantization, m, stored)}
-    held = [name for name, tensor in drafter.weights.items() if tensor.parts]
-    same_method = quantization and drafter.quantization and quantization.config == drafter.quantization.config
-    firsts = [name for name in held if not re.search(r"\.(k|v|up)_proj\.", name)]
-    if unread := [name for name in firsts if name not in built or not same_method]:
-        log.refuse(
-            Code.QUANTIZATION_SCOPE,
-            f"does not build {listing(unread)} in the quantized form that the files hold; it follows {owner} config.",
-            fix=f"Convert with --engine {log.profile.name}, which lists or dequantizes them.",
-        )
-    mangled = [module for weight, module in built.items() if weight in drafter.weights and weight not in held]
-    if mangled and quantization:
-        # Packed formats have no `weight` parameter to load into; the others take the floats for integers.
-        packed = quantization.method in ("gptq", "awq") or "pack" in (quantization.fields.text("format") or "")
-        (log.refuse if packed else log.lose)(
-            Code.QUANTIZATION_SCOPE,
-            f"applies {owner} {quantization.method} quantization to the drafter's plain "
-            f"{listing(module.name for module in mangled)}.",
-            expected="these modules on the ignore list",
-            found="not ignored",
-        )
+    """Compare what the engine quantizes, by the `owner`'s config, with what the files hold. Gives the plain modules
+    that it would mangle. `inferred` is the allow-list that it draws from the files."""
+    quantization = drafter.quantization if owner == "drafter" else loading.target.quantization
+    if quantization is None:
+        _check_packed_weights(loading, drafter, (), owner=owner, same_config=False)
+        return []
+    refuse_slow_patterns(quantization, modules)
+    built = {module.weight: module for module in modules if _module_quantized(quantization, module, inferred)}
+    same_config = drafter.quantization is not None and quantization.config == drafter.quantization.config
+    _check_packed_weights(loading, drafter, built, owner=owner, same_config=same_config)
+    mangled = [module for name, module in built.items() if name in drafter.weights and not drafter.weights[name].parts]
+    if mangled:
+        _report_mangled(loading, mangled, quantization, owner)
     return mangled
 
 

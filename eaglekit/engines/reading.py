@@ -1,14 +1,14 @@
-"""An engine as a reader: the profile, what it is asked, and what it answers."""
+"""An engine as a reader: what it is asked, what happens as it loads, and what it answers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from eaglekit.drafter import Drafter
+from eaglekit.engines.release import Fault, Release
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.findings import Code, Finding
 from eaglekit.recipe.options import Serving
-from eaglekit.target import Target
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.target import Target
 
 
 class Verdict(StrEnum):
@@ -19,6 +19,14 @@ class Verdict(StrEnum):
     CRASHES = "will crash on a request"
     NO_START = "will not start"
 
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
+    @property
+    def runs(self) -> bool:
+        return self in (Verdict.FINE, Verdict.SILENT_LOSS)
+
 
 @dataclass(frozen=True, slots=True)
 class Deployment:
@@ -28,14 +36,19 @@ class Deployment:
     target: Target
     serving: Serving = field(default_factory=Serving)
 
-    def revision_option(self, flag: str) -> list[str]:
-        source = self.target.source
-        return [flag, source.revision] if source and source.revision else []
+
+@dataclass(frozen=True)
+class Launch:
+    """What a launch command names."""
+
+    target: str
+    draft: str
+    k: int = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
-    profile: "Profile"
+class EngineReading:
+    release: Release
     verdict: Verdict
     drafter: Drafter | None  # None when the engine would draft nothing
     findings: tuple[Finding, ...]
@@ -47,65 +60,67 @@ class Stop(Exception):
 
 
 @dataclass(slots=True)
-class Log:
-    """Collects what happens while one engine loads one checkpoint."""
+class Loading:
+    """One release loading one checkpoint. Each thing that goes wrong is said with the engine as its subject."""
 
-    profile: "Profile"
+    release: Release
+    checkpoint: Checkpoint
+    deployment: Deployment
     findings: list[Finding] = field(default_factory=list)
     verdict: Verdict = Verdict.FINE
     applicable: bool = True
 
-    def _add(self, verdict: Verdict, code: Code, message: str, **details: str) -> None:
-        name = self.profile.name
-        consequence = "" if verdict is Verdict.FINE else f"{name} {verdict}."
-        self.findings.append(
-            Finding(
-                code,
-                f"{name} {message}",
-                "warning" if verdict is Verdict.FINE else "error",
-                details.get("expected"),
-                details.get("found"),
-                consequence,
-                details.get("fix", ""),
-                name,
-            )
+    @property
+    def target(self) -> Target:
+        return self.deployment.target
+
+    def has(self, fault: Fault, drafter: Drafter) -> bool:
+        return self.release.has(fault, drafter, self.target)
+
+    def _note(self, verdict: Verdict, code: Code, predicate: str, details: dict[str, str]) -> None:
+        name, is_fine = self.release.name, verdict is Verdict.FINE
+        finding = Finding(
+            code=code,
+            message=f"{name} {predicate}",
+            severity="warning" if is_fine else "error",
+            expected=details.get("expected"),
+            found=details.get("found"),
+            consequence="" if is_fine else f"{name} {verdict}.",
+            fix=details.get("fix", ""),
+            engine=name,
+            predicate=predicate,
+            verdict=verdict.value,
         )
-        self.verdict = max(self.verdict, verdict, key=list(Verdict).index)
+        self.findings.append(finding)
+        if verdict.rank > self.verdict.rank:
+            self.verdict = verdict
 
-    def warn(self, code: Code, message: str, **details: str) -> None:
-        self._add(Verdict.FINE, code, message, **details)
+    def warn(self, code: Code, predicate: str, **details: str) -> None:
+        self._note(Verdict.FINE, code, predicate, details)
 
-    def lose(self, code: Code, message: str, **details: str) -> None:
-        self._add(Verdict.SILENT_LOSS, code, message, **details)
+    def loses_acceptance(self, code: Code, predicate: str, **details: str) -> None:
+        self._note(Verdict.SILENT_LOSS, code, predicate, details)
 
-    def crash(self, code: Code, message: str, **details: str) -> None:
-        self._add(Verdict.CRASHES, code, message, **details)
+    def crashes(self, code: Code, predicate: str, **details: str) -> None:
+        self._note(Verdict.CRASHES, code, predicate, details)
 
-    def refuse(self, code: Code, message: str, **details: str) -> None:
-        self._add(Verdict.NO_START, code, message, **details)
+    def fails_to_start(self, code: Code, predicate: str, **details: str) -> None:
+        self._note(Verdict.NO_START, code, predicate, details)
 
-    def stop(self, code: Code, message: str, **details: str) -> Stop:
-        self.refuse(code, message, **details)
+    def stop(self, code: Code, predicate: str, **details: str) -> Stop:
+        """It fails to start. Raise the result."""
+        self.fails_to_start(code, predicate, **details)
         return Stop()
 
-    def out_of_scope(self, message: str, fix: str) -> Stop:
+    def out_of_scope(self, predicate: str, fix: str) -> Stop:
         self.applicable = False
-        return self.stop(Code.ARCHITECTURE, message, fix=fix)
+        return self.stop(Code.ARCHITECTURE, predicate, fix=fix)
 
-    def reading(self, drafter: Drafter | None) -> Reading:
-        runs = self.verdict in (Verdict.FINE, Verdict.SILENT_LOSS)
-        return Reading(self.profile, self.verdict, drafter if runs else None, tuple(self.findings), self.applicable)
-
-
-@dataclass(frozen=True, slots=True)
-class Profile:
-    engine: str
-    version: tuple[int, ...]
-    build: Callable[[Log, Checkpoint, Deployment], Drafter]
-    launch: Callable[[Deployment, str, str, int], str]  # given the target's path, the drafter's and k
-    runner: str | None = None  # where one release has two model runners that read differently
-
-    @property
-    def name(self) -> str:
-        version = f"@{'.'.join(map(str, self.version))}" if self.version else ""
-        return f"{self.engine}{version}" + (f"+{self.runner}" if self.runner else "")
+    def reading(self, drafter: Drafter | None) -> EngineReading:
+        return EngineReading(
+            release=self.release,
+            verdict=self.verdict,
+            drafter=drafter if self.verdict.runs else None,
+            findings=tuple(self.findings),
+            applicable=self.applicable,
+        )

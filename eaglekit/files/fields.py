@@ -81,6 +81,14 @@ class Fields:
         values = self._get(key, lambda value: isinstance(value, dict), "an object")
         return Fields(values or {}, self.name, f"{self.prefix}{key}.")
 
+    def locate(self, path: str) -> tuple["Fields", str]:
+        """For a path such as `eagle_config.layer_ids`, the section that holds the field, and its key there."""
+        *sections, key = path.split(".")
+        home = self
+        for name in sections:
+            home = home.section(name)
+        return home, key
+
     def with_values(self, values: Mapping[str, Any]) -> "Fields":
         return Fields({**self.values, **values}, self.name, self.prefix)
 

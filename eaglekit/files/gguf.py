@@ -67,7 +67,7 @@ class _Cursor:
 
 def _tensor(cursor: _Cursor, name: str, offset: int, kind: int, shape: tuple[int, ...]) -> Tensor:
     if kind in _TYPES:
-        stored = tensor = stored_tensor(cursor.source, cursor.file, offset, _TYPES[kind], shape)
+        stored = tensor = stored_tensor(cursor.source, cursor.file, offset=offset, dtype=_TYPES[kind], shape=shape)
     else:
         import gguf
 
@@ -78,7 +78,7 @@ def _tensor(cursor: _Cursor, name: str, offset: int, kind: int, shape: tuple[int
         if len(shape) != 2 or shape[1] % block:
             raise damaged(cursor.name, f"{name} does not fit its type {method.name}")
         packed = (shape[0], shape[1] // block * block_bytes)
-        stored = stored_tensor(cursor.source, cursor.file, offset, "U8", packed)
+        stored = stored_tensor(cursor.source, cursor.file, offset=offset, dtype="U8", shape=packed)
         tensor = map_blocks(stored, lambda rows: gguf.dequantize(rows, method), "F32", shape)
     if offset + stored.nbytes > cursor.size:
         raise truncated(cursor.name)

@@ -1,4 +1,5 @@
-"""Safetensors by header and byte range. The library needs whole local files and whole tensors in memory."""
+"""Safetensors by header and byte range, for reading from the Hub and for streaming. The library needs whole local
+files and whole tensors in memory; `files/torch.py` uses it where those are wanted."""
 
 import json
 import math
@@ -6,6 +7,7 @@ import os
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +26,7 @@ def damaged(name: object, why: str) -> EaglekitError:
     return EaglekitError(Code.BAD_FILE, f"{name} is damaged: {why}.", "Download, copy or export it again.")
 
 
-def stored_tensor(source: Source, file: str, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
+def stored_tensor(source: Source, file: str, *, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
     """The tensor whose bytes lie in `file` from `offset`."""
     row_bytes = math.prod(shape[1:]) * DTYPES[dtype].itemsize
 
@@ -32,8 +34,7 @@ def stored_tensor(source: Source, file: str, offset: int, dtype: str, shape: tup
         data = source.read(file, offset + start * row_bytes, (stop - start) * row_bytes)
         return data.view(DTYPES[dtype]).reshape(stop - start, *shape[1:])
 
-    path = source.on_disk(file)
-    return Tensor(dtype, shape, read, remote=path is None, location=(path, offset) if path else None)
+    return Tensor(dtype, shape, read, remote=source.on_disk(file) is None)
 
 
 def _counts(value: Any, most: int) -> bool:
@@ -91,10 +92,11 @@ def read_safetensors(source: Source, file: str) -> tuple[dict[str, Tensor], dict
         raise truncated(name)
     if base + end < size:
         raise damaged(name, "it has bytes after its last tensor")
-    tensors = {
-        tensor: stored_tensor(source, file, base + start, dtype, shape)
-        for tensor, (start, _, dtype, shape) in entries.items()
-    }
+    path = source.on_disk(file)
+    tensors = {}
+    for tensor, (start, _, dtype, shape) in entries.items():
+        stored = stored_tensor(source, file, offset=base + start, dtype=dtype, shape=shape)
+        tensors[tensor] = replace(stored, location=(path, tensor)) if path else stored
     return tensors, metadata if isinstance(metadata, dict) else {}
 
 

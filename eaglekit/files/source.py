@@ -15,6 +15,8 @@ from eaglekit.files.dtypes import Array
 from eaglekit.files.text import digest
 from eaglekit.findings import Code, EaglekitError
 
+ModelName = str | os.PathLike[str]  # a folder or file, or a Hub id with an optional @revision
+
 LARGE_BYTES = 64 << 20  # a smaller file is hashed anew each time
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
 

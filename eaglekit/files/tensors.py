@@ -25,7 +25,7 @@ class Tensor:
     shape: tuple[int, ...]
     read: Callable[[int, int], Array]
     remote: bool = False
-    location: tuple[Path, int] | None = None  # file and offset, where the bytes lie on disk as they are
+    location: tuple[Path, str] | None = None  # a local safetensors file that holds it as it is, and its name there
     parts: Mapping[str, "Tensor"] = field(default_factory=dict)
     verify: Callable[[], None] | None = None  # to be called before the bytes at `location` are used without `read`
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 import torch
 
 from eaglekit.files import limits
@@ -29,14 +30,18 @@ def _wrap(array: Array, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:
-    """On the CPU. Bytes on disk are mapped rather than read, so that rows never used cost no memory."""
-    if tensor.location and tensor.nbytes:
-        if tensor.verify:
-            tensor.verify()
-        path, offset = tensor.location
-        mapped = np.memmap(path, DTYPES[tensor.dtype], "c", offset, tensor.shape or (1,))
-        return _wrap(mapped, tensor.dtype, tensor.shape)
-    return _wrap(tensor.array(), tensor.dtype, tensor.shape)
+    """On the CPU. The library maps a file rather than reading it, so that rows never used cost no memory."""
+    if not tensor.location:
+        return _wrap(tensor.array(), tensor.dtype, tensor.shape)
+    if tensor.verify:
+        tensor.verify()
+    path, name = tensor.location
+    try:
+        with safetensors.safe_open(path, "pt") as file, torch.device("cpu"):
+            loaded: torch.Tensor = file.get_tensor(name)
+    except safetensors.SafetensorError as error:
+        raise damaged(path, str(error)) from error
+    return loaded
 
 
 def from_torch(value: torch.Tensor) -> Tensor:

@@ -1,14 +1,17 @@
 """Compare with a stored report, prompt by prompt. Pairing cancels the differences between prompts, which are far
 larger than the drop to be caught."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from eaglekit.decode.counters import Acceptance, by_conversation, influences, margin
-from eaglekit.decode.settings import Identity
 from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.measure.counters import Acceptance
+from eaglekit.measure.statistics import by_conversation, influences, margin
+
+if TYPE_CHECKING:
+    from eaglekit.trace.identity import Identity
 
 Pairs = Mapping[int, tuple[int, int]]  # drafts and accepted, by conversation
 Outcome = Literal["passed", "failed", "undecided"]
@@ -43,17 +46,17 @@ class BaselineComparison:
     by_context: dict[str, float | None] | None = None
 
 
-def require_comparable(baseline: Baseline, settings: Mapping[str, Any], identity: Identity) -> None:
+def require_comparable(baseline: Baseline, settings: Mapping[str, Any], identity: "Identity") -> None:
     differing = [
         f"{name} ({baseline.settings.get(name)} there, {value} here)"
         for name, value in settings.items()
         if name not in _FREE_SETTINGS and baseline.settings.get(name) != value
     ]
-    for name, fingerprint in identity.fingerprints().items():
+    for name in identity.fingerprints():
         stored = baseline.fingerprints.get(name)
         if name == "target_files" and stored is None:
             continue  # 0.1.0 stored none
-        if stored not in (fingerprint, identity.aliases.get(name, fingerprint)):
+        if not identity.goes_by(name, stored):
             differing.append(f"the {name.replace('_files', ' (its other files)')}")
     if differing:
         message = f"The baseline {baseline.path} was measured with other settings: {', '.join(differing)}."
@@ -64,43 +67,59 @@ def _length(pairs: list[tuple[int, int]]) -> float:
     return 1 + sum(accepted for _, accepted in pairs) / sum(drafts for drafts, _ in pairs)
 
 
-def compare_pairs(before: Pairs, after: Pairs, tolerance: float) -> BaselineComparison:
+def _outcome(change: float, half_width: float, tolerance: float) -> Outcome:
     """Fail on a drop beyond the tolerance whose interval excludes no change. Pass within the tolerance if the
     interval also rules out a drop of twice that, or of 2% if that is more. Anything else is undecided."""
-    shared = [prompt for prompt in before if prompt in after and (before[prompt][0] or after[prompt][0])]
-    old, new = [before[prompt] for prompt in shared], [after[prompt] for prompt in shared]
-    if not (any(drafts for drafts, _ in old) and any(drafts for drafts, _ in new)):
-        return BaselineComparison("undecided", 0, tolerance, _length(list(before.values())), 0.0, None)
-    ratio = _length(new) / _length(old)
-    change = ratio - 1
-    if len(shared) < _FEWEST_PROMPTS:
-        return BaselineComparison("undecided", len(shared), tolerance, _length(old), change, None)
-    half = margin(
-        [(now - ratio * then) / _length(old) for then, now in zip(influences(old), influences(new), strict=True)]
+    if change < -tolerance and change + half_width < 0:
+        return "failed"
+    if change >= -tolerance and change - half_width >= -max(2 * tolerance, 0.02):
+        return "passed"
+    return "undecided"
+
+
+def compare_pairs(before: Pairs, after: Pairs, tolerance: float) -> BaselineComparison:
+    undecided = BaselineComparison(
+        outcome="undecided",
+        prompts=0,
+        tolerance=tolerance,
+        acceptance_length=_length(list(before.values())),
+        change=0.0,
+        interval=None,
     )
-    outcome: Outcome = "undecided"
-    if change < -tolerance and change + half < 0:
-        outcome = "failed"
-    elif change >= -tolerance and change - half >= -max(2 * tolerance, 0.02):
-        outcome = "passed"
-    return BaselineComparison(outcome, len(shared), tolerance, _length(old), change, (change - half, change + half))
+    shared = [prompt for prompt in before if prompt in after and (before[prompt][0] or after[prompt][0])]
+    old = [before[prompt] for prompt in shared]
+    new = [after[prompt] for prompt in shared]
+    if not (any(drafts for drafts, _ in old) and any(drafts for drafts, _ in new)):
+        return undecided
+
+    old_length = _length(old)
+    ratio = _length(new) / old_length
+    change = ratio - 1
+    measured = replace(undecided, prompts=len(shared), acceptance_length=old_length, change=change)
+    if len(shared) < _FEWEST_PROMPTS:
+        return measured
+
+    paired = zip(influences(old), influences(new), strict=True)
+    half_width = margin([(now - ratio * then) / old_length for then, now in paired])
+    interval = (change - half_width, change + half_width)
+    return replace(measured, outcome=_outcome(change, half_width, tolerance), interval=interval)
 
 
-def pairs_of(acceptance: Acceptance) -> Pairs:
-    return by_conversation((request.conversation, request.drafts, request.accepted) for request in acceptance.requests)
+def compare_with_baseline(baseline: Baseline, acceptance: Acceptance, tolerance: float) -> BaselineComparison:
+    comparison = compare_pairs(baseline.pairs, by_conversation(acceptance.requests), tolerance)
+    return replace(comparison, position_rates=baseline.position_rates, by_context=baseline.by_context)
 
 
-def baseline_finding(comparison: BaselineComparison) -> Finding | None:
+def baseline_findings(comparison: BaselineComparison) -> Iterator[Finding]:
     interval = comparison.interval
     span = f" (95% interval {interval[0]:+.1%} to {interval[1]:+.1%})" if interval else ""
-    moved = f"{comparison.change:+.1%} from the baseline's {comparison.acceptance_length:.3f}{span}"
+    change = f"{comparison.change:+.1%}"
+    moved = f"{change} from the baseline's {comparison.acceptance_length:.3f}{span}"
     allowed = f"{comparison.tolerance:.1%}"
     if comparison.outcome == "failed":
-        found = f"{comparison.change:+.1%}"
-        return Finding(
-            Code.REGRESSION, f"Acceptance length moved {moved}.", expected=f"a drop within {allowed}", found=found
+        yield Finding(
+            Code.REGRESSION, f"Acceptance length moved {moved}.", expected=f"a drop within {allowed}", found=change
         )
     if comparison.outcome == "undecided":
         message = f"Too few prompts ({comparison.prompts}) to decide at a tolerance of {allowed}: it moved {moved}."
-        return Finding(Code.UNDECIDED, message, fix="Use more prompts or longer answers, here and in the baseline.")
-    return None
+        yield Finding(Code.UNDECIDED, message, fix="Use more prompts or longer answers, here and in the baseline.")

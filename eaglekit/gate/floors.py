@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from eaglekit.decode.counters import Acceptance
 from eaglekit.findings import Code, Finding, listing
+from eaglekit.measure.counters import Acceptance
 from eaglekit.recipe.options import Gates
 
 HARDLY_ACCEPTED = 1.05
@@ -30,11 +30,8 @@ def check_floors(acceptance: Acceptance | None, gates: Gates) -> Iterator[Findin
     for position, floor in enumerate(gates.min_position_rates):
         rate = acceptance.position_rates[position] if position < acceptance.k else None
         yield from _below(f"The rate at position {position + 1}", rate, floor, f": k is {acceptance.k}")
+    known = f": the categories are {listing(acceptance.by_category, 20)}"
     for category, floor in gates.min_category_lengths.items():
-        counts, known = (
-            acceptance.by_category.get(category),
-            f": the categories are {listing(acceptance.by_category, 20)}",
-        )
-        yield from _below(
-            f"Acceptance length in {category}", counts.acceptance_length if counts else None, floor, known
-        )
+        counts = acceptance.by_category.get(category)
+        found = counts.acceptance_length if counts else None
+        yield from _below(f"Acceptance length in {category}", found, floor, known)

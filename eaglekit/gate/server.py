@@ -5,16 +5,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from eaglekit.decode.counters import Acceptance
+from eaglekit.engines.catalogue import select_releases
+from eaglekit.engines.reading import Deployment
+from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.findings import Code, Finding, errors
 from eaglekit.gate.floors import HARDLY_ACCEPTED
+from eaglekit.measure.counters import Acceptance, length_of, summarise
+from eaglekit.measure.tally import Tally
+from eaglekit.progress import Progress
+from eaglekit.recipe.options import Decoding, require
+from eaglekit.rules.engine import read_as
 
 if TYPE_CHECKING:
     from eaglekit.server.client import Server
     from eaglekit.server.connection import Served
+    from eaglekit.trace.format import Trace
 
 _EXACT = 0.005  # what near-ties can explain when the answers are the same
 _WIDER = 1.5  # from a 95% interval to about 99.7%, so that a sound server is seldom blamed
+_CAUSES = {
+    "config": "The config is at fault: this engine misreads these files.",
+    "engine": "The engine is at fault: the weights are sound, and it should read the files correctly.",
+}
+
+Blame = Literal["weights", "config", "engine"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +43,7 @@ class ServerComparison:
     reference_length: float | None
     identical_share: float
     other_traffic: bool
-    blame: Literal["weights", "config", "engine"] | None
+    blame: Blame | None
 
 
 def _obstacle(served: "Served", reference: Acceptance | None) -> Finding | None:
@@ -46,39 +60,71 @@ def _obstacle(served: "Served", reference: Acceptance | None) -> Finding | None:
     return None
 
 
+def _differs(length: float, reference: Acceptance, identical_share: float) -> bool:
+    ours, (low, high) = reference.acceptance_length, reference.interval
+    # Answers that differ are a second sample, with a sampling error of their own.
+    noise = max(ours - low, high - ours) * _WIDER * math.sqrt(2 * (1 - identical_share))
+    has_collapsed = length < HARDLY_ACCEPTED <= low - _EXACT and ours - length > 0.05
+    return has_collapsed or abs(length - ours) > _EXACT * ours + noise
+
+
+def _disagreement(length: float, ours: float, blame: Blame) -> Finding:
+    message = f"The server's acceptance length is {length:.3f}, the reference's {ours:.3f}. {_CAUSES[blame]}"
+    fix = "Convert the drafter for this engine." if blame == "config" else ""
+    return Finding(Code.SERVER_DIFFERS, message, expected=f"{ours:.3f}", found=f"{length:.3f}", fix=fix)
+
+
+def _reference(tally: Tally, k: int, decoding: Decoding) -> Acceptance | None:
+    """At the server's k, if that was replayed."""
+    was_replayed = k == decoding.depth or (not decoding.tree and 0 < k <= max(tally.runs))
+    return summarise(tally.rounds(k), k) if was_replayed else None
+
+
+def misreadings(server: "Server", checkpoint: Checkpoint, deployment: Deployment) -> list[Finding]:
+    """The errors that `check` finds in the drafter's files, for the server's release."""
+    releases = select_releases([server.release]).releases
+    return errors(finding for release in releases for finding in read_as(release, checkpoint, deployment).findings)
+
+
 def compare_server(
     server: "Server",
-    served: "Served",
-    reference: Acceptance | None,
-    outputs: Sequence[Sequence[int]],
-    static: Sequence[Finding],
+    trace: "Trace",
+    tally: Tally,
+    *,
+    decoding: Decoding,
+    misread: Sequence[Finding],
+    progress: Progress,
 ) -> tuple[ServerComparison, list[Finding]]:
-    """`reference` is at the server's k; `static` is what `check` finds for this engine in the drafter's files."""
+    """Send it the trace's prompts. `tally` holds our replay of that trace."""
+    recordings = trace.recordings
+    require(not any(each.answer.images for each in recordings), "--server sends token ids, so it takes no images.")
+    served = server.ask([recording.prompt_ids() for recording in recordings], trace.identity.settings, progress)
+    reference = _reference(tally, served.k or decoding.depth, decoding)
     length = 1 + served.accepted / served.drafts if served.drafts else None
-    same = sum(tuple(ours) == theirs for ours, theirs in zip(outputs, served.outputs, strict=True)) / len(outputs)
-    obstacle = _obstacle(served, reference)
-    findings = [obstacle] if obstacle else []
-    blame: Literal["weights", "config", "engine"] | None = None
-    if not obstacle and length and reference:
-        ours = reference.acceptance_length
-        # Answers that differ are a second sample, with a sampling error of their own.
-        noise = max(ours - reference.interval[0], reference.interval[1] - ours) * _WIDER * math.sqrt(2 * (1 - same))
-        figures = f"The server's acceptance length is {length:.3f}, the reference's {ours:.3f}."
-        collapsed = length < HARDLY_ACCEPTED <= reference.interval[0] - _EXACT and ours - length > 0.05
-        if abs(length - ours) > _EXACT * ours + noise or collapsed:
-            blame = "config" if errors(static) else "engine"
-            cause = {
-                "config": "The config is at fault: this engine misreads these files.",
-                "engine": "The engine is at fault: the weights are sound, and it should read the files correctly.",
-            }[blame]
-            fix = "Convert the drafter for this engine." if errors(static) else ""
-            findings = [
-                Finding(Code.SERVER_DIFFERS, f"{figures} {cause}", "error", f"{ours:.3f}", f"{length:.3f}", fix=fix)
-            ]
-            findings += errors(static)
-        elif ours < HARDLY_ACCEPTED:
-            blame = "config" if errors(static) else "weights"
-    counts = (served.k, served.drafts, served.accepted, length, reference.acceptance_length if reference else None)
-    return ServerComparison(
-        server.connection.url, server.engine, server.version, *counts, same, served.other_traffic, blame
-    ), findings
+    answers = zip(recordings, served.outputs, strict=True)
+    identical_share = sum(tuple(ours.output_ids()) == theirs for ours, theirs in answers) / len(recordings)
+
+    findings = []
+    blame: Blame | None = None
+    if obstacle := _obstacle(served, reference):
+        findings = [obstacle]
+    elif length and reference and _differs(length, reference, identical_share):
+        blame = "config" if misread else "engine"
+        findings = [_disagreement(length, reference.acceptance_length, blame), *misread]
+    elif reference and reference.acceptance_length < HARDLY_ACCEPTED:
+        blame = "config" if misread else "weights"
+
+    comparison = ServerComparison(
+        url=server.connection.url,
+        engine=server.engine,
+        version=server.version,
+        k=served.k,
+        drafts=served.drafts,
+        accepted=served.accepted,
+        acceptance_length=length,
+        reference_length=length_of(reference),
+        identical_share=identical_share,
+        other_traffic=served.other_traffic,
+        blame=blame,
+    )
+    return comparison, findings

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from eaglekit.decode.counters import by_conversation
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.records import read_record
 from eaglekit.files.text import read_object
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.gate.baseline import REPORT_VERSION, Baseline
+from eaglekit.measure.statistics import by_conversation
 
 _FIX = "Store one with `eaglekit validate --format json --output FILE`."
 _Count = Annotated[int, Field(ge=0, lt=limits.DIMENSION)]
@@ -55,7 +55,7 @@ def read_baseline(path: Path) -> Baseline:
         path=path,
         settings=report.settings,
         fingerprints=report.fingerprints,
-        pairs=by_conversation((each.conversation, each.drafts, each.accepted) for each in acceptance.requests),
+        pairs=by_conversation(acceptance.requests),
         position_rates=acceptance.position_rates,
         by_context={span: counts.acceptance_length for span, counts in acceptance.by_context.items()},
     )

@@ -5,59 +5,85 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from eaglekit.drafter import Drafter
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.rope import read_rope, rope_fields, same_rotation
+from eaglekit.spec.attention import AttentionPattern
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.rope import read_rope, rope_fields, same_rotation
 
 VERSION = 1
+FROM_KEY = "the config's eaglekit key"
+FROM_GUESS = "a default or a guess, from before it was converted"
 GUESSABLE = ("taps", "rope", "eps", "norm_before_residual", "token_map")
-GUESSED = "a default or a guess, from before it was converted"
-_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "final_norm", "norm_output")
+# Version 1 states these whatever the method.
+_ALWAYS_STATED = ("norm_before_residual", "norm_before_fc", "fc_norm", "final_norm", "norm_output")
+_OPTIONS = {"eps": "rms_norm_eps", "attention": "patterns"}  # where an option's name is not the one in reports
 
 
 def canonical_values(drafter: Drafter, guesses: Collection[str]) -> Json:
-    values = {name: getattr(drafter, name) for name in ("kind", "taps", "eps", "activation", "logit_scale", *_FLAGS)}
-    values |= {
+    values = {
+        "kind": drafter.method.kind,
+        "taps": drafter.method.taps,
+        "eps": drafter.rms_norm_eps,
+        "activation": drafter.mlp.activation,
+        "logit_scale": drafter.logit_scale,
+        **dict.fromkeys(_ALWAYS_STATED, False),
+        **drafter.method.flags,
         "version": VERSION,
-        "rope_parameters": rope_fields(drafter.rope)["rope_parameters"],
-        "windows": [layer.window or 0 for layer in drafter.attention],
+        "rope_parameters": rope_fields(drafter.attention.rope)["rope_parameters"],
+        "windows": [window or 0 for window in drafter.attention.windows],
         "guesses": sorted(guesses),
     }
     plain: Json = json.loads(json.dumps(values))
     return plain
 
 
+def _with_windows(drafter: Drafter, windows: tuple[int, ...]) -> tuple[AttentionPattern, ...]:
+    pairs = zip(drafter.attention.patterns, windows, strict=True)
+    return tuple(replace(pattern, window=max(window, 0) or None) for pattern, window in pairs)
+
+
+def _stated_values(drafter: Drafter, key: Fields) -> dict[str, Any]:
+    stated: dict[str, Any] = {name: key.flag(name) for name in drafter.method.flags}
+    stated["taps"] = key.integers("taps") or None
+    stated["eps"] = key.positive("eps")
+    stated["activation"] = key.text("activation")
+    stated["logit_scale"] = key.positive("logit_scale")
+    if "rope_parameters" in key:
+        stated["rope"], _ = read_rope(key, drafter.context_length)
+    if len(key.integers("windows")) == drafter.num_layers:
+        stated["attention"] = _with_windows(drafter, key.integers("windows"))
+    return {name: value for name, value in stated.items() if value is not None}
+
+
+def _agree(name: str, stated: Any, found: Any, head_dim: int) -> bool:
+    if name == "rope":
+        return same_rotation(stated, found, head_dim)
+    if name == "eps":
+        return bool(abs(found / stated - 1) < 1e-6)  # GGUF stores float32
+    if name == "taps" and not found:
+        return True  # the original layout has no field for them
+    return bool(found == stated)
+
+
 def apply_canonical(drafter: Drafter, key: Fields) -> tuple[Drafter, list[Finding]]:
     """Take the key's values, with a finding for each ordinary field that was since edited to disagree."""
     if key.required_size("version") > VERSION:
         raise EaglekitError(Code.UNSUPPORTED, "A newer eaglekit wrote this checkpoint.", "Upgrade eaglekit.")
-    windows = key.integers("windows")
-    stated: dict[str, Any] = {name: key.flag(name) for name in _FLAGS} | {
-        "taps": key.integers("taps") or None,
-        "eps": key.positive("eps"),
-        "activation": key.text("activation"),
-        "logit_scale": key.positive("logit_scale"),
-        "rope": read_rope(key, drafter.context)[0] if "rope_parameters" in key else None,
-        "attention": tuple(
-            replace(layer, window=max(window, 0) or None)
-            for layer, window in zip(drafter.attention, windows, strict=False)
-        )
-        if len(windows) == drafter.layers
-        else None,
+    stated = _stated_values(drafter, key)
+    in_fields = drafter.values() | {
+        "taps": drafter.method.taps,
+        "rope": drafter.attention.rope,
+        "attention": drafter.attention.patterns,
     }
-    stated = {name: value for name, value in stated.items() if value is not None}
     findings = []
     for name, value in stated.items():
-        found = getattr(drafter, name)
-        if same_rotation(value, found, drafter.head_dim) if name == "rope" else found == value:
-            continue
-        if name == "eps" and abs(found / value - 1) < 1e-6:  # GGUF stores float32
-            continue
-        if found != ():  # the original layout has no field for taps
+        found = in_fields[name]
+        if not _agree(name, value, found, drafter.attention.head_dim):
             message = f"The config's fields give {name} as {found}, but its eaglekit key says {value}, which is used."
             findings.append(Finding(Code.CONFIG_EDITED, message, expected=str(value), found=str(found)))
-    sources = {**drafter.sources, **dict.fromkeys(stated, "the config's eaglekit key")}
-    sources |= {name: GUESSED for name in key.texts("guesses") if name in GUESSABLE}
-    return replace(drafter, **stated, sources=sources), findings
+    sources = {**drafter.sources, **dict.fromkeys(stated, FROM_KEY)}
+    sources |= {name: FROM_GUESS for name in key.texts("guesses") if name in GUESSABLE}
+    options = {_OPTIONS.get(name, name): value for name, value in stated.items()}
+    return drafter.with_options(**options, sources=sources), findings

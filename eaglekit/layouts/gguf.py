@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.dtypes import floats
 from eaglekit.files.fields import Fields
@@ -15,14 +14,16 @@ from eaglekit.files.tensors import Tensor, from_array, map_blocks
 from eaglekit.files.text import Json, parse_json
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.layouts.names import reorder_pairs
-from eaglekit.rope import DEFAULT_THETA, LLAMA3_SCALING, Rope, frequencies, same_rotation
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.rope import DEFAULT_THETA, LLAMA3_SCALING, Rope, frequencies, same_rotation
+from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 
 GGUF_KEY = "eaglekit.canonical"
 _DIVISORS = "rope_freqs.weight"
 TENSOR_NAMES = {
     EMBEDDING: "token_embd.weight",
     HEAD: "output.weight",
-    MAP: "d2t",
+    TOKEN_MAP: "d2t",
     "fc.weight": "fc.weight",
     "norm.weight": "output_norm.weight",
     "input_norm.weight": "enc.output_norm.weight",
@@ -42,7 +43,7 @@ TENSOR_NAMES = {
         }.items()
     },
 }
-# GGUF's key after "eagle3.", the flat config's field, and the drafter's attribute.
+# GGUF's key after "eagle3.", the flat config's field, and the name among the drafter's values.
 _FIELDS = (
     ("block_count", "num_hidden_layers", "layers"),
     ("context_length", "max_position_embeddings", "context"),
@@ -97,8 +98,8 @@ def flatten_gguf(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {canonical.get(name, name): tensor for name, tensor in checkpoint.tensors.items()}
     theta = config.positive("rope_theta") or DEFAULT_THETA
     extra: Json = {"rope_scaling": _scaling(stated, tensors.pop(_DIVISORS, None), theta, head_dim)}
-    if MAP in tensors and len(tensors[MAP].shape) == 1:
-        tensors[MAP] = from_array(tensors[MAP].integers() - np.arange(tensors[MAP].rows))
+    if TOKEN_MAP in tensors and len(tensors[TOKEN_MAP].shape) == 1:
+        tensors[TOKEN_MAP] = from_array(tensors[TOKEN_MAP].integers() - np.arange(tensors[TOKEN_MAP].rows))
     if isinstance(stated.get(GGUF_KEY), str):
         extra["eaglekit"] = parse_json(stated[GGUF_KEY], GGUF_KEY)
     return replace(
@@ -106,31 +107,46 @@ def flatten_gguf(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
+def _stated_scaling(rope: Rope) -> Json:
+    scaling = rope.scaling or {}
+    stated = {key: scaling[field] for key, field in _SCALING_FIELDS.items() if field in scaling}
+    for key in stated:
+        if key.endswith(("factor", "beta_fast", "beta_slow")):
+            stated[key] = float(stated[key])
+    return stated
+
+
+def _divisors(rope: Rope, head_dim: int) -> Tensor:
+    """Any other scaling, as what it divides each frequency by."""
+    plain, _ = frequencies(Rope(rope.theta), head_dim)
+    scaled, _ = frequencies(rope, head_dim)
+    return from_array((plain / scaled).astype(np.float32))
+
+
+def _gguf_tensors(drafter: Drafter) -> dict[str, Tensor]:
+    tensors = {}
+    for name, tensor in reorder_pairs(drafter.weights, drafter.attention.head_dim, interleave=True).items():
+        if name == TOKEN_MAP:
+            tensors[TENSOR_NAMES[name]] = from_array(drafter.token_ids())  # ids, not offsets
+        elif name in TENSOR_NAMES:
+            is_matrix = len(tensor.shape) == 2
+            tensors[TENSOR_NAMES[name]] = tensor if is_matrix else map_blocks(tensor, floats, "F32")
+    return tensors
+
+
 def spell_gguf(drafter: Drafter, canonical: Json, tokenizer: Json) -> Checkpoint:
     """What GGUF cannot say is left out, for reading it back to find."""
-    stated: Json = {key: getattr(drafter, attribute) for key, _, attribute in _FIELDS}
-    stated |= {
-        "target_layers": list(drafter.taps),
-        "attention.value_length": drafter.head_dim,
-        "rope.dimension_count": drafter.head_dim,
-        "rope.freq_base": drafter.rope.theta,
-    }
-    weights = reorder_pairs(drafter.weights, drafter.head_dim, interleave=True)
-    tensors = {
-        TENSOR_NAMES[name]: tensor if len(tensor.shape) == 2 else map_blocks(tensor, floats, "F32")
-        for name, tensor in weights.items()
-        if name in TENSOR_NAMES
-    }
-    if MAP in weights:
-        tensors["d2t"] = from_array(drafter.token_ids())
-    scaling = drafter.rope.scaling or {}
-    if drafter.rope.kind in ("linear", "yarn"):
-        for key, field in _SCALING_FIELDS.items():
-            if field in scaling:
-                stated[key] = float(scaling[field]) if field.startswith(("factor", "beta")) else scaling[field]
-    elif scaling and drafter.rope.partial == 1:
-        plain, scaled = (frequencies(rope, drafter.head_dim)[0] for rope in (Rope(drafter.rope.theta), drafter.rope))
-        tensors[_DIVISORS] = from_array((plain / scaled).astype(np.float32))
+    rope, head_dim = drafter.attention.rope, drafter.attention.head_dim
+    values = drafter.values() | {"taps": list(drafter.method.taps)}
+    stated: Json = {key: values[name] for key, _, name in _FIELDS}
+    stated["attention.value_length"] = head_dim
+    stated["rope.dimension_count"] = head_dim
+    stated["rope.freq_base"] = rope.theta
+    tensors = _gguf_tensors(drafter)
+    if rope.kind in ("linear", "yarn"):
+        stated |= _stated_scaling(rope)
+    elif rope.scaling and rope.partial == 1:
+        tensors[_DIVISORS] = _divisors(rope, head_dim)
     metadata = {f"eagle3.{key}": value for key, value in stated.items()}
     metadata |= {"general.architecture": "eagle3", GGUF_KEY: json.dumps(canonical, sort_keys=True), **tokenizer}
-    return Checkpoint(Fields({}), tensors, "gguf", metadata)
+    return Checkpoint(Fields({}), tensors, container="gguf", metadata=metadata)

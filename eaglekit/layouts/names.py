@@ -1,82 +1,61 @@
-"""Tensor names: every trainer's spelling of each canonical name."""
+"""Tensor names. Trainers wrap the model and name its layers in their own ways; each weight lists its other names."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from eaglekit.files.tensors import Tensor, take_rows
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.methods import METHODS
+from eaglekit.spec.stored import Stored
 
-_WRAPPERS = re.compile(r"^((module|_orig_mod|draft_model|eagle_module|model)\.)+")
-_RENAMES = [
-    (re.compile(pattern), canonical)
-    for pattern, canonical in (
-        (r"^midlayer\.(\d+)\.", r"layers.\1."),
-        (r"^(midlayer|transformer)\.", "layers.0."),
-        (r"\.feed_forward\.", ".mlp."),
-        (r"^fusion_fc\.", "fc."),
-        (r"^(embed|embedding)_layernorm\.", "embedding_norm."),
-        (r"^hidden_layernorm\.", "layers.0.input_layernorm."),
-        (r"^(pre_)?lm_head_layernorm\.", "norm."),
-        (r"^aux_norm_low\.", "fc_norm.0."),
-        (r"^aux_norm_mid\.", "fc_norm.1."),
-        (r"^aux_norm_high\.", "fc_norm.2."),
-    )
-]
-_NOT_WEIGHTS = (
-    (re.compile(r"(^|\.)rotary_emb\."), "a rotary cache, which is computed from the config"),
-    (re.compile(r"^verifier(_norm|_lm_head)?\."), "a copy of the target, used only in training"),
-    (re.compile(r"\.[kv]_scale$"), "a scale for a quantized cache"),
-)
+_PREFIXES = {
+    re.compile(r"^((module|_orig_mod|draft_model|eagle_module|model)\.)+"): "",
+    re.compile(r"^midlayer\.(\d+)\."): r"layers.\1.",
+    re.compile(r"^(midlayer|transformer)\."): "layers.0.",
+    re.compile(r"\.feed_forward\."): ".mlp.",
+}
+_NOT_WEIGHTS = {
+    re.compile(r"(^|\.)rotary_emb\."): "a rotary cache, which is computed from the config",
+    re.compile(r"^verifier(_norm|_lm_head)?\."): "a copy of the target, used only in training",
+    re.compile(r"\.[kv]_scale$"): "a scale for a quantized cache",
+}
+_QUERIES_AND_KEYS = re.compile(r"\.[qk]_proj\.(weight|bias)$")
 
 
-@dataclass(frozen=True, slots=True)
-class Named:
-    tensors: dict[str, Tensor]  # by canonical name
-    stored: dict[str, str]  # the name in the files, by canonical name
-    dropped: dict[str, str]  # the reason, by the name in the files
-
-    def drop(self, name: str, reason: str) -> None:
-        if self.tensors.pop(name, None):
-            self.dropped[self.stored.pop(name, name)] = reason
-
-    def rename(self, name: str, canonical: str) -> None:
-        self.tensors[canonical], self.stored[canonical] = self.tensors.pop(name), self.stored.pop(name)
-
-
-def canonical_name(name: str) -> str:
-    name = _WRAPPERS.sub("", name)
-    for pattern, canonical in _RENAMES:
+def without_prefixes(name: str) -> str:
+    for pattern, canonical in _PREFIXES.items():
         name = pattern.sub(canonical, name)
     return name
 
 
-def name_tensors(tensors: Mapping[str, Tensor]) -> Named:
-    named = Named({}, {}, {})
-    for stored, tensor in sorted(tensors.items()):
-        name = canonical_name(stored)
-        if reason := next((reason for pattern, reason in _NOT_WEIGHTS if pattern.search(name)), None):
-            named.dropped[stored] = reason
-        elif name in named.tensors:
-            raise EaglekitError(
-                Code.BAD_FILE,
-                f"The checkpoint has a duplicate tensor: {named.stored[name]} and {stored} name the same weight.",
-                "Remove the stale one.",
-            )
+def add_tensors(stored: Stored, tensors: Mapping[str, Tensor]) -> None:
+    """Under their canonical names."""
+    aliases = {alias: name for method in METHODS.values() for alias, name in method.aliases().items()}
+    for stored_name, tensor in sorted(tensors.items()):
+        name = without_prefixes(stored_name)
+        name = aliases.get(name, name)
+        reasons = [reason for pattern, reason in _NOT_WEIGHTS.items() if pattern.search(name)]
+        if reasons:
+            stored.dropped[stored_name] = reasons[0]
+        elif name in stored.tensors:
+            both = f"{stored.stored_names[name]} and {stored_name}"
+            message = f"The checkpoint has a duplicate tensor: {both} name the same weight."
+            raise EaglekitError(Code.BAD_FILE, message, "Remove the stale one.")
         else:
-            named.tensors[name], named.stored[name] = tensor, stored
-    return named
+            stored.tensors[name] = tensor
+            stored.stored_names[name] = stored_name
 
 
 def reorder_pairs(tensors: Mapping[str, Tensor], head_dim: int, *, interleave: bool) -> dict[str, Tensor]:
     """Reorder each head's q and k rows between half-split pairs and the neighbouring pairs of GGUF and Llama 4."""
-    order = np.arange(head_dim - head_dim % 2).reshape((2, -1) if interleave else (-1, 2)).T.reshape(-1)
-
-    def reordered(name: str, tensor: Tensor) -> Tensor:
-        if not re.search(r"\.[qk]_proj\.(weight|bias)$", name) or head_dim % 2 or tensor.rows % head_dim:
-            return tensor
-        return take_rows(tensor, (np.arange(0, tensor.rows, head_dim)[:, None] + order).reshape(-1))
-
-    return {name: reordered(name, tensor) if tensor.nbytes else tensor for name, tensor in tensors.items()}
+    reordered = dict(tensors)
+    if head_dim % 2:
+        return reordered
+    within_head = np.arange(head_dim).reshape((2, -1) if interleave else (-1, 2)).T.reshape(-1)
+    for name, tensor in tensors.items():
+        if _QUERIES_AND_KEYS.search(name) and tensor.nbytes and not tensor.rows % head_dim:
+            head_starts = np.arange(0, tensor.rows, head_dim)
+            reordered[name] = take_rows(tensor, (head_starts[:, None] + within_head).reshape(-1))
+    return reordered

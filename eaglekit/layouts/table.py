@@ -1,13 +1,14 @@
 """The layouts that can be read: how each is recognised, and where it differs from the common flat spelling."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.fields import Fields
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.layouts.gguf import flatten_gguf
-from eaglekit.layouts.names import canonical_name
+from eaglekit.layouts.names import without_prefixes
+from eaglekit.spec.stored import Conventions
 
 OUR_KEY = "eaglekit"
 
@@ -34,11 +35,7 @@ class Layout:
     title: str
     fits: Callable[[Checkpoint], object]
     flatten: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
-    fc_bias_field: str = "bias"
-    nested_taps_first: bool = False
-    later_input_norm: str = "input_layernorm"  # what precedes attention in an EAGLE-3 layer after the first
-    specforge: bool = False  # `norm_output` switches the norm before the head, and windows are not applied
-    eagle1_norms: bool = False  # EAGLE-1 may hold norms that the original lacks
+    conventions: Conventions = field(default_factory=Conventions)
 
 
 def _architectures(config: Fields) -> tuple[str, ...]:
@@ -52,13 +49,12 @@ def _is_modelopt(checkpoint: Checkpoint) -> bool:
 
 
 def _is_specforge(checkpoint: Checkpoint) -> bool:
-    named = "LlamaForCausalLMEagle3" in _architectures(checkpoint.config)
-    # Only a config that was written out for the engines has both of these.
-    served = all(key in checkpoint.config for key in ("num_aux_hidden_states", "norm_before_residual"))
-    tapped = (
-        checkpoint.config.section("eagle_config").flag("use_aux_hidden_state") is not False
-    )  # SpecForge always taps
-    return named and tapped and not served and any(name.startswith("midlayer.") for name in checkpoint.tensors)
+    config = checkpoint.config
+    has_its_name = "LlamaForCausalLMEagle3" in _architectures(config)
+    has_midlayer = any(name.startswith("midlayer.") for name in checkpoint.tensors)
+    is_tapped = config.section("eagle_config").flag("use_aux_hidden_state") is not False  # SpecForge always taps
+    was_written_for_engines = "num_aux_hidden_states" in config and "norm_before_residual" in config
+    return has_its_name and has_midlayer and is_tapped and not was_written_for_engines
 
 
 def _is_angelslim(checkpoint: Checkpoint) -> bool:
@@ -74,43 +70,54 @@ def _named(test: Callable[[str], bool]) -> Callable[[Checkpoint], bool]:
     return lambda checkpoint: any(map(test, _architectures(checkpoint.config)))
 
 
+_SPECFORGE = Conventions(nested_taps_first=True, norm_output_is_final_norm=True, applies_windows=False)
+
 # In order of detection. The last fits everything.
 LAYOUTS = (
-    Layout("gguf", "GGUF", lambda checkpoint: checkpoint.container == "gguf", flatten_gguf),
+    Layout("gguf", "GGUF", lambda checkpoint: checkpoint.container == "gguf", flatten=flatten_gguf),
     Layout(
         "specforge-checkpoint",
         "SpecForge training checkpoint",
         lambda checkpoint: checkpoint.container == "training state",
-        nested_taps_first=True,
-        specforge=True,
+        conventions=_SPECFORGE,
     ),
     Layout(
         "speculators",
         "speculators",
         lambda checkpoint: "speculators_model_type" in checkpoint.config,
-        _flatten_speculators,
-        fc_bias_field="fusion_bias",
-        eagle1_norms=True,
+        flatten=_flatten_speculators,
+        conventions=Conventions(fc_bias_field="fusion_bias", extra_norms=True, varies_norm_before_residual=True),
     ),
     Layout(
         "vllm-wrapper",
         "vLLM's old EAGLE wrapper",
         lambda checkpoint: checkpoint.config.text("model_type") == "eagle" and "model" in checkpoint.config,
-        flatten_wrapper,
-        fc_bias_field="eagle_fc_bias",
+        flatten=flatten_wrapper,
+        conventions=Conventions(fc_bias_field="eagle_fc_bias", skippable_norms=True),
     ),
     Layout(
         "llama4",
         "Llama 4 EAGLE",
         lambda checkpoint: (checkpoint.config.text("model_type") or "").startswith("llama4"),
-        _flatten_text,
+        flatten=_flatten_text,
+        conventions=Conventions(method="llama4-eagle", rope_theta=500000.0),
     ),
     Layout("eaglekit", "eaglekit's output", lambda checkpoint: OUR_KEY in checkpoint.config),
-    Layout("modelopt", "ModelOpt export", _is_modelopt, nested_taps_first=True, later_input_norm="hidden_norm"),
+    Layout(
+        "modelopt",
+        "ModelOpt export",
+        _is_modelopt,
+        conventions=Conventions(nested_taps_first=True, later_input_norm="hidden_norm"),
+    ),
     Layout("angelslim", "AngelSlim", _is_angelslim),
-    Layout("specforge", "SpecForge export", _is_specforge, nested_taps_first=True, specforge=True),
-    Layout("hass", "HASS", _is_hass, eagle1_norms=True),
-    Layout("sglang", "SGLang", _named(lambda name: name.endswith(("Eagle", "Eagle3"))), later_input_norm="hidden_norm"),
+    Layout("specforge", "SpecForge export", _is_specforge, conventions=_SPECFORGE),
+    Layout("hass", "HASS", _is_hass, conventions=Conventions(extra_norms=True)),
+    Layout(
+        "sglang",
+        "SGLang",
+        _named(lambda name: name.endswith(("Eagle", "Eagle3"))),
+        conventions=Conventions(later_input_norm="hidden_norm"),
+    ),
     Layout("vllm", "vLLM", _named(lambda name: name.startswith("Eagle"))),
     Layout("original", "original EAGLE", lambda _: True),
 )
@@ -127,7 +134,7 @@ def _refuse_other_methods(checkpoint: Checkpoint) -> None:
             str(checkpoint.metadata.get("general.architecture", "")),
         )
     ).lower()
-    names = " ".join(map(canonical_name, checkpoint.tensors))
+    names = " ".join(map(without_prefixes, checkpoint.tensors))
     steps = config.section("eagle_config").integer("parallel_draft_step") or 1
     marks = {
         "DFlash": "dflash" in labels or "dflash_config" in config,

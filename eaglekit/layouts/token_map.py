@@ -1,115 +1,171 @@
-"""The map from draft rows to target ids: found wherever trainers leave it, and brought to offsets."""
+"""The map from the head's rows to target ids: found wherever trainers leave it, and brought to offsets.
 
-from dataclasses import replace
+`d2t` holds an offset for each row. `t2d` marks, for each target id, whether some row stands for it.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from eaglekit.drafter import HEAD, MAP, Drafter
 from eaglekit.files.checkpoint import MAP_ARRAYS, MAP_PICKLES
 from eaglekit.files.dtypes import BY_DTYPE, Array, numeric
 from eaglekit.files.safetensors import damaged
 from eaglekit.files.source import Source
 from eaglekit.files.tensors import Tensor, from_array, take_rows
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.layouts.names import Named
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.stored import Stored
+from eaglekit.spec.weights import HEAD, TOKEN_MAP
+
+_FEWEST_ROWS_TO_DOUBT = 65
+
+
+@dataclass(frozen=True, slots=True)
+class _Found:
+    d2t: Tensor | None
+    marked_ids: Array | None  # by t2d
+    rebuilt_from: str | None = None  # set when the weights lack a d2t that they need
 
 
 def offsets(ids: Array) -> Tensor:
     return from_array(ids.astype(np.int64) - np.arange(len(ids)))
 
 
-def _valid(ids: Array, vocabulary: int) -> bool:
-    return bool(len(ids) and ids.min() >= 0 and ids.max() < vocabulary and len(np.unique(ids)) == len(ids))
+def _are_valid(ids: Array, vocab_size: int) -> bool:
+    in_range = len(ids) and ids.min() >= 0 and ids.max() < vocab_size
+    return bool(in_range and len(np.unique(ids)) == len(ids))
 
 
-def _side_files(source: Source | None) -> tuple[dict[str, Tensor], str]:
-    if source and (pickled := next((file for file in MAP_PICKLES if file in source.files), None)):
-        from eaglekit.files.torch import read_pickle
+def _marked_ids(t2d: Tensor | None, rows: int) -> Array | None:
+    """None unless it marks one id for each row."""
+    if t2d is None or len(t2d.shape) != 1:
+        return None
+    ids = np.flatnonzero(numeric(t2d.array()))
+    return ids if len(ids) == rows else None
 
-        return read_pickle(source.fetch(pickled), ())[0], pickled
-    found = {}
-    for file in (file for file in MAP_ARRAYS if source and file in source.files):
+
+def _side_files(source: Source) -> tuple[dict[str, Tensor], str]:
+    """The maps that a trainer left beside the weights, and the names of their files."""
+    for file in MAP_PICKLES:
+        if file in source.files:
+            from eaglekit.files.torch import read_pickle
+
+            tensors, _ = read_pickle(source.fetch(file), ())
+            return tensors, file
+    tensors = {}
+    for file in MAP_ARRAYS:
+        if file not in source.files:
+            continue
         try:
-            array = np.load(source.fetch(file), mmap_mode="r", allow_pickle=False) if source else None
+            array = np.load(source.fetch(file), mmap_mode="r", allow_pickle=False)
         except (EOFError, ValueError) as error:
             raise damaged(file, "it is not a plain numpy array") from error
         if isinstance(array, np.ndarray) and array.dtype in BY_DTYPE:
-            found[file.removesuffix(".npy")] = from_array(array)
-    return found, " and ".join(f"{name}.npy" for name in found)
+            tensors[file.removesuffix(".npy")] = from_array(array)
+    return tensors, " and ".join(f"{name}.npy" for name in tensors)
 
 
-def _members(t2d: Tensor | None, rows: int) -> Array | None:
-    members = np.flatnonzero(numeric(t2d.array())) if t2d and len(t2d.shape) == 1 else None
-    return members if members is not None and len(members) == rows else None
+def _adopt_wrapper_map(drafter: Drafter, stored: Stored) -> Drafter:
+    """vLLM's old wrapper keeps the whole head, and picks rows by the ids in `token_map` as it loads."""
+    head = stored.tensors.get(HEAD)
+    ids = stored.tensors["token_map"].integers().reshape(-1)
+    if not head or not head.nbytes or not _are_valid(ids, drafter.vocab_size):
+        return drafter
+    if (stored.config.size("truncated_vocab_size") or len(ids)) >= drafter.vocab_size:
+        stored.drop("token_map", "unused")
+        return drafter
+    stored.drop("token_map", "became d2t")
+    stored.tensors[TOKEN_MAP] = offsets(ids)
+    if head.rows == drafter.vocab_size:
+        stored.tensors[HEAD] = take_rows(head, ids)
+    return replace(drafter, draft_vocab_size=len(ids))
 
 
-def _read_ids(values: Array, members: Array | None, vocabulary: int) -> tuple[Array, Finding | None]:
-    """Tell offsets from absolute ids."""
+def _find(drafter: Drafter, stored: Stored, source: Source | None) -> _Found:
+    rows = drafter.draft_vocab_size
+    marked_ids = _marked_ids(stored.tensors.get("t2d"), rows)
+    stored.drop("t2d", "follows from d2t")
+    if TOKEN_MAP in stored.tensors or rows >= drafter.vocab_size:
+        return _Found(stored.tensors.get(TOKEN_MAP), marked_ids)
+    if marked_ids is not None:
+        return _Found(None, marked_ids, rebuilt_from="t2d")
+    tensors, files = _side_files(source) if source else ({}, "")
+    return _Found(tensors.get(TOKEN_MAP), _marked_ids(tensors.get("t2d"), rows), rebuilt_from=files)
+
+
+def _tell_ids_from_offsets(values: Array, marked_ids: Array | None, vocab_size: int) -> tuple[Array, Finding | None]:
+    """The target ids that d2t's values stand for."""
     ids = values + np.arange(len(values))
-    if members is not None and np.array_equal(np.sort(ids), members):
+    if marked_ids is not None and np.array_equal(np.sort(ids), marked_ids):
         return ids, None
-    confirmed = members is not None and np.array_equal(np.sort(values), members)
-    if confirmed or (_valid(values, vocabulary) and not _valid(ids, vocabulary)):
+    confirmed = marked_ids is not None and np.array_equal(np.sort(values), marked_ids)
+    if confirmed or (_are_valid(values, vocab_size) and not _are_valid(ids, vocab_size)):
         evidence = "t2d confirms it" if confirmed else "read as offsets, they are out of range or repeat"
         message = f"d2t holds absolute target ids, not offsets: {evidence}."
         return values, Finding(Code.MAP_ABSOLUTE, message, expected="target id - row", found="target id")
-    if not _valid(ids, vocabulary):
-        message = f"d2t gives target ids that repeat or lie outside the vocabulary of {vocabulary}."
+    if not _are_valid(ids, vocab_size):
+        message = f"d2t gives target ids that repeat or lie outside the vocabulary of {vocab_size}."
         return ids, Finding(Code.MAP_INVALID, message, found=f"ids from {ids.min()} to {ids.max()}")
-    if members is not None:
+    if marked_ids is not None:
         return ids, Finding(Code.MAP_INVALID, "d2t and t2d name different tokens; engines follow d2t.", "warning")
-    if len(values) > 64 and (np.diff(values) > 0).all():
+    if len(values) >= _FEWEST_ROWS_TO_DOUBT and (np.diff(values) > 0).all():
         message = "d2t never repeats a value, as real offsets do, so it may hold absolute ids. It is read as offsets."
         return ids, Finding(Code.MAP_ABSOLUTE, message, "warning")
     return ids, None
 
 
-def _wrapper_map(drafter: Drafter, named: Named, truncated: int | None) -> Drafter:
-    """The old wrapper keeps the whole head, and picks rows by absolute ids as it loads."""
-    head, tensor = named.tensors.get(HEAD), named.tensors["token_map"]
-    ids = tensor.integers().reshape(-1)
-    if not head or not head.nbytes or not _valid(ids, drafter.vocabulary):
-        return drafter
-    named.drop("token_map", "became d2t" if (truncated or len(ids)) < drafter.vocabulary else "unused")
-    if (truncated or len(ids)) >= drafter.vocabulary:
-        return drafter
-    named.tensors[MAP] = offsets(ids)
-    named.tensors[HEAD] = take_rows(head, ids) if head.rows == drafter.vocabulary else head
-    return replace(drafter, draft_vocabulary=len(ids))
+def _ids_as_told(found: _Found, drafter: Drafter, convention: str) -> tuple[Array | None, Finding | None]:
+    """The user has said what d2t holds, so only an error is left to report."""
+    if convention == "t2d" and found.marked_ids is None:
+        message = f"There is no t2d that marks {drafter.draft_vocab_size} tokens."
+        raise EaglekitError(Code.BAD_OPTION, message, "Leave out token_map.")
+    if convention == "t2d" or found.d2t is None:
+        return found.marked_ids, None
+    values = found.d2t.integers()
+    if convention == "absolute":
+        values = values - np.arange(len(values))
+    ids, finding = _tell_ids_from_offsets(values, None, drafter.vocab_size)
+    return ids, finding if finding and finding.severity == "error" else None
+
+
+def _ids_as_found(found: _Found, drafter: Drafter) -> tuple[Array | None, Finding | None]:
+    if found.d2t is None:
+        return found.marked_ids, None
+    return _tell_ids_from_offsets(found.d2t.integers(), found.marked_ids, drafter.vocab_size)
+
+
+def _missing_map(drafter: Drafter, rebuilt_from: str, *, is_rebuilt: bool) -> Finding:
+    lack = f"The head has {drafter.draft_vocab_size} of {drafter.vocab_size} rows, but the tensor d2t is missing."
+    if is_rebuilt:
+        return Finding(Code.MAP_MISSING, f"{lack} It is rebuilt from {rebuilt_from}.", expected="d2t", found="nothing")
+    message = f"{lack} Neither t2d nor a side file can replace it."
+    fix = "Export again, or put the trainer's vocab_mapping.pt or d2t.npy beside it."
+    return Finding(Code.TENSOR_MISSING, message, expected="d2t", found="nothing", fix=fix)
+
+
+def _keep_offsets(stored: Stored, ids: Array, vocab_size: int) -> None:
+    if len(ids) == vocab_size and np.array_equal(ids, np.arange(vocab_size)):
+        stored.drop(TOKEN_MAP, "maps every token to itself")
+    else:
+        stored.tensors[TOKEN_MAP] = offsets(ids)
 
 
 def settle_map(
-    drafter: Drafter, named: Named, source: Source | None, convention: str | None, truncated: int | None
-) -> tuple[Drafter, Array | None, list[Finding]]:
-    """Leave offsets in `named` if the head needs them. Also gives the tokens that t2d marks."""
-    if "token_map" in named.tensors:
-        drafter = _wrapper_map(drafter, named, truncated)
-    rows, findings = drafter.draft_vocabulary, []
-    members = _members(named.tensors.get("t2d"), rows)
-    named.drop("t2d", "follows from d2t")
-    stored, origin = named.tensors.get(MAP), None
-    if stored is None and rows < drafter.vocabulary:
-        side, origin = _side_files(source) if members is None else ({}, "t2d")
-        stored, members = side.get(MAP), members if members is not None else _members(side.get("t2d"), rows)
-    if stored and stored.shape != (rows,):
-        return drafter, members, []  # reported with every other wrong shape
-    if convention == "t2d" and members is None:
-        raise EaglekitError(Code.BAD_OPTION, f"There is no t2d that marks {rows} tokens.", "Leave out token_map.")
-    ids = members if convention == "t2d" or stored is None else None
-    if ids is None and stored:
-        values = stored.integers()
-        if convention == "absolute":
-            values = values - np.arange(rows)
-        ids, finding = _read_ids(values, None if convention else members, drafter.vocabulary)
-        findings += [finding] if finding and not (convention and finding.severity == "warning") else []
-    if origin is not None and not convention:
-        rebuilt = f"It is rebuilt from {origin}." if ids is not None else "Neither t2d nor a side file can replace it."
-        fix = "" if ids is not None else "Export again, or put the trainer's vocab_mapping.pt or d2t.npy beside it."
-        message = f"The head has {rows} of {drafter.vocabulary} rows, but the tensor d2t is missing. {rebuilt}"
-        code = Code.MAP_MISSING if ids is not None else Code.TENSOR_MISSING
-        findings.append(Finding(code, message, expected="d2t", found="nothing", fix=fix))
-    if ids is not None and rows == drafter.vocabulary and np.array_equal(ids, np.arange(rows)):
-        named.drop(MAP, "maps every token to itself")
-    elif ids is not None:
-        named.tensors[MAP] = offsets(ids)
-    return drafter, members, findings
+    drafter: Drafter, stored: Stored, *, source: Source | None, convention: str | None
+) -> tuple[Drafter, Array | None]:
+    """Leave offsets among the stored tensors if the head needs them. Also gives the ids that t2d marks."""
+    if "token_map" in stored.tensors:
+        drafter = _adopt_wrapper_map(drafter, stored)
+    found = _find(drafter, stored, source)
+    if found.d2t and found.d2t.shape != (drafter.draft_vocab_size,):
+        return drafter, found.marked_ids  # reported with every other wrong shape
+    ids, finding = _ids_as_told(found, drafter, convention) if convention else _ids_as_found(found, drafter)
+    if finding:
+        stored.findings.append(finding)
+        if finding.code is Code.MAP_ABSOLUTE and finding.severity == "warning":
+            stored.doubts.add("token_map")
+    if found.rebuilt_from is not None and not convention:
+        stored.findings.append(_missing_map(drafter, found.rebuilt_from, is_rebuilt=ids is not None))
+    if ids is not None:
+        _keep_offsets(stored, ids, drafter.vocab_size)
+    return drafter, found.marked_ids

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from eaglekit.conversion.apply import MANIFEST, PAPERS
+from eaglekit.conversion.write import MANIFEST, PAPERS
 from eaglekit.files.checkpoint import open_checkpoint
 from eaglekit.files.checksums import file_checksum
 from eaglekit.files.fields import Fields

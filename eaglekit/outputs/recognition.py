@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
-from eaglekit.decode.trace import has_trace_header
 from eaglekit.files import limits
 from eaglekit.files.checksums import is_intact, is_intact_file
 from eaglekit.files.gguf import read_gguf
@@ -67,6 +66,8 @@ def is_repair(path: Path) -> bool:
 
 def is_trace(path: Path) -> bool:
     """Also one whose values are damaged: recording it again is the remedy."""
+    from eaglekit.trace.format import has_trace_header
+
     return has_trace_header(path)
 
 

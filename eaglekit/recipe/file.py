@@ -3,9 +3,10 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -14,7 +15,7 @@ from eaglekit.files import limits
 from eaglekit.files.checksums import BLANK_SEAL, sealed
 from eaglekit.files.text import Json, check_structure, read_text, too_deep
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, Strict, Tree
+from eaglekit.recipe.options import Conversion, Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, Tree
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ _SECTIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Strict):
+class Job(Options):
     """One drafter's way to a release. Paths are relative to the recipe."""
 
     name: str | None = None
@@ -44,13 +45,11 @@ class Job(Strict):
     """Where the converted drafter goes if everything passes."""
     trace: Path | None = None
     """A recorded trace to measure on, instead of running the target."""
-    overrides: Overrides = field(default_factory=Overrides)
-    serving: Serving = field(default_factory=Serving)
-    convert: Conversion = field(default_factory=Conversion)
-    prompts: Prompts = field(default_factory=Prompts)
-    decoding: Decoding = field(default_factory=Decoding)
-    runtime: Runtime = field(default_factory=Runtime)
-    gates: Gates = field(default_factory=Gates)
+
+    def unpinned(self) -> list[str]:
+        """Its models on the Hub that may change."""
+        remote = [name for name in (self.draft, self.target) if name and not os.path.exists(name)]
+        return [name for name in remote if not re.search("@[0-9a-f]{40}$", name)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +147,7 @@ def _validated(kind: type[T], values: Json, path: Path) -> T:
     import pydantic
 
     try:
-        record: T = _validator(kind).validate_python(values)
+        record: T = _validator(kind).validate_python(values)  # type: ignore[arg-type]
         return record
     except EaglekitError as error:  # a record's own check
         raise EaglekitError(Code.BAD_OPTION, f"In {path}: {error.finding.message}", "See docs/recipes.md.") from error
@@ -235,14 +234,22 @@ def _dumped(values: Json) -> str:
     return yaml.safe_dump(json.loads(json.dumps(values)), sort_keys=False, allow_unicode=True, width=120)
 
 
-def recipe_text(path: Path, draft: str, target: str | None, overrides: Overrides, serving: Serving, status: str) -> str:
+def repair_text(path: Path, repair: Job, status: str) -> str:
+    """A recipe to be stored at `path`, with the job's models, overrides and serving."""
+
     def relative(name: str | Path) -> str:
         return os.path.join(".", os.path.relpath(name, path.parent)) if os.path.exists(name) else str(name)
 
-    changes = changed_values(overrides) | ({"config": relative(overrides.config)} if overrides.config else {})
-    values: Json = {"version": VERSION, "status": status, "draft": relative(draft)}
-    values |= {"target": relative(target)} if target else {}
-    values |= {"overrides": changes} | ({"serving": served} if (served := changed_values(serving)) else {})
+    values: Json = {"version": VERSION, "status": status}
+    if repair.draft:
+        values["draft"] = relative(repair.draft)
+    if repair.target:
+        values["target"] = relative(repair.target)
+    values["overrides"] = changed_values(repair.overrides)
+    if repair.overrides.config:
+        values["overrides"]["config"] = relative(repair.overrides.config)
+    if serving := changed_values(repair.serving):
+        values["serving"] = serving
     return sealed(f"{_dumped(values)}# {BLANK_SEAL}\n")
 
 

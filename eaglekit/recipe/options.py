@@ -210,3 +210,16 @@ class Gates(Strict):
         for rate in self.min_position_rates:
             _within("A floor on a position's rate", rate, 0, 1)
         _within("tolerance", self.tolerance, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Strict):
+    """All of a user's options. This one form carries them from a command or a recipe to wherever they are used."""
+
+    overrides: Overrides = field(default_factory=Overrides)
+    serving: Serving = field(default_factory=Serving)
+    convert: Conversion = field(default_factory=Conversion)
+    prompts: Prompts = field(default_factory=Prompts)
+    decoding: Decoding = field(default_factory=Decoding)
+    runtime: Runtime = field(default_factory=Runtime)
+    gates: Gates = field(default_factory=Gates)

@@ -5,9 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from eaglekit.decode.counters import Acceptance, length_of
+from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Finding
-from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, LiveSummary, Report
+from eaglekit.measure.counters import Acceptance, length_of
+from eaglekit.measure.measurement import LiveSummary
+from eaglekit.methods import METHODS
+from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, Report
 
 # Control characters, those that reorder or break a line, and what UTF-8 or XML cannot hold.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -67,9 +70,8 @@ def _shown(value: object) -> str:
 
 
 def _drafter(drafter: DrafterSummary, *, full: bool) -> Iterator[Block]:
-    yield Line(
-        f"Drafter: {drafter.name} ({'EAGLE-3' if drafter.kind == 'eagle3' else 'EAGLE-1/2'}, {drafter.layout} layout)"
-    )
+    title = METHODS[drafter.kind].title if drafter.kind in METHODS else drafter.kind
+    yield Line(f"Drafter: {drafter.name} ({title}, {drafter.layout} layout)")
     if full:
         yield Table(("", "Value", "Source"), [(name, _shown(v.value), v.source) for name, v in drafter.values.items()])
 
@@ -197,17 +199,14 @@ def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:
     """Once for all the engines of which it says the same."""
     engines: dict[Finding, list[str]] = {}
     for finding in findings:
-        name = finding.engine if finding.engine and finding.message.startswith(finding.engine) else ""
-        alike = replace(
-            finding,
-            message=finding.message.removeprefix(name),
-            consequence=finding.consequence.removeprefix(name),
-            engine=None,
-        )
-        engines.setdefault(alike, []).append(name)
+        if not (finding.engine and finding.predicate):
+            engines[finding] = []
+            continue
+        consequence = f"It {finding.verdict}." if finding.verdict != Verdict.FINE else finding.consequence
+        without_subject = replace(finding, engine=None, message=finding.predicate, consequence=consequence)
+        engines.setdefault(without_subject, []).append(finding.engine)
     for finding, names in engines.items():
-        subject = "It" if finding.consequence.startswith(" ") else ""
-        yield replace(finding, message=" / ".join(names) + finding.message, consequence=subject + finding.consequence)
+        yield replace(finding, message=f"{' / '.join(names)} {finding.message}") if names else finding
 
 
 def _provenance(report: Report) -> Iterator[Block]:

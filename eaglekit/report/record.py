@@ -1,15 +1,17 @@
 """The one record that every command returns and every format renders. Its JSON is a contract: keys are only added."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from eaglekit.conversion.work import Step
-from eaglekit.decode.counters import Acceptance
+from eaglekit.conversion.builder import Step
 from eaglekit.diagnosis.evidence import Evidence
 from eaglekit.findings import Code, Finding, errors
 from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.gate.server import ServerComparison
+from eaglekit.measure.counters import Acceptance
+from eaglekit.measure.measurement import LiveSummary
 from eaglekit.rules.catalogue import completed
 
 _ORDER = {"error": 0, "warning": 1, "info": 2}
@@ -61,20 +63,6 @@ class ConversionSummary:
 
 
 @dataclass(frozen=True, slots=True)
-class LiveSummary:
-    """Seconds are those of generation, prefill included and loading not."""
-
-    seconds: float
-    tokens_per_second: float
-    plain_tokens_per_second: float
-    speedup: float
-    identical_share: float
-    near_ties: int
-    differences: int
-    replayed_acceptance_length: float | None
-
-
-@dataclass(frozen=True, slots=True)
 class TraceSummary:
     path: str | None
     bytes: int
@@ -105,6 +93,11 @@ class Sample:
     question: str
     pieces: tuple[str, ...]
     marks: str
+
+
+def _exit_code(error: Finding) -> int:
+    could_not_run = error.code < Code.TENSOR_MISSING
+    return 2 if could_not_run or error.code is Code.UNDECIDED else 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,12 +134,18 @@ class Report:
     @property
     def exit_code(self) -> int:
         """0 passed; 1 an error or a failed gate; 2 could not run or could not decide."""
-        codes = {2 if f.code < Code.TENSOR_MISSING or f.code is Code.UNDECIDED else 1 for f in errors(self.findings)}
-        return min(codes | {report.exit_code for report in self.reports or ()} - {0}, default=0)
+        codes = {_exit_code(finding) for finding in errors(self.findings)}
+        codes |= {report.exit_code for report in self.reports or ()}
+        return min(codes - {0}, default=0)
+
+    def with_findings(self, findings: Iterable[Finding]) -> "Report":
+        return replace(self, findings=(*self.findings, *findings))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A section that does not apply is left out."""
-        whole = asdict(self) | ({"reports": [report.to_dict() for report in self.reports]} if self.reports else {})
+        whole = asdict(self)
+        if self.reports:
+            whole["reports"] = [report.to_dict() for report in self.reports]
         kept = {column.name: whole[column.name] for column in fields(self) if whole[column.name] is not None}
         plain: dict[str, Any] = json.loads(json.dumps(kept, default=str))
         return plain

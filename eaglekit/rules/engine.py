@@ -1,33 +1,28 @@
 """Compare the drafter as trained with the drafter as an engine reads it. Each difference is a finding."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from eaglekit.drafter import EMBEDDING, HEAD, MAP, Drafter
-from eaglekit.engines.profiles import PROFILES, is_newest
-from eaglekit.engines.reading import Deployment, Log, Profile, Reading, Stop, Verdict
+from eaglekit.engines.readers import build_drafter
+from eaglekit.engines.reading import Deployment, EngineReading, Loading, Stop, Verdict
+from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.files.patterns import SlowPattern
 from eaglekit.files.tensors import Equality, Tensor, compare, is_zero, with_rows
-from eaglekit.findings import Code, EaglekitError, Finding, Severity, errors, listing, naming
-from eaglekit.rope import same_rotation
-from eaglekit.target import Table, Target
+from eaglekit.findings import Code, Finding, errors, listing, naming
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.rope import same_rotation
+from eaglekit.spec.target import Table, Target
+from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 
-_OPTIONS = (
-    *("layers", "heads", "kv_heads", "head_dim", "qk_norm", "attention", "logit_scale", "llama4"),
-    *("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"),
-    *("embedding_norm", "first_input_norm", "final_norm"),
-)
+TABLES: dict[Table, str] = {"embedding": EMBEDDING, "head": HEAD}
 # Faults of the drafter itself: an engine can read it exactly and still serve it badly.
 _FAITHFULLY_BROKEN = {Code.NOT_FINITE, Code.WRONG_TARGET, Code.MAP_INVALID, Code.TENSOR_MISSING, Code.HEAD_MISSING}
-TABLES: dict[Table, str] = {"embedding": EMBEDDING, "head": HEAD}
 
 
 def against_target(own: Tensor, table: Table, target: Target, *, sample: bool) -> Equality | None:
     """Compare a drafter's table with the target's, padding aside. None when the target's is not at hand."""
-    if own.shape[1:] != (target.width,):
+    if own.shape[1:] != (target.hidden_size,):
         return "different"
     theirs = target.table(table)
     if theirs is None:
@@ -36,124 +31,126 @@ def against_target(own: Tensor, table: Table, target: Target, *, sample: bool) -
     return compare(with_rows(own, rows), with_rows(theirs, rows), sample=sample)
 
 
-def _shown(name: str, drafter: Drafter) -> str:
-    if name == "attention" and not drafter.llama4:
-        return f"sliding_window {[layer.window for layer in drafter.attention]}"
-    return str(getattr(drafter, name)).lower()
+def own_table_against_target(drafter: Drafter, table: Table, target: Target, *, sample: bool) -> Equality | None:
+    """A head with a token map is never the target's."""
+    if table == "head" and TOKEN_MAP in drafter.weights:
+        return "different"
+    return against_target(drafter.weights[TABLES[table]], table, target, sample=sample)
 
 
-def _compare_options(log: Log, trained: Drafter, read: Drafter) -> None:
-    for name in _OPTIONS:
-        implied = name == "attention" and read.layers != trained.layers
-        if getattr(read, name) != getattr(trained, name) and not implied:
-            expected, found = _shown(name, trained), _shown(name, read)
-            code = Code.LAYER_COUNT if name == "layers" else Code.ENGINE_OPTION
-            log.lose(code, f"reads {name} as {found}, not {expected}.", expected=expected, found=found)
-    if abs(read.eps / trained.eps - 1) > 1e-6:
-        expected, found = f"{trained.eps:g}", f"{read.eps:g}"
-        log.lose(Code.ENGINE_OPTION, f"reads rms_norm_eps as {found}, not {expected}.", expected=expected, found=found)
-    if read.boundaries != trained.boundaries:
-        expected, found = (str(list(drafter.taps) or "the final state") for drafter in (trained, read))
-        log.lose(Code.ENGINE_TAPS, f"taps boundaries {found}, not {expected}.", expected=expected, found=found)
-    if not same_rotation(read.rope, trained.rope, trained.head_dim):
-        expected, found = str(trained.rope), str(read.rope)
-        log.lose(Code.ENGINE_ROPE, f"rotates with {found}, not with {expected}.", expected=expected, found=found)
+def _misreads(loading: Loading, name: str, *, expected: object, found: object) -> None:
+    code = Code.LAYER_COUNT if name == "layers" else Code.ENGINE_OPTION
+    shown = {"expected": str(expected).lower(), "found": str(found).lower()}
+    loading.loses_acceptance(code, f"reads {name} as {shown['found']}, not {shown['expected']}.", **shown)
 
 
-def _compare_weights(log: Log, trained: Drafter, read: Drafter) -> None:
-    dropped = [
-        name
-        for name, tensor in trained.weights.items()
-        if name.endswith(".bias") and name not in read.weights and not is_zero(tensor)
-    ]
-    if dropped:
-        log.lose(
-            Code.ENGINE_BIAS, f"builds no {listing(dropped)}, and drops it.", expected=listing(dropped), found="none"
+def _options(drafter: Drafter) -> dict[str, object]:
+    """Those that no tensor's shape would give away."""
+    return {
+        "method": drafter.method.name,
+        "layers": drafter.num_layers,
+        **drafter.attention.values(),
+        "logit_scale": drafter.logit_scale,
+        **drafter.method.flags,
+    }
+
+
+def _shown_patterns(drafter: Drafter) -> str:
+    patterns = drafter.attention.patterns
+    if any(pattern.chunk or pattern.unit_qk or not pattern.rotates for pattern in patterns):
+        return str(patterns)
+    return f"sliding_window {drafter.attention.windows}"
+
+
+def _compare_options(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    theirs = _options(read)
+    for name, value in _options(trained).items():
+        if theirs.get(name) != value:
+            _misreads(loading, name, expected=value, found=theirs.get(name))
+    if read.num_layers == trained.num_layers and read.attention.patterns != trained.attention.patterns:
+        _misreads(loading, "attention", expected=_shown_patterns(trained), found=_shown_patterns(read))
+    if abs(read.rms_norm_eps / trained.rms_norm_eps - 1) > 1e-6:
+        _misreads(loading, "rms_norm_eps", expected=f"{trained.rms_norm_eps:g}", found=f"{read.rms_norm_eps:g}")
+
+
+def _compare_taps(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    if read.method.boundaries != trained.method.boundaries:
+        expected = str(list(trained.method.taps) or "the final state")
+        found = str(list(read.method.taps) or "the final state")
+        predicate = f"taps boundaries {found}, not {expected}."
+        loading.loses_acceptance(Code.ENGINE_TAPS, predicate, expected=expected, found=found)
+
+
+def _compare_rotation(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    expected, found = trained.attention.rope, read.attention.rope
+    if not same_rotation(found, expected, trained.attention.head_dim):
+        predicate = f"rotates with {found}, not with {expected}."
+        loading.loses_acceptance(Code.ENGINE_ROPE, predicate, expected=str(expected), found=str(found))
+
+
+def _compare_biases(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    unbuilt = [name for name in trained.weights if name.endswith(".bias") and name not in read.weights]
+    if dropped := listing(name for name in unbuilt if not is_zero(trained.weights[name])):
+        loading.loses_acceptance(
+            Code.ENGINE_BIAS, f"builds no {dropped}, and drops it.", expected=dropped, found="none"
         )
-    if read.draft_vocabulary == trained.draft_vocabulary and (MAP in trained.weights or MAP in read.weights):
-        wrong = int(np.count_nonzero(read.token_ids() != trained.token_ids()))
-        if wrong:
-            log.lose(Code.ENGINE_MAP, f"maps {wrong} of {read.draft_vocabulary} draft tokens to other target ids.")
 
 
-def _compare_tables(log: Log, trained: Drafter, read: Drafter, target: Target, *, sample: bool) -> None:
-    for table, name in TABLES.items():
-        own = trained.weights.get(name)
-        if (own is None) == (name not in read.weights) or any(f.code is Code.TIED_HEAD for f in log.findings):
-            continue
-        if own is None:  # the user set the file's table aside, but the engine still finds it
-            if (
-                log.verdict is Verdict.FINE
-                and against_target(read.weights[name], table, target, sample=sample) == "different"
-            ):
-                log.lose(Code.TABLE_REPLACED, f"uses the file's {table}, not the target's.")
-            continue
-        reduced = table == "head" and MAP in trained.weights
-        equality = "different" if reduced else against_target(own, table, target, sample=sample)
+def _compare_token_maps(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    is_mapped = TOKEN_MAP in trained.weights or TOKEN_MAP in read.weights
+    if not is_mapped or read.draft_vocab_size != trained.draft_vocab_size:
+        return
+    if wrong := int(np.count_nonzero(read.token_ids() != trained.token_ids())):
+        predicate = f"maps {wrong} of {read.draft_vocab_size} draft tokens to other target ids."
+        loading.loses_acceptance(Code.ENGINE_MAP, predicate)
+
+
+def _compare_table(loading: Loading, read: Drafter, table: Table, *, sample: bool) -> None:
+    trained, name = loading.deployment.trained, TABLES[table]
+    if name in trained.weights and name not in read.weights:
+        equality = own_table_against_target(trained, table, loading.target, sample=sample)
         if equality == "different":
-            log.lose(Code.TABLE_REPLACED, f"replaces the drafter's own {table} with the target's, which differs.")
+            predicate = f"replaces the drafter's own {table} with the target's, which differs."
+            loading.loses_acceptance(Code.TABLE_REPLACED, predicate)
         elif equality is None:
-            message = f"replaces the drafter's {table} with the target's, whose weights are not at hand to compare."
-            log.warn(Code.TABLE_REPLACED, message)
+            predicate = f"replaces the drafter's {table} with the target's, whose weights are not at hand to compare."
+            loading.warn(Code.TABLE_REPLACED, predicate)
+    # The user set the file's table aside, but the engine still finds it.
+    finds_it = name in read.weights and name not in trained.weights and loading.verdict is Verdict.FINE
+    if finds_it and against_target(read.weights[name], table, loading.target, sample=sample) == "different":
+        loading.loses_acceptance(Code.TABLE_REPLACED, f"uses the file's {table}, not the target's.")
+
+
+def _compare_weights(loading: Loading, trained: Drafter, read: Drafter, *, sample: bool) -> None:
+    _compare_biases(loading, trained, read)
+    _compare_token_maps(loading, trained, read)
+    if not any(finding.code is Code.TIED_HEAD for finding in loading.findings):  # that says it already
+        for table in TABLES:
+            _compare_table(loading, read, table, sample=sample)
 
 
 def read_as(
-    profile: Profile,
+    release: Release,
     checkpoint: Checkpoint,
     deployment: Deployment,
     *,
     general: Sequence[Finding] = (),
     sample: bool = True,
-) -> Reading:
+) -> EngineReading:
     """What the engine would make of these files. `general` holds the findings that concern no one engine. With
     `sample`, large tables are compared by a few rows."""
-    log = Log(profile)
+    loading, trained = Loading(release, checkpoint, deployment), deployment.trained
     try:
         with naming(checkpoint.name, deployment.target.name):
-            read = profile.build(log, checkpoint, deployment)
+            read = build_drafter(loading)
     except Stop:
-        return log.reading(None)
-    _compare_options(log, deployment.trained, read)
-    codes = {finding.code for finding in errors(general)}
-    if log.verdict in (Verdict.FINE, Verdict.SILENT_LOSS) and Code.TENSOR_SHAPE not in codes:
-        _compare_weights(log, deployment.trained, read)
-        _compare_tables(log, deployment.trained, read, deployment.target, sample=sample)
-    if log.verdict is Verdict.FINE and (fatal := sorted(codes & _FAITHFULLY_BROKEN)):
-        log.lose(fatal[0], "loads the drafter as it is, fault and all.")
-    return log.reading(read)
-
-
-def engine_findings(readings: Sequence[Reading], *, chosen: bool) -> list[Finding]:
-    """Where the user chose no engine, only an error that none escapes remains an error."""
-    findings = [finding for reading in readings for finding in reading.findings]
-    if chosen:
-        return findings
-    codes = [{finding.code for finding in errors(reading.findings)} for reading in readings if reading.applicable]
-    inescapable = set.intersection(*codes) if codes else set()
-    return [finding if finding.code in inescapable else replace(finding, severity="warning") for finding in findings]
-
-
-def survey(checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> list[Reading]:
-    """Every engine's reading. A field that only one of them needs, and cannot read, stops only that one."""
-    readings = []
-    for profile in PROFILES:
-        try:
-            readings.append(read_as(profile, checkpoint, deployment, general=general))
-        except EaglekitError as error:
-            if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
-                raise
-            log = Log(profile)
-            log.refuse(Code.ENGINE_CONFIG, f"cannot read these files: {error.finding.message}", fix=error.finding.fix)
-            readings.append(log.reading(None))
-    return readings
-
-
-def no_engine(readings: Sequence[Reading], severity: Severity) -> list[Finding]:
-    """A finding unless the newest release of some engine is fine. An old one serves only those who name it."""
-    fine = [reading.profile for reading in readings if reading.verdict is Verdict.FINE]
-    if any(map(is_newest, fine)):
-        return []
-    failing = "; ".join(f"{r.profile.name} {r.verdict}" for r in readings if is_newest(r.profile))
-    older = f" Only {listing(profile.name for profile in fine)} would." if fine else ""
-    message = f"No {'current ' if fine else ''}engine would serve these files as trained: {failing}.{older}"
-    return [Finding(Code.NO_ENGINE, message, severity)]
+        return loading.reading(None)
+    _compare_options(loading, trained, read)
+    _compare_taps(loading, trained, read)
+    _compare_rotation(loading, trained, read)
+    general_errors = {finding.code for finding in errors(general)}
+    if loading.verdict.runs and Code.TENSOR_SHAPE not in general_errors:
+        _compare_weights(loading, trained, read, sample=sample)
+    if loading.verdict is Verdict.FINE and (fatal := sorted(general_errors & _FAITHFULLY_BROKEN)):
+        loading.loses_acceptance(fatal[0], "loads the drafter as it is, fault and all.")
+    return loading.reading(read)

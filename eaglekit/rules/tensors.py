@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from eaglekit.drafter import EMBEDDING, HEAD, MAP, expected_shapes, missing_weights
 from eaglekit.files.dtypes import FLOATS, floats, is_finite
 from eaglekit.files.tensors import Tensor
 from eaglekit.findings import Code, Finding, listing
 from eaglekit.layouts.read import Trained
+from eaglekit.spec.weights import EMBEDDING, HEAD, Role, Weight
 
 _SMALL_BYTES = 64 << 10  # what is read of a remote checkpoint
 _ENOUGH_VALUES = 1 << 16  # to know a distribution's shape
@@ -21,32 +21,35 @@ def _as_stored(trained: Trained, name: str) -> str:
     return trained.stored_names.get(name) or (name.replace("layers.0.", "midlayer.") if midlayer else name)
 
 
-def is_optional_norm(name: str) -> bool:
-    """Norms that a flag switches on. Engines start them as ones, so a drafter still runs without them."""
-    return name.startswith(("input_norm.", "fc_norm."))
+def _check_missing(trained: Trained) -> Iterator[Finding]:
+    missing = trained.drafter.missing_weights()
+    if lost := listing(_as_stored(trained, weight.name) for weight in missing if not weight.is_switched_norm):
+        yield Finding(Code.TENSOR_MISSING, f"Missing tensor: {lost}.", expected=lost, found="nothing")
+    for option in dict.fromkeys(weight.option for weight in missing if weight.is_switched_norm):
+        norms = listing(weight.name for weight in missing if weight.option == option)
+        message = f"{option} is true, but its tensor is missing: {norms}."
+        fix = f"If the drafter was trained without it, pass --set {option}=false; `eaglekit diagnose` can tell."
+        yield Finding(Code.NORM_MISSING, message, expected=norms, found="nothing", fix=fix)
+
+
+def _check_form(weight: Weight, tensor: Tensor, stored_name: str) -> Iterator[Finding]:
+    if tensor.shape != weight.shape:
+        expected, found = str(list(weight.shape)), str(list(tensor.shape))
+        message = f"{stored_name} has the shape {found}, but the config implies {expected}."
+        yield Finding(Code.TENSOR_SHAPE, message, expected=expected, found=found)
+    elif weight.role is not Role.INDEX and tensor.dtype not in FLOATS:
+        message = f"{stored_name} holds {tensor.dtype} values, but no quantization config explains them."
+        yield Finding(Code.TENSOR_SHAPE, message, expected="floating point", found=tensor.dtype)
 
 
 def check_inventory(trained: Trained) -> Iterator[Finding]:
-    drafter = trained.drafter
-    shapes, missing = expected_shapes(drafter), missing_weights(drafter)
-    if lost := [_as_stored(trained, name) for name in missing if not is_optional_norm(name)]:
-        yield Finding(Code.TENSOR_MISSING, f"Missing tensor: {listing(lost)}.", expected=listing(lost), found="nothing")
-    for option, prefix in (("norm_before_fc", "input_norm."), ("fc_norm", "fc_norm.")):
-        if norms := [name for name in missing if name.startswith(prefix)]:
-            message = f"{option} is true, but its tensor is missing: {listing(norms)}."
-            fix = f"If the drafter was trained without it, pass --set {option}=false; `eaglekit diagnose` can tell."
-            yield Finding(Code.NORM_MISSING, message, expected=listing(norms), found="nothing", fix=fix)
-    if unknown := [_as_stored(trained, name) for name in drafter.weights if name not in shapes]:
-        yield Finding(Code.TENSOR_UNKNOWN, f"Unknown tensor: {listing(unknown)}.", found=listing(unknown))
-    for name, tensor in drafter.weights.items():
-        stored = _as_stored(trained, name)
-        if name in shapes and tensor.shape != shapes[name]:
-            expected, found = str(list(shapes[name])), str(list(tensor.shape))
-            message = f"{stored} has the shape {found}, but the config implies {expected}."
-            yield Finding(Code.TENSOR_SHAPE, message, expected=expected, found=found)
-        elif name in shapes and name != MAP and tensor.dtype not in FLOATS:
-            message = f"{stored} holds {tensor.dtype} values, but no quantization config explains them."
-            yield Finding(Code.TENSOR_SHAPE, message, expected="floating point", found=tensor.dtype)
+    tensors, expected = trained.drafter.weights, trained.drafter.expected
+    yield from _check_missing(trained)
+    if unknown := listing(_as_stored(trained, name) for name in tensors if name not in expected):
+        yield Finding(Code.TENSOR_UNKNOWN, f"Unknown tensor: {unknown}.", found=unknown)
+    for name, tensor in tensors.items():
+        if name in expected:
+            yield from _check_form(expected[name], tensor, _as_stored(trained, name))
 
 
 def _initialisation(tensor: Tensor) -> str | None:
@@ -74,7 +77,8 @@ def check_values(trained: Trained) -> Iterator[Finding]:
             broken.append(_as_stored(trained, name))
         elif len(tensor.shape) == 2 and tensor.nbytes and not tensor.parts and name not in (EMBEDDING, HEAD):
             how = _initialisation(tensor) if tensor.dtype in FLOATS else None
-            untrained += [f"{_as_stored(trained, name)} ({how})"] if how else []
+            if how:
+                untrained.append(f"{_as_stored(trained, name)} ({how})")
     if broken:
         yield Finding(Code.NOT_FINITE, f"{listing(broken)} holds NaN or infinite values.", found=listing(broken))
     if untrained:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from eaglekit.decode.settings import Settings
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.progress import Progress
+from eaglekit.runner.settings import Settings
 from eaglekit.server import sglang, vllm
 from eaglekit.server.connection import Connection, Served, TokenIds
 

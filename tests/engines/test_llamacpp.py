@@ -10,9 +10,9 @@ import urllib.request
 import pytest
 
 import eaglekit
-from eaglekit.decode.trace import read_trace
-from tests.conftest import EXAMPLE
-from tests.engines.conftest import LIMIT, NEW_TOKENS, ours, serving
+from eaglekit.trace.format import read_trace
+from tests.engines.running import LIMIT, NEW_TOKENS, ours, serving
+from tests.support.paths import EXAMPLE
 
 pytestmark = pytest.mark.engine
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import eaglekit
-from tests.conftest import EXAMPLE
-from tests.engines.conftest import interpreter, ours
+from tests.engines.running import interpreter, ours
+from tests.support.paths import EXAMPLE
 
 pytestmark = pytest.mark.engine
 

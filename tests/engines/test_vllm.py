@@ -1,7 +1,6 @@
 """What `convert` writes loads in real vLLM, and scores there what `validate` says of the source."""
 
 import json
-import runpy
 from pathlib import Path
 
 import pytest
@@ -10,12 +9,13 @@ from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Code, Conversion, Runtime
-from tests.conftest import EXAMPLE
-from tests.engines.conftest import LIMIT, NEW_TOKENS, interpreter, ours, serving
+from tests.engines.running import LIMIT, NEW_TOKENS, interpreter, ours, serving
 from tests.engines.vllm_counts import ENVIRONMENT
+from tests.references import cases
+from tests.references.vllm import RUNS, UNINITIALISED, run_case, stored_runs
 from tests.support import drafters, quantize
+from tests.support.paths import EXAMPLE
 from tests.support.zoo import codes
-from tests.test_vllm_references import CASES
 
 pytestmark = pytest.mark.engine
 
@@ -39,16 +39,16 @@ def assert_converted_scores_the_same(vllm, target, source, out, **options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("smollm2-eagle3", {}),
-        ("smollm2-eagle1", {}),
-        ("smollm2-eagle1-qwen2", {}),
-        ("smollm2-eagle1-qwen2", {"engines": ("vllm@0.32", "sglang"), "embeddings": "copy"}),
-        ("smollm2-eagle3", {"layout": "speculators", "kv_heads": 9}),
+        ("eagle3", {}),
+        ("eagle1", {}),
+        ("eagle1-qwen2", {}),
+        ("eagle1-qwen2", {"engines": ("vllm@0.32", "sglang"), "embeddings": "copy"}),
+        ("eagle3", {"layout": "speculators", "kv_heads": 9}),
     ],
     ids=str,
 )
-def test_trained_drafters(vllm, smollm2, shared, tmp_path, name, options):
-    assert_converted_scores_the_same(vllm, smollm2, shared / "drafters" / name, tmp_path / "out", **options)
+def test_trained_drafters(vllm, smollm2, tmp_path, name, options):
+    assert_converted_scores_the_same(vllm, smollm2, cases.DRAFTERS[name], tmp_path / "out", **options)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
@@ -73,11 +73,9 @@ def test_eagle3_options(vllm, smollm2, tmp_path, model_type):
     assert_converted_scores_the_same(vllm, smollm2, source, tmp_path / "out")
 
 
-def test_a_target_overlay_with_repeated_kv_heads(vllm, smollm2, shared, tmp_path):
-    source, options = (
-        shared / "drafters" / "smollm2-eagle1",
-        Conversion(kv_heads="target", target_out=tmp_path / "target"),
-    )
+def test_a_target_overlay_with_repeated_kv_heads(vllm, smollm2, tmp_path):
+    source = cases.DRAFTERS["eagle1"]
+    options = Conversion(kv_heads="target", target_out=tmp_path / "target")
     assert eaglekit.convert(source, tmp_path / "out", smollm2, options=options).passed
     theirs = vllm(tmp_path / "target", tmp_path / "out", "eagle")
     assert theirs["length"] == pytest.approx(ours(smollm2, source).acceptance_length, rel=0.005)
@@ -100,14 +98,13 @@ def test_a_quantized_drafter(vllm, smollm2, tmp_path):
     assert_converted_scores_the_same(vllm, smollm2, tmp_path / "source", tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_stored_outcome_of_each_case_is_still_vllms(vllm, smollm2, shared, tmp_path, name):
-    runpy.run_path(str(shared / "vllm" / "cases.py"))["make"](name, tmp_path / "case")
-    method = "eagle3" if name.startswith("eagle3") else "eagle"
-    theirs, stored = vllm(smollm2, tmp_path / "case", method, shared / "prompts" / "mt_bench.jsonl"), CASES[name]
-    assert (theirs is None) == (stored["outcome"] in ("refused", "crashed"))
-    if stored["outcome"] == "ran":
-        assert theirs["accepted_tokens"] == pytest.approx(stored["counters"]["accepted_tokens"], abs=3)
+@pytest.mark.parametrize(("name", "k"), RUNS)
+def test_the_stored_outcome_of_each_case_is_still_vllms(name, k):
+    theirs = run_case(interpreter("EAGLEKIT_VLLM_PYTHON"), name, k)
+    stored = stored_runs()[name, k]
+    assert theirs["outcome"] == stored["outcome"]
+    if stored["outcome"] == "ran" and name not in UNINITIALISED:
+        assert theirs["accepted_tokens"] == pytest.approx(stored["accepted_tokens"], abs=3)
 
 
 def test_a_running_server(smollm2):

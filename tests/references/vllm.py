@@ -15,6 +15,7 @@ from tests.support.paths import ROOT, SMOLLM2
 STORED = Path(__file__).with_name("vllm.json")
 PROMPTS, LIMIT, NEW_TOKENS = ROOT / "eaglekit" / "prompts" / "built_in.jsonl", 16, 64
 RUNS = [(name, 3) for name in cases.NAMES] + [(name, k) for name in ("eagle3", "eagle1") for k in (1, 5)]
+UNINITIALISED = ("eagle3+lost-tensor", "eagle3+two-layers")  # their counters depend on what the memory held
 COUNTERS = ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
 
 

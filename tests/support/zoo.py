@@ -9,14 +9,16 @@ import torch
 import transformers
 
 import eaglekit
-from eaglekit.api.static import open_drafter
-from eaglekit.decode.device import Place
-from eaglekit.decode.draft_model import DraftModel, Loader
-from eaglekit.decode.slots import Branches, Recorded, Slots
-from eaglekit.decode.trace import read_trace
-from eaglekit.engines.profiles import select_profiles
+from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.reading import Deployment
+from eaglekit.measure.replay_batch import ReplayBatch
+from eaglekit.measure.replay_cache import ReplayCache, observe_batch
+from eaglekit.models.device import Placement
+from eaglekit.models.loading import ModelLoader
+from eaglekit.models.proposer import Nodes
+from eaglekit.rules.drafter import open_drafter
 from eaglekit.rules.engine import read_as
+from eaglekit.trace.format import read_trace
 from tests.support import drafters, oracle, targets
 
 TEXTS = [
@@ -28,7 +30,8 @@ TEXTS = [
     "go on",
 ]
 NEW_TOKENS = 24
-CPU = Place(torch.device("cpu"), torch.float32)
+ENGINES = ("vllm@0.11", "vllm@0.32", "vllm@0.35", "sglang", "trtllm", "llamacpp")
+CPU = Placement(torch.device("cpu"), torch.float32)
 
 
 @dataclass
@@ -90,17 +93,19 @@ class Zoo:
         drafter = trained.drafter
         if engine:
             deployment = Deployment(drafter, trace.target, serving or eaglekit.Serving())
-            drafter = read_as(select_profiles([engine])[0][-1], trained.checkpoint, deployment).drafter
-        model, batch = (
-            DraftModel(drafter, Loader(trace.target, CPU)),
-            Recorded(trace.recordings[:1], trace.boundaries, CPU),
-        )
-        slots = Slots(model, batch)
-        second, _ = slots.advance(
-            Branches(batch.rounds, {}), 1, slots.truth(batch.rounds, 0)[:, None], slots.states[:, None]
-        )
-        logits = torch.stack([model.logits(slots.outputs), model.logits(second)])
-        return torch.zeros(*logits.shape[:2], trace.target.vocabulary).index_copy(2, model.ids, logits)
+            drafter = read_as(select_releases([engine]).releases[-1], trained.checkpoint, deployment).drafter
+        model = ModelLoader(trace.target, CPU).load(drafter)
+        batch = ReplayBatch(trace.recordings[:1], trace.boundaries, CPU)
+        by_level = []
+
+        def follow_the_truth(level, outputs):
+            by_level.append(model.logits(outputs))
+            return Nodes(batch.true_tokens(batch.round_slots, level)[:, None])
+
+        state, keys = observe_batch(model, batch)
+        model.propose(state, 2, follow_the_truth, ReplayCache(keys, batch.round_slots))
+        logits = torch.stack(by_level)
+        return torch.zeros(*logits.shape[:2], trace.target.vocab_size).index_copy(2, model.token_ids, logits)
 
     def oracle_logits(self, config, weights):
         recording = read_trace(self.trace()).recordings[0]
@@ -130,6 +135,10 @@ def counters(report):
 
 def codes(report, severity="error"):
     return {finding.code for finding in report.findings if finding.severity == severity}
+
+
+def assert_close(first, second):
+    torch.testing.assert_close(first, second, atol=2e-4, rtol=1e-4)
 
 
 def assert_mixed(acceptance):

@@ -1,0 +1,82 @@
+"""Spell the transformed drafter as a checkpoint that the chosen releases read."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from eaglekit.conversion.builder import PlanBuilder, Refusal
+from eaglekit.conversion.tokenizer import gguf_tokenizer
+from eaglekit.engines.release import DrafterClass, Release
+from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.fields import Fields
+from eaglekit.files.text import Json
+from eaglekit.findings import listing
+from eaglekit.layouts import write
+from eaglekit.layouts.canonical import canonical_values
+from eaglekit.layouts.gguf import TENSOR_NAMES, spell_gguf
+from eaglekit.layouts.read import Trained
+from eaglekit.layouts.table import OUR_KEY
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.method import Spelling
+
+
+@dataclass(frozen=True, slots=True)
+class Spelled:
+    checkpoint: Checkpoint
+    names: dict[str, list[str]]  # what each canonical weight is called in it
+
+
+def is_only_gguf(releases: Collection[Release], layout: str | None) -> bool:
+    return not layout and {release.container for release in releases} == {"gguf"}
+
+
+def architectures(drafter: Drafter, classes: Collection[DrafterClass]) -> tuple[str, ...]:
+    """Where no one name suits every engine there are several, and each engine takes the first that it registers."""
+    own = drafter.method.architecture(drafter)
+    names = [each.architectures[0] for each in classes if each.stands_for == own]
+    if not names or any(each.stands_for != own for each in classes):
+        names.append(own)
+    return tuple(dict.fromkeys(names))
+
+
+def _spelling(plan: PlanBuilder) -> Spelling:
+    layout, classes = plan.options.layout, plan.classes().values()
+    names = architectures(plan.drafter, classes)
+    if layout or not classes:
+        return Spelling(layout, names)
+    return Spelling(layout, names, later_norms=frozenset(each.later_norm for each in classes))
+
+
+def _refuse_inexpressible(plan: PlanBuilder) -> None:
+    layout = plan.options.layout
+    if obstacles := write.inexpressible(plan.drafter, layout, plan.target):
+        subject = f"The {layout} layout cannot" if layout else "No engine can"
+        raise Refusal(f"{subject} express {listing(obstacles)}.", "`eaglekit validate` can still measure the drafter.")
+
+
+def _config(plan: PlanBuilder, spelling: Spelling, trained: Trained) -> Json:
+    drafter, target = plan.drafter, plan.target
+    config = write.write_config(drafter, spelling, target) | dict(trained.token_fields)
+    if target.multimodal and target.image_token is not None:
+        config["image_token_index"] = config["image_token_id"] = target.image_token
+    if drafter.quantization and drafter.quantization.config:
+        config["quantization_config"] = drafter.quantization.config
+    return dict(sorted(config.items())) | {OUR_KEY: canonical_values(drafter, trained.guesses)}
+
+
+def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
+    drafter = plan.drafter
+    gguf = None
+    if any(release.container == "gguf" for release in plan.classes()):
+        gguf = spell_gguf(drafter, canonical_values(drafter, trained.guesses), gguf_tokenizer(plan.target))
+        if is_only_gguf(plan.releases, plan.options.layout):
+            return Spelled(gguf, {name: [TENSOR_NAMES.get(name, name)] for name in drafter.weights})
+
+    _refuse_inexpressible(plan)
+    spelling = _spelling(plan)
+    checkpoint = Checkpoint(
+        Fields(_config(plan, spelling, trained)),
+        write.stored_tensors(drafter, spelling),
+        modelopt=drafter.quantization.modelopt if drafter.quantization else None,
+        gguf=gguf,
+    )
+    return Spelled(checkpoint, write.stored_names(drafter, spelling))

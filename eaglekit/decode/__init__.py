@@ -1,1 +1,0 @@
-"""The reference decoder: the target, the drafter, the live loop, traces and replay."""

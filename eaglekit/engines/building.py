@@ -1,0 +1,100 @@
+"""The drafter that one of an engine's classes builds from a config, as the release's data describes that class."""
+
+from dataclasses import replace
+
+from eaglekit.blocks.gqa import GroupedQueryAttention
+from eaglekit.blocks.mlp import Mlp
+from eaglekit.engines.config import default_theta
+from eaglekit.engines.reading import Loading
+from eaglekit.engines.release import DrafterClass
+from eaglekit.files import limits
+from eaglekit.files.fields import Fields
+from eaglekit.findings import Code
+from eaglekit.methods import METHODS
+from eaglekit.spec.attention import full_attention
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.method import Method
+from eaglekit.spec.rope import Rope, read_rope
+
+
+def _read_flag(config: Fields, entries: tuple[str, ...]) -> bool:
+    for entry in entries:
+        places = [config.locate(path.strip()) for path in entry.split("|")]
+        if any(key in section for section, key in places):
+            return any(section.flag(key) for section, key in places)
+    return False
+
+
+def _tap_count(config: Fields, drafter_class: DrafterClass, default: int) -> int:
+    if drafter_class.untapped_by:
+        section, key = config.locate(drafter_class.untapped_by)
+        if section.flag(key) is False:
+            return 0
+    for section, key in map(config.locate, drafter_class.tap_count):
+        is_list = isinstance(section.values.get(key), list | tuple)
+        if count := len(section.integers(key)) if is_list else section.size(key, limits.LAYERS):
+            return count
+    return default
+
+
+def stated_taps(config: Fields, drafter_class: DrafterClass, *, shifted: bool = True) -> tuple[int, ...]:
+    """The boundaries that the class asks for, or without `shifted` the ids as they stand. Empty if there are none."""
+    for path, shift in drafter_class.taps.items():
+        section, key = config.locate(path)
+        if ids := section.integers(key):
+            return tuple(index + shift for index in ids) if shifted else ids
+    return ()
+
+
+def _rope(loading: Loading, config: Fields) -> Rope:
+    context_length = config.required_size("max_position_embeddings")
+    rope, _ = read_rope(config, context_length, default_theta(config), modern=loading.release.transformers >= 5)
+    if loading.release.multimodal_rope:
+        return rope
+    return replace(rope, sections=(), interleaved_sections=False)
+
+
+def _attention(loading: Loading, config: Fields, drafter_class: DrafterClass, method: Method) -> GroupedQueryAttention:
+    num_layers = config.required_size("num_hidden_layers", limits.LAYERS)
+    num_layers = min(num_layers, drafter_class.max_layers or num_layers)
+    num_heads = config.required_size("num_attention_heads")
+    return GroupedQueryAttention(
+        num_heads=num_heads,
+        num_kv_heads=config.size("num_key_value_heads") or num_heads,
+        head_dim=config.size("head_dim") or config.required_size("hidden_size") // num_heads or 1,
+        rope=_rope(loading, config),
+        patterns=method.read_patterns(config, num_layers)
+        if drafter_class.reads_patterns
+        else full_attention(num_layers),
+    )
+
+
+def _mlp(loading: Loading, config: Fields) -> Mlp:
+    if config.text("hidden_act") != "silu":
+        loading.fails_to_start(Code.ENGINE_OPTION, f"supports only silu, not hidden_act {config.text('hidden_act')}.")
+    key = "intermediate_size_mlp" if config.text("model_type") == "llama4_text" else "intermediate_size"
+    return Mlp(intermediate_size=config.size(key) or 16384)
+
+
+def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Drafter:
+    """As yet without weights or taps."""
+    method = METHODS[drafter_class.method]()
+    hidden_size = config.required_size("hidden_size")
+    vocab_size = config.required_size("vocab_size")
+    drafter = Drafter(
+        method=method,
+        mlp=_mlp(loading, config),
+        attention=_attention(loading, config, drafter_class, method),
+        hidden_size=hidden_size,
+        target_hidden_size=(method.tap_count and config.size("target_hidden_size")) or hidden_size,
+        vocab_size=vocab_size,
+        draft_vocab_size=(method.has_draft_vocabulary and config.size("draft_vocab_size")) or vocab_size,
+        context_length=config.required_size("max_position_embeddings"),
+        rms_norm_eps=config.positive("rms_norm_eps") or 1e-6,
+    )
+    for key in drafter_class.required_fields:
+        if key not in config:
+            loading.fails_to_start(Code.ENGINE_CONFIG, f"needs {key} in the config, even if it is null.")
+    options = {option: _read_flag(config, entries) for option, entries in drafter_class.reads.items()}
+    tap_count = _tap_count(config, drafter_class, default=method.tap_count)
+    return drafter.with_options(**options, **drafter_class.always, tap_count=tap_count)

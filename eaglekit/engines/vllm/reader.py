@@ -1,0 +1,140 @@
+"""The drafter that vLLM builds from a checkpoint, and the command that serves it."""
+
+import json
+import shlex
+from dataclasses import replace
+
+from eaglekit.engines import taps, weights
+from eaglekit.engines.building import build_layers, stated_taps
+from eaglekit.engines.config import require_transformers_files, with_defaults
+from eaglekit.engines.reading import Deployment, Launch, Loading
+from eaglekit.engines.release import DrafterClass, Fault, Release, matches
+from eaglekit.engines.requirements import missing_image_field
+from eaglekit.engines.vllm.serving import check_serving
+from eaglekit.engines.vllm.tables import settle_embedding, settle_head
+from eaglekit.files.fields import Fields
+from eaglekit.files.quantized import fold_quantized, read_quantization
+from eaglekit.findings import Code, listing
+from eaglekit.layouts.names import reorder_pairs
+from eaglekit.layouts.table import flatten_wrapper
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.weights import HEAD, TOKEN_MAP
+
+# What it takes from the top level of a speculators config.
+_OUTER_FIELDS = ("target_hidden_size", "eagle_aux_hidden_state_layer_ids", "norm_before_fc", "fc_norm", "norm_output")
+
+
+def _from_speculators(loading: Loading, outer: Fields) -> Fields:
+    if outer.text("speculators_model_type") != "eagle3":
+        raise loading.stop(Code.ARCHITECTURE, f"rejects the speculators type {outer.text('speculators_model_type')}.")
+    inner = outer.section("transformer_layer_config")
+    model_type = inner.text("model_type") or "llama"
+    known = loading.release.speculators_layers
+    architectures = [name for pattern, name in known.items() if matches(model_type, (pattern,))]
+    if not architectures:
+        predicate = f"needs a {' or '.join(known)} layer in the speculators layout, not {model_type}."
+        raise loading.stop(Code.ARCHITECTURE, predicate)
+    values = {key: outer.values[key] for key in _OUTER_FIELDS if outer.values.get(key)}
+    values["model_type"] = model_type
+    values["architectures"] = architectures[:1]
+    values["draft_vocab_size"] = outer.size("draft_vocab_size")
+    values["norm_before_residual"] = outer.values.get("norm_before_residual", True)
+    return inner.with_values(values)
+
+
+def _flat_config(loading: Loading) -> Fields:
+    config = loading.checkpoint.config
+    if "speculators_model_type" in config:
+        return _from_speculators(loading, config)
+    if config.text("model_type") == "eagle":
+        return flatten_wrapper(loading.checkpoint).config
+    return config
+
+
+def _find_class(loading: Loading, config: Fields) -> DrafterClass:
+    """vLLM prefixes each name with the method's, and takes the first that it has registered."""
+    kind = loading.deployment.trained.method.kind
+    prefix = kind.capitalize()
+    registered = {name: each for each in loading.release.classes_of(kind) for name in each.architectures}
+    sought = []
+    for name in config.texts("architectures"):
+        if name not in registered and not name.startswith(prefix):
+            name = prefix + name
+        if name in registered:
+            return registered[name]
+        sought.append(name)
+    found = listing(sought) or "no architectures"
+    predicate = f"looks for {found}, which it does not register."
+    raise loading.stop(Code.ARCHITECTURE, predicate, expected=f"{prefix}LlamaForCausalLM", found=found)
+
+
+def _check_config(loading: Loading, config: Fields, drafter: Drafter) -> None:
+    all_layers = loading.target.num_layers + drafter.num_layers
+    if loading.has(Fault.INDEXES_LAYER_TYPES, drafter) and 0 < len(config.texts("layer_types")) < all_layers:
+        loading.fails_to_start(
+            Code.ENGINE_CONFIG, "indexes layer_types past the target's layers, which is out of bounds."
+        )
+    if loading.has(Fault.NEEDS_DENSE_LLAMA4, drafter) and not (
+        config.size("draft_vocab_size") and config.values.get("moe_layers") == []
+    ):
+        loading.fails_to_start(
+            Code.ENGINE_CONFIG, "needs draft_vocab_size and an empty moe_layers in a Llama 4 drafter."
+        )
+
+
+def _unbuilt_tables(loading: Loading, drafter: Drafter) -> list[str]:
+    unbuilt = []
+    is_full = drafter.draft_vocab_size == loading.target.vocab_size
+    if not drafter.method.has_draft_vocabulary or (is_full and loading.has(Fault.NO_MAP_FOR_FULL_VOCABULARY, drafter)):
+        unbuilt.append(TOKEN_MAP)
+    if not drafter.method.keeps_head:
+        unbuilt.append(HEAD)
+    return unbuilt
+
+
+def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+    tensors = weights.renamed(fold_quantized(loading.checkpoint.tensors, drafter.quantization), drafter_class)
+    if drafter_class.untapped_by and not drafter.method.tap_count:  # it then builds no fc, and skips the file's
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("fc.")}
+    if drafter.method.interleaves_rotation:
+        tensors = reorder_pairs(tensors, drafter.attention.head_dim, interleave=False)
+    if extra := listing(name for name in _unbuilt_tables(loading, drafter) if name in tensors):
+        loading.fails_to_start(Code.ENGINE_TENSOR, f"has no parameter for {extra} in this drafter.", found=extra)
+    return weights.load_weights(loading, drafter, tensors, drafter_class)
+
+
+def build(loading: Loading) -> Drafter:
+    require_transformers_files(loading)
+    config = _flat_config(loading)
+    drafter_class = _find_class(loading, config)
+    config = with_defaults(loading, config)
+    drafter = replace(
+        build_layers(loading, config, drafter_class),
+        logit_scale=config.positive("logit_scale") or 1.0,
+        quantization=read_quantization(config, loading.checkpoint.modelopt),
+    )
+    _check_config(loading, config, drafter)
+    drafter = _load(loading, drafter, drafter_class)
+    if drafter.method.tap_count:
+        taps.check_family(loading, drafter)
+        drafter = taps.capture(loading, drafter, stated_taps(config, drafter_class) or loading.target.default_taps)
+    drafter = settle_embedding(loading, drafter)
+    drafter = settle_head(loading, drafter)
+    weights.check_token_map(loading, drafter)
+    return check_serving(loading, drafter, drafter_class)
+
+
+def launch_command(release: Release, deployment: Deployment, launch: Launch) -> str:
+    target, serving = deployment.target, deployment.serving
+    speculation = {"method": deployment.trained.method.kind, "model": launch.draft, "num_speculative_tokens": launch.k}
+    words = ["vllm", "serve", launch.target, "--speculative-config", json.dumps(speculation, ensure_ascii=False)]
+    overrides = dict(serving.hf_overrides)
+    if field := missing_image_field(release, target):
+        overrides[field] = target.image_token
+    if overrides:
+        words += ["--hf-overrides", json.dumps(overrides)]
+    if serving.pipeline_parallel:
+        words += ["--pipeline-parallel-size", "2"]
+    if target.revision:
+        words += ["--revision", target.revision]
+    return shlex.join(words)

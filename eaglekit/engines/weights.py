@@ -1,0 +1,122 @@
+"""Loading steps that the engines share: tensors into parameters, and the target's tables in place of the drafter's."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from eaglekit.engines.reading import Loading
+from eaglekit.engines.release import DrafterClass
+from eaglekit.files.dtypes import Array
+from eaglekit.files.tensors import Tensor, filled, with_rows
+from eaglekit.findings import Code, listing
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role
+
+_LATER_NORM = re.compile(r"^(layers\.[1-9]\d*)\.(hidden_norm|input_layernorm)\.")
+_MOST_SHAPES_NAMED = 3
+
+
+def noise(shape: tuple[int, ...]) -> Tensor:
+    """Stands for memory that was never written. Zeros would flatter it: a layer of zeros changes nothing."""
+
+    def read(start: int, stop: int) -> Array:
+        return np.random.default_rng([start, *shape]).standard_normal((stop - start, *shape[1:]), np.float32)
+
+    return Tensor("F32", shape, read)
+
+
+def leave_uninitialised(loading: Loading, drafter: Drafter, names: Iterable[str]) -> Drafter:
+    """Of these, the ones that the files lack. Norms start as ones; the rest is whatever memory held."""
+    left = {}
+    for weight in (drafter.expected[name] for name in names if name not in drafter.weights):
+        left[weight.name] = filled(weight.shape, "F32", 1) if weight.role is Role.NORM else noise(weight.shape)
+    if left:
+        predicate = f"builds {listing(left)}, finds no such tensor, and does not complain."
+        loading.loses_acceptance(Code.UNINITIALISED, predicate)
+    return drafter.with_weights(left)
+
+
+def renamed(tensors: Mapping[str, Tensor], drafter_class: DrafterClass) -> dict[str, Tensor]:
+    """Under the canonical names of the parameters that the class loads them into."""
+    found = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in drafter_class.renames.items():
+            name = re.sub(pattern, replacement, name)
+        later = _LATER_NORM.match(name)
+        if later and drafter_class.later_norm != "input_layernorm":
+            if later[2] != drafter_class.later_norm:
+                continue  # loaded, but never applied
+            name = _LATER_NORM.sub(r"\1.input_layernorm.", name)
+        found[name] = tensor
+    return found
+
+
+def load_weights(
+    loading: Loading, drafter: Drafter, tensors: Mapping[str, Tensor], drafter_class: DrafterClass
+) -> Drafter:
+    """Fill the parameters that the engine built. An unknown tensor stops it, unless the class skips that name."""
+    expected = drafter.expected
+    unknown = [name for name in tensors if name not in expected]
+    if unknown := [name for name in unknown if not any(re.search(skip, name) for skip in drafter_class.skips)]:
+        loading.fails_to_start(Code.ENGINE_TENSOR, f"has no parameter for {listing(unknown)}.", found=listing(unknown))
+    weights = {name: tensor for name, tensor in tensors.items() if name in expected}
+    misshapen = [name for name, tensor in weights.items() if tensor.shape != expected[name].shape]
+    for name in misshapen[:_MOST_SHAPES_NAMED]:
+        built = str(list(expected[name].shape))
+        found = str(list(weights[name].shape))
+        loading.fails_to_start(
+            Code.ENGINE_TENSOR, f"builds {name} as {built}, not {found}.", expected=built, found=found
+        )
+    drafter = replace(drafter, weights=weights)
+    return leave_uninitialised(loading, drafter, [weight.name for weight in drafter.missing_weights()])
+
+
+def share_head(loading: Loading, drafter: Drafter) -> Drafter:
+    """Use the target's head. Under a reduced vocabulary, its first rows stand in for the draft tokens."""
+    target = loading.target
+    if drafter.hidden_size != target.hidden_size:
+        predicate = f"shares the target's head of width {target.hidden_size}, not {drafter.hidden_size}."
+        loading.crashes(Code.ENGINE_TENSOR, predicate)
+    elif drafter.draft_vocab_size < drafter.vocab_size and TOKEN_MAP in drafter.weights:
+        predicate = "finds no lm_head, and maps the first rows of the target's head through d2t."
+        loading.loses_acceptance(Code.HEAD_MISSING, predicate)
+        if table := target.table("head"):
+            return drafter.with_weights({HEAD: with_rows(table, drafter.draft_vocab_size)})
+    return drafter.without(HEAD)
+
+
+def share_head_if_absent(loading: Loading, drafter: Drafter) -> Drafter:
+    return drafter if HEAD in drafter.weights else share_head(loading, drafter)
+
+
+def share_embedding(loading: Loading, drafter: Drafter) -> Drafter:
+    if drafter.hidden_size != loading.target.hidden_size:
+        predicate = f"shares the target's embedding of width {loading.target.hidden_size}, not {drafter.hidden_size}."
+        loading.crashes(Code.EMBEDDING_MISSING, predicate)
+    return drafter.without(EMBEDDING)
+
+
+def keep_embedding(loading: Loading, drafter: Drafter) -> Drafter:
+    return leave_uninitialised(loading, drafter, [EMBEDDING])
+
+
+def share_embedding_unless_narrow(loading: Loading, drafter: Drafter) -> Drafter:
+    if drafter.target_hidden_size != drafter.hidden_size:
+        return keep_embedding(loading, drafter)
+    return share_embedding(loading, drafter)
+
+
+def check_token_map(loading: Loading, drafter: Drafter) -> None:
+    token_map = drafter.weights.get(TOKEN_MAP)
+    if token_map is None or token_map.shape != (drafter.draft_vocab_size,):
+        return
+    ids = drafter.token_ids()
+    if ids.min() < 0 or ids.max() >= drafter.vocab_size:
+        loading.crashes(
+            Code.ENGINE_MAP,
+            f"adds d2t to each row's index, which gives ids up to {ids.max()}, outside the vocabulary.",
+            expected=f"ids below {drafter.vocab_size}",
+            found=f"ids from {ids.min()} to {ids.max()}",
+        )

@@ -1,0 +1,181 @@
+"""Rounds counted as vLLM counts them, and the rates that follow. Counts are summed before any division."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from eaglekit.measure.statistics import Pair, by_conversation, influences, margin
+from eaglekit.runner.answers import Answer
+
+_FIRST_CONTEXT_SPAN = 128  # tokens; each later span ends at twice the one before
+
+
+@dataclass(frozen=True, slots=True)
+class Rounds:
+    answer: Answer
+    accepted: tuple[int, ...]  # the drafts accepted in each round
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    drafts: int
+    accepted: int
+    acceptance_length: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestCounts:
+    conversation: int
+    turn: int
+    category: str
+    images: int
+    prompt_tokens: int
+    output_tokens: int
+    drafts: int
+    accepted: int
+    accepted_per_position: tuple[int, ...]
+    acceptance_length: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class ChainLength:
+    k: int
+    drafts: int
+    accepted: int
+    accepted_per_position: tuple[int, ...]
+    acceptance_length: float
+    speedup: float | None = None  # modelled, from the cost of drafting
+
+
+@dataclass(frozen=True, slots=True)
+class Acceptance:
+    """`drafts` counts rounds, as in vLLM. `position_rates` divides by all rounds, `conditional_rates` by those that
+    reached the position. `interval` is a 95% interval over prompts."""
+
+    k: int
+    drafts: int
+    draft_tokens: int
+    accepted: int
+    accepted_per_position: tuple[int, ...]
+    acceptance_length: float
+    interval: tuple[float, float]
+    acceptance_rate: float
+    position_rates: tuple[float, ...]
+    conditional_rates: tuple[float | None, ...]
+    by_category: dict[str, Counts]
+    by_context: dict[str, Counts]
+    by_images: dict[str, Counts]
+    requests: tuple[RequestCounts, ...]
+    by_k: tuple[ChainLength, ...] = ()
+    draft_cost: float | None = None
+    best_k: int | None = None
+
+
+def length_of(acceptance: Acceptance | None) -> float | None:
+    return acceptance.acceptance_length if acceptance else None
+
+
+def _counts(accepted: Sequence[int]) -> Counts:
+    if not accepted:
+        return Counts(0, 0, None)
+    return Counts(len(accepted), sum(accepted), 1 + sum(accepted) / len(accepted))
+
+
+def _per_position(accepted: Sequence[int], k: int) -> tuple[int, ...]:
+    return tuple(sum(count > position for count in accepted) for position in range(k))
+
+
+def _request_counts(request: Rounds, k: int) -> RequestCounts:
+    answer = request.answer
+    counts = _counts(request.accepted)
+    return RequestCounts(
+        conversation=answer.conversation,
+        turn=answer.turn,
+        category=answer.category,
+        images=answer.images,
+        prompt_tokens=answer.prompt_tokens,
+        output_tokens=answer.output_tokens,
+        drafts=counts.drafts,
+        accepted=counts.accepted,
+        accepted_per_position=_per_position(request.accepted, k),
+        acceptance_length=counts.acceptance_length,
+    )
+
+
+def _margin(requests: Sequence[Rounds], counted: Sequence[RequestCounts]) -> float:
+    units = list(by_conversation(request for request in counted if request.drafts).values())
+    if len(units) == 1:  # its rounds are all that there is to go by
+        units = [Pair(1, count) for request in requests for count in request.accepted]
+    return margin(influences(units)) if len(units) > 1 else math.inf
+
+
+def _grouped(requests: Sequence[Rounds], group_of: Callable[[Answer], str]) -> dict[str, Counts]:
+    groups: dict[str, list[int]] = defaultdict(list)
+    for request in requests:
+        groups[group_of(request.answer)] += request.accepted
+    return {group: _counts(accepted) for group, accepted in sorted(groups.items())}
+
+
+def _by_images(requests: Sequence[Rounds]) -> dict[str, Counts]:
+    if not any(request.answer.images for request in requests):
+        return {}
+    return _grouped(requests, lambda answer: "with images" if answer.images else "without images")
+
+
+def _span_name(span: int) -> str:
+    end = _FIRST_CONTEXT_SPAN << span
+    start = end // 2 if span else 0
+    return f"{start}-{end - 1}"
+
+
+def _by_context(requests: Sequence[Rounds]) -> dict[str, Counts]:
+    spans: dict[int, list[int]] = defaultdict(list)
+    for request in requests:
+        position = request.answer.prompt_tokens
+        for count in request.accepted:
+            spans[(position // _FIRST_CONTEXT_SPAN).bit_length()].append(count)
+            position += count + 1
+    return {_span_name(span): _counts(accepted) for span, accepted in sorted(spans.items())}
+
+
+def chain_length(requests: Sequence[Rounds], k: int, draft_cost: float | None = None) -> ChainLength:
+    accepted = [count for request in requests for count in request.accepted]
+    length = 1 + sum(accepted) / len(accepted)
+    return ChainLength(
+        k=k,
+        drafts=len(accepted),
+        accepted=sum(accepted),
+        accepted_per_position=_per_position(accepted, k),
+        acceptance_length=length,
+        speedup=None if draft_cost is None else length / (1 + k * draft_cost),
+    )
+
+
+def summarise(requests: Sequence[Rounds], k: int, drafts_per_round: int | None = None) -> Acceptance | None:
+    """None when no round took place, which is no measurement at all. A chain drafts k tokens in a round."""
+    if not any(request.accepted for request in requests):
+        return None
+    pooled = chain_length(requests, k)
+    length = pooled.acceptance_length
+    counted = tuple(_request_counts(request, k) for request in requests)
+    half_width = _margin(requests, counted)
+    draft_tokens = pooled.drafts * (drafts_per_round or k)
+    reached_and_accepted = pairwise((pooled.drafts, *pooled.accepted_per_position))
+    return Acceptance(
+        k=k,
+        drafts=pooled.drafts,
+        draft_tokens=draft_tokens,
+        accepted=pooled.accepted,
+        accepted_per_position=pooled.accepted_per_position,
+        acceptance_length=length,
+        interval=(max(1.0, length - half_width), min(k + 1.0, length + half_width)),
+        acceptance_rate=pooled.accepted / draft_tokens,
+        position_rates=tuple(count / pooled.drafts for count in pooled.accepted_per_position),
+        conditional_rates=tuple(accepted / reached if reached else None for reached, accepted in reached_and_accepted),
+        by_category=_grouped(requests, lambda answer: answer.category),
+        by_context=_by_context(requests),
+        by_images=_by_images(requests),
+        requests=counted,
+    )

@@ -1,0 +1,71 @@
+"""The two ways to measure drafters, behind one interface. Workers each take a share, and all get the whole result."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from eaglekit.measure.comparison import Comparer, live_measurement
+from eaglekit.measure.measurement import Measurement
+from eaglekit.measure.replay import replayer_for
+from eaglekit.measure.tally import combined
+from eaglekit.models.loading import ModelLoader
+from eaglekit.progress import Progress
+from eaglekit.runner.workers import Workers
+from eaglekit.spec.drafter import Drafter
+from eaglekit.trace.from_target import LocalTarget
+from eaglekit.trace.source import OpenTrace, TraceSource
+
+
+class Meter(Protocol):
+    @property
+    def opened(self) -> OpenTrace | None:
+        """The trace that it replays, if any."""
+
+    def measure(self, drafter: Drafter) -> Measurement: ...
+
+
+class ReplayMeter:
+    def __init__(self, source: TraceSource, opened: OpenTrace, *, workers: Workers, progress: Progress) -> None:
+        placement = source.replay_placement
+        self.opened = opened
+        self._replayer = replayer_for(opened.trace, source.options, max_k=source.max_k, placement=placement)
+        self._loader = ModelLoader(source.target, placement)
+        self._workers = workers
+        self._progress = progress
+
+    def measure(self, drafter: Drafter) -> Measurement:
+        trace = self.opened.trace
+        trace.require(drafter.needed_boundaries(trace.target), self._replayer.max_k)
+        share = self._replayer.replay(self._loader.load(drafter), trace.recordings, self._progress)
+        return Measurement(tally=combined(self._workers.gather(share)))
+
+
+class LiveMeter:
+    opened = None
+
+    def __init__(self, source: LocalTarget, workers: Workers) -> None:
+        self._source = source
+        self._session = source.load()
+        self._loader = ModelLoader(source.target, source.placement)
+        self._workers = workers
+
+    def measure(self, drafter: Drafter) -> Measurement:
+        source, decoding = self._source, self._source.options.decoding
+        comparer = Comparer(self._session, self._loader.load(drafter), decoding=decoding, max_k=source.max_k)
+        share = comparer.compare(self._workers.share(source.conversations), source.progress)
+        return live_measurement(self._workers.gather(share), decoding.depth)
+
+
+@contextmanager
+def live_meter(source: TraceSource, workers: Workers) -> Iterator[Meter]:
+    yield LiveMeter(source.runnable(), workers)
+
+
+@contextmanager
+def replay_meter(
+    source: TraceSource, drafters: Sequence[Drafter], *, workers: Workers, progress: Progress
+) -> Iterator[Meter]:
+    """If a trace must be recorded, it is recorded once for all these drafters."""
+    boundaries = [boundary for drafter in drafters for boundary in drafter.needed_boundaries(source.target)]
+    with source.open(boundaries, source.max_k, workers) as opened:
+        yield ReplayMeter(source, opened, workers=workers, progress=progress)

@@ -1,0 +1,89 @@
+"""Recordings on the device, in batches. Slot t of a request pairs its features at t with its token t + 1."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from eaglekit.files.dtypes import Array
+from eaglekit.files.tensors import from_array
+from eaglekit.files.torch import to_torch
+from eaglekit.models.device import ByDevice, Placement
+from eaglekit.runner.answers import Recording
+
+_SLOTS_AT_ONCE = ByDevice(cpu=2048, accelerator=32768)
+
+
+def plan_replay_batches(
+    recordings: Sequence[Recording], placement: Placement, most_rows: int | None = None
+) -> Iterator[list[Recording]]:
+    """By length, so that little is padded. An answer of one token has no round, and is left out."""
+    with_rounds = [recording for recording in recordings if recording.answer.output_tokens > 1]
+    batch: list[Recording] = []
+    for recording in sorted(with_rounds, key=lambda recording: recording.slot_count):
+        padded_slots = (len(batch) + 1) * recording.slot_count
+        if batch and (padded_slots > _SLOTS_AT_ONCE.on(placement) or len(batch) == most_rows):
+            yield batch
+            batch = []
+        batch.append(recording)
+    if batch:
+        yield batch
+
+
+def _multimodal_positions(recording: Recording) -> Array:
+    """[3, slots]. Past the prompt, text counts on from the largest."""
+    prompt = recording.positions.array() if recording.positions else np.zeros((3, 1), np.int32)
+    later = prompt.max() + 1 + np.arange(max(0, recording.slot_count - prompt.shape[1]))
+    return np.concatenate([prompt, np.tile(later, (3, 1))], axis=1)[:, : recording.slot_count]
+
+
+class ReplayBatch:
+    """The slots of several recordings, one request after another. It serves any number of drafters."""
+
+    def __init__(self, recordings: Sequence[Recording], boundaries: Sequence[int], placement: Placement) -> None:
+        self.recordings = recordings
+        self.placement = placement
+        self._boundaries = list(boundaries)
+        self._features: dict[int, Tensor] = {}
+
+        lengths = [recording.slot_count for recording in recordings]
+        tokens = [recording.tokens.array() for recording in recordings]
+        request = np.repeat(np.arange(len(lengths)), lengths)
+        index = np.concatenate([np.arange(length) for length in lengths])
+        prompt_length = np.array([recording.answer.prompt_tokens for recording in recordings])[request]
+        first_token = np.cumsum([0, *map(len, tokens)])[request]
+
+        self.longest = max(lengths)
+        self._tokens = placement.integers(np.concatenate(tokens))
+        # For each slot:
+        self.request = placement.integers(request)
+        self.index = placement.integers(index)  # its t
+        self._token_index = placement.integers(first_token + index)
+        self.output_index = placement.integers(index + 2 - prompt_length)  # of the output token that it predicts
+        # The slots from which a round can start.
+        self.round_slots = placement.integers(np.flatnonzero(index >= prompt_length - 1))
+
+    def following_tokens(self) -> Tensor:
+        return self._tokens[self._token_index + 1]
+
+    def true_tokens(self, slots: Tensor, level: int) -> Tensor:
+        """What these slots should draft at this level. Level -1 is the token that the target chose last."""
+        return self._tokens[self._token_index[slots] + 2 + level]
+
+    def features(self, boundary: int) -> Tensor:
+        if boundary not in self._features:
+            row = self._boundaries.index(boundary)
+            joined = np.concatenate([recording.features.read(row, row + 1)[0] for recording in self.recordings])
+            self._features[boundary] = to_torch(from_array(joined)).to(self.placement.device, self.placement.dtype)
+        return self._features[boundary]
+
+    def positions(self, *, multimodal: bool) -> Tensor:
+        if not multimodal or not any(recording.positions for recording in self.recordings):
+            return self.index
+        return self.placement.integers(np.concatenate(list(map(_multimodal_positions, self.recordings)), axis=1))
+
+    def by_request(self, values: Tensor) -> Iterator[tuple[Recording, list[int]]]:
+        """Split one value for each of `round_slots`."""
+        parts = values.cpu().split([recording.answer.output_tokens - 1 for recording in self.recordings])
+        for recording, part in zip(self.recordings, parts, strict=True):
+            yield recording, part.tolist()

@@ -1,0 +1,63 @@
+"""What replays and live runs counted, and the rounds that follow from it at any k."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from eaglekit.measure.counters import Acceptance, Rounds, chain_length, summarise
+from eaglekit.recipe.options import Decoding
+from eaglekit.runner.answers import Answer, RequestKey
+
+Runs = dict[RequestKey, list[int]]  # for each slot where a round can start, how many drafts from it would be accepted
+
+
+def walk(runs: Sequence[int], k: int) -> tuple[int, ...]:
+    """From each slot's run of correct drafts, what a chain of k accepts in each round."""
+    accepted = []
+    slot = 0
+    while slot < len(runs):
+        accepted.append(min(runs[slot], k))
+        slot += accepted[-1] + 1
+    return tuple(accepted)
+
+
+@dataclass(slots=True)
+class Tally:
+    answers: list[Answer] = field(default_factory=list)  # those that were replayed
+    runs: dict[int, Runs] = field(default_factory=dict)  # by the depth of the replay
+    live_rounds: list[Rounds] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.answers += other.answers
+        self.live_rounds += other.live_rounds
+        for depth, runs in other.runs.items():
+            self.runs.setdefault(depth, {}).update(runs)
+
+    def replayed_rounds(self, k: int) -> list[Rounds]:
+        """From the replay at k, or else from a deeper one."""
+        runs = self.runs[min(depth for depth in self.runs if depth >= k)]
+        answers = sorted(self.answers, key=lambda answer: answer.key)
+        return [Rounds(answer, walk(runs[answer.key], k)) for answer in answers]
+
+    def rounds(self, k: int) -> list[Rounds]:
+        """The live ones, if there are any."""
+        return sorted(self.live_rounds, key=lambda request: request.answer.key) or self.replayed_rounds(k)
+
+    def acceptance(self, decoding: Decoding, measured_cost: float | None = None) -> Acceptance | None:
+        """At the chosen k or tree, with every chain that was replayed beside it."""
+        rounds = self.rounds(decoding.depth)
+        if decoding.tree:
+            return summarise(rounds, decoding.depth, drafts_per_round=decoding.tree.tokens - 1)
+        acceptance = summarise(rounds, decoding.k)
+        if not acceptance or all(answer.output_tokens == 1 for answer in self.answers):
+            return acceptance
+        cost = measured_cost if decoding.draft_cost is None else decoding.draft_cost
+        chains = tuple(chain_length(self.replayed_rounds(k), k, cost) for k in range(1, max(self.runs) + 1))
+        best_k = None if cost is None else max(chains, key=lambda chain: chain.speedup or 0).k
+        return replace(acceptance, by_k=chains, draft_cost=cost, best_k=best_k)
+
+
+def combined(tallies: Iterable[Tally]) -> Tally:
+    total = Tally()
+    for tally in tallies:
+        total.add(tally)
+    return total

@@ -1,0 +1,71 @@
+"""Which of the target's states a drafter was trained on. Boundary b is the state that enters layer b."""
+
+from dataclasses import dataclass
+
+from eaglekit.files import limits
+from eaglekit.findings import Code, Finding
+from eaglekit.spec.stored import Stored
+
+# Each field that can hold tap ids, and what turns its ids into boundaries.
+_TAP_FIELDS = {
+    "eagle_aux_hidden_state_layer_ids": 0,
+    "target_layer_ids": 1,
+    "aux_hidden_states_layer_ids": 1,
+    "eagle_config.layer_ids": 0,
+    "eagle_config.eagle_aux_hidden_state_layer_ids": 1,
+}
+_USUAL_COUNT = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """What fc takes: `count` states of `size` values each."""
+
+    count: int
+    size: int
+
+
+def _stated_taps(stored: Stored) -> dict[str, tuple[int, ...]]:
+    """By field, the one that counts first."""
+    paths = reversed(_TAP_FIELDS) if stored.conventions.nested_taps_first else _TAP_FIELDS
+    found = {}
+    for path in paths:
+        section, key = stored.config.locate(path)
+        if ids := section.integers(key):
+            found[path] = tuple(sorted(index + _TAP_FIELDS[path] for index in ids))
+    return found
+
+
+def read_taps(stored: Stored) -> tuple[int, ...]:
+    """Empty when the config states none."""
+    found = _stated_taps(stored)
+    if not found:
+        return ()
+    path, taps = next(iter(found.items()))
+    stored.sources["taps"] = f"config field {path}"
+    if len(set(found.values())) > 1:
+        meanings = "; ".join(f"{name} means {list(ids)}" for name, ids in found.items())
+        message = f"The config's tap ids disagree as boundaries: {meanings}. The first is used."
+        stored.findings.append(Finding(Code.CONFIG_CONTRADICTED, message, "warning"))
+        stored.doubts.add("taps")
+    return taps
+
+
+def _seen_feature_size(stored: Stored, inputs: int, count: int) -> int | None:
+    """fc's columns show the size of a state only where no other count of states would explain them."""
+    if stored.target:
+        return stored.target.hidden_size if inputs == count * stored.target.hidden_size else None
+    if inputs % stored.hidden_size and not inputs % count:
+        return inputs // count
+    return None
+
+
+def read_features(stored: Stored) -> Features:
+    taps = next(iter(_stated_taps(stored).values()), ())
+    count = len(taps) or stored.config.size("num_aux_hidden_states", limits.LAYERS) or _USUAL_COUNT
+    inputs = stored.axis("fc.weight", 1)
+    seen = _seen_feature_size(stored, inputs, count) if inputs else None
+    size = stored.size("target_width", "target_hidden_size", seen=seen, default=stored.hidden_size)
+    if inputs and not inputs % size and inputs // size <= limits.LAYERS:
+        count = inputs // size
+    return Features(count, size)

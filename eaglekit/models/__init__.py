@@ -1,0 +1,8 @@
+"""What each method computes, as `nn.Module`s under its checkpoints' own names."""
+
+from eaglekit.models.eagle1 import Eagle1Model
+from eaglekit.models.eagle3 import Eagle3Model
+from eaglekit.models.proposer import Proposer
+
+# By the method's name.
+MODELS: dict[str, type[Proposer]] = {"eagle": Eagle1Model, "llama4-eagle": Eagle1Model, "eagle3": Eagle3Model}

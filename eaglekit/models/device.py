@@ -1,0 +1,119 @@
+"""The device and dtype to compute with, and the memory that is free there."""
+
+import gc
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import psutil
+import torch
+
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.spec.target import Target
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def integers(self, values: object) -> torch.Tensor:
+        """Without making the host wait for a CUDA device."""
+        made = torch.as_tensor(values, dtype=torch.long, device="cpu")
+        return made.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def arange(self, *bounds: int) -> torch.Tensor:
+        return torch.arange(*bounds, device=self.device)
+
+    def wait(self) -> None:
+        if not self.on_cpu:
+            torch.accelerator.synchronize(self.device)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ByDevice(Generic[T]):
+    """A size that is tuned for each kind of device."""
+
+    cpu: T
+    accelerator: T
+
+    def on(self, placement: Placement) -> T:
+        return self.cpu if placement.on_cpu else self.accelerator
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = _best_device()
+    kind, _, number = name.partition(":")
+    counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if not (number or "0").isdecimal() or int(number or 0) >= counts.get(kind, 0):
+        present = ", ".join(kind for kind, count in counts.items() if count)
+        raise EaglekitError(Code.BAD_OPTION, f"The device {name!r} is not available.", f"Here there is: {present}.")
+    if kind == "cuda" and not number:
+        return torch.device(kind, int(os.environ.get("LOCAL_RANK", "0")) % counts[kind])
+    return torch.device(kind if kind == "cpu" else name)
+
+
+def _host_memory() -> tuple[int, int]:
+    """Total and free bytes, within a container's limit."""
+    memory = psutil.virtual_memory()
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(memory.total, limit), min(memory.available, limit - psutil.Process().memory_info().rss)
+    return memory.total, memory.available
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return _host_memory()[1] // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def parameter_count(target: Target) -> int:
+    """Packed integers are taken to hold 4-bit weights."""
+    packed = {"I32": 8, "U8": 2}
+    return sum(math.prod(tensor.shape) * packed.get(tensor.dtype, 1) for tensor in target.tensors().values())
+
+
+def choose_dtype(name: str, device: torch.device, target: Target) -> torch.dtype:
+    """On a CPU, float32 wherever it fits: many only emulate bfloat16."""
+    if name != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    if device.type == "cpu":
+        total_bytes, _ = _host_memory()
+        return torch.float32 if 4 * parameter_count(target) < 0.6 * total_bytes else torch.bfloat16
+    return torch.float16 if device.type == "cuda" and not torch.cuda.is_bf16_supported() else torch.bfloat16
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and any(mark in str(error) for mark in ("out of memory", "allocate memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()

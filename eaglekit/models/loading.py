@@ -1,0 +1,94 @@
+"""Fill a drafter's model with its weights, strictly: every parameter gets a tensor, and every tensor a parameter."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from eaglekit.files import tensors as lazy
+from eaglekit.files.dtypes import is_finite
+from eaglekit.files.torch import to_torch
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.models import MODELS
+from eaglekit.models.device import Placement
+from eaglekit.models.packing import PackedLinear
+from eaglekit.models.proposer import Proposer
+from eaglekit.models.rounding import with_rounded_inputs
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.target import Target
+from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
+
+
+def _with_every_weight(drafter: Drafter, target: Target) -> dict[str, lazy.Tensor]:
+    """The target lends its tables. A norm that was switched on without a weight runs with ones, as in the engines."""
+    weights = dict(drafter.weights)
+    if EMBEDDING not in weights:
+        weights[EMBEDDING] = target.require("embedding")
+    if HEAD not in weights:
+        weights[HEAD] = target.require("head")
+        weights.pop(TOKEN_MAP, None)
+    for weight in drafter.missing_weights():
+        if weight.is_switched_norm:
+            weights[weight.name] = lazy.filled(weight.shape, "F32", 1)
+    return weights
+
+
+class ModelLoader:
+    """Brings each tensor to the device once, however many readings of a drafter use it.
+
+    With `trainable`, a model keeps ordinary parameters with gradients. Otherwise its matrices are packed."""
+
+    def __init__(self, target: Target, placement: Placement, *, trainable: bool = False) -> None:
+        self.target = target
+        self.placement = placement
+        self.trainable = trainable
+        self._tensors: WeakKeyDictionary[lazy.Tensor, Tensor] = WeakKeyDictionary()
+        self._packed: WeakKeyDictionary[lazy.Tensor, tuple[lazy.Tensor | None, PackedLinear]] = WeakKeyDictionary()
+
+    def _cast(self, name: str, tensor: lazy.Tensor) -> Tensor:
+        loaded = to_torch(tensor).to(self.placement.device, self.placement.dtype)
+        if not torch.stack(loaded.aminmax()).isfinite().all():
+            message = f"{name} holds NaN or infinite values in {self.placement.dtype_name}."
+            raise EaglekitError(Code.NOT_FINITE, message, "Take a sound checkpoint, or use --dtype float32.")
+        return loaded
+
+    def _as_stored(self, name: str, tensor: lazy.Tensor, *, is_own: bool) -> Tensor:
+        """In its stored dtype, and on a CPU only mapped: few of an embedding's rows are ever used."""
+        if is_own and not all(map(is_finite, tensor.blocks())):
+            raise EaglekitError(Code.NOT_FINITE, f"{name} holds NaN or infinite values.")
+        return to_torch(tensor).to(self.placement.device)
+
+    def _tensor(self, name: str, tensor: lazy.Tensor, drafter: Drafter) -> Tensor:
+        if name in (EMBEDDING, TOKEN_MAP):
+            if tensor not in self._tensors:
+                self._tensors[tensor] = self._as_stored(name, tensor, is_own=name in drafter.weights)
+            return self._tensors[tensor]
+        if len(tensor.shape) == 2 and not self.trainable:
+            return torch.empty(tensor.shape, device="meta")  # holds its place until `_pack` fills it
+        return self._cast(name, tensor)
+
+    def _pack(self, module: str, weight: lazy.Tensor, bias: lazy.Tensor | None) -> PackedLinear:
+        if weight not in self._packed or self._packed[weight][0] is not bias:
+            offset = self._cast(f"{module}.bias", bias) if bias else None
+            self._packed[weight] = (bias, PackedLinear(self._cast(f"{module}.weight", weight), offset))
+        return self._packed[weight][1]
+
+    def _replace_linears(self, model: Proposer, weights: dict[str, lazy.Tensor]) -> None:
+        quantization = model.drafter.quantization
+        for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
+            weight = weights[f"{name}.weight"]
+            packed: nn.Module = self._pack(name, weight, weights.get(f"{name}.bias"))
+            if weight.parts and quantization and quantization.rounds_activations:
+                packed = with_rounded_inputs(packed, name, weight, quantization)
+            model.set_submodule(name, packed)
+
+    def load(self, drafter: Drafter) -> Proposer:
+        model = MODELS[drafter.method.name](drafter, self.target)
+        model.dtype = self.placement.dtype
+        weights = _with_every_weight(drafter, self.target)
+        state = {name: self._tensor(name, tensor, drafter) for name, tensor in weights.items()}
+        model.requires_grad_(self.trainable)
+        model.load_state_dict(state, strict=True, assign=True)
+        if not self.trainable:
+            self._replace_linears(model, weights)
+        return model.to(self.placement.device)

@@ -1,0 +1,71 @@
+"""How a report, and the manifest beside the output, describe a conversion."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from eaglekit.conversion.plan import Plan
+from eaglekit.engines.reading import Launch
+from eaglekit.files.atomic import real_path
+from eaglekit.files.text import Json
+from eaglekit.findings import Finding
+from eaglekit.recipe.file import changed_values
+from eaglekit.report.record import ConversionSummary, Report
+from eaglekit.report.summaries import as_argument, engine_verdicts, target_summary
+from eaglekit.version import __version__
+
+
+def with_plan(report: Report, plan: Plan, out: Path) -> Report:
+    deployment = plan.deployment
+    if plan.overlay:  # it is a local folder, so the launch command names no revision
+        deployment = replace(deployment, target=replace(deployment.target, source=None))
+    launch = Launch(as_argument(plan.overlay or plan.target.name), as_argument(out), plan.options.decoding.depth)
+    notes = list(report.notes)
+    if plan.options.convert.target_out and not plan.overlay:
+        notes.append("The target needs no change, so no overlay is written.")
+    conversion = ConversionSummary(
+        output=str(out),
+        target_out=str(plan.overlay) if plan.overlay else None,
+        written=False,
+        steps=plan.steps,
+        tensors=plan.tensors,
+    )
+    return replace(
+        report.with_findings(plan.findings),
+        engines=engine_verdicts(plan.readings, deployment, launch) or None,
+        conversion=conversion,
+        notes=tuple(notes),
+    )
+
+
+def _target_as_seen_from(out: Path, plan: Plan) -> str:
+    if plan.overlay:
+        return os.path.relpath(real_path(plan.overlay), real_path(out))
+    return plan.target.name if plan.target.revision else os.path.abspath(plan.target.name)
+
+
+def manifest_of(plan: Plan, out: Path, findings: Iterable[Finding]) -> Json:
+    """Its launch commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
+    source, options = plan.trained.checkpoint.source, plan.options
+    launch = Launch(_target_as_seen_from(out, plan), ".", options.decoding.depth)
+    return {
+        "eaglekit": __version__,
+        "source": {
+            "name": source and source.name,
+            "revision": source and source.revision,
+            "layout": plan.trained.layout.name,
+        },
+        "target": asdict(target_summary(plan.target)),
+        "recipe": {
+            "overrides": changed_values(options.overrides),
+            "serving": changed_values(options.serving),
+            "convert": changed_values(replace(options.convert, target_out=None)),
+        },
+        "changes": [asdict(step) for step in plan.steps],
+        "tensors": plan.tensors,
+        "warnings": [f"{finding.code} {finding.message}" for finding in findings if finding.severity == "warning"],
+        "launch": {
+            verdict.engine: verdict.launch for verdict in engine_verdicts(plan.readings, plan.deployment, launch)
+        },
+    }

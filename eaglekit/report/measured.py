@@ -1,0 +1,79 @@
+"""The parts of a report that describe a measurement."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from eaglekit.measure.counters import Rounds
+from eaglekit.measure.tally import Tally
+from eaglekit.recipe.file import changed_values
+from eaglekit.report.record import Sample, TraceSummary
+from eaglekit.trace.source import OpenTrace, TraceSource
+from eaglekit.version import versions
+
+
+def _as_json(values: Mapping[str, object]) -> dict[str, Any]:
+    """So that a stored report compares equal."""
+    plain: dict[str, Any] = json.loads(json.dumps(values, default=str))
+    return plain
+
+
+def measured_settings(source: TraceSource, **others: object) -> dict[str, Any]:
+    decoding, identity = source.options.decoding, source.identity
+    return _as_json(
+        {
+            "k": decoding.depth,
+            "tree": decoding.tree and asdict(decoding.tree),
+            "sample_drafts": decoding.sample_drafts,
+            **asdict(identity.settings),
+            "prompt_count": len(identity.prompts),
+            "device": source.replay_placement.device.type,
+            **others,
+            "overrides": changed_values(source.options.overrides),
+        }
+    )
+
+
+def recorded_settings(source: TraceSource) -> dict[str, Any]:
+    identity = source.identity
+    return asdict(identity.settings) | {"prompt_count": len(identity.prompts), "max_k": source.max_k}
+
+
+def measured_versions(source: TraceSource) -> dict[str, str]:
+    """Ours, and the transformers that ran the target."""
+    found = versions("torch")
+    recorded = source.details.get("versions")
+    if isinstance(recorded, dict):
+        found["transformers"] = str(recorded.get("transformers"))
+    return found
+
+
+def trace_summary(opened: OpenTrace | None) -> TraceSummary | None:
+    if opened is None:
+        return None
+    return TraceSummary(
+        path=str(opened.path) if opened.path else None,
+        bytes=opened.path.stat().st_size if opened.path else 0,
+        requests=opened.requests,
+        boundaries=opened.trace.boundaries,
+        max_k=opened.trace.max_k,
+        reused=opened.reused,
+    )
+
+
+def _marks(rounds: Rounds, depth: int) -> str:
+    """See `Sample`. The target chooses the first token, and the one that ends each round."""
+    marks = "t"
+    for count in rounds.accepted:
+        marks += "a" * count
+        marks += "t" if count == depth else "r"
+    return marks[: len(rounds.answer.pieces)]
+
+
+def samples_of(tally: Tally, depth: int) -> tuple[Sample, ...]:
+    return tuple(
+        Sample(rounds.answer.question, rounds.answer.pieces, _marks(rounds, depth))
+        for rounds in tally.rounds(depth)
+        if rounds.answer.question is not None
+    )

@@ -1,0 +1,121 @@
+"""A drafter's files before several engines: which findings count, and which reading `validate` runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from eaglekit.engines.catalogue import RELEASES, is_newest, select_releases
+from eaglekit.engines.reading import Deployment, EngineReading, Loading, Verdict
+from eaglekit.engines.release import Release
+from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.patterns import SlowPattern
+from eaglekit.findings import Code, EaglekitError, Finding, Severity, errors, listing
+from eaglekit.rules.drafter import unmeasurable
+from eaglekit.rules.engine import read_as
+from eaglekit.spec.drafter import Drafter
+
+_NO_ENGINE_COULD_RUN = {Code.WRONG_TARGET, Code.NOT_FINITE, Code.TENSOR_SHAPE}
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    readings: Sequence[EngineReading]
+    findings: list[Finding]  # the general ones, and the engines'
+    to_measure: Drafter | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineChoice:
+    """What `validate` asks of the engines."""
+
+    measured: Sequence[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
+    also_required: Sequence[Release] = ()
+    if_unserved: Severity | None = "warning"  # with no engine chosen: how grave it is that none would serve the files
+    notes: tuple[str, ...] = ()
+
+
+def choose_engines(name: str | None, *, runner: str, required: bool) -> EngineChoice:
+    """Of a release's two model runners, only this one is measured, unless the name says which."""
+    selection = select_releases([] if name is None else [name])
+    measured = [release for release in selection.releases if release.runner in (None, runner) or "+" in (name or "")]
+    if not required:
+        return EngineChoice(measured, notes=selection.notes)
+    others = [release for release in selection.releases if release not in measured]
+    return EngineChoice(measured, others, if_unserved="error", notes=selection.notes)
+
+
+def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
+    return [finding for reading in readings for finding in reading.findings]
+
+
+def _survey(checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> list[EngineReading]:
+    """Every release's reading. A field that only one of them needs, and cannot read, stops only that one."""
+    readings = []
+    for release in RELEASES:
+        try:
+            readings.append(read_as(release, checkpoint, deployment, general=general))
+        except EaglekitError as error:
+            if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
+                raise
+            loading = Loading(release, checkpoint, deployment)
+            predicate = f"cannot read these files: {error.finding.message}"
+            loading.fails_to_start(Code.ENGINE_CONFIG, predicate, fix=error.finding.fix)
+            readings.append(loading.reading(None))
+    return readings
+
+
+def _unserved(readings: Sequence[EngineReading], severity: Severity) -> list[Finding]:
+    """A finding unless the newest release of some engine is fine. An old one serves only those who name it."""
+    fine = [reading.release for reading in readings if reading.verdict is Verdict.FINE]
+    if any(map(is_newest, fine)):
+        return []
+    failing = "; ".join(f"{each.release.name} {each.verdict}" for each in readings if is_newest(each.release))
+    message = f"No engine would serve these files as trained: {failing}."
+    if fine:
+        older = listing(release.name for release in fine)
+        message = f"No current engine would serve these files as trained: {failing}. Only {older} would."
+    return [Finding(Code.NO_ENGINE, message, severity)]
+
+
+def _inescapable_as_errors(readings: Sequence[EngineReading]) -> list[Finding]:
+    """An error that some engine escapes becomes a warning."""
+    codes = [{finding.code for finding in errors(reading.findings)} for reading in readings if reading.applicable]
+    inescapable = set.intersection(*codes) if codes else set()
+    return [f if f.code in inescapable else replace(f, severity="warning") for f in _findings_of(readings)]
+
+
+def is_any_fine(readings: Sequence[EngineReading]) -> bool:
+    return any(reading.verdict is Verdict.FINE for reading in readings)
+
+
+def judge_for_check(
+    checkpoint: Checkpoint, deployment: Deployment, *, chosen: Sequence[Release], general: list[Finding]
+) -> Judgement:
+    """Every chosen release must be fine. With none chosen, every one is read, and one must be."""
+    readings = [read_as(release, checkpoint, deployment, general=general) for release in chosen or RELEASES]
+    if any(finding.code is Code.WRONG_TARGET for finding in general):
+        return Judgement(readings, general)
+    if chosen:
+        return Judgement(readings, general + _findings_of(readings))
+    findings = general + _inescapable_as_errors(readings)
+    if not errors(findings):
+        findings += _unserved(readings, "warning" if is_any_fine(readings) else "error")
+    return Judgement(readings, findings)
+
+
+def judge_for_validate(
+    checkpoint: Checkpoint, deployment: Deployment, *, engines: EngineChoice, general: list[Finding]
+) -> Judgement:
+    fatal = {finding.code for finding in unmeasurable(general)}
+    if engines.measured:
+        releases = (*engines.measured, *engines.also_required)
+        readings = [read_as(release, checkpoint, deployment, general=general) for release in releases]
+        if fatal & _NO_ENGINE_COULD_RUN:
+            return Judgement(readings, general)
+        worst = max(readings[: len(engines.measured)], key=lambda reading: reading.verdict.rank)
+        return Judgement(readings, general + _findings_of(readings), worst.drafter)
+    if fatal:
+        return Judgement((), general)
+    if not engines.if_unserved:
+        return Judgement((), general, deployment.trained)
+    readings = _survey(checkpoint, deployment, general)
+    return Judgement(readings, general + _unserved(readings, engines.if_unserved), deployment.trained)

@@ -1,0 +1,1 @@
+"""The target: loading it, its caches, batching, sampling and workers."""

@@ -1,0 +1,57 @@
+"""What the target answered to one request."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from eaglekit.files.tensors import Tensor
+
+RequestKey = tuple[int, int]  # a conversation's index, and the turn
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """Only the first few keep their text, as samples for reports."""
+
+    conversation: int
+    turn: int
+    category: str
+    images: int
+    prompt_tokens: int
+    output_tokens: int
+    question: str | None = None
+    pieces: tuple[str, ...] = ()  # the text of each output token
+
+    @property
+    def key(self) -> RequestKey:
+        return self.conversation, self.turn
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """An answer with its tensors, for P prompt tokens, A output tokens and a lookahead of K."""
+
+    answer: Answer
+    tokens: Tensor  # [P + A + K - 1]: generated through the stop token, since engines count before they truncate
+    features: Tensor  # [boundaries, P + A - 2, size]: every slot from which a round can start, and those before
+    probabilities: Tensor | None = None  # [A + K - 1]: with which each token was sampled
+    positions: Tensor | None = None  # [3, P]: multimodal positions of the prompt
+
+    @property
+    def slot_count(self) -> int:
+        return self.features.shape[1]
+
+    def prompt_ids(self) -> list[int]:
+        ids: list[int] = self.tokens.read(0, self.answer.prompt_tokens).tolist()
+        return ids
+
+    def output_ids(self) -> list[int]:
+        start = self.answer.prompt_tokens
+        ids: list[int] = self.tokens.read(start, start + self.answer.output_tokens).tolist()
+        return ids
+
+    def verify(self, rows: Iterable[int]) -> None:
+        """Read these rows of the features, and all the rest. A stored tensor raises if it is damaged."""
+        for row in rows:
+            self.features.read(row, row + 1)
+        for tensor in filter(None, (self.tokens, self.probabilities, self.positions)):
+            tensor.array()

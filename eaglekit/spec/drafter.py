@@ -1,0 +1,136 @@
+"""The canonical drafter: a method and its layers, apart from how any trainer or engine spells them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from eaglekit.files.dtypes import FLOATS, Array
+from eaglekit.files.quantized import Quantization
+from eaglekit.files.tensors import Tensor
+from eaglekit.spec.method import Method, Sizes
+from eaglekit.spec.target import Target
+from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role, Weight, norm
+
+if TYPE_CHECKING:
+    from eaglekit.blocks.gqa import GroupedQueryAttention
+    from eaglekit.blocks.mlp import Mlp
+
+_PARTS = ("method", "attention", "mlp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drafter:
+    """`weights` uses the names of `expected`. An absent embedding or head is the target's."""
+
+    method: Method
+    attention: "GroupedQueryAttention"
+    mlp: "Mlp"
+    hidden_size: int
+    target_hidden_size: int
+    vocab_size: int
+    draft_vocab_size: int
+    context_length: int
+    rms_norm_eps: float
+    logit_scale: float = 1.0
+    quantization: Quantization | None = None
+    weights: Mapping[str, Tensor] = field(default_factory=dict, compare=False, repr=False)
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)  # by the names of `values`
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.attention.patterns)
+
+    @cached_property
+    def expected(self) -> dict[str, Weight]:
+        """Every weight that it may hold, by name."""
+        weights = self.method.weights(Sizes(self.hidden_size, self.target_hidden_size, self.num_layers))
+        for layer in range(self.num_layers):
+            inputs = self.method.attention_inputs(layer, self.hidden_size)
+            in_layer = [
+                norm("post_attention_layernorm", self.hidden_size),
+                *self.attention.weights(inputs=inputs, hidden_size=self.hidden_size),
+                *self.mlp.weights(self.hidden_size),
+            ]
+            weights += [weight.under(f"layers.{layer}") for weight in in_layer]
+        weights += [
+            Weight(EMBEDDING, (self.vocab_size, self.hidden_size), Role.TABLE, optional=True),
+            Weight(HEAD, (self.draft_vocab_size, self.hidden_size), Role.TABLE, optional=True),
+            Weight(TOKEN_MAP, (self.draft_vocab_size,), Role.INDEX, optional=True),
+        ]
+        return {weight.name: weight for weight in weights}
+
+    def missing_weights(self) -> list[Weight]:
+        return [weight for name, weight in self.expected.items() if name not in self.weights and not weight.optional]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of its method and its blocks."""
+        parts = [getattr(self, name) for name in _PARTS]
+        return {each.name: getattr(part, each.name) for part in parts for each in fields(part)}
+
+    def with_options(self, **options: Any) -> "Drafter":
+        """Each option goes to the method or block that has it, or else to the drafter itself."""
+        for name in _PARTS:
+            part = getattr(self, name)
+            if own := {each.name: options.pop(each.name) for each in fields(part) if each.name in options}:
+                options[name] = replace(part, **own)
+        return replace(self, **options)
+
+    def with_weights(self, changes: Mapping[str, Tensor]) -> "Drafter":
+        return replace(self, weights={**self.weights, **changes})
+
+    def without(self, *names: str) -> "Drafter":
+        return replace(self, weights={name: tensor for name, tensor in self.weights.items() if name not in names})
+
+    @property
+    def biases(self) -> frozenset[str]:
+        """The bias options that are on, such as `qkv_bias`."""
+        return frozenset(name for name, value in self.options.items() if name.endswith("_bias") and value)
+
+    def with_biases(self, biases: Collection[str]) -> "Drafter":
+        return self.with_options(**{name: name in biases for name in self.options if name.endswith("_bias")})
+
+    def values(self) -> dict[str, Any]:
+        """Its sizes and flags, under the names that reports and messages use."""
+        return {
+            "layers": self.num_layers,
+            "width": self.hidden_size,
+            **self.attention.values(),
+            **self.mlp.values(),
+            "vocabulary": self.vocab_size,
+            "draft_vocabulary": self.draft_vocab_size,
+            "context": self.context_length,
+            "eps": self.rms_norm_eps,
+            "logit_scale": self.logit_scale,
+            "target_width": self.target_hidden_size,
+            "tap_count": self.method.tap_count,
+            **self.method.flags,
+        }
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of most of its unquantized weights."""
+        sizes = dict.fromkeys(FLOATS, 0)
+        for name, tensor in self.weights.items():
+            if tensor.dtype in FLOATS and not tensor.parts and name not in (EMBEDDING, HEAD):
+                sizes[tensor.dtype] += tensor.nbytes
+        return max(sizes, key=sizes.__getitem__)
+
+    def token_ids(self) -> Array:
+        """The target's id for each row of the head."""
+        ids = np.arange(self.draft_vocab_size, dtype=np.int64)
+        if TOKEN_MAP in self.weights:
+            return ids + self.weights[TOKEN_MAP].integers()
+        return ids
+
+    def takes_images_of(self, target: Target) -> bool:
+        return self.method.takes_image_embeddings and target.multimodal
+
+    def needed_boundaries(self, target: Target) -> tuple[int, ...]:
+        """The method's, and last boundary 0 if it takes the target's image embeddings."""
+        if self.takes_images_of(target):
+            return (*self.method.boundaries, 0)
+        return self.method.boundaries

@@ -1,0 +1,223 @@
+"""What is known of a target from its config and tensor headers."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+from eaglekit.files import limits
+from eaglekit.files.checkpoint import MODELOPT_FILE, optional_object, read_weights, weight_files, weights_entry
+from eaglekit.files.fields import Fields
+from eaglekit.files.quantized import Quantization, fold_quantized, read_quantization
+from eaglekit.files.source import Source, open_source
+from eaglekit.files.tensors import Tensor
+from eaglekit.files.text import Json, read_object
+from eaglekit.findings import Code, EaglekitError, naming
+
+Table = Literal["embedding", "head"]
+
+_TABLES: dict[Table, re.Pattern[str]] = {
+    "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$"),
+    "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$"),
+}
+_TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2")
+# Gemma 3's published configs leave out whatever equals transformers' default.
+_FAMILY_DEFAULTS: dict[str, Json] = {
+    "gemma3_text": {
+        "vocab_size": 262208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+    }
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Geometry is the language model's, also inside a multimodal target."""
+
+    name: str
+    config: Fields
+    text: Fields
+    model_type: str
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    context_length: int | None
+    quantization: Quantization | None
+    tensors: Callable[[], Mapping[str, Tensor]]  # headers are read on first use; empty for a bare config
+    source: Source | None = None
+    bare: bool = False  # only a config was given, whatever lies beside it
+
+    def weight_files(self) -> list[str]:
+        """Those that transformers loads."""
+        return weight_files(self.source, whole_first=True) if self.source and not self.bare else []
+
+    def weight_index(self) -> str | None:
+        entry = weights_entry(self.source, whole_first=True) if self.source else None
+        return entry if entry and entry.endswith(".json") else None
+
+    @property
+    def kv_size(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    @property
+    def family(self) -> str:
+        """The outer model's type, by which engines choose their class for it."""
+        return self.config.text("model_type") or self.model_type
+
+    @property
+    def revision(self) -> str | None:
+        return self.source.revision if self.source else None
+
+    @property
+    def multimodal(self) -> bool:
+        return bool(self.config.values.get("vision_config"))
+
+    @property
+    def image_token(self) -> int | None:
+        tokens = (self.config.integer(key) for key in ("image_token_index", "image_token_id"))
+        return next((token for token in tokens if token is not None), None)
+
+    @property
+    def layer_types(self) -> frozenset[str]:
+        if stated := self.text.texts("layer_types"):
+            return frozenset(stated)
+        implied = {"gemma2": "sliding", "gemma3_text": "sliding", "gpt_oss": "sliding", "llama4_text": "chunked"}
+        return frozenset({"full_attention", f"{implied.get(self.model_type, 'full')}_attention"})
+
+    @property
+    def default_taps(self) -> tuple[int, ...]:
+        """Every reader's default. It is distinct and ascending only from 7 layers."""
+        return (2, self.num_layers // 2, self.num_layers - 3)
+
+    @property
+    def _ties_tables(self) -> bool:
+        for fields in (self.config, self.text):
+            if (stated := fields.flag("tie_word_embeddings")) is not None:
+                return stated
+        return self.model_type.startswith(_TIED_BY_DEFAULT)
+
+    def _stored_table(self, table: Table) -> Tensor | None:
+        for name, tensor in sorted(self.tensors().items()):
+            if _TABLES[table].search(name) and tensor.shape == (self.vocab_size, self.hidden_size):
+                return tensor
+        return None
+
+    def table(self, table: Table) -> Tensor | None:
+        """The embedding, unscaled as engines share it, or the head. None when the weights are not at hand."""
+        if table == "head" and not self._ties_tables:
+            return self._stored_table("head") or self._stored_table("embedding")
+        return self._stored_table("embedding")
+
+    def require(self, table: Table) -> Tensor:
+        tensor = self.table(table)
+        if tensor is None:
+            if self.source:
+                self.source.raise_if_unlisted()
+            raise EaglekitError(
+                Code.BAD_FILE,
+                f"The target's {table} is needed, but {self.name} has no such tensor of "
+                f"{self.vocab_size} x {self.hidden_size}.",
+                "Give a target with its weights, not only its config.",
+            )
+        return tensor
+
+
+def _text_section(config: Fields) -> Fields:
+    nested = next((config.section(key) for key in ("text_config", "llm_config") if config.values.get(key)), config)
+    defaults = _FAMILY_DEFAULTS.get(nested.text("model_type") or "", {})
+    return replace(nested, values={**defaults, **nested.values})
+
+
+def _context(text: Fields) -> int | None:
+    context = text.size("max_position_embeddings") or text.size("max_sequence_length")
+    rope = text.section("rope_scaling") if text.values.get("rope_scaling") else text.section("rope_parameters")
+    if context and (rope.text("rope_type") or rope.text("type")) == "yarn":
+        trained = rope.size("original_max_position_embeddings") or context
+        return max(context, int(trained * (rope.positive("factor") or 1)))
+    return context
+
+
+def describe_target(
+    name: str,
+    config: Fields,
+    tensors: Callable[[], Mapping[str, Tensor]] = dict,
+    *,
+    modelopt: Json | None = None,
+    source: Source | None = None,
+) -> Target:
+    text = _text_section(config)
+    hidden_size = text.required_size("hidden_size")
+    num_heads = text.required_size("num_attention_heads")
+    return Target(
+        name=name,
+        config=config,
+        text=text,
+        model_type=text.text("model_type") or "",
+        num_layers=text.required_size("num_hidden_layers", limits.LAYERS),
+        hidden_size=hidden_size,
+        vocab_size=text.size("vocab_size") or config.required_size("vocab_size"),
+        num_heads=num_heads,
+        num_kv_heads=text.size("num_key_value_heads") or num_heads,
+        head_dim=text.size("head_dim") or hidden_size // num_heads,
+        context_length=_context(text),
+        quantization=read_quantization(config, modelopt) or read_quantization(text, None),
+        tensors=tensors,
+        source=source,
+    )
+
+
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Json:
+    """Apply vLLM's `--hf-overrides`. RoPE settings reach the language model inside a multimodal target."""
+    result = dict(config)
+    for key, value in overrides.items():
+        if key.startswith("rope_") and isinstance(result.get("text_config"), dict):
+            result["text_config"] = overridden(result["text_config"], {key: value})
+        elif key.endswith("_config") and isinstance(value, dict) and isinstance(result.get(key), dict):
+            result[key] = overridden(result[key], value)
+        elif key in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
+            result |= _rescaled(Fields(result), value)
+        else:
+            result[key] = value
+    return result
+
+
+def _rescaled(config: Fields, scaling: Json) -> Json:
+    """New scaling in both spellings, keeping the base and whatever else is not scaling."""
+    stated = {**config.section("rope_parameters").values, **config.section("rope_scaling").values}
+    if "full_attention" in stated:  # one RoPE for each kind of layer; the local ones never reach far
+        full = _rescaled(Fields({"rope_parameters": stated["full_attention"]}), scaling)["rope_parameters"]
+        return {"rope_parameters": {**stated, "full_attention": full}}
+    kept = {key: value for key, value in stated.items() if key.startswith(("rope_theta", "mrope_", "partial_"))}
+    return {"rope_scaling": kept | scaling, "rope_parameters": kept | scaling}
+
+
+def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Target:
+    """Open a folder, a bare config file or a Hub id, reading only its config."""
+    source, chosen = open_source(name)
+    file = chosen if chosen and chosen.endswith(".json") else "config.json"
+    if file not in source.files:
+        raise EaglekitError(
+            Code.BAD_FILE, f"The target {source.name} has no config.json.", "Give a model in transformers' format."
+        )
+    with naming(source.name):
+        config = Fields(overridden(read_object(source.fetch(file)), overrides or {}), f"{source.name}/{file}")
+
+    @cache
+    def tensors() -> Mapping[str, Tensor]:
+        stored = read_weights(source, target.weight_files()).tensors
+        tables = {key: value for key, value in stored.items() if "lm_head." in key or "embed_tokens." in key}
+        rest = {key: value for key, value in stored.items() if key not in tables}
+        return rest | fold_quantized(tables, target.quantization)
+
+    modelopt = optional_object(source, MODELOPT_FILE)
+    target = describe_target(source.name, config, tensors, modelopt=modelopt, source=source)
+    target = replace(target, bare=file != "config.json")
+    return target

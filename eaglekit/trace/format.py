@@ -1,0 +1,221 @@
+"""The trace format: one safetensors file with a target's answers, its features, and its two tables."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from eaglekit.files.dtypes import FLOATS
+from eaglekit.files.fields import Fields
+from eaglekit.files.records import read_record
+from eaglekit.files.safetensors import read_safetensors, write_safetensors
+from eaglekit.files.source import Folder
+from eaglekit.files.tensors import Tensor
+from eaglekit.files.text import Json, digest, parse_json
+from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.runner.answers import Answer, Recording
+from eaglekit.spec.method import FINAL
+from eaglekit.spec.target import Target, describe_target
+from eaglekit.trace.checks import DAMAGE_FIX, checked, checksums_of, damaged_trace
+from eaglekit.trace.description import Description, PartDescription
+from eaglekit.trace.identity import Identity
+
+VERSION = 1
+_DESCRIPTION = "eaglekit.trace"
+_CHECKSUMS = "eaglekit.checksums"  # by tensor, and of the description under its own key
+_EMBEDDING = "target.embed_tokens.weight"
+_HEAD = "target.lm_head.weight"
+# A recording's tensors, and what the file calls each.
+_STORED_AS = {"tokens": "tokens", "features": "features", "probabilities": "chances", "positions": "positions"}
+
+
+def _boundary_names(boundaries: Iterable[int]) -> str:
+    return listing(("the final state" if boundary == FINAL else boundary for boundary in boundaries), 12)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trace:
+    identity: Identity
+    boundaries: tuple[int, ...]
+    max_k: int
+    target: Target
+    recordings: tuple[Recording, ...]
+    details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
+    name: str = ""  # its file, for messages
+
+    def lacking(self, boundaries: Iterable[int]) -> list[int]:
+        return sorted(set(boundaries) - set(self.boundaries))
+
+    def require(self, boundaries: Sequence[int], max_k: int) -> None:
+        if lacking := self.lacking(boundaries):
+            raise EaglekitError(
+                Code.TRACE_MISMATCH,
+                f"The drafter taps {_boundary_names(lacking)}, which the trace lacks; "
+                f"the boundaries of {self.name} are {_boundary_names(self.boundaries)}.",
+                "Record it again with this --draft, or with --taps all.",
+            )
+        if max_k > self.max_k:
+            message = f"The trace {self.name} was recorded for k up to {self.max_k}, not {max_k}."
+            raise EaglekitError(Code.TRACE_MISMATCH, message, f"Record it again with --max-k {max_k}.")
+
+    def verify(self, boundaries: Iterable[int]) -> None:
+        """Raise now what reading the answers at these boundaries would raise later."""
+        rows = [self.boundaries.index(boundary) for boundary in set(boundaries)]
+        for recording in self.recordings:
+            recording.verify(rows)
+
+    def first(self, conversations: int) -> "Trace":
+        identity = replace(self.identity, prompts=self.identity.prompts[:conversations])
+        kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
+        return replace(self, identity=identity, recordings=kept)
+
+
+def _request_name(answer: Answer) -> str:
+    return f"requests.{answer.conversation}.{answer.turn}"
+
+
+def _write(path: Path, recordings: Iterable[Recording], *, described: Json, tables: Mapping[str, Tensor]) -> None:
+    ordered = sorted(recordings, key=lambda recording: recording.answer.key)
+    tensors = {}
+    for recording in ordered:
+        for part, stored_as in _STORED_AS.items():
+            if tensor := getattr(recording, part):
+                tensors[f"{_request_name(recording.answer)}.{stored_as}"] = tensor
+    tensors |= tables
+    requests = [asdict(recording.answer) for recording in ordered]
+    description = json.dumps({"version": VERSION, "checksums": True, **described, "requests": requests})
+    checksums = {name: checksums_of(name, tensor) for name, tensor in tensors.items()}
+    checksums[_DESCRIPTION] = [digest(json.loads(description))]
+    write_safetensors(path, tensors, {_DESCRIPTION: description, _CHECKSUMS: json.dumps(checksums)})
+
+
+def write_part(path: Path, recordings: Iterable[Recording]) -> None:
+    _write(path, recordings, described={}, tables={})
+
+
+def write_trace(path: Path, trace: Trace) -> None:
+    target = trace.target
+    tables = {_EMBEDDING: target.require("embedding")}
+    if target.require("head") is not tables[_EMBEDDING]:
+        tables[_HEAD] = target.require("head")
+    described = {
+        "identity": asdict(trace.identity),
+        "boundaries": trace.boundaries,
+        "max_k": trace.max_k,
+        "details": trace.details,
+        "target": {
+            "name": target.name,
+            "config": target.config.values,
+            "modelopt": target.quantization.modelopt if target.quantization else None,
+        },
+    }
+    _write(path, trace.recordings, described=described, tables=tables)
+
+
+@dataclass(frozen=True, slots=True)
+class _File:
+    """A trace or a part of one, of a version that can be read."""
+
+    path: Path
+    description: Json
+    tensors: Mapping[str, Tensor]
+    checksums: object
+
+    def checked_tensors(self) -> dict[str, Tensor]:
+        path = self.path
+        if self.checksums is None and "checksums" not in self.description:
+            return {name: checked(tensor, None, path=path, name=name) for name, tensor in self.tensors.items()}
+        parsed = None
+        if isinstance(self.checksums, str):
+            parsed = parse_json(self.checksums, f"The list of checksums in {path}")
+        checksums = Fields({"checksums": parsed}, str(path)).section("checksums")
+        if checksums.texts(_DESCRIPTION) != (digest(self.description),):
+            raise damaged_trace(path, "its description does not match its checksum")
+        if lost := sorted(checksums.values.keys() - self.tensors.keys() - {_DESCRIPTION}):
+            raise damaged_trace(path, f"it lacks {listing(lost)}")
+        return {
+            name: checked(tensor, checksums.texts(name), path=path, name=name) for name, tensor in self.tensors.items()
+        }
+
+
+def _open(path: Path) -> _File:
+    if not path.is_file():
+        raise EaglekitError(Code.BAD_FILE, f"The trace {path} does not exist.", "Write it with `eaglekit record`.")
+    tensors, metadata = read_safetensors(Folder(path.parent, (path.name,)), path.name)
+    stored = metadata.get(_DESCRIPTION)
+    description = parse_json(stored, path) if isinstance(stored, str) else None
+    if not isinstance(description, dict):
+        raise EaglekitError(Code.BAD_FILE, f"{path} is not a trace.", "Write one with `eaglekit record`.")
+    if Fields(description, str(path)).required_size("version") > VERSION:
+        raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote {path} (trace version).", "Upgrade eaglekit.")
+    return _File(path=path, description=description, tensors=tensors, checksums=metadata.get(_CHECKSUMS))
+
+
+def has_trace_header(path: Path) -> bool:
+    with suppress(EaglekitError):
+        return bool(_open(path))
+    return False
+
+
+def _recording(answer: Answer, tensors: Mapping[str, Tensor], path: Path) -> Recording:
+    names = {part: f"{_request_name(answer)}.{stored_as}" for part, stored_as in _STORED_AS.items()}
+    parts = {part: tensors[name] for part, name in names.items() if name in tensors}
+    if not {"tokens", "features"} <= parts.keys():
+        raise damaged_trace(path, f"the tensors of {_request_name(answer)} are missing")
+    return Recording(answer, **parts)
+
+
+def read_part(path: Path) -> list[Recording]:
+    file = _open(path)
+    tensors = file.checked_tensors()
+    description = read_record(PartDescription, file.description, name=str(path), fix=DAMAGE_FIX)
+    return [_recording(answer, tensors, path) for answer in description.requests]
+
+
+def _has_form(tensor: Tensor | None, dtypes: Sequence[str], shape: tuple[int, ...]) -> bool:
+    return tensor is not None and tensor.dtype in dtypes and tensor.shape == shape
+
+
+def _fits(recording: Recording, trace: Trace) -> bool:
+    prompt, output = recording.answer.prompt_tokens, recording.answer.output_tokens
+    generated = output + trace.max_k - 1
+    features = (len(trace.boundaries), prompt + output - 2, trace.target.hidden_size)
+    has_forms = (
+        _has_form(recording.tokens, ["I32"], (prompt + generated,))
+        and _has_form(recording.features, FLOATS, features)
+        and (trace.identity.settings.greedy or _has_form(recording.probabilities, ["F32"], (generated,)))
+        and (recording.positions is None or _has_form(recording.positions, ["I32"], (3, prompt)))
+    )
+    if not has_forms:
+        return False
+    tokens = recording.tokens.array()
+    return bool(tokens.min() >= 0 and tokens.max() < trace.target.vocab_size)
+
+
+def _is_whole(trace: Trace) -> bool:
+    conversations = {recording.answer.conversation for recording in trace.recordings}
+    if not conversations or conversations != set(range(len(trace.identity.prompts))):
+        return False
+    return bool(trace.target.table("embedding")) and all(_fits(recording, trace) for recording in trace.recordings)
+
+
+def read_trace(path: Path) -> Trace:
+    file = _open(path)
+    tensors = file.checked_tensors()
+    description = read_record(Description, file.description, name=f"The trace {path}", fix=DAMAGE_FIX)
+    stored = description.target
+    tables = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
+    config = Fields(stored.config, f"the target's config in {path}")
+    trace = Trace(
+        identity=description.identity,
+        boundaries=description.boundaries,
+        max_k=description.max_k,
+        target=describe_target(stored.name, config, lambda: tables, modelopt=stored.modelopt or None),
+        recordings=tuple(_recording(answer, tensors, path) for answer in description.requests),
+        details=description.details,
+        name=str(path),
+    )
+    if not _is_whole(trace):
+        raise damaged_trace(path, "its tensors do not match its description")
+    return trace

@@ -1,0 +1,78 @@
+"""A trace that the user gives. Whatever else they state must be what it was recorded with."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from eaglekit.findings import Finding, naming
+from eaglekit.prompts.read import read_prompts
+from eaglekit.recipe.options import Options, Prompts
+from eaglekit.rules.drafter import check_target
+from eaglekit.runner.settings import stated_settings
+from eaglekit.runner.target_files import target_files
+from eaglekit.runner.workers import Workers
+from eaglekit.spec.target import Target, open_target, overridden
+from eaglekit.trace.format import Trace, read_trace
+from eaglekit.trace.identity import Identity, check_files, mismatch
+from eaglekit.trace.source import OpenTrace, TraceSource
+
+
+def _check_settings(trace: Trace, options: Options) -> None:
+    for name, stated in stated_settings(options).items():
+        recorded = getattr(trace.identity.settings, name)
+        if recorded != stated:
+            raise mismatch(f"setting {name}", repr(recorded), repr(stated))
+
+
+def _check_prompts(trace: Trace, prompts: Prompts) -> None:
+    recorded = trace.identity.prompts
+    if prompts.file is not None:
+        given = read_prompts(replace(prompts, all_turns=trace.identity.settings.all_turns))
+        if tuple(conversation.fingerprint() for conversation in given) != recorded[: prompts.limit]:
+            raise mismatch("prompts", f"{len(recorded)} from {trace.details.get('prompts')}", f"these {len(given)}")
+    elif prompts.limit and prompts.limit > len(recorded):
+        raise mismatch("prompts", len(recorded), prompts.limit)
+
+
+def _check_target(trace: Trace, given: Target) -> list[Finding]:
+    """Of a bare config, only that can be compared."""
+    if given.weight_files():
+        return check_files(trace.identity, target_files(given), recorded_from=trace.target.name) + check_target(given)
+    if given.source:
+        given.source.raise_if_unlisted(even_offline=False)
+    if overridden(given.config.values, trace.identity.settings.hf_overrides) != trace.target.config.values:
+        raise mismatch("target", f"the config of {trace.target.name}", f"that of {given.name}")
+    return []
+
+
+class TraceFile(TraceSource):
+    def __init__(self, path: Path, target: str | os.PathLike[str] | None, options: Options) -> None:
+        with naming(path, options.prompts.file):
+            trace = read_trace(path)
+            _check_settings(trace, options)
+            _check_prompts(trace, options.prompts)
+        if target is not None:
+            self.findings = _check_target(trace, open_target(target))
+        self._path = path
+        self._trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
+        self.target = trace.target
+        self.default_max_k = trace.max_k
+        # An engine must serve the target as it was recorded.
+        serving = replace(options.serving, hf_overrides=trace.identity.settings.hf_overrides)
+        self.options = replace(options, serving=serving)
+
+    @property
+    def identity(self) -> Identity:
+        return self._trace.identity
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        return self._trace.details
+
+    @contextmanager
+    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+        recordings = self._trace.recordings
+        share = replace(self._trace, recordings=tuple(workers.share(recordings)))
+        yield OpenTrace(trace=share, path=self._path, requests=len(recordings), reused=True)

@@ -1,0 +1,75 @@
+"""Record a trace into the user's file, with any number of workers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from eaglekit.files.atomic import remove, staged
+from eaglekit.findings import EaglekitError
+from eaglekit.recipe.options import require
+from eaglekit.runner.workers import Workers
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.method import FINAL
+from eaglekit.spec.target import Target
+from eaglekit.trace.format import read_trace, write_trace
+from eaglekit.trace.from_target import LocalTarget
+from eaglekit.trace.parts import part_files, read_parts
+from eaglekit.trace.source import OpenTrace
+
+Taps = Sequence[int] | Literal["all"] | None
+
+
+def every_boundary(target: Target) -> tuple[int, ...]:
+    return (FINAL, *range(target.num_layers + 1))
+
+
+def boundaries_to_record(target: Target, taps: Taps, drafters: Iterable[Drafter]) -> tuple[int, ...]:
+    """With neither taps nor drafters: what a default EAGLE-3 drafter and any EAGLE-1 drafter read."""
+    valid = set(every_boundary(target))
+    wanted = valid if taps == "all" else set(taps or ())
+    require(wanted <= valid, f"The target's boundaries are 0 to {target.num_layers}, not {sorted(wanted - valid)}.")
+    for drafter in drafters:
+        wanted = wanted | (valid & set(drafter.needed_boundaries(target)))
+    return tuple(sorted(wanted or valid & {FINAL, *target.default_taps}))
+
+
+def _is_current(path: Path, source: LocalTarget, boundaries: tuple[int, ...]) -> bool:
+    with suppress(EaglekitError):  # absent or damaged
+        held = read_trace(path)
+        for table in held.target.tensors().values():
+            table.read(0, 1)  # checks all of it
+        return (held.boundaries, held.max_k) == (boundaries, source.max_k) and source.would_repeat(held, boundaries)
+    return False
+
+
+def record_to_file(
+    source: LocalTarget,
+    path: Path,
+    *,
+    boundaries: tuple[int, ...],
+    workers: Workers,
+    before_replacing: Callable[[], None],
+) -> OpenTrace | None:
+    """The first worker writes the file, unless it is current. Gives the trace to that worker, and None to others."""
+    is_first = workers.rank == 0
+    with staged(path if is_first else path.with_name(f"{path.name}.{workers.rank}")) as stage:
+        reused = workers.gather(is_first and _is_current(path, source, boundaries))[0]
+        if not reused:
+            share = source.record(stage, boundaries=boundaries, max_k=source.max_k, workers=workers)
+            own_parts = source.parts_folder(stage, boundaries=boundaries, max_k=source.max_k, workers=workers)
+            received = stage.work / "received"
+            received.mkdir()
+            workers.collect(part_files(own_parts), received)
+            if is_first:
+                write_trace(stage.path, replace(share, recordings=(*share.recordings, *read_parts(received))))
+                read_trace(stage.path)  # refuses a trace that lacks a prompt
+                before_replacing()
+                stage.commit()
+            workers.gather(None)  # the others keep their parts until the trace is safe
+        remove(stage.kept)
+    if not is_first:
+        return None
+    trace = read_trace(path)
+    return OpenTrace(trace=trace, path=path, requests=len(trace.recordings), reused=reused)

@@ -1,0 +1,65 @@
+"""The one interface to wherever a trace comes from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.models.device import Placement, choose_device, choose_dtype
+from eaglekit.recipe.options import DEFAULT_MAX_K, Options
+from eaglekit.runner.workers import Workers
+from eaglekit.spec.target import Target
+from eaglekit.trace.format import Trace
+from eaglekit.trace.identity import Identity
+
+if TYPE_CHECKING:
+    from eaglekit.trace.from_target import LocalTarget
+
+
+@dataclass(frozen=True, slots=True)
+class OpenTrace:
+    trace: Trace  # with only this worker's share of the recordings
+    path: Path | None  # where it stays afterwards
+    requests: int
+    reused: bool
+
+
+class TraceSource(ABC):
+    """Making one is cheap, so that a drafter can be checked against its target before anything is hashed or run."""
+
+    target: Target
+    options: Options
+    findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
+    default_max_k: int = DEFAULT_MAX_K
+
+    @property
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    @property
+    @abstractmethod
+    def details(self) -> Mapping[str, object]:
+        """For reports: the target's revision, the prompts' name, and the versions that ran the target."""
+
+    @abstractmethod
+    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> AbstractContextManager[OpenTrace]:
+        """A trace, valid inside the block. A source that records covers these; a given file is as it is."""
+
+    def runnable(self) -> "LocalTarget":
+        """For decoding with the target itself."""
+        raise EaglekitError(Code.BAD_OPTION, "--live runs the target itself.", "Give --target, and no --trace.")
+
+    @property
+    def max_k(self) -> int:
+        return self.options.decoding.lookahead(self.default_max_k)
+
+    @property
+    def replay_placement(self) -> Placement:
+        """In the trace's dtype, except that a CPU takes float32 unless it is told otherwise."""
+        runtime = self.options.runtime
+        device = choose_device(runtime.device)
+        name = "float32" if device.type == "cpu" and runtime.dtype == "auto" else self.identity.settings.dtype
+        return Placement(device, choose_dtype(name, device, self.target))

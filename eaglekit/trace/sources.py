@@ -1,0 +1,28 @@
+"""Choose where a trace comes from."""
+
+import os
+from pathlib import Path
+
+from eaglekit.files.source import ModelName
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.progress import Progress
+from eaglekit.recipe.options import Options
+from eaglekit.trace.from_cache import CachedTarget
+from eaglekit.trace.from_file import TraceFile
+from eaglekit.trace.from_target import LocalTarget
+from eaglekit.trace.source import TraceSource
+
+
+def _local_target(target: ModelName | None, options: Options, progress: Progress) -> LocalTarget:
+    if target is None:
+        raise EaglekitError(Code.BAD_OPTION, "There is nothing to measure on.", "Give --target, or a --trace.")
+    source = CachedTarget if options.runtime.cache else LocalTarget
+    return source(target, options, progress)
+
+
+def trace_source(
+    target: ModelName | None, trace: str | os.PathLike[str] | None, *, options: Options, progress: Progress
+) -> TraceSource:
+    if trace is not None:
+        return TraceFile(Path(trace), target, options)
+    return _local_target(target, options, progress)

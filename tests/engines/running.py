@@ -1,0 +1,47 @@
+"""Real engines, each in an environment of its own that the tester provides. See docs/engines.md."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+
+import pytest
+
+import eaglekit
+from eaglekit.prompts.read import BUILT_IN
+
+LIMIT, NEW_TOKENS = 16, 64
+
+
+def interpreter(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to the Python of an environment that has it")
+    return os.environ[variable]
+
+
+def ours(target, draft, prompts=BUILT_IN, limit=LIMIT, k=3, **options):
+    chosen, decoding = eaglekit.Prompts(file=prompts, limit=limit), eaglekit.Decoding(k=k, max_new_tokens=NEW_TOKENS)
+    return eaglekit.validate(target, draft, prompts=chosen, decoding=decoding, **options).acceptance
+
+
+@contextlib.contextmanager
+def serving(command, environment=None):
+    """Start a server on a free loopback port, and give its address once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    process = subprocess.Popen(words, env=os.environ | (environment or {}), start_new_session=True)
+    try:
+        for _ in range(600):
+            assert process.poll() is None, "the server stopped"
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
