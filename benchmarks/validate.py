@@ -24,7 +24,7 @@ def main() -> None:
         common = ("validate", "--draft", EXAMPLE, "--device", "cpu", "--dtype", "float32", "--format", "json")
         cold = (*common, "--target", TARGET, "--prompts", arguments.prompts)
         script = (
-            ROOT / "tests/engines/vllm_counts.py",
+            ROOT / "tests/engines/real/vllm_counts.py",
             TARGET,
             EXAMPLE,
             "eagle3",

@@ -63,8 +63,6 @@ class ModelLoader:
             if tensor not in self._tensors:
                 self._tensors[tensor] = self._as_stored(name, tensor, is_own=name in drafter.weights)
             return self._tensors[tensor]
-        if len(tensor.shape) == 2 and not self.trainable:
-            return torch.empty(tensor.shape, device="meta")  # holds its place until `_pack` fills it
         return self._cast(name, tensor)
 
     def _pack(self, module: str, weight: lazy.Tensor, bias: lazy.Tensor | None) -> PackedLinear:
@@ -73,9 +71,9 @@ class ModelLoader:
             self._packed[weight] = (bias, PackedLinear(self._cast(f"{module}.weight", weight), offset))
         return self._packed[weight][1]
 
-    def _replace_linears(self, model: Proposer, weights: dict[str, lazy.Tensor]) -> None:
+    def _replace_linears(self, model: Proposer, names: list[str], weights: dict[str, lazy.Tensor]) -> None:
         quantization = model.drafter.quantization
-        for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
+        for name in names:
             weight = weights[f"{name}.weight"]
             packed: nn.Module = self._pack(name, weight, weights.get(f"{name}.bias"))
             if weight.parts and quantization and quantization.rounds_activations:
@@ -86,9 +84,16 @@ class ModelLoader:
         model = MODELS[drafter.method.name](drafter, self.target)
         model.dtype = self.placement.dtype
         weights = _with_every_weight(drafter, self.target)
-        state = {name: self._tensor(name, tensor, drafter) for name, tensor in weights.items()}
+        linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+        to_pack = [] if self.trainable else linears
+
+        state = {}
+        for name, tensor in weights.items():
+            if name.removesuffix(".weight") in to_pack:
+                state[name] = torch.empty(tensor.shape, device="meta")  # holds its place until `_pack` fills it
+            else:
+                state[name] = self._tensor(name, tensor, drafter)
         model.requires_grad_(self.trainable)
         model.load_state_dict(state, strict=True, assign=True)
-        if not self.trainable:
-            self._replace_linears(model, weights)
+        self._replace_linears(model, to_pack, weights)
         return model.to(self.placement.device)

@@ -38,9 +38,13 @@ def own_table_against_target(drafter: Drafter, table: Table, target: Target, *, 
     return against_target(drafter.weights[TABLES[table]], table, target, sample=sample)
 
 
+def _shown(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _misreads(loading: Loading, name: str, *, expected: object, found: object) -> None:
     code = Code.LAYER_COUNT if name == "layers" else Code.ENGINE_OPTION
-    shown = {"expected": str(expected).lower(), "found": str(found).lower()}
+    shown = {"expected": _shown(expected), "found": _shown(found)}
     loading.loses_acceptance(code, f"reads {name} as {shown['found']}, not {shown['expected']}.", **shown)
 
 

@@ -31,7 +31,7 @@ def run_case(python, name, k):
         cases.make(name, draft)
         method = "eagle3" if name.startswith("eagle3") else "eagle"
         arguments = [SMOLLM2, draft, method, k, PROMPTS, LIMIT, NEW_TOKENS, "float32", output]
-        script = ROOT / "tests" / "engines" / "vllm_counts.py"
+        script = ROOT / "tests" / "engines" / "real" / "vllm_counts.py"
         failed = subprocess.run([python, script, *map(str, arguments)], check=False).returncode
         if failed:
             return {"case": name, "k": k, "outcome": "crashed" if output.exists() else "refused"}

@@ -147,6 +147,13 @@ def assert_mixed(acceptance):
     assert acceptance.drafts > positions[0] > positions[-1] > 0, positions
 
 
+def assert_live_equals_replay(zoo, pair, **options):
+    live, replayed = zoo.validate(pair, live=True, **options), zoo.validate(pair, **options)
+    assert counters(live) == counters(replayed)
+    assert live.live.identical_share == 1
+    return replayed
+
+
 def prompt_tokens(text):
     return [0, *(targets.TOKENS.index(character) for character in f"u:{text}\na:")]
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import eaglekit
-from tests.engines.running import interpreter, ours
+from tests.engines.real.running import interpreter, ours
 from tests.support.paths import EXAMPLE
 
 pytestmark = pytest.mark.engine

@@ -11,7 +11,7 @@ import pytest
 
 import eaglekit
 from eaglekit.trace.format import read_trace
-from tests.engines.running import LIMIT, NEW_TOKENS, ours, serving
+from tests.engines.real.running import LIMIT, NEW_TOKENS, ours, serving
 from tests.support.paths import EXAMPLE
 
 pytestmark = pytest.mark.engine

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from eaglekit.prompts.read import BUILT_IN
-from tests.engines.running import LIMIT, NEW_TOKENS, interpreter
+from tests.engines.real.running import LIMIT, NEW_TOKENS, interpreter
 
 
 @pytest.fixture

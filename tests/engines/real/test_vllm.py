@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Code, Conversion, Runtime
-from tests.engines.running import LIMIT, NEW_TOKENS, interpreter, ours, serving
-from tests.engines.vllm_counts import ENVIRONMENT
+from tests.engines.real.running import LIMIT, NEW_TOKENS, interpreter, ours, serving
+from tests.engines.real.vllm_counts import ENVIRONMENT
 from tests.references import cases
 from tests.references.vllm import RUNS, UNINITIALISED, run_case, stored_runs
 from tests.support import drafters, quantize

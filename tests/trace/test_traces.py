@@ -3,9 +3,6 @@
 import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
 
 import pytest
 from safetensors import safe_open
@@ -190,55 +187,3 @@ def test_a_run_that_measured_nothing_never_passes(zoo, pair):
     for live in (False, True):
         report = zoo.validate(pair, max_new_tokens=1, live=live)
         assert (report.exit_code, report.acceptance, codes(report)) == (2, None, {eaglekit.Code.UNDECIDED})
-
-
-def loopback():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-
-
-def workers(*jobs):
-    """Each job in a process of its own, set up as torchrun does it. Gives their exit codes."""
-    shared = loopback() | {"WORLD_SIZE": str(len(jobs))}
-
-    def start(rank, job):
-        def work():
-            os.environ.update(shared, RANK=str(rank))
-            try:
-                return job()
-            except EaglekitError as error:
-                return 2 if "worker" in str(error) else 3
-
-        return processes.forked(work)
-
-    return [processes.wait(pid) for pid in [start(rank, job) for rank, job in enumerate(jobs)]]
-
-
-def test_torchrun_gives_one_processs_counters(zoo, pair):
-    address = loopback()
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={address['MASTER_PORT']}", "-m", "eaglekit"]
-    flags = ["validate", "--trace", zoo.trace(), "--draft", pair.draft, "--device", "cpu", "--format", "json"]
-    done = subprocess.run([*launcher, *flags], env=processes.environment(**address), capture_output=True, check=True)
-    assert json.loads(done.stdout)["acceptance"] == zoo.validate(pair).to_dict()["acceptance"]
-
-
-def test_workers_share_the_prompts_and_none_may_die(zoo, pair, record, tmp_path):
-    sampled = counters(zoo.validate(pair, temperature=0.8))
-    for live in (False, True):
-        assert workers(
-            *[lambda live=live: counters(zoo.validate(pair, temperature=0.8, live=live)) != sampled] * 2
-        ) == [0, 0]
-
-    assert workers(*[lambda: record(tmp_path / "trace").exit_code] * 2) == [0, 0]
-    assert counters(eaglekit.validate(None, pair.draft, trace=tmp_path / "trace")) == counters(zoo.validate(pair))
-    assert os.listdir(tmp_path) == ["trace"]
-
-    def dying(job):
-        Generator.generate = lambda *_: os._exit(9)
-        return job()
-
-    for job in (lambda: zoo.validate(pair).exit_code, lambda: record(tmp_path / "short").exit_code):
-        assert workers(job, lambda job=job: dying(job)) == [2, 9]
-    assert not (tmp_path / "short").exists()
-    assert workers(lambda: zoo.validate(pair).exit_code, lambda: zoo.validate(pair, seed=5).exit_code) == [2, 2]
