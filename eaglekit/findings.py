@@ -25,6 +25,7 @@ class Code(StrEnum):
     TRACE_MISMATCH = "EK007"
     RUN_FAILED = "EK008"
     OPTION_UNUSED = "EK009"
+    RELEASE_NOT_COVERED = "EK010"
 
     TENSOR_MISSING = "EK101"
     TENSOR_UNKNOWN = "EK102"
@@ -37,6 +38,7 @@ class Code(StrEnum):
     UNTRAINED = "EK109"
     NORM_MISSING = "EK110"
     TWO_SETS_OF_WEIGHTS = "EK111"
+    SOURCE_DIFFERS = "EK112"
 
     HEAD_MISSING = "EK201"
     MAP_MISSING = "EK202"
@@ -67,6 +69,9 @@ class Code(StrEnum):
     IMAGE_TOKEN = "EK415"
     ENGINE_CONFIG = "EK416"
     NO_ENGINE = "EK417"
+    NO_PIPELINE = "EK418"
+    ENGINE_VOCABULARY = "EK419"
+    NO_SHARED_TABLES = "EK420"
 
     CANNOT_CONVERT = "EK501"
     LOSSY = "EK502"
@@ -99,6 +104,7 @@ class Finding:
     # An engine's finding in its parts, so that a renderer can say it once for several engines.
     predicate: str | None = None  # the message after the engine's name
     verdict: str | None = None
+    gone_from: str | None = None  # the engine's first release from which on it no longer applies
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from eaglekit.conversion.advice import Adviser
 from eaglekit.engines.reading import Deployment
 from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, EaglekitError
@@ -15,9 +16,10 @@ from eaglekit.measure.measurement import Measurement
 from eaglekit.measure.meters import Meter
 from eaglekit.progress import Progress
 from eaglekit.recipe.unused import unused_in_measuring
+from eaglekit.report.launch import launch_as_given
 from eaglekit.report.measured import samples_of, trace_summary
 from eaglekit.report.record import Report
-from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, engine_verdicts, launch_as_given
+from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, engine_verdicts
 from eaglekit.rules.drafter import open_drafter
 from eaglekit.rules.verdicts import EngineChoice, judge_for_validate
 from eaglekit.spec.drafter import Drafter
@@ -39,11 +41,12 @@ def _open(draft: ModelName, source: TraceSource, engines: EngineChoice) -> Candi
     trained, findings = open_drafter(draft, options.overrides, target, download=True)
     deployment = Deployment(trained.drafter, target, options.serving)
     judgement = judge_for_validate(trained.checkpoint, deployment, engines=engines, general=findings)
+    advised = Adviser(trained, target, options.serving, findings).advised(judgement.findings)
     launch = launch_as_given(target, trained, draft, k=options.decoding.depth)
     report = Report(
         command="validate",
         name=str(draft),
-        findings=(*judgement.findings, *source.findings, *unused_in_measuring(options)),
+        findings=(*engines.findings, *advised, *source.findings, *unused_in_measuring(options)),
         drafter=drafter_summary(trained, draft),
         engines=engine_verdicts(judgement.readings, deployment, launch) or None,
         fingerprints={"drafter": drafter_fingerprint(trained)},

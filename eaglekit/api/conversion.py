@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from eaglekit.conversion.advice import Adviser
 from eaglekit.conversion.builder import Refusal
 from eaglekit.conversion.plan import chosen_releases, outlasting, plan_conversion
 from eaglekit.conversion.spelling import is_only_gguf
@@ -45,7 +46,7 @@ def staged_conversion(
 ) -> Iterator[Converted]:
     selection = chosen_releases(options.convert)
     only_gguf = is_only_gguf(selection.releases, options.convert.layout)
-    inputs = reading(models=(draft, target), files=(options.overrides.config, prompt_file(options.prompts)))
+    inputs = reading(models=(draft, target), files=(*options.overrides.files, prompt_file(options.prompts)))
     permit(inputs + conversion_outputs(out, options.convert.target_out, overwrite=overwrite), dry_run=dry_run)
     require(only_gguf or out.suffix != ".gguf", "An output named *.gguf needs --engine llamacpp alone.")
 
@@ -54,10 +55,9 @@ def staged_conversion(
     report = Report(
         command="convert",
         name=str(draft),
-        findings=(*outlasting(findings), *unused_in_converting(options, only_gguf=only_gguf)),
+        findings=(*selection.findings, *outlasting(findings), *unused_in_converting(options, only_gguf=only_gguf)),
         drafter=drafter_summary(trained, draft),
         target=target_summary(opened),
-        notes=selection.notes,
         versions=versions(),
     )
     if not report.passed:
@@ -68,7 +68,8 @@ def staged_conversion(
         staged = None
         try:
             plan = plan_conversion(trained, opened, options)
-            report = with_plan(report, plan, out)
+            advised = Adviser(trained, opened, options.serving, findings).advised(plan.findings)
+            report = with_plan(report, replace(plan, findings=tuple(advised)), out)
             if report.passed and not dry_run:
                 staged = stack.enter_context(staged_output(out, plan.overlay))
                 report = report.with_findings(staged.write(plan, manifest_of(plan, out, report.findings)))

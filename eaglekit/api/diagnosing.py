@@ -48,7 +48,7 @@ def diagnose(
     """Replay other readings of the same weights, and report the one that repairs the drafter, or else what the
     evidence points to. `acceptance` is that of the drafter as its files stand."""
     recipe = Path(write_recipe) if write_recipe else None
-    inputs = reading(models=(draft, target), files=(trace, prompt_file(prompts), overrides.config))
+    inputs = reading(models=(draft, target), files=(trace, prompt_file(prompts), *overrides.files))
     permit(inputs + writing(recipe, Kind.REPAIR))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     source = trace_source(target, trace, options=options, progress=progress)

@@ -37,7 +37,7 @@ def record(
     trace at `out` is kept if it is this one, and otherwise replaced. An interrupted recording resumes."""
     path = Path(out)
     permit(
-        reading(models=(target, *drafts), files=(prompt_file(prompts), overrides.config)) + writing(path, Kind.TRACE)
+        reading(models=(target, *drafts), files=(prompt_file(prompts), *overrides.files)) + writing(path, Kind.TRACE)
     )
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     source = LocalTarget(target, options, progress)

@@ -85,7 +85,7 @@ class _Validation:
         source = trace_source(target, self.trace, options=self.options, progress=self.progress)
         candidates = open_candidates(drafts, source, engines)
         described = target_summary(source.target, source.details.get("revision"))
-        shared = Report(command="validate", target=described, notes=engines.notes, versions=versions())
+        shared = Report(command="validate", target=described, versions=versions())
         if not any(candidate.to_measure for candidate in candidates):
             return ranked([candidate.report for candidate in candidates], shared)
 

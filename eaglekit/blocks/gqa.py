@@ -1,6 +1,6 @@
 """Grouped-query attention, as in Llama and Qwen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eaglekit.files.text import Json
@@ -100,6 +100,9 @@ def _read_rope(stored: Stored, context_length: int) -> Rope:
     nested_theta = stored.config.section("rope_parameters").positive("rope_theta")
     rope, is_stated = read_rope(stored.config, context_length, nested_theta or stored.conventions.rope_theta)
     stored.sources["rope"] = "config fields rope_*" if is_stated or nested_theta else FROM_DEFAULT
+    if rope.kind in stored.conventions.default_theta_under:
+        stored.sources["rope"] = f"config fields rope_*, whose base the trainer ignores under {rope.kind} scaling"
+        return replace(rope, theta=stored.conventions.rope_theta)
     return rope
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from eaglekit.progress import Progress
     from eaglekit.report.record import Report
 
-_MODEL = "A folder or a Hub id, optionally @revision."
+_MODEL = "A folder or a Hub id, optionally /subfolder and @revision."
 _MEASURING: dict[str, Callable[..., object]] = {
     "serving": options.serving,
     "prompts": options.prompts,
@@ -39,9 +39,16 @@ def inspect(draft: Draft, overrides: Overrides) -> "Report":
 
 
 @reporting(overrides=options.overrides, serving=options.serving)
-def check(draft: Draft, target: Target, overrides: Overrides, serving: Serving, engines: Engines = None) -> "Report":
+def check(
+    draft: Draft,
+    target: Target,
+    overrides: Overrides,
+    serving: Serving,
+    engines: Engines = None,
+    source: Annotated[str | None, flag(help="The drafter that it was made from, to compare.", metavar="DRAFT")] = None,
+) -> "Report":
     """Say what each engine would get wrong, from configs and tensor headers."""
-    return eaglekit.check(draft, target, engines=engines or (), overrides=overrides, serving=serving)
+    return eaglekit.check(draft, target, engines=engines or (), overrides=overrides, serving=serving, source=source)
 
 
 @reporting(conversion=options.conversion, overrides=options.overrides, serving=options.serving, prompts=options.prompts)

@@ -18,7 +18,7 @@ from eaglekit.report.formats import format_of, render
 from eaglekit.report.record import Report
 
 # The role of every parameter that names a path.
-MODELS = ("draft", "drafts", "target")
+MODELS = ("draft", "drafts", "source", "target")
 FILES = ("trace", "recipe", "prompt_file", "draft_config", "baseline")
 OUTPUTS = ("out", "target_out", "write_recipe")
 
@@ -46,7 +46,8 @@ def command_access(command: str, arguments: Arguments, reports: list[Path]) -> A
     def given(names: tuple[str, ...]) -> list[Any]:
         return [value for name in names for value in arguments.get(name, ())]
 
-    access = reading(models=given(MODELS), files=given(FILES))
+    set_values = [item.partition("=")[2] for item in given(("set_",))]  # a token list is named there
+    access = reading(models=given(MODELS), files=[*given(FILES), *filter(os.path.isfile, set_values)])
     for path in given(OUTPUTS):
         access += writing(path, drafter_kind(path))
     for recipe in arguments.get("recipe", ()):

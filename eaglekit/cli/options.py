@@ -10,6 +10,7 @@ import typer
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import (
+    MAP_CONVENTIONS,
     Conversion,
     Decoding,
     Gates,
@@ -69,15 +70,26 @@ def _object(text: str | None, name: str) -> dict[str, Any]:
     return dict(value)
 
 
+def _token_map(text: str) -> str | Path:
+    if text.lower() in MAP_CONVENTIONS:
+        return text.lower()
+    require(
+        Path(text).expanduser().is_file(), f"token_map must be {', '.join(MAP_CONVENTIONS)} or a file, not {text!r}."
+    )
+    return Path(text)
+
+
 def _set_values(items: list[str] | None) -> dict[str, Any]:
     parts = (item.partition("=") for item in items or ())
     values = _pairs([key.replace("-", "_") + sign + text for key, sign, text in parts], "--set")
-    choices = {"token_map": ("offsets", "absolute", "t2d"), "embedding": ("own", "target"), "head": ("own", "target")}
+    choices = {"embedding": ("own", "target"), "head": ("own", "target")}
     parsed: dict[str, Any] = {}
     for key, text in values.items():
         require(key in _SETTABLE, f"--set takes {', '.join(_SETTABLE)}, not {key!r}.")
         if key in ("fc_order", "rope_scaling"):
             parsed[key] = numbers(text, key) if key == "fc_order" else _object(text, key)
+        elif key == "token_map":
+            parsed[key] = _token_map(text)
         else:
             allowed = choices.get(key, ("true", "false"))
             require(text.lower() in allowed, f"{key} must be {' or '.join(allowed)}, not {text!r}.")

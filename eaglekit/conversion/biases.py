@@ -1,12 +1,15 @@
 """Safe transform: fold away a bias that an engine would drop, and write zeros for those that it always builds."""
 
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 
 from eaglekit.blocks.gqa import OUTPUT_MODULE, QKV_MODULES
 from eaglekit.conversion.builder import PlanBuilder
 from eaglekit.conversion.spelling import architectures
 from eaglekit.files.dtypes import Array, floats
-from eaglekit.files.tensors import Tensor, filled, from_array, is_zero
+from eaglekit.files.tensors import Tensor, computed, filled, is_zero
 from eaglekit.spec.drafter import Drafter
 
 _NAME = "biases"
@@ -28,36 +31,37 @@ def _zeros_for_missing(drafter: Drafter, dtype: str) -> dict[str, Tensor]:
     return {weight.name: filled(weight.shape, dtype) for weight in drafter.missing_weights()}
 
 
-def _product(matrix: Tensor, vector: Array) -> Array:
-    return np.concatenate([floats(rows, np.float64) @ vector for rows in matrix.blocks()])
+def _folded_bias(weights: Mapping[str, Tensor], module: str) -> Array:
+    values = floats(weights["fc.bias"].array(), np.float64)
+    if module != OUTPUT_MODULE:
+        matrix = weights[f"layers.0.{module}.weight"]
+        values = np.concatenate([floats(rows, np.float64) @ values for rows in matrix.blocks()])
+    if own := weights.get(f"layers.0.{module}.bias"):
+        values = values + floats(own.array(), np.float64)
+    return values.astype(np.float32)
 
 
-def _with_fc_bias_folded(drafter: Drafter) -> Drafter:
+def with_fc_bias_folded(drafter: Drafter) -> Drafter:
     """With no input norm in the first layer, fc's bias b meets only linear maps: W(x + b) = Wx + Wb for q, k and v,
     and the residual's b joins o_proj's bias. Unlike a folded embedding table, every engine keeps these."""
-    weights = drafter.weights
-    bias = floats(weights["fc.bias"].array(), np.float64)
-    added = {module: _product(weights[f"layers.0.{module}.weight"], bias) for module in QKV_MODULES}
-    added[OUTPUT_MODULE] = bias
-
     folded = {}
-    for module, values in added.items():
-        name = f"layers.0.{module}.bias"
-        if name in weights:
-            values = values + floats(weights[name].array(), np.float64)
-        folded[name] = from_array(values.astype(np.float32))
+    for module in (*QKV_MODULES, OUTPUT_MODULE):
+        shape = (drafter.weights[f"layers.0.{module}.weight"].rows,)
+        folded[f"layers.0.{module}.bias"] = computed("F32", shape, partial(_folded_bias, drafter.weights, module))
 
     drafter = drafter.without("fc.bias").with_weights(folded)
     drafter = drafter.with_biases(drafter.biases - {"fc_bias"} | _ATTENTION)
     return drafter.with_weights(_zeros_for_missing(drafter, "F32"))
 
 
-def _fold_if_dropped(plan: PlanBuilder) -> None:
+def _fold_if_dropped(plan: PlanBuilder) -> bool:
     unable = [release for release, each in plan.classes().items() if not each.can_build("fc_bias")]
     if unable and plan.drafter.method.can_fold_fc_bias() and "fc_bias" in _nonzero(plan.drafter):
-        plan.drafter = _with_fc_bias_folded(plan.drafter)
+        plan.drafter = with_fc_bias_folded(plan.drafter)
         why = f"{unable[0].name} builds fc without a bias"
         plan.did(_NAME, "folded fc.bias into the attention's biases, exactly", why)
+        return True
+    return False
 
 
 def _needed(plan: PlanBuilder, held: frozenset[str]) -> frozenset[str]:
@@ -94,8 +98,10 @@ def _fill(plan: PlanBuilder, needed: frozenset[str]) -> None:
 
 
 def normalise_biases(plan: PlanBuilder) -> None:
-    _fold_if_dropped(plan)
-    needed = _needed(plan, _nonzero(plan.drafter))
+    held = _nonzero(plan.drafter)
+    if _fold_if_dropped(plan):
+        held = held - {"fc_bias"} | _ATTENTION  # known without computing them
+    needed = _needed(plan, held)
     for bias in sorted(plan.drafter.biases - needed):
         _drop(plan, bias)
     if needed - plan.drafter.biases:

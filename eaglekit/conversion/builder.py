@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eaglekit.conversion.target_changes import TargetChanges
-from eaglekit.engines.release import DrafterClass, Release
+from eaglekit.engines.faults import strikes
+from eaglekit.engines.release import DrafterClass, Fault, Release
 from eaglekit.files.tensors import Tensor
 from eaglekit.findings import Code, Finding
 from eaglekit.recipe.options import Conversion, Serving
@@ -36,6 +37,7 @@ class PlanBuilder:
     releases: tuple[Release, ...]
     options: Conversion
     serving: Serving
+    is_trial: bool = False  # only to learn whether it would succeed: large tables are sampled
     target_changes: TargetChanges = field(default_factory=TargetChanges)
     steps: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -44,6 +46,9 @@ class PlanBuilder:
         """The class that would serve the drafter, in each chosen release that has one."""
         found = {release: release.class_for(drafter or self.drafter) for release in self.releases}
         return {release: drafter_class for release, drafter_class in found.items() if drafter_class}
+
+    def struck_by(self, fault: Fault) -> list[Release]:
+        return [release for release in self.releases if strikes(fault, release, self.drafter, self.target)]
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
         self.drafter = self.drafter.with_weights(weights)

@@ -13,7 +13,6 @@ from eaglekit.engines.quantization import (
     with_ignored,
 )
 from eaglekit.engines.release import Release
-from eaglekit.engines.requirements import reuses_target_layer_names
 from eaglekit.files.quantized import Quantization
 from eaglekit.findings import Code, listing
 
@@ -30,23 +29,12 @@ def _names(modules: Sequence[Module]) -> list[str]:
     return list(dict.fromkeys(name for module in modules for name in module.names))
 
 
-def _refuse_shared_names(plan: PlanBuilder, releases: Sequence[Release]) -> None:
-    for release in releases:
-        if reuses_target_layer_names(release, plan.drafter, plan.target, serving=plan.serving):
-            raise Refusal(
-                f"Under pipeline parallelism {release.name} gives the draft layer the name of a target layer, "
-                "so no ignore list can cover the one without the other.",
-                "Use vLLM 0.35, or serve without pipeline parallelism.",
-                Code.QUANTIZATION_SCOPE,
-            )
-
-
 def _refuse_overreach(plan: PlanBuilder, before: Quantization, after: Quantization) -> None:
     modules = {name.rpartition(".")[0] for name in plan.target.tensors() if ".layers." in name}
     before.refuse_slow_patterns(modules)
     if caught := sorted(name for name in modules if quantizes(before, name) and not quantizes(after, name)):
         message = f"An ignore list for the draft layers would also cover the target's {listing(caught)}."
-        raise Refusal(message, "Use vLLM 0.32 or later, which needs no list there.", Code.QUANTIZATION_SCOPE)
+        raise Refusal(message, "Use vLLM 0.11.1 or later, which needs no list there.", Code.QUANTIZATION_SCOPE)
 
 
 def _list_in_target(plan: PlanBuilder, quantization: Quantization, releases: Sequence[Release], *, why: str) -> None:
@@ -56,7 +44,6 @@ def _list_in_target(plan: PlanBuilder, quantization: Quantization, releases: Seq
     if not any(quantizes(quantization, name) for name in _names(modules)):
         plan.skipped(_NAME, "the target's list covers the draft layers already")
         return
-    _refuse_shared_names(plan, releases)
     if not plan.options.target_out:
         message = f"The ignore list must go into the target's config: {why}."
         raise Refusal(message, "Pass --target-out DIR for an overlay of the target with that change.")

@@ -11,6 +11,7 @@ from eaglekit.engines.requirements import needs_equal_pages
 from eaglekit.files.dtypes import Array, cast, floats
 from eaglekit.files.tensors import Tensor, take_rows
 from eaglekit.findings import Code
+from eaglekit.spec.drafter import Drafter
 
 _NAME = "kv heads"
 _KEYS_AND_VALUES = re.compile(r"layers\.\d+\.self_attn\.[kv]_proj\.(weight|bias)$")
@@ -25,6 +26,15 @@ def _regrouped(tensor: Tensor, heads: int, wanted: int) -> Tensor:
     rows_by_head = np.arange(tensor.rows).reshape(heads, -1)
     old_heads = np.arange(wanted) * heads // wanted
     return take_rows(tensor, rows_by_head[old_heads].reshape(-1))
+
+
+def with_kv_heads(drafter: Drafter, wanted: int) -> Drafter:
+    """`wanted` is a multiple of the heads that it has."""
+    heads = drafter.attention.num_kv_heads
+    if wanted == heads:
+        return drafter
+    repeated = {name: _regrouped(tensor, heads, wanted) for name, tensor in _projections(drafter.weights).items()}
+    return drafter.with_weights(repeated).with_options(num_kv_heads=wanted)
 
 
 def _averaged(tensor: Tensor, heads: int, wanted: int) -> Tensor:

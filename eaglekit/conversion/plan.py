@@ -11,10 +11,11 @@ from eaglekit.conversion.dtype import cast_weights
 from eaglekit.conversion.ignore_list import normalise_ignore_list
 from eaglekit.conversion.kv_heads import normalise_kv_heads
 from eaglekit.conversion.quantization import dequantize_if_needed, quantized_weights
+from eaglekit.conversion.rope import normalise_rope
 from eaglekit.conversion.spelling import spell
 from eaglekit.conversion.tables import normalise_tables
 from eaglekit.conversion.target_changes import TargetChanges
-from eaglekit.conversion.values import describe_reading, name_image_token, raise_context
+from eaglekit.conversion.values import describe_reading, move_overrides_to_overlay, name_image_token, raise_context
 from eaglekit.conversion.vocabulary import normalise_vocabulary
 from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_releases
 from eaglekit.engines.reading import Deployment, EngineReading
@@ -27,8 +28,6 @@ from eaglekit.rules.engine import read_as
 from eaglekit.spec.target import Target, open_target
 
 _SETTLED = (*REPAIRED, Code.LAYER_COUNT, Code.TIED_HEAD, Code.VOCABULARY_PADDED)  # the steps put these right
-_WITH_OWN_FIX = (Code.UNTAPPABLE, Code.KV_GEOMETRY, Code.TABLE_REPLACED, Code.ARCHITECTURE)
-_NO_FIX = "No files make this engine compute what the drafter does: leave it out, and see `eaglekit check` for others."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,18 +63,14 @@ def outlasting(findings: list[Finding]) -> list[Finding]:
 
 
 def _findings_of(readings: Iterable[EngineReading]) -> list[Finding]:
-    """Whatever an engine still gets wrong in the output, no conversion can put right."""
-    findings = []
-    for reading in readings:
-        for finding in reading.findings:
-            is_hopeless = finding.severity == "error" and finding.code not in _WITH_OWN_FIX
-            findings.append(replace(finding, fix=_NO_FIX) if is_hopeless else finding)
-    return findings
+    return [finding for reading in readings for finding in reading.findings]
 
 
 def _transform(builder: PlanBuilder, trained: Trained) -> None:
     describe_reading(builder, trained)
     raise_context(builder)
+    normalise_rope(builder)
+    move_overrides_to_overlay(builder)
     name_image_token(builder)
     normalise_vocabulary(builder)
     normalise_tables(builder)
@@ -86,21 +81,23 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
     cast_weights(builder)
 
 
-def plan_conversion(trained: Trained, target: Target, options: Options) -> Plan:
-    """Raises `Refusal`, or gives a plan whose findings hold an error, when no files would do."""
+def plan_conversion(trained: Trained, target: Target, options: Options, *, is_trial: bool = False) -> Plan:
+    """Raises `Refusal`, or gives a plan whose findings hold an error, when no files would do. A trial reads little,
+    and must not be written."""
     builder = PlanBuilder(
         drafter=trained.drafter,
         target=target,
         releases=chosen_releases(options.convert).releases,
         options=options.convert,
         serving=options.serving,
+        is_trial=is_trial,
     )
     with naming(trained.checkpoint.name, target.name):
         _transform(builder, trained)
         spelled = spell(builder, trained)
         describe_names(builder, trained, spelled.checkpoint)
         deployment = Deployment(builder.drafter, builder.target_changes.changed_target(target), options.serving)
-        readings = [read_as(release, spelled.checkpoint, deployment, sample=False) for release in builder.releases]
+        readings = [read_as(release, spelled.checkpoint, deployment, sample=is_trial) for release in builder.releases]
     return Plan(
         trained=trained,
         target=target,

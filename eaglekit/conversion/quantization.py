@@ -6,7 +6,6 @@ from dataclasses import replace
 from eaglekit.conversion.builder import PlanBuilder
 from eaglekit.engines.quantization import runtime_modules
 from eaglekit.engines.release import Release, matches
-from eaglekit.engines.requirements import reuses_target_layer_names
 from eaglekit.findings import listing
 from eaglekit.spec.drafter import Drafter
 
@@ -22,8 +21,6 @@ def _loads_as_it_is(plan: PlanBuilder, release: Release, method: str) -> bool:
         return False
     if drafter_class is None or drafter_class.quantizable is None:
         return True  # nothing more is known of it
-    if reuses_target_layer_names(release, drafter, plan.target, serving=plan.serving):
-        return False
     quantizable = {module.weight for module in runtime_modules(drafter_class, drafter, plan.target)}
     return all(name.startswith("layers.") or name in quantizable for name in quantized_weights(drafter))
 

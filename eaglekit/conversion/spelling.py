@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from eaglekit.conversion.builder import PlanBuilder, Refusal
 from eaglekit.conversion.tokenizer import gguf_tokenizer
 from eaglekit.engines.release import DrafterClass, Release
-from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.checkpoint import TOKEN_LIST_FILE, Checkpoint
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
 from eaglekit.findings import listing
@@ -49,7 +49,7 @@ def _spelling(plan: PlanBuilder) -> Spelling:
 def _refuse_inexpressible(plan: PlanBuilder) -> None:
     layout = plan.options.layout
     if obstacles := write.inexpressible(plan.drafter, layout, plan.target):
-        subject = f"The {layout} layout cannot" if layout else "No engine can"
+        subject = f"The {layout} layout cannot" if layout else "The engine's class for this method cannot"
         raise Refusal(f"{subject} express {listing(obstacles)}.", "`eaglekit validate` can still measure the drafter.")
 
 
@@ -67,7 +67,8 @@ def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
     drafter = plan.drafter
     gguf = None
     if any(release.container == "gguf" for release in plan.classes()):
-        gguf = spell_gguf(drafter, canonical_values(drafter, trained.guesses), gguf_tokenizer(plan.target))
+        tokenizer = {} if plan.is_trial else gguf_tokenizer(plan.target)
+        gguf = spell_gguf(drafter, canonical_values(drafter, trained.guesses), tokenizer)
         if is_only_gguf(plan.releases, plan.options.layout):
             return Spelled(gguf, {name: [TENSOR_NAMES.get(name, name)] for name in drafter.weights})
 
@@ -78,5 +79,6 @@ def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
         write.stored_tensors(drafter, spelling),
         modelopt=drafter.quantization.modelopt if drafter.quantization else None,
         gguf=gguf,
+        token_list=TOKEN_LIST_FILE if drafter.has_token_list else None,
     )
     return Spelled(checkpoint, write.stored_names(drafter, spelling))

@@ -1,6 +1,7 @@
 """Safe transform: drop a table that equals the target's, or add the target's where it cannot be shared."""
 
 from eaglekit.conversion.builder import PlanBuilder, Refusal
+from eaglekit.engines.release import Fault
 from eaglekit.findings import Code
 from eaglekit.rules.engine import TABLES, own_table_against_target
 from eaglekit.spec.target import Table
@@ -14,10 +15,10 @@ def _drop_copy(plan: PlanBuilder, table: Table, why: str, *, must: bool) -> None
     name = TABLES[table]
     if name not in plan.drafter.weights:
         return
-    equality = own_table_against_target(plan.drafter, table, plan.target, sample=False)
+    equality = own_table_against_target(plan.drafter, table, plan.target, sample=plan.is_trial)
     if equality is None and must:
         plan.target.require(table)
-    if equality == "equal":
+    if equality in ("equal", "probably equal"):
         plan.drop_weights(name)
         plan.did(_NAME, f"dropped {name}, which equals the target's", why)
     elif must:
@@ -45,6 +46,8 @@ def _settle_embedding(plan: PlanBuilder) -> None:
         _add_copy(plan, "embedding", _COPY_ASKED)
     elif plan.serving.pipeline_parallel:
         _add_copy(plan, "embedding", "the last pipeline stage cannot share it")
+    elif skipping := plan.struck_by(Fault.IGNORES_STORED_EMBEDDING):
+        _drop_copy(plan, "embedding", f"{skipping[0].name} does not load it", must=False)
 
 
 def _settle_head(plan: PlanBuilder) -> None:

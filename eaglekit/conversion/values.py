@@ -1,6 +1,7 @@
 """Safe transform: the config's values. Reading has settled most of them, and these steps say so."""
 
 from eaglekit.conversion.builder import PlanBuilder
+from eaglekit.engines.release import Fault
 from eaglekit.engines.requirements import missing_image_field
 from eaglekit.findings import errors
 from eaglekit.layouts.read import Trained
@@ -41,3 +42,18 @@ def name_image_token(plan: PlanBuilder) -> None:
         if field and field not in plan.target_changes.fields:
             plan.target_changes.fields[field] = plan.target.image_token
             plan.did("image token", f"added {field} to the target's config", f"{release.name} reads it under that name")
+
+
+def _reaches_drafter(plan: PlanBuilder, key: str) -> bool:
+    """The context is left out: `raise_context` has made it the target's."""
+    return key not in plan.target.idle_overrides and key != "max_position_embeddings"
+
+
+def move_overrides_to_overlay(plan: PlanBuilder) -> None:
+    """Once the target's own files state them, the launch command need not."""
+    leaking = plan.struck_by(Fault.OVERRIDES_REACH_DRAFTER)
+    overrides = plan.serving.hf_overrides
+    if leaking and plan.options.target_out and any(_reaches_drafter(plan, key) for key in overrides):
+        plan.target_changes.overrides = overrides
+        why = f"{leaking[0].name} would apply them to the drafter too"
+        plan.did("overrides", f"wrote {', '.join(overrides)} into the target's config", why)

@@ -8,7 +8,6 @@ from eaglekit.conversion.builder import PlanBuilder, Refusal
 from eaglekit.files.tensors import take_rows, with_rows
 from eaglekit.findings import Code
 from eaglekit.layouts.token_map import offsets
-from eaglekit.rules.engine import against_target
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 
@@ -20,13 +19,13 @@ def with_vocabulary(drafter: Drafter, size: int) -> Drafter:
     weights = dict(drafter.weights)
     if EMBEDDING in weights:
         weights[EMBEDDING] = with_rows(weights[EMBEDDING], size)
-    if HEAD not in weights:
+    if HEAD not in weights and not drafter.has_token_list:
         return replace(drafter, weights=weights, vocab_size=size, draft_vocab_size=size)
 
     ids = drafter.token_ids()
     kept = np.flatnonzero(ids < size)
     kept = kept[np.argsort(ids[kept], kind="stable")]
-    if not np.array_equal(kept, np.arange(len(ids))):
+    if HEAD in weights and not np.array_equal(kept, np.arange(len(ids))):
         weights[HEAD] = take_rows(weights[HEAD], kept)
     weights.pop(TOKEN_MAP, None)
     if len(kept) < size:
@@ -38,10 +37,10 @@ def normalise_vocabulary(plan: PlanBuilder) -> None:
     before, size = plan.drafter, plan.target.vocab_size
     if TOKEN_MAP in before.weights and before.token_ids().min() >= size:
         raise Refusal("No draft token lies in the target's vocabulary.", "Check the target.", Code.WRONG_TARGET)
-    plan.drafter = with_vocabulary(before, size)
+    plan.drafter = with_vocabulary(before.with_embedding_for(plan.target), size)
     if before.vocab_size != size:
         own = before.weights.get(EMBEDDING)
-        if own and against_target(own, "embedding", plan.target, sample=False) == "equal":
+        if own and plan.target.compare_table(own, "embedding", sample=plan.is_trial) not in (None, "different"):
             plan.set_weights({EMBEDDING: plan.target.require("embedding")})  # still a copy, down to its padding
         plan.did(_NAME, f"vocab_size {before.vocab_size} -> {size}", "engines share tables by shape")
     elif plan.drafter.weights.get(HEAD) is not before.weights.get(HEAD):

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from eaglekit.conversion.target_changes import TargetChanges
 from eaglekit.files.checkpoint import MODELOPT_FILE, Checkpoint, read_weights
 from eaglekit.files.gguf import write_gguf
@@ -12,6 +14,7 @@ from eaglekit.files.safetensors import write_safetensors
 from eaglekit.files.source import Source
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json, json_bytes, read_object
+from eaglekit.files.token_list import token_list_bytes
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.spec.target import Target
 
@@ -71,6 +74,9 @@ def write_drafter(
         (folder / "config.json").write_bytes(json_bytes(output.config.values))
     if output.modelopt:
         (folder / MODELOPT_FILE).write_bytes(json_bytes(output.modelopt))
+    if output.token_list:
+        ids = np.flatnonzero(output.tensors["t2d"].array())
+        (folder / output.token_list).write_bytes(token_list_bytes(ids))
     if source:
         _copy_papers(source, folder)
     return checksums

@@ -1,5 +1,6 @@
 """The drafter that one of an engine's classes builds from a config, as the release's data describes that class."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from eaglekit.blocks.gqa import GroupedQueryAttention
@@ -7,6 +8,7 @@ from eaglekit.blocks.mlp import Mlp
 from eaglekit.engines.config import default_theta
 from eaglekit.engines.reading import Loading
 from eaglekit.engines.release import DrafterClass
+from eaglekit.engines.rope import rope_as_applied
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.findings import Code
@@ -37,12 +39,12 @@ def _tap_count(config: Fields, drafter_class: DrafterClass, default: int) -> int
     return default
 
 
-def stated_taps(config: Fields, drafter_class: DrafterClass, *, shifted: bool = True) -> tuple[int, ...]:
-    """The boundaries that the class asks for, or without `shifted` the ids as they stand. Empty if there are none."""
-    for path, shift in drafter_class.taps.items():
+def stated_taps(config: Fields, fields: Mapping[str, int]) -> tuple[int, ...]:
+    """The ids in the first of these fields that has any, with what that field adds to them."""
+    for path, shift in fields.items():
         section, key = config.locate(path)
         if ids := section.integers(key):
-            return tuple(index + shift for index in ids) if shifted else ids
+            return tuple(index + shift for index in ids)
     return ()
 
 
@@ -95,6 +97,7 @@ def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) 
     for key in drafter_class.required_fields:
         if key not in config:
             loading.fails_to_start(Code.ENGINE_CONFIG, f"needs {key} in the config, even if it is null.")
-    options = {option: _read_flag(config, entries) for option, entries in drafter_class.reads.items()}
+    options = {option: _read_flag(config, entries) for option, entries in drafter_class.all_reads.items()}
     tap_count = _tap_count(config, drafter_class, default=method.tap_count)
-    return drafter.with_options(**options, **drafter_class.always, tap_count=tap_count)
+    rope = rope_as_applied(loading.release, drafter, loading.target)
+    return drafter.with_options(**options, **drafter_class.always, tap_count=tap_count, rope=rope)

@@ -1,10 +1,12 @@
 """A flat config as transformers hands it to an engine: with the defaults of its `model_type`, whatever was trained."""
 
+from eaglekit.engines.facts import Fact
 from eaglekit.engines.reading import Loading
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
 from eaglekit.findings import Code
+from eaglekit.layouts.unsupported import FAMILIAR_MODEL_TYPES
 from eaglekit.spec.rope import DEFAULT_THETA
 
 _LLAMA: Json = {
@@ -55,10 +57,21 @@ def _with_qwen_windows(config: Fields) -> Fields:
     return config.with_values({"sliding_window": window, "layer_types": config.texts("layer_types") or derived})
 
 
+def _is_loadable(loading: Loading, model_type: str) -> bool:
+    if model_type in FAMILIAR_MODEL_TYPES or model_type in loading.release.fact(Fact.MODEL_TYPES):
+        return True
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # slow, so only as a last resort
+
+    return model_type in CONFIG_MAPPING_NAMES
+
+
 def with_defaults(loading: Loading, config: Fields) -> Fields:
     model_type = config.text("model_type")
     if not model_type:
         raise loading.stop(Code.ENGINE_CONFIG, "cannot load a config without model_type.")
+    if not _is_loadable(loading, model_type):
+        predicate = f"cannot load a config of model_type {model_type}, which transformers does not know."
+        raise loading.stop(Code.ENGINE_CONFIG, predicate, expected="llama", found=model_type)
     config = Fields(_LLAMA | _DEFAULTS.get(model_type, {}) | dict(config.values), config.name, config.prefix)
     hidden_size = config.required_size("hidden_size")
     num_heads = config.required_size("num_attention_heads")

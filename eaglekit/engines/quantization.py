@@ -97,7 +97,7 @@ def quantizes(quantization: Quantization, name: str, stored: Sequence[str] | Non
             return chosen and not any(_is_named(name, entry) for entry in fields.texts("ignore"))
         case "gptq":
             return (name != "lm_head" or bool(fields.flag("lm_head"))) and _gptq_quantizes(fields, name, stored)
-        case _ if name == "lm_head":
+        case "fp8" | "awq" if name == "lm_head":
             return False
         case "fp8":
             return name not in (fields.texts("ignored_layers") or fields.texts("modules_to_not_convert"))

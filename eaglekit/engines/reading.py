@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from eaglekit.engines.faults import strikes
 from eaglekit.engines.release import Fault, Release
 from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.text import Json
 from eaglekit.findings import Code, Finding
 from eaglekit.recipe.options import Serving
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
+
+AS_PRINTED = "Launch with the printed command."
 
 
 class Verdict(StrEnum):
@@ -36,6 +40,12 @@ class Deployment:
     target: Target
     serving: Serving = field(default_factory=Serving)
 
+    @property
+    def overrides(self) -> Json:
+        """Those of the target's config that the launch command must carry."""
+        given = self.serving.hf_overrides
+        return {key: value for key, value in given.items() if key not in self.target.idle_overrides}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -44,6 +54,10 @@ class Launch:
     target: str
     draft: str
     k: int = 3
+    target_revision: str | None = None
+    draft_revision: str | None = None
+    token_list: str | None = None  # a file of the ids that the drafter may draft
+    before: tuple[str, ...] = ()  # commands that fetch what an engine cannot
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +67,8 @@ class EngineReading:
     drafter: Drafter | None  # None when the engine would draft nothing
     findings: tuple[Finding, ...]
     applicable: bool = True  # False when the engine takes no drafter of this kind or container
+    is_complete: bool = True  # False when the engine gave up before all could be said
+    misread: tuple[str, ...] = ()  # the options that it takes otherwise than they were trained
 
 
 class Stop(Exception):
@@ -69,13 +85,14 @@ class Loading:
     findings: list[Finding] = field(default_factory=list)
     verdict: Verdict = Verdict.FINE
     applicable: bool = True
+    misread: list[str] = field(default_factory=list)
 
     @property
     def target(self) -> Target:
         return self.deployment.target
 
-    def has(self, fault: Fault, drafter: Drafter) -> bool:
-        return self.release.has(fault, drafter, self.target)
+    def has(self, fault: Fault) -> bool:
+        return strikes(fault, self.release, self.deployment.trained, self.target)
 
     def _note(self, verdict: Verdict, code: Code, predicate: str, details: dict[str, str]) -> None:
         name, is_fine = self.release.name, verdict is Verdict.FINE
@@ -104,6 +121,10 @@ class Loading:
     def crashes(self, code: Code, predicate: str, **details: str) -> None:
         self._note(Verdict.CRASHES, code, predicate, details)
 
+    def fails_to_draft(self, code: Code, predicate: str, **details: str) -> None:
+        """Its first pass through the drafter fails, whatever the tokens."""
+        self._note(Verdict.NO_START if self.has(Fault.DRAFTS_AT_START) else Verdict.CRASHES, code, predicate, details)
+
     def fails_to_start(self, code: Code, predicate: str, **details: str) -> None:
         self._note(Verdict.NO_START, code, predicate, details)
 
@@ -123,4 +144,6 @@ class Loading:
             drafter=drafter if self.verdict.runs else None,
             findings=tuple(self.findings),
             applicable=self.applicable,
+            is_complete=drafter is not None,
+            misread=tuple(self.misread),
         )

@@ -1,37 +1,49 @@
-"""One release of an engine, as its data file describes it. The fields here are the file's keys."""
+"""One release of an engine, as its data files describe it. The fields here are those files' keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
+from eaglekit.engines.facts import Fact
 from eaglekit.methods import METHODS
 from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.target import Target
+
+Version = tuple[int, ...]  # without trailing zeros: 0.11.0 is (0, 11)
 
 
 class Fault(StrEnum):
     """Behaviour that needs code in a reader. An engine's faults.toml says what each is, and which releases have it."""
 
     ALWAYS_SHARES_HEAD = "always-shares-head"
+    ALWAYS_TAPS = "always-taps"
     ASSERTS_VOCAB_SIZE = "asserts-vocab-size"
     BUILDS_NARROW_EMBEDDING = "builds-narrow-embedding"
-    COUNTS_STAGE_LAYERS = "counts-stage-layers"
+    DRAFTS_AT_START = "drafts-at-start"
     EQUAL_CACHE_PAGES = "equal-cache-pages"
     GUESSES_METHOD = "guesses-method"
+    GUESSES_MISTRAL_FORMAT = "guesses-mistral-format"
     IGNORES_STORED_EMBEDDING = "ignores-stored-embedding"
     INDEXES_LAYER_TYPES = "indexes-layer-types"
+    LONG_FACTORS_THROUGHOUT = "long-factors-throughout"
     LOWERS_CONTEXT = "lowers-context"
+    MISSES_LAST_BOUNDARY = "misses-last-boundary"
     NEEDS_DENSE_LLAMA4 = "needs-dense-llama4"
     NEEDS_IMAGE_TOKEN_INDEX = "needs-image-token-index"
+    NO_DRAFT_QUANTIZATION_OPTION = "no-draft-quantization-option"
     NO_MAP_FOR_FULL_VOCABULARY = "no-map-for-full-vocabulary"
-    PIPELINE_DEMANDS_EMBEDDING = "pipeline-demands-embedding"
-    PIPELINE_SHARES_NO_EMBEDDING = "pipeline-shares-no-embedding"
+    NO_PIPELINE = "no-pipeline"
+    NO_WINDOW = "no-window"
+    OLDER_RUNNER_FOR_EXPERTS = "older-runner-for-experts"
+    OLDER_RUNNER_IF_QUANTIZED = "older-runner-if-quantized"
+    OLDER_RUNNER_UNLESS_LISTED = "older-runner-unless-listed"
+    ONE_LAYER = "one-layer"
+    OVERRIDES_REACH_DRAFTER = "overrides-reach-drafter"
+    OVERRUNS_CONTEXT = "overruns-context"
     SHARES_TABLES_BY_SHAPE = "shares-tables-by-shape"
     STOPS_DRAFTING_AT_CONTEXT = "stops-drafting-at-context"
-    UNSHIFTED_TAPS_AT_DEPTH = "unshifted-taps-at-depth"
-    UNSHIFTED_TAPS_UNLESS_FROM_ONE = "unshifted-taps-unless-from-one"
+    STRETCHES_DYNAMIC_ROPE = "stretches-dynamic-rope"
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -41,14 +53,27 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KnownFault:
-    name: Fault
     what: str
-    since: tuple[int, ...] = ()
-    until: tuple[int, ...] | None = None  # the first release without it
-    runner: str | None = None
+    link: str
+    since: Version = ()
+    until: Version | None = None  # the first release without it
+
+    # One that needs code has a name. It may strike only some methods, or one of vLLM's two model runners.
+    name: Fault | None = None
     methods: tuple[str, ...] = ("*",)
-    families: tuple[str, ...] = ("*",)
-    except_families: tuple[str, ...] = ()
+    runner: Literal["older", "newer"] | None = None
+
+    # Any other changes keys of the release, or of its classes.
+    release: Mapping[str, Any] = field(default_factory=dict)
+    classes: Mapping[str, Any] = field(default_factory=dict)
+
+    # A `file` and a `text` that it holds in just the releases with the fault, or just those without.
+    # `tools.engine_facts` holds the range to that.
+    sign: Mapping[str, str] | None = None
+    mended_by: Mapping[str, str] | None = None
+
+    def covers(self, version: Version) -> bool:
+        return self.since <= version and (self.until is None or version < self.until)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,20 +97,25 @@ class DrafterClass:
     """One of the engine's model classes. A field of the config is named by its path, as in `eagle_config.layer_ids`."""
 
     method: str
+    module: str | None = None  # the engine's file for it; that file's facts then settle the next three
     architectures: tuple[str, ...] = ()  # the names that it is registered under
-    stands_for: str | None = None  # the method's own name, which `convert` replaces with the first of those
+    # Where it looks for each option. The first entry that the config states decides; `a | b` is on if either is.
+    reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    tap_count: tuple[str, ...] = ()  # fields that size fc, by their value or their length
+    layer_reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the same, in a layer that it inherits
+    is_written: bool = True  # whether `convert` may choose it
+    stands_for: str | None = None  # the method's own name, which `convert` replaces with its first architecture
     chosen_when: Mapping[str, bool] = field(default_factory=dict)  # among several classes for one method
     required_fields: tuple[str, ...] = ()
     always: Mapping[str, bool] = field(default_factory=dict)  # options that it builds whatever the config says
-    # For each other option, where it looks. The first entry that the config states decides; `a | b` is on if either is.
-    reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     reads_patterns: bool = False  # windows, or the method's own patterns of attention
     max_layers: int | None = None  # it builds no more, whatever the config says
     taps: Mapping[str, int] = field(default_factory=dict)  # fields in order, each with what it adds to their ids
-    tap_count: tuple[str, ...] = ()  # fields that size fc, by their value or their length
+    older_taps: Mapping[str, int] = field(default_factory=dict)  # the same, for vLLM's older model runner
     untapped_by: str | None = None  # the field that, when false, makes it read the final state
     renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions on the tensors' names, in order
     skips: tuple[str, ...] = ()  # regular expressions for tensors that it ignores; any other unknown one stops it
+    needs_every_weight: bool = False  # a missing tensor stops it
     later_norm: str = "input_layernorm"  # the name of the norm before attention, after the first layer
     quantizable: Quantizable | None = None
 
@@ -93,65 +123,53 @@ class DrafterClass:
     def kind(self) -> str:
         return METHODS[self.method].kind
 
+    @property
+    def all_reads(self) -> dict[str, tuple[str, ...]]:
+        return {**self.layer_reads, **self.reads}
+
     def can_build(self, option: str) -> bool:
-        return option in self.reads or self.always.get(option, False)
+        return option in self.all_reads or self.always.get(option, False)
 
     @property
     def forced_biases(self) -> set[str]:
         return {option for option, is_on in self.always.items() if is_on and option.endswith("_bias")}
 
     def _fields_of(self, option: str) -> set[str]:
-        return {path.strip() for entry in self.reads.get(option, ()) for path in entry.split("|")}
+        return {path.strip() for entry in self.all_reads.get(option, ()) for path in entry.split("|")}
 
     def switched_with(self, option: str) -> set[str]:
         """The other options that it reads from the same field."""
-        return {other for other in self.reads if other != option and self._fields_of(other) & self._fields_of(option)}
+        others = self.all_reads.keys() - {option}
+        return {other for other in others if self._fields_of(other) & self._fields_of(option)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Release:
     engine: str
-    version: tuple[int, ...] = ()
-    runner: str | None = None  # where one release has two model runners that read differently
+    label: str = ""  # its version as its name spells it
+    version: Version = ()
+    runner: Literal["gpu", "cpu"] | None = None  # the device, where that decides between two model runners
     container: Literal["safetensors", "gguf"] = "safetensors"
     transformers: int = 5  # the major version that parses configs for it
     multimodal_rope: bool = True
     loads_quantized: tuple[str, ...] = ()  # the methods of quantization that a drafter's weights may use
     image_token_field: str | None = None  # what it calls the image token in a target's config
     speculators_layers: Mapping[str, str] = field(default_factory=dict)  # the class for each inner `model_type`
-    # Target families, by `model_type`. Of one in neither list nothing is known.
-    tappable: tuple[str, ...] = ("*",)
-    untappable: tuple[str, ...] = ()
-    taps_last_layer: tuple[str, ...] = ("*",)  # those whose last boundary it can take too
     classes: tuple[DrafterClass, ...]
-    faults: tuple[KnownFault, ...] = ()  # its engine's, whether or not this release has them
+    facts: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    faults: tuple[KnownFault, ...] = ()  # those that it has
 
     @property
     def number(self) -> str:
         """Its name without the runner."""
-        if not self.version:
-            return self.engine
-        return f"{self.engine}@{'.'.join(map(str, self.version))}"
+        return f"{self.engine}@{self.label}" if self.label else self.engine
 
     @property
     def name(self) -> str:
         return f"{self.number}+{self.runner}" if self.runner else self.number
 
-    def _covers(self, fault: KnownFault) -> bool:
-        is_mended = fault.until is not None and self.version >= fault.until
-        return fault.since <= self.version and not is_mended and fault.runner in (None, self.runner)
-
-    def has(self, name: Fault, drafter: Drafter, target: Target) -> bool:
-        """Whether the fault strikes this drafter and target."""
-        families = {target.family, target.model_type}
-        return any(
-            fault.name is name
-            and self._covers(fault)
-            and matches(drafter.method.name, fault.methods)
-            and any(matches(family, fault.families) for family in families)
-            and not matches(target.family, fault.except_families)
-            for fault in self.faults
-        )
+    def fact(self, name: Fact) -> frozenset[str]:
+        return self.facts.get(name, frozenset())
 
     def classes_of(self, kind: str) -> list[DrafterClass]:
         return [each for each in self.classes if each.kind == kind]
@@ -159,8 +177,6 @@ class Release:
     def class_for(self, drafter: Drafter) -> DrafterClass | None:
         """The one that would serve the drafter once it is converted."""
         options = drafter.options.items()
-        fitting = [c for c in self.classes if c.method == drafter.method.name and c.chosen_when.items() <= options]
+        written = [each for each in self.classes if each.is_written and each.method == drafter.method.name]
+        fitting = [each for each in written if each.chosen_when.items() <= options]
         return max(fitting, key=lambda each: len(each.chosen_when), default=None)
-
-    def last_boundary(self, target: Target) -> int:
-        return target.num_layers if matches(target.model_type, self.taps_last_layer) else target.num_layers - 1

@@ -1,28 +1,39 @@
-"""Read a release's TOML file.
+"""Put a release together from its engine's three kinds of data file.
 
-`like = "NAME"` takes every key that is not given from another release of the same engine, and inside a class, from
-another class. Classes are merged by their labels; any other key is replaced whole.
+- `classes.toml` describes the drafter classes. Inside a class, `like` takes the keys that it lacks from another.
+- `releases/VERSION.toml` holds the facts from its source, as those `added` to and `removed` from the release that it
+  is `like`. It may also hold classes of its own.
+- `faults.toml` holds what else differs, with the releases that it concerns.
 """
 
+import re
 import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from eaglekit.engines.release import DrafterClass, Fault, KnownFault, Quantizable, Release
+from eaglekit.engines.facts import Fact
+from eaglekit.engines.release import DrafterClass, Fault, KnownFault, Quantizable, Release, Version
 from eaglekit.files.text import Json
 
 ENGINES_FOLDER = Path(__file__).parent
+
+Facts = dict[str, frozenset[str]]
+
+
+def parse_version(text: str) -> Version:
+    """A suffix such as rc1 or .post1 is left out."""
+    numbers = re.match(r"\d+(\.\d+)*", text)
+    parts = [int(part) for part in numbers[0].split(".")] if numbers else []
+    while len(parts) > 2 and not parts[-1]:
+        parts.pop()
+    return tuple(parts + [0] * (len(parts) == 1))
 
 
 def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _frozen(item) for key, item in value.items()}
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in text.split("."))
+    return tuple(value) if isinstance(value, list) else value
 
 
 @cache
@@ -31,44 +42,85 @@ def _toml(path: Path) -> Json:
     return values
 
 
-def _with_inherited(values: Json) -> Json:
-    if "like" not in values:
-        return dict(values)
-    base = _with_inherited(_toml(ENGINES_FOLDER / values["engine"] / "releases" / f"{values['like']}.toml"))
-    base.pop("runner", None)
-    classes = dict(base["classes"])
-    for label, changes in values.get("classes", {}).items():
-        classes[label] = classes.get(label, {}) | changes
-    merged = base | values | {"classes": classes}
-    del merged["like"]
-    return merged
-
-
-def _drafter_class(label: str, classes: Json) -> DrafterClass:
-    values = dict(classes[label])
-    if "like" in values:
-        values = classes[values.pop("like")] | values
-    if "quantizable" in values:
-        values["quantizable"] = Quantizable(**values["quantizable"])
-    return DrafterClass(**values)
-
-
-def _known_faults(engine: str) -> tuple[KnownFault, ...]:
+@cache
+def known_faults(engine: str) -> tuple[KnownFault, ...]:
     path = ENGINES_FOLDER / engine / "faults.toml"
     faults = []
-    for entry in _toml(path)["fault"] if path.exists() else ():
-        bounds = {key: _version(entry[key]) for key in ("since", "until") if key in entry}
-        faults.append(KnownFault(**entry | bounds | {"name": Fault(entry["name"])}))
+    for entry in map(_frozen, _toml(path)["fault"] if path.exists() else ()):
+        bounds = {key: parse_version(entry[key]) for key in ("since", "until") if key in entry}
+        name = Fault(entry["name"]) if "name" in entry else None
+        faults.append(KnownFault(**entry | bounds | {"name": name}))
     return tuple(faults)
 
 
+@cache
+def _facts(path: Path) -> Facts:
+    values = _toml(path)
+    facts = {}
+    if "like" in values:
+        facts = dict(_facts(ENGINES_FOLDER / values["engine"] / "releases" / f"{values['like']}.toml"))
+    for fact, names in values.get("added", {}).items():
+        facts[fact] = facts.get(fact, frozenset()).union(names)
+    for fact, names in values.get("removed", {}).items():
+        facts[fact] = facts[fact].difference(names)
+    return facts
+
+
+def _narrowed(values: Json, facts: Facts) -> Json:
+    """A class with only the names that its module is registered under, and the fields that it reads."""
+    fields = facts.get(f"{Fact.FIELDS}.{values['module']}", frozenset())
+    reads = {}
+    for option, entries in values.get("reads", {}).items():
+        paths = [[path for path in entry.split(" | ") if path in fields] for entry in entries]
+        if any(paths):
+            reads[option] = tuple(" | ".join(each) for each in paths if each)
+    return values | {
+        "architectures": tuple(sorted(facts.get(f"{Fact.DRAFTERS}.{values['module']}", ()))),
+        "reads": reads,
+        "tap_count": tuple(path for path in values.get("tap_count", ()) if path in fields),
+    }
+
+
+def _changed(values: Json, changes: Json) -> Json:
+    if "quantizable" in changes:
+        changes = changes | {"quantizable": values["quantizable"] | changes["quantizable"]}
+    return values | changes
+
+
+def _classes(described: Json, faults: list[KnownFault], facts: Facts) -> tuple[DrafterClass, ...]:
+    described = dict(described)
+    for fault in faults:
+        described |= {label: _changed(described[label], changes) for label, changes in fault.classes.items()}
+    classes = []
+    for own in described.values():
+        values = described.get(own.get("like"), {}) | own
+        values.pop("like", None)
+        if "module" in values:
+            values = _narrowed(values, facts)
+            if not values["architectures"]:
+                continue
+        if "quantizable" in values:
+            values["quantizable"] = Quantizable(**values["quantizable"])
+        classes.append(DrafterClass(**values))
+    return tuple(classes)
+
+
 def read_release(path: Path) -> Release:
-    values = _with_inherited(_toml(path))
-    classes = values.pop("classes")
-    if "version" in values:
-        values["version"] = _version(values["version"])
+    own = _toml(path)
+    engine, label = own["engine"], own.get("version", "")
+    version = parse_version(label)
+    faults = [fault for fault in known_faults(engine) if fault.covers(version)]
+    values = dict(_toml(ENGINES_FOLDER / engine / "classes.toml"))
+    described = values.pop("classes") | own.get("classes", {})
+    for fault in faults:
+        values |= fault.release
     return Release(
         **values,
-        classes=tuple(_drafter_class(label, classes) for label in classes),
-        faults=_known_faults(values["engine"]),
+        engine=engine,
+        label=label,
+        version=version,
+        transformers=own.get("transformers", Release.transformers),
+        classes=_classes(described, faults, _facts(path)),
+        facts=_facts(path),
+        faults=tuple(faults),
     )

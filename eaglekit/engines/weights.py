@@ -1,5 +1,6 @@
 """Loading steps that the engines share: tensors into parameters, and the target's tables in place of the drafter's."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role
 
 _LATER_NORM = re.compile(r"^(layers\.[1-9]\d*)\.(hidden_norm|input_layernorm)\.")
 _MOST_SHAPES_NAMED = 3
+_PADDED_TO = 64  # rows
 
 
 def noise(shape: tuple[int, ...]) -> Tensor:
@@ -70,6 +72,8 @@ def load_weights(
             Code.ENGINE_TENSOR, f"builds {name} as {built}, not {found}.", expected=built, found=found
         )
     drafter = replace(drafter, weights=weights)
+    if drafter_class.needs_every_weight and (missing := listing(weight.name for weight in drafter.missing_weights())):
+        loading.fails_to_start(Code.ENGINE_TENSOR, f"requires {missing}.")
     return leave_uninitialised(loading, drafter, [weight.name for weight in drafter.missing_weights()])
 
 
@@ -78,12 +82,18 @@ def share_head(loading: Loading, drafter: Drafter) -> Drafter:
     target = loading.target
     if drafter.hidden_size != target.hidden_size:
         predicate = f"shares the target's head of width {target.hidden_size}, not {drafter.hidden_size}."
-        loading.crashes(Code.ENGINE_TENSOR, predicate)
+        loading.fails_to_draft(Code.ENGINE_TENSOR, predicate)
     elif drafter.draft_vocab_size < drafter.vocab_size and TOKEN_MAP in drafter.weights:
         predicate = "finds no lm_head, and maps the first rows of the target's head through d2t."
         loading.loses_acceptance(Code.HEAD_MISSING, predicate)
         if table := target.table("head"):
             return drafter.with_weights({HEAD: with_rows(table, drafter.draft_vocab_size)})
+    elif drafter.vocab_size < target.vocab_size and drafter.vocab_size < (target.token_count() or 0):
+        predicate = f"cuts the target's head to the drafter's {drafter.vocab_size} tokens, and drafts no later one."
+        loading.loses_acceptance(Code.ENGINE_VOCABULARY, predicate)
+        if table := target.table("head"):
+            cut = drafter.with_options(draft_vocab_size=drafter.vocab_size)
+            return cut.without(TOKEN_MAP).with_weights({HEAD: with_rows(table, drafter.vocab_size)})
     return drafter.without(HEAD)
 
 
@@ -94,12 +104,24 @@ def share_head_if_absent(loading: Loading, drafter: Drafter) -> Drafter:
 def share_embedding(loading: Loading, drafter: Drafter) -> Drafter:
     if drafter.hidden_size != loading.target.hidden_size:
         predicate = f"shares the target's embedding of width {loading.target.hidden_size}, not {drafter.hidden_size}."
-        loading.crashes(Code.EMBEDDING_MISSING, predicate)
+        loading.fails_to_draft(Code.EMBEDDING_MISSING, predicate)
     return drafter.without(EMBEDDING)
 
 
 def keep_embedding(loading: Loading, drafter: Drafter) -> Drafter:
-    return leave_uninitialised(loading, drafter, [EMBEDDING])
+    """Engines pad a table with rows of zeros, and fail on a token beyond those."""
+    drafter, target = leave_uninitialised(loading, drafter, [EMBEDDING]), loading.target
+    if drafter.vocab_size >= target.vocab_size:
+        return drafter
+    tokens = min(target.token_count() or target.vocab_size, target.vocab_size)
+    sizes = {"expected": f"{tokens} rows", "found": f"{drafter.vocab_size} rows"}
+    if tokens > math.ceil(drafter.vocab_size / _PADDED_TO) * _PADDED_TO:
+        predicate = f"looks the target's {tokens} tokens up in the drafter's embedding of {drafter.vocab_size}."
+        loading.crashes(Code.ENGINE_VOCABULARY, predicate, **sizes)
+    elif tokens > drafter.vocab_size:
+        predicate = f"embeds the target's tokens from {drafter.vocab_size} on as zeros."
+        loading.loses_acceptance(Code.ENGINE_VOCABULARY, predicate, **sizes)
+    return drafter.with_weights({EMBEDDING: with_rows(drafter.weights[EMBEDDING], target.vocab_size)})
 
 
 def share_embedding_unless_narrow(loading: Loading, drafter: Drafter) -> Drafter:
@@ -114,7 +136,7 @@ def check_token_map(loading: Loading, drafter: Drafter) -> None:
         return
     ids = drafter.token_ids()
     if ids.min() < 0 or ids.max() >= drafter.vocab_size:
-        loading.crashes(
+        loading.fails_to_draft(
             Code.ENGINE_MAP,
             f"adds d2t to each row's index, which gives ids up to {ids.max()}, outside the vocabulary.",
             expected=f"ids below {drafter.vocab_size}",

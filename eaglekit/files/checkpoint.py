@@ -11,7 +11,7 @@ from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.gguf import MAGIC, read_gguf
 from eaglekit.files.safetensors import read_safetensors
-from eaglekit.files.source import Source, open_source
+from eaglekit.files.source import Source, open_source, subfolder_remedy
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json, read_object, refuse_pointer
 from eaglekit.findings import Code, EaglekitError, listing
@@ -24,7 +24,10 @@ _INDEX = ".index.json"
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "training_state.pt")
 MAP_PICKLES = ("vocab_mapping.pt", "cache.pt")  # where SpecForge and the original trainer leave the token map
 MAP_ARRAYS = ("d2t.npy", "t2d.npy")  # and speculators
-COMPANION_FILES = ("config.json", MODELOPT_FILE, *MAP_PICKLES, *MAP_ARRAYS)  # read from beside the weights
+NEMO_FILE = "eagle_meta.pt"  # and NeMo Automodel, as a list of ids
+TOKEN_LIST_FILE = "token_map.pt"  # what `convert` writes for an engine that takes such a list
+# These are read from beside the weights.
+COMPANION_FILES = ("config.json", MODELOPT_FILE, *MAP_PICKLES, *MAP_ARRAYS, NEMO_FILE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,7 @@ class Checkpoint:
     source: Source | None = None  # None for one that is planned but not yet written
     files: tuple[str, ...] = ()
     gguf: "Checkpoint | None" = None  # the copy for llama.cpp, in a folder written for several engines
+    token_list: str | None = None  # the path of a file with the ids that it may draft
 
     @property
     def name(self) -> str:
@@ -138,16 +142,16 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
     files = [chosen] if chosen and not chosen.endswith(".json") else weight_files(source)
     if not files:
         source.raise_if_unlisted()
-        raise EaglekitError(
-            Code.BAD_FILE,
-            f"{source.name} holds no weights.",
-            "Give the folder with model.safetensors, pytorch_model.bin, training_state.pt or a GGUF file.",
-        )
+        fix = "Give the folder with model.safetensors, pytorch_model.bin, training_state.pt or a GGUF file."
+        raise EaglekitError(Code.BAD_FILE, f"{source.name} holds no weights.", subfolder_remedy(source) or fix)
     if download:
         for file in files:
             source.fetch(file)
     weights = read_weights(source, files)
     values = read_object(Path(config)) if config else optional_object(source, "config.json")
+    if values is None and "params.json" in source.files:
+        message = f"{source.name} is in Mistral's own format, with params.json, which eaglekit does not support."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Give a drafter with a config.json.")
     if values is None and weights.container != "gguf":
         raise EaglekitError(
             Code.BAD_FILE, f"{source.name} has no config.json.", "Give the drafter's config with --draft-config FILE."
@@ -162,4 +166,5 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
         source,
         weights.files,
         read_weights(source, ["model.gguf"]) if companion else None,
+        f"{source.name}/{TOKEN_LIST_FILE}" if TOKEN_LIST_FILE in source.files else None,
     )

@@ -1,5 +1,6 @@
 """A Hub repository at one commit, read by range request until a whole file is needed."""
 
+import posixpath
 import re
 import time
 from collections.abc import Iterator
@@ -20,10 +21,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from eaglekit.files.dtypes import Array
-from eaglekit.files.source import LARGE_BYTES, file_sha256, open_folder, read_range, truncated
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.files.source import LARGE_BYTES, file_sha256, model_folders, open_folder, read_range, truncated
+from eaglekit.findings import Code, EaglekitError, listing
 
 _TIMEOUT_SECONDS = 60
+_SMALL_BYTES = 2 << 20
 _PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
 _PASSING = (408, 429, 500, 502, 503, 504)  # statuses that the Hub's client retries
 _HASH = re.compile("[0-9a-f]{64}")
@@ -92,22 +94,35 @@ def _explained(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class Repository:
-    name: str
+    repo_id: str
     revision: str
     files: tuple[str, ...]
     outage: EaglekitError | None = None  # why `files` is only what the cache holds
+    folder: str = ""  # a subfolder that stands for the whole
     _heads: dict[str, hub.HfFileMetadata] = field(default_factory=dict, compare=False)
+    _small_reads: dict[tuple[str, int, int], bytes] = field(default_factory=dict, compare=False)
+
+    @property
+    def name(self) -> str:
+        return posixpath.join(self.repo_id, self.folder).rstrip("/")
+
+    def _path(self, file: str) -> str:
+        return posixpath.join(self.folder, file)
+
+    def within(self, folder: str) -> "Repository":
+        inside = [file.removeprefix(f"{folder}/") for file in self.files if file.startswith(f"{folder}/")]
+        return Repository(self.repo_id, self.revision, tuple(inside), self.outage, folder)
 
     def on_disk(self, file: str) -> Path | None:
-        cached = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+        cached = hub.try_to_load_from_cache(self.repo_id, self._path(file), revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
     def fetch(self, file: str) -> Path:
         with _explained(f"{self.name}/{file}"):
-            return self.on_disk(file) or _download(self.name, file, self.revision)
+            return self.on_disk(file) or _download(self.repo_id, self._path(file), self.revision)
 
     def _url(self, file: str) -> str:
-        return hub.hf_hub_url(self.name, file, revision=self.revision)
+        return hub.hf_hub_url(self.repo_id, self._path(file), revision=self.revision)
 
     def _head(self, file: str) -> hub.HfFileMetadata:
         if file not in self._heads:
@@ -120,17 +135,24 @@ class Repository:
         path = self.on_disk(file)
         return path.stat().st_size if path else self._head(file).size or 0
 
+    def _read_remote(self, file: str, offset: int, length: int) -> bytes:
+        with _explained(f"{self.name}/{file}"):
+            response = _get(self._url(file), range=f"bytes={offset}-{offset + length - 1}")
+        # A mirror without range support answers with the whole file.
+        data: bytes = response.content if response.status_code == 206 else response.content[offset : offset + length]
+        if len(data) != length:
+            raise truncated(f"{self.name}/{file}")
+        return data
+
     def read(self, file: str, offset: int, length: int) -> Array:
+        """Small ranges are kept, since every release's reader asks for the same ones."""
         if path := self.on_disk(file):
             return read_range(path, offset, length)
         if not length:
             return np.empty(0, np.uint8)
-        with _explained(f"{self.name}/{file}"):
-            response = _get(self._url(file), range=f"bytes={offset}-{offset + length - 1}")
-        # A mirror without range support answers with the whole file.
-        data = response.content if response.status_code == 206 else response.content[offset : offset + length]
-        if len(data) != length:
-            raise truncated(f"{self.name}/{file}")
+        data = self._small_reads.get((file, offset, length)) or self._read_remote(file, offset, length)
+        if length <= _SMALL_BYTES:
+            self._small_reads[file, offset, length] = data
         return np.frombuffer(bytearray(data), np.uint8)
 
     def sha256(self, file: str) -> str:
@@ -158,12 +180,12 @@ class Repository:
             raise self.outage
 
 
-def _cached_snapshot(name: str, revision: str | None) -> Repository | None:
-    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+def _cached_snapshot(name: str, revision: str | None, folder: str) -> Repository | None:
+    config = hub.try_to_load_from_cache(name, posixpath.join(folder, "config.json"), revision=revision)
     if not isinstance(config, str):
         return None
-    folder = Path(config).parent
-    return Repository(name, folder.name, open_folder(folder).files)
+    snapshot = Path(config).parents[len(Path(folder).parts)]
+    return Repository(name, snapshot.name, open_folder(Path(config).parent).files, folder=folder)
 
 
 def _listed(name: str, revision: str | None) -> Repository:
@@ -175,12 +197,21 @@ def _listed(name: str, revision: str | None) -> Repository:
     return Repository(name, str(info["sha"]), tuple(sorted(safe)))
 
 
-def open_repository(name: str, revision: str | None) -> Repository:
+def _subfolder(repository: Repository, folder: str) -> Repository:
+    inside = repository.within(folder)
+    if not inside.files:
+        found = listing(model_folders(repository))
+        fix = f"These hold a model: {found}." if found else "Check the spelling."
+        raise EaglekitError(Code.HUB, f"{repository.name} has no folder {folder}.", fix)
+    return inside
+
+
+def open_repository(name: str, revision: str | None, folder: str = "") -> Repository:
     """Pin the revision to a commit. When the Hub cannot be reached, use what its cache holds."""
     label = f"{name}@{revision}" if revision else name
     with _explained(label):
         validate_repo_id(name)
-    cached = _cached_snapshot(name, revision)
+    cached = _cached_snapshot(name, revision, folder)
     try:
         with _explained(label):
             repository = _listed(name, revision)
@@ -188,8 +219,10 @@ def open_repository(name: str, revision: str | None) -> Repository:
         if cached and _status(error.__cause__) in (None, *_PASSING):
             return replace(cached, outage=error)
         raise
+    if folder:
+        repository = _subfolder(repository, folder)
     if "config.json" in repository.files and (not cached or cached.revision != repository.revision):
         with _explained(label):
             # Only a download by the revision's name records which commit it means, for offline use.
-            _download(name, "config.json", revision)
+            _download(name, posixpath.join(folder, "config.json"), revision)
     return repository

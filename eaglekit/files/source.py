@@ -13,22 +13,28 @@ from platformdirs import user_cache_path
 
 from eaglekit.files.dtypes import Array
 from eaglekit.files.text import digest
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.findings import Code, EaglekitError, listing
 
-ModelName = str | os.PathLike[str]  # a folder or file, or a Hub id with an optional @revision
+ModelName = str | os.PathLike[str]  # a folder or file, or a Hub id with an optional /subfolder and @revision
 
 LARGE_BYTES = 64 << 20  # a smaller file is hashed anew each time
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(?P<folder>(/\w[\w.=+-]*)*)/?(@(?P<revision>\w[\w./-]*))?", re.ASCII
+)
 
 
 class Source(Protocol):
     @property
     def name(self) -> str:
-        """The path or Hub id, as an engine takes it."""
+        """The path or Hub id."""
 
     @property
     def revision(self) -> str | None:
         """The Hub commit."""
+
+    @property
+    def folder(self) -> str:
+        """The subfolder of a Hub repository, which ends `name`. No engine takes such a name."""
 
     @property
     def files(self) -> tuple[str, ...]: ...
@@ -94,6 +100,7 @@ class Folder:
     path: Path
     files: tuple[str, ...]
     revision: None = None
+    folder: str = ""
 
     @property
     def name(self) -> str:
@@ -133,18 +140,28 @@ def open_folder(path: Path) -> Folder:
     return Folder(path, tuple(sorted(entry.relative_to(path).as_posix() for entry in entries if entry.is_file())))
 
 
+def model_folders(source: Source) -> list[str]:
+    """The subfolders that hold a config."""
+    return [file.removesuffix("/config.json") for file in source.files if file.endswith("/config.json")]
+
+
+def subfolder_remedy(source: Source) -> str | None:
+    folders = model_folders(source)
+    return f"Name a subfolder, as in {source.name}/{folders[0]}: {listing(folders, 12)}." if folders else None
+
+
 def open_source(name: str | os.PathLike[str]) -> tuple[Source, str | None]:
-    """Open a folder, a file or `id[@revision]`. For a file, gives its folder and its name there."""
+    """Open a folder, a file or `id[/subfolder][@revision]`. For a file, gives its folder and its name there."""
     path = Path(os.path.expanduser(name))
     if str(name) and os.path.isdir(path):
         return open_folder(path), None
     if os.path.isfile(path):
         return open_folder(path.parent), path.name
     hub_id = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
-    if not hub_id:
+    if not hub_id or (hub_id["folder"] and os.path.isdir(hub_id["repo"])):
         raise EaglekitError(
             Code.BAD_FILE, f"{name} does not exist.", "Give a folder, or a Hub id such as owner/name[@revision]."
         )
     from eaglekit.files.hub import open_repository
 
-    return open_repository(hub_id["repo"], hub_id["revision"]), None
+    return open_repository(hub_id["repo"], hub_id["revision"], hub_id["folder"].removeprefix("/")), None

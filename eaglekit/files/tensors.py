@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -66,6 +67,10 @@ def filled(shape: tuple[int, ...], dtype: str, value: float = 0) -> Tensor:
     return Tensor(dtype, shape, lambda start, stop: cast(np.full((stop - start, *shape[1:]), value, np.float32), dtype))
 
 
+def identity(size: int) -> Tensor:
+    return Tensor("F32", (size, size), lambda start, stop: np.eye(stop - start, size, start, np.float32))
+
+
 def map_blocks(
     tensor: Tensor, change: Callable[[Array], Array], dtype: str | None = None, shape: tuple[int, ...] | None = None
 ) -> Tensor:
@@ -106,6 +111,25 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
         return block
 
     return Tensor(tensor.dtype, (rows, *tensor.shape[1:]), read, tensor.remote)
+
+
+def extended(tensor: Tensor, longer: Tensor) -> Tensor:
+    """The tensor, followed by the rows that only `longer` has."""
+
+    def read(start: int, stop: int) -> Array:
+        block = with_rows(tensor, longer.rows).read(start, stop)
+        if stop > tensor.rows:
+            first = max(start, tensor.rows)
+            block[first - start :] = cast(longer.read(first, stop), tensor.dtype)
+        return block
+
+    return Tensor(tensor.dtype, (longer.rows, *tensor.shape[1:]), read, tensor.remote)
+
+
+def computed(dtype: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:
+    """A small tensor that is worked out when it is first read."""
+    values = cache(compute)
+    return Tensor(dtype, shape, lambda start, stop: values()[start:stop])
 
 
 def raw_bytes(block: Array) -> memoryview:

@@ -56,7 +56,7 @@ def from_torch(value: torch.Tensor) -> Tensor:
     return Tensor(dtype, tuple(value.shape), read)
 
 
-def _unpickle(path: Path) -> Any:
+def unpickle(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(64)
     refuse_pointer(start, path)
@@ -82,7 +82,7 @@ def _unpickle(path: Path) -> Any:
 
 def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, at the top or under the first of `keys` present, and the plain values stored beside them."""
-    stored = _unpickle(path)
+    stored = unpickle(path)
     key = next((key for key in keys if key in stored), None) if isinstance(stored, dict) else None
     state = stored[key] if key else stored
     if not isinstance(state, dict) or len(state) > limits.TENSORS:

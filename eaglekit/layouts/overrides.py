@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from eaglekit.files.fields import Fields
-from eaglekit.files.tensors import take_rows, with_rows
 from eaglekit.recipe.options import Overrides, require
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import read_scaling
@@ -45,8 +44,7 @@ def _with_target_head(drafter: Drafter, target: Target | None) -> Drafter:
     token_map = drafter.weights.get(TOKEN_MAP)
     if not target or not token_map or token_map.shape != (drafter.draft_vocab_size,):
         return drafter.without(HEAD)
-    ids = drafter.token_ids().clip(0, drafter.vocab_size - 1)
-    return drafter.with_weights({HEAD: take_rows(with_rows(target.require("head"), drafter.vocab_size), ids)})
+    return drafter.with_listed_head(target)
 
 
 def _with_tables(drafter: Drafter, overrides: Overrides, target: Target | None) -> Drafter:

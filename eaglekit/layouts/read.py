@@ -15,6 +15,7 @@ from eaglekit.layouts.names import add_tensors, reorder_pairs
 from eaglekit.layouts.overrides import apply_overrides
 from eaglekit.layouts.table import OUR_KEY, Layout, choose_layout
 from eaglekit.layouts.token_map import settle_map
+from eaglekit.layouts.unsupported import check_origin
 from eaglekit.recipe.options import Overrides
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import frequencies
@@ -80,11 +81,16 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     stored = Stored(config, layout.conventions, target)
     add_tensors(stored, fold_quantized(flat.tensors, quantization))
 
-    drafter, marked_ids = settle_map(describe(stored), stored, source=checkpoint.source, convention=overrides.token_map)
+    drafter, marked_ids = settle_map(describe(stored), stored, source=checkpoint.source, overrides=overrides)
     drafter = _with_stored_weights(drafter, stored, quantization)
     if OUR_KEY in config:
         drafter, edits = apply_canonical(drafter, config.section(OUR_KEY))
         stored.findings += edits
+
+    if layout.is_catch_all and not overrides.layout:
+        unknown = [stored.stored_names[name] for name in drafter.weights if name not in drafter.expected]
+        missing = [weight.name for weight in drafter.missing_weights()]
+        stored.findings += check_origin(checkpoint, unknown=unknown, missing=missing)
 
     held = drafter.weights.keys()
     drafter = _with_default_taps(apply_overrides(drafter, overrides, target), target)
@@ -93,7 +99,7 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     frequencies(drafter.attention.rope, drafter.attention.head_dim)  # refuses a rotation that cannot be computed
     return Trained(
         drafter=drafter,
-        checkpoint=checkpoint,
+        checkpoint=replace(checkpoint, token_list=str(overrides.token_list)) if overrides.token_list else checkpoint,
         layout=layout,
         findings=tuple(stored.findings),
         stored_names=stored.stored_names,

@@ -1,13 +1,13 @@
 """The layouts that can be read: how each is recognised, and where it differs from the common flat spelling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.fields import Fields
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.layouts.gguf import flatten_gguf
-from eaglekit.layouts.names import without_prefixes
+from eaglekit.layouts.unsupported import refuse_other_methods
 from eaglekit.spec.stored import Conventions
 
 OUR_KEY = "eaglekit"
@@ -36,6 +36,9 @@ class Layout:
     fits: Callable[[Checkpoint], object]
     flatten: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
     conventions: Conventions = field(default_factory=Conventions)
+    is_catch_all: bool = False  # it also fits the files of trainers that are not known
+    # For options that some engines lack, how to train without them.
+    training_options: Mapping[str, str] = field(default_factory=dict)
 
 
 def _architectures(config: Fields) -> tuple[str, ...]:
@@ -87,6 +90,14 @@ LAYOUTS = (
         lambda checkpoint: "speculators_model_type" in checkpoint.config,
         flatten=_flatten_speculators,
         conventions=Conventions(fc_bias_field="fusion_bias", extra_norms=True, varies_norm_before_residual=True),
+        training_options={
+            "norm_before_residual": "--no-norm-before-residual",
+            "norm_before_fc": "--no-norm-before-fc",
+            "norm_output": "--no-norm-output",
+            "attention": "--full-attention-indices for every layer",
+            "qk_norm": "--draft-arch llama",
+            "embedding": "--no-embed-requires-grad",
+        },
     ),
     Layout(
         "vllm-wrapper",
@@ -109,6 +120,28 @@ LAYOUTS = (
         _is_modelopt,
         conventions=Conventions(nested_taps_first=True, later_input_norm="hidden_norm"),
     ),
+    Layout(
+        "nemo",
+        "NeMo Automodel",
+        _named(lambda name: name in ("LlamaEagleDraftModel", "LlamaEagle3DraftModel")),
+        conventions=Conventions(
+            fc_bias_field="fc_bias", extra_norms=True, feeds_back_final_norm=True, applies_windows=False
+        ),
+    ),
+    Layout(
+        "torchspec",
+        "TorchSpec export",
+        lambda checkpoint: "_torchspec_version" in checkpoint.config or "torchspec_version" in checkpoint.metadata,
+        conventions=Conventions(
+            nested_taps_first=True, applies_windows=False, default_theta_under=("linear", "dynamic")
+        ),
+    ),
+    Layout(
+        "deepspec",
+        "DeepSpec",
+        _named(lambda name: name == "Qwen3Eagle3Model"),
+        conventions=Conventions(applies_windows=False),
+    ),
     Layout("angelslim", "AngelSlim", _is_angelslim),
     Layout("specforge", "SpecForge export", _is_specforge, conventions=_SPECFORGE),
     Layout("hass", "HASS", _is_hass, conventions=Conventions(extra_norms=True)),
@@ -117,45 +150,16 @@ LAYOUTS = (
         "SGLang",
         _named(lambda name: name.endswith(("Eagle", "Eagle3"))),
         conventions=Conventions(later_input_norm="hidden_norm"),
+        is_catch_all=True,
     ),
-    Layout("vllm", "vLLM", _named(lambda name: name.startswith("Eagle"))),
-    Layout("original", "original EAGLE", lambda _: True),
+    Layout("vllm", "vLLM", _named(lambda name: name.startswith("Eagle")), is_catch_all=True),
+    Layout("original", "original EAGLE", lambda _: True, is_catch_all=True),
 )
-
-
-def _refuse_other_methods(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    labels = " ".join(
-        (
-            *_architectures(config),
-            config.text("model_type") or "",
-            config.text("speculators_model_type") or "",
-            str(checkpoint.metadata.get("strategy", "")),
-            str(checkpoint.metadata.get("general.architecture", "")),
-        )
-    ).lower()
-    names = " ".join(map(without_prefixes, checkpoint.tensors))
-    steps = config.section("eagle_config").integer("parallel_draft_step") or 1
-    marks = {
-        "DFlash": "dflash" in labels or "dflash_config" in config,
-        "DSpark": "dspark" in labels,
-        "Medusa": "medusa" in labels or "medusa_num_heads" in config or "medusa_head" in names,
-        "parallel drafting (P-EAGLE)": "mask_hidden" in names or "peagle" in labels or steps > 1,
-        "MTP (multi-token prediction)": "mtp" in labels or any(mark in names for mark in ("eh_proj", "mtp.", "hnorm")),
-        "DeepSeek MLA (latent attention)": config.values.get("kv_lora_rank") or "kv_a_proj" in names,
-        "mixture-of-experts": ".experts." in names,
-    }
-    if method := next((method for method, marked in marks.items() if marked), None):
-        raise EaglekitError(
-            Code.UNSUPPORTED,
-            f"This is a {method} checkpoint, which eaglekit does not support.",
-            "Give an EAGLE-1, EAGLE-2 or EAGLE-3 drafter with dense layers and ordinary attention.",
-        )
 
 
 def choose_layout(checkpoint: Checkpoint, name: str | None) -> Layout:
     """The named layout, or the one that the content shows."""
-    _refuse_other_methods(checkpoint)
+    refuse_other_methods(checkpoint)
     detected = next(layout for layout in LAYOUTS if layout.fits(checkpoint))
     if name:
         chosen = next((layout for layout in LAYOUTS if layout.name == name.lower()), None)

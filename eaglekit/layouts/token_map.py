@@ -4,17 +4,20 @@
 """
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from eaglekit.files.checkpoint import MAP_ARRAYS, MAP_PICKLES
+from eaglekit.files.checkpoint import MAP_ARRAYS, MAP_PICKLES, NEMO_FILE
 from eaglekit.files.dtypes import BY_DTYPE, Array, numeric
 from eaglekit.files.safetensors import damaged
 from eaglekit.files.source import Source
-from eaglekit.files.tensors import Tensor, from_array, take_rows
+from eaglekit.files.tensors import Tensor, from_array, is_zero, take_rows, with_rows
+from eaglekit.files.token_list import read_token_list
 from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.recipe.options import Overrides
 from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.stored import Stored
+from eaglekit.spec.stored import FROM_USER, Stored
 from eaglekit.spec.weights import HEAD, TOKEN_MAP
 
 _FEWEST_ROWS_TO_DOUBT = 65
@@ -52,6 +55,8 @@ def _side_files(source: Source) -> tuple[dict[str, Tensor], str]:
 
             tensors, _ = read_pickle(source.fetch(file), ())
             return tensors, file
+    if NEMO_FILE in source.files:
+        return {TOKEN_MAP: offsets(read_token_list(source.fetch(NEMO_FILE)))}, NEMO_FILE
     tensors = {}
     for file in MAP_ARRAYS:
         if file not in source.files:
@@ -85,8 +90,10 @@ def _find(drafter: Drafter, stored: Stored, source: Source | None) -> _Found:
     rows = drafter.draft_vocab_size
     marked_ids = _marked_ids(stored.tensors.get("t2d"), rows)
     stored.drop("t2d", "follows from d2t")
-    if TOKEN_MAP in stored.tensors or rows >= drafter.vocab_size:
-        return _Found(stored.tensors.get(TOKEN_MAP), marked_ids)
+    d2t = stored.tensors.get(TOKEN_MAP)
+    is_marked_otherwise = marked_ids is not None and marked_ids[-1] >= rows
+    if rows >= drafter.vocab_size or (d2t and not (is_marked_otherwise and is_zero(d2t))):
+        return _Found(d2t, marked_ids)
     if marked_ids is not None:
         return _Found(None, marked_ids, rebuilt_from="t2d")
     tensors, files = _side_files(source) if source else ({}, "")
@@ -131,15 +138,22 @@ def _ids_as_told(found: _Found, drafter: Drafter, convention: str) -> tuple[Arra
 def _ids_as_found(found: _Found, drafter: Drafter) -> tuple[Array | None, Finding | None]:
     if found.d2t is None:
         return found.marked_ids, None
-    return _tell_ids_from_offsets(found.d2t.integers(), found.marked_ids, drafter.vocab_size)
+    values = found.d2t.integers()
+    if found.marked_ids is None and len(values) < drafter.vocab_size and not values.any():
+        message = "d2t is all zeros: it is still the trainer's empty buffer, and no t2d says otherwise."
+        fix = "Pass the trainer's list with --set token_map=FILE; or --set token_map=offsets, if zeros are right."
+        return np.arange(len(values)), Finding(Code.MAP_INVALID, message, found="zeros", fix=fix)
+    return _tell_ids_from_offsets(values, found.marked_ids, drafter.vocab_size)
 
 
 def _missing_map(drafter: Drafter, rebuilt_from: str, *, is_rebuilt: bool) -> Finding:
-    lack = f"The head has {drafter.draft_vocab_size} of {drafter.vocab_size} rows, but the tensor d2t is missing."
+    lack = (
+        f"The head has {drafter.draft_vocab_size} of {drafter.vocab_size} rows, but the tensor d2t is missing or empty."
+    )
     if is_rebuilt:
         return Finding(Code.MAP_MISSING, f"{lack} It is rebuilt from {rebuilt_from}.", expected="d2t", found="nothing")
     message = f"{lack} Neither t2d nor a side file can replace it."
-    fix = "Export again, or put the trainer's vocab_mapping.pt or d2t.npy beside it."
+    fix = "Export again, put the trainer's vocab_mapping.pt or d2t.npy beside it, or pass --set token_map=FILE."
     return Finding(Code.TENSOR_MISSING, message, expected="d2t", found="nothing", fix=fix)
 
 
@@ -150,12 +164,37 @@ def _keep_offsets(stored: Stored, ids: Array, vocab_size: int) -> None:
         stored.tensors[TOKEN_MAP] = offsets(ids)
 
 
+def _adopt_list(drafter: Drafter, stored: Stored, path: Path) -> Drafter:
+    """The list names the rows of a reduced head in their order. Otherwise it chooses rows of a whole head."""
+    ids, head = read_token_list(path), stored.tensors.get(HEAD)
+    if not _are_valid(ids, drafter.vocab_size):
+        message = f"The ids in {path} repeat, or lie outside the vocabulary of {drafter.vocab_size}."
+        raise EaglekitError(Code.BAD_FILE, message, "Give the list that was made for this target.")
+    rows = drafter.draft_vocab_size
+    if rows not in (len(ids), drafter.vocab_size):
+        message = f"{path} lists {len(ids)} ids, but the drafter's head has {rows} rows."
+        raise EaglekitError(Code.BAD_FILE, message, "Give the list that it was trained with.")
+    if rows != len(ids):
+        ids = np.sort(ids)
+        if head and head.rows == rows:
+            stored.tensors[HEAD] = take_rows(head, ids)
+        elif drafter.method.has_draft_vocabulary and stored.target:
+            stored.tensors[HEAD] = take_rows(with_rows(stored.target.require("head"), rows), ids)
+    stored.drop("t2d", "follows from d2t")
+    _keep_offsets(stored, ids, drafter.vocab_size)
+    stored.sources["draft_vocabulary"] = FROM_USER
+    return replace(drafter, draft_vocab_size=len(ids))
+
+
 def settle_map(
-    drafter: Drafter, stored: Stored, *, source: Source | None, convention: str | None
+    drafter: Drafter, stored: Stored, *, source: Source | None, overrides: Overrides
 ) -> tuple[Drafter, Array | None]:
     """Leave offsets among the stored tensors if the head needs them. Also gives the ids that t2d marks."""
     if "token_map" in stored.tensors:
         drafter = _adopt_wrapper_map(drafter, stored)
+    if overrides.token_list:
+        return _adopt_list(drafter, stored, overrides.token_list), None
+    convention = overrides.token_map and str(overrides.token_map)
     found = _find(drafter, stored, source)
     if found.d2t and found.d2t.shape != (drafter.draft_vocab_size,):
         return drafter, found.marked_ids  # reported with every other wrong shape

@@ -36,10 +36,11 @@ def _read_skippable_norms(stored: Stored) -> dict[str, bool]:
 
 def _read_extra_norms(stored: Stored) -> dict[str, bool]:
     stated = stored.config.flag("layernorms")
-    return {
+    norms = {
         option: stored.switch(option, key="layernorms", stated=stated, tensor=tensor)
         for option, tensor in _EXTRA_NORMS.items()
     }
+    return norms | {"norm_output": norms["final_norm"] and stored.conventions.feeds_back_final_norm}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +115,10 @@ class Eagle1(Method):
         return fields
 
     def obstacles(self, drafter: Drafter, layout: str | None) -> dict[str, bool]:
-        obstacles = {"EAGLE-1 with extra layernorms": any(getattr(self, option) for option in _EXTRA_NORMS)}
+        norms = [tensor for option, tensor in _EXTRA_NORMS.items() if getattr(self, option)]
+        obstacles = {f"EAGLE-1 with trained norms ({', '.join(norms)}), which it does not apply": bool(norms)}
+        if layout:
+            obstacles["a token list"] = drafter.has_token_list
         if layout == "speculators":
             obstacles["EAGLE-1 (speculators dropped its eagle type, and no engine loads it)"] = True
         if layout == "original":

@@ -81,6 +81,9 @@ class ModelLoader:
             model.set_submodule(name, packed)
 
     def load(self, drafter: Drafter) -> Proposer:
+        drafter = drafter.with_embedding_for(self.target)
+        if drafter.has_token_list:
+            drafter = drafter.with_listed_head(self.target)
         model = MODELS[drafter.method.name](drafter, self.target)
         model.dtype = self.placement.dtype
         weights = _with_every_weight(drafter, self.target)

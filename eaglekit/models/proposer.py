@@ -72,7 +72,7 @@ class Proposer(nn.Module, ABC):
         self.image_token = target.image_token if drafter.takes_images_of(target) else None
         has_head = HEAD in drafter.weights
         ids = drafter.token_ids() if has_head else np.arange(target.vocab_size)
-        embedding_rows = drafter.vocab_size if EMBEDDING in drafter.weights else target.vocab_size
+        embedding_rows = drafter.weights[EMBEDDING].rows if EMBEDDING in drafter.weights else target.vocab_size
         self.embed_tokens = Embedding(embedding_rows, drafter.hidden_size)
         self.layers = nn.ModuleList(self.make_layer(layer) for layer in range(drafter.num_layers))
         self.rotary_emb = Rotary(drafter.attention.rope, drafter.attention.head_dim)
@@ -108,7 +108,7 @@ class Proposer(nn.Module, ABC):
         return outputs
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embeds: Tensor = self.embed_tokens(tokens.clamp(max=self.embed_tokens.num_embeddings - 1))
+        embeds: Tensor = self.embed_tokens(tokens)
         return embeds.to(self.dtype)
 
     def observe(self, tokens: Tensor, features: Tensor, step: DraftStep, images: Images | None = None) -> State:

@@ -9,7 +9,7 @@ from eaglekit.recipe.file import Job
 
 
 def job_inputs(job: Job) -> Access:
-    files = (job.trace, job.gates.baseline, job.overrides.config, prompt_file(job.prompts))
+    files = (job.trace, job.gates.baseline, *job.overrides.files, prompt_file(job.prompts))
     return reading(models=(job.draft, job.target), files=files)
 
 

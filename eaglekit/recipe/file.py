@@ -177,7 +177,11 @@ def _located(job: Job, recipe: Path) -> Job:
         target=model(job.target),
         output=path(job.output),
         trace=path(job.trace),
-        overrides=replace(job.overrides, config=path(job.overrides.config)),
+        overrides=replace(
+            job.overrides,
+            config=path(job.overrides.config),
+            token_map=path(job.overrides.token_list) or job.overrides.token_map,
+        ),
         convert=replace(job.convert, target_out=path(job.convert.target_out)),
         prompts=job.prompts if dataset else replace(job.prompts, file=path(job.prompts.file)),
         gates=replace(job.gates, baseline=path(job.gates.baseline)),
@@ -248,6 +252,8 @@ def repair_text(path: Path, repair: Job, status: str) -> str:
     values["overrides"] = changed_values(repair.overrides)
     if repair.overrides.config:
         values["overrides"]["config"] = relative(repair.overrides.config)
+    if repair.overrides.token_list:
+        values["overrides"]["token_map"] = relative(repair.overrides.token_list)
     if serving := changed_values(repair.serving):
         values["serving"] = serving
     return sealed(f"{_dumped(values)}# {BLANK_SEAL}\n")

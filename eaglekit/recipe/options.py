@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from eaglekit.findings import Code, EaglekitError
 
 DEFAULT_MAX_K = 5
+MAP_CONVENTIONS = ("offsets", "absolute", "t2d")
 
 
 def require(holds: object, message: str) -> None:
@@ -55,14 +56,25 @@ class Overrides(Strict):
     norm_before_fc: bool | None = None
     fc_norm: bool | None = None
     norm_output: bool | None = None
-    token_map: Literal["offsets", "absolute", "t2d"] | None = None
-    """What d2t holds, or `t2d` to rebuild it from that."""
+    token_map: Literal["offsets", "absolute", "t2d"] | Path | None = None
+    """What d2t holds; `t2d` to rebuild it from that; or a file that lists the target ids that it may draft."""
     embedding: Literal["own", "target"] | None = None
     head: Literal["own", "target"] | None = None
 
     def __post_init__(self) -> None:
         _within("rope_theta", self.rope_theta, 1, 1e30)
         require(self.taps is None or self.taps, "taps must name at least one boundary.")
+
+    @property
+    def token_list(self) -> Path | None:
+        if self.token_map is None or self.token_map in MAP_CONVENTIONS:
+            return None
+        return Path(self.token_map).expanduser()
+
+    @property
+    def files(self) -> tuple[Path | None, ...]:
+        """Those that are read for these overrides."""
+        return self.config, self.token_list
 
 
 @dataclass(frozen=True, kw_only=True)

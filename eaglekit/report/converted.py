@@ -6,21 +6,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from eaglekit.conversion.plan import Plan
-from eaglekit.engines.reading import Launch
 from eaglekit.files.atomic import real_path
 from eaglekit.files.text import Json
 from eaglekit.findings import Finding
 from eaglekit.recipe.file import changed_values
+from eaglekit.report.launch import Served, launch_of, local, served
 from eaglekit.report.record import ConversionSummary, Report
-from eaglekit.report.summaries import as_argument, engine_verdicts, target_summary
+from eaglekit.report.summaries import engine_verdicts, target_summary
 from eaglekit.version import __version__
 
 
 def with_plan(report: Report, plan: Plan, out: Path) -> Report:
-    deployment = plan.deployment
-    if plan.overlay:  # it is a local folder, so the launch command names no revision
-        deployment = replace(deployment, target=replace(deployment.target, source=None))
-    launch = Launch(as_argument(plan.overlay or plan.target.name), as_argument(out), plan.options.decoding.depth)
+    target = local(plan.overlay) if plan.overlay else served(plan.target.name, plan.target.source)
+    launch = launch_of(target, local(out), plan.options.decoding.depth)
     notes = list(report.notes)
     if plan.options.convert.target_out and not plan.overlay:
         notes.append("The target needs no change, so no overlay is written.")
@@ -33,22 +31,22 @@ def with_plan(report: Report, plan: Plan, out: Path) -> Report:
     )
     return replace(
         report.with_findings(plan.findings),
-        engines=engine_verdicts(plan.readings, deployment, launch) or None,
+        engines=engine_verdicts(plan.readings, plan.deployment, launch) or None,
         conversion=conversion,
         notes=tuple(notes),
     )
 
 
-def _target_as_seen_from(out: Path, plan: Plan) -> str:
+def _target_as_seen_from(out: Path, plan: Plan) -> Served:
     if plan.overlay:
-        return os.path.relpath(real_path(plan.overlay), real_path(out))
-    return plan.target.name if plan.target.revision else os.path.abspath(plan.target.name)
+        return Served(os.path.relpath(real_path(plan.overlay), real_path(out)))
+    return served(os.path.abspath(plan.target.name), plan.target.source)
 
 
 def manifest_of(plan: Plan, out: Path, findings: Iterable[Finding]) -> Json:
     """Its launch commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
     source, options = plan.trained.checkpoint.source, plan.options
-    launch = Launch(_target_as_seen_from(out, plan), ".", options.decoding.depth)
+    launch = launch_of(_target_as_seen_from(out, plan), Served("."), options.decoding.depth)
     return {
         "eaglekit": __version__,
         "source": {

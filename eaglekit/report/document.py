@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from eaglekit.engines.catalogue import spans
 from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Finding
 from eaglekit.measure.counters import Acceptance, length_of
 from eaglekit.measure.measurement import LiveSummary
 from eaglekit.methods import METHODS
-from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, Report
+from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, EngineVerdict, Report
 
 # Control characters, those that reorder or break a line, and what UTF-8 or XML cannot hold.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -172,10 +173,20 @@ def _comparisons(report: Report) -> Iterator[Block]:
         )
 
 
+def _engine_rows(engines: Sequence[EngineVerdict]) -> Iterator[tuple[str, str, str]]:
+    """One for all the releases of an engine that have the same verdict."""
+    groups: dict[tuple[str, str], list[EngineVerdict]] = {}
+    for each in engines:
+        groups.setdefault((each.engine.partition("@")[0], each.verdict), []).append(each)
+    for (_, outcome), group in groups.items():
+        codes = dict.fromkeys(code for each in group for code in each.codes)
+        yield ", ".join(spans([each.engine for each in group])), outcome, " ".join(codes)
+
+
 def _engines(report: Report) -> Iterator[Block]:
     engines = report.engines or ()
     yield Heading("Engines")
-    yield Table(("Engine", "Verdict", "Findings"), [(e.engine, e.verdict, " ".join(e.codes)) for e in engines])
+    yield Table(("Engine", "Verdict", "Findings"), list(_engine_rows(engines)))
     if commands := dict.fromkeys(engine.launch for engine in engines if engine.launch):
         yield Heading("Launch")
         yield from map(Command, commands)
@@ -206,7 +217,7 @@ def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:
         without_subject = replace(finding, engine=None, message=finding.predicate, consequence=consequence)
         engines.setdefault(without_subject, []).append(finding.engine)
     for finding, names in engines.items():
-        yield replace(finding, message=f"{' / '.join(names)} {finding.message}") if names else finding
+        yield replace(finding, message=f"{' / '.join(spans(names))} {finding.message}") if names else finding
 
 
 def _provenance(report: Report) -> Iterator[Block]:

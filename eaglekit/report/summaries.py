@@ -76,19 +76,6 @@ def target_summary(target: Target, recorded_revision: object = None) -> TargetSu
     )
 
 
-def as_argument(path: ModelName) -> str:
-    """A path that a command will not take for an option."""
-    text = os.fspath(path)
-    return os.path.join(".", text) if text.startswith("-") else text
-
-
-def launch_as_given(target: Target, trained: Trained, draft: ModelName, *, k: int = Launch.k) -> Launch:
-    """For serving the drafter's own files."""
-    source = trained.checkpoint.source
-    served_as = source.name if source and source.revision else as_argument(draft)
-    return Launch(as_argument(target.name), served_as, k)
-
-
 def engine_verdicts(
     readings: Iterable[EngineReading], deployment: Deployment, launch: Launch
 ) -> tuple[EngineVerdict, ...]:

@@ -9,8 +9,8 @@ from eaglekit.findings import Code, Finding, errors, naming
 from eaglekit.layouts.canonical import FROM_GUESS
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides
-from eaglekit.rules.engine import against_target
-from eaglekit.rules.tensors import check_inventory, check_values
+from eaglekit.rules.overrides import check_overrides
+from eaglekit.rules.tensors import check_inventory, check_values, initialisation
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.stored import FROM_DEFAULT
 from eaglekit.spec.target import Target
@@ -44,7 +44,7 @@ def _check_config(trained: Trained) -> Iterator[Finding]:
     if trained.stated_tied and HEAD in drafter.weights:
         message = "tie_word_embeddings is true, but the drafter has a head of its own."
         yield Finding(Code.TIED_HEAD, message, "warning", expected="false", found="true")
-    if drafter.draft_vocab_size != drafter.vocab_size and HEAD not in drafter.weights:
+    if drafter.draft_vocab_size != drafter.vocab_size and HEAD not in drafter.weights and not drafter.has_token_list:
         message = f"The tensor {HEAD} is missing, though draft_vocab_size is {drafter.draft_vocab_size}."
         yield Finding(Code.HEAD_MISSING, message, expected=HEAD, found="nothing")
 
@@ -114,7 +114,7 @@ def _check_vocab_size(drafter: Drafter, target: Target) -> Iterator[Finding]:
     if abs(ours - theirs) > most_padding:
         yield Finding(Code.WRONG_TARGET, f"Wrong target: {sizes}.", expected=str(ours), found=str(theirs))
     elif ours != theirs:
-        message = f"The vocabularies differ by padding: {sizes}."
+        message = f"The vocabularies differ by padding or added tokens: {sizes}."
         yield Finding(Code.VOCABULARY_PADDED, message, "warning", expected=str(ours), found=str(theirs))
 
 
@@ -126,13 +126,19 @@ def _check_tables(drafter: Drafter, target: Target) -> Iterator[Finding]:
                 message = f"The drafter has no {name}, and {obstacle}."
                 yield Finding(Code.EMBEDDING_MISSING, message, expected=name, found="nothing")
     elif EMBEDDING in drafter.weights:
-        equality = against_target(drafter.weights[EMBEDDING], "embedding", target, sample=True)
+        equality = target.compare_table(drafter.weights[EMBEDDING], "embedding", sample=True)
         if equality == "different":
             yield Finding(Code.OWN_EMBEDDING, "The drafter's embedding differs from the target's.", "warning")
         elif equality:
             message = f"The drafter's embedding is {equality} to the target's."
             fix = "Nothing is wrong; --embeddings tie would drop the copy."
             yield Finding(Code.OWN_EMBEDDING, message, "info", consequence="None.", fix=fix)
+        elif how := initialisation(drafter.weights[EMBEDDING]):
+            message = (
+                f"The drafter's embedding looks untrained ({how}), and was not compared: the target's is not at hand."
+            )
+            fix = "If it was never trained, pass --set embedding=target."
+            yield Finding(Code.UNTRAINED, message, "warning", fix=fix)
 
 
 def check_drafter(trained: Trained, target: Target | None) -> list[Finding]:
@@ -162,4 +168,4 @@ def open_drafter(
     checkpoint = open_checkpoint(name, config=overrides.config, download=download)
     with naming(checkpoint.name, overrides.config, target and target.name):
         trained = read_drafter(checkpoint, overrides, target)
-        return trained, check_drafter(trained, target)
+        return trained, check_drafter(trained, target) + check_overrides(trained, overrides, target)

@@ -8,7 +8,7 @@ from eaglekit.engines.readers import build_drafter
 from eaglekit.engines.reading import Deployment, EngineReading, Loading, Stop, Verdict
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.files.tensors import Equality, Tensor, compare, is_zero, with_rows
+from eaglekit.files.tensors import Equality, is_zero
 from eaglekit.findings import Code, Finding, errors, listing, naming
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import same_rotation
@@ -20,35 +20,25 @@ TABLES: dict[Table, str] = {"embedding": EMBEDDING, "head": HEAD}
 _FAITHFULLY_BROKEN = {Code.NOT_FINITE, Code.WRONG_TARGET, Code.MAP_INVALID, Code.TENSOR_MISSING, Code.HEAD_MISSING}
 
 
-def against_target(own: Tensor, table: Table, target: Target, *, sample: bool) -> Equality | None:
-    """Compare a drafter's table with the target's, padding aside. None when the target's is not at hand."""
-    if own.shape[1:] != (target.hidden_size,):
-        return "different"
-    theirs = target.table(table)
-    if theirs is None:
-        return None
-    rows = min(own.rows, theirs.rows)
-    return compare(with_rows(own, rows), with_rows(theirs, rows), sample=sample)
-
-
 def own_table_against_target(drafter: Drafter, table: Table, target: Target, *, sample: bool) -> Equality | None:
     """A head with a token map is never the target's."""
     if table == "head" and TOKEN_MAP in drafter.weights:
         return "different"
-    return against_target(drafter.weights[TABLES[table]], table, target, sample=sample)
+    return target.compare_table(drafter.weights[TABLES[table]], table, sample=sample)
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _misreads(loading: Loading, name: str, *, expected: object, found: object) -> None:
     code = Code.LAYER_COUNT if name == "layers" else Code.ENGINE_OPTION
-    shown = {"expected": _shown(expected), "found": _shown(found)}
-    loading.loses_acceptance(code, f"reads {name} as {shown['found']}, not {shown['expected']}.", **shown)
+    loading.misread.append(name)
+    theirs, ours = shown(found), shown(expected)
+    loading.loses_acceptance(code, f"reads {name} as {theirs}, not {ours}.", expected=ours, found=theirs)
 
 
-def _options(drafter: Drafter) -> dict[str, object]:
+def computing_options(drafter: Drafter) -> dict[str, object]:
     """Those that no tensor's shape would give away."""
     return {
         "method": drafter.method.name,
@@ -59,7 +49,7 @@ def _options(drafter: Drafter) -> dict[str, object]:
     }
 
 
-def _shown_patterns(drafter: Drafter) -> str:
+def shown_patterns(drafter: Drafter) -> str:
     patterns = drafter.attention.patterns
     if any(pattern.chunk or pattern.unit_qk or not pattern.rotates for pattern in patterns):
         return str(patterns)
@@ -67,12 +57,12 @@ def _shown_patterns(drafter: Drafter) -> str:
 
 
 def _compare_options(loading: Loading, trained: Drafter, read: Drafter) -> None:
-    theirs = _options(read)
-    for name, value in _options(trained).items():
+    theirs = computing_options(read)
+    for name, value in computing_options(trained).items():
         if theirs.get(name) != value:
             _misreads(loading, name, expected=value, found=theirs.get(name))
     if read.num_layers == trained.num_layers and read.attention.patterns != trained.attention.patterns:
-        _misreads(loading, "attention", expected=_shown_patterns(trained), found=_shown_patterns(read))
+        _misreads(loading, "attention", expected=shown_patterns(trained), found=shown_patterns(read))
     if abs(read.rms_norm_eps / trained.rms_norm_eps - 1) > 1e-6:
         _misreads(loading, "rms_norm_eps", expected=f"{trained.rms_norm_eps:g}", found=f"{read.rms_norm_eps:g}")
 
@@ -101,6 +91,9 @@ def _compare_biases(loading: Loading, trained: Drafter, read: Drafter) -> None:
 
 
 def _compare_token_maps(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    if trained.has_token_list and TOKEN_MAP not in read.weights:
+        loading.misread.append("token list")
+        loading.loses_acceptance(Code.ENGINE_MAP, "is given no token list, and drafts from the whole vocabulary.")
     is_mapped = TOKEN_MAP in trained.weights or TOKEN_MAP in read.weights
     if not is_mapped or read.draft_vocab_size != trained.draft_vocab_size:
         return
@@ -115,13 +108,14 @@ def _compare_table(loading: Loading, read: Drafter, table: Table, *, sample: boo
         equality = own_table_against_target(trained, table, loading.target, sample=sample)
         if equality == "different":
             predicate = f"replaces the drafter's own {table} with the target's, which differs."
+            loading.misread.append(table)
             loading.loses_acceptance(Code.TABLE_REPLACED, predicate)
         elif equality is None:
             predicate = f"replaces the drafter's {table} with the target's, whose weights are not at hand to compare."
-            loading.warn(Code.TABLE_REPLACED, predicate)
+            loading.warn(Code.TABLE_REPLACED, predicate, fix="Give the target with its weights.")
     # The user set the file's table aside, but the engine still finds it.
     finds_it = name in read.weights and name not in trained.weights and loading.verdict is Verdict.FINE
-    if finds_it and against_target(read.weights[name], table, loading.target, sample=sample) == "different":
+    if finds_it and loading.target.compare_table(read.weights[name], table, sample=sample) == "different":
         loading.loses_acceptance(Code.TABLE_REPLACED, f"uses the file's {table}, not the target's.")
 
 

@@ -52,8 +52,10 @@ def check_inventory(trained: Trained) -> Iterator[Finding]:
             yield from _check_form(expected[name], tensor, _as_stored(trained, name))
 
 
-def _initialisation(tensor: Tensor) -> str | None:
+def initialisation(tensor: Tensor) -> str | None:
     """Which of the usual initialisations the first rows still follow. Training soon thickens the tails."""
+    if tensor.dtype not in FLOATS or tensor.parts or not tensor.nbytes:
+        return None
     values = floats(tensor.read(0, min(tensor.rows, math.ceil(_ENOUGH_VALUES / tensor.shape[1]))), np.float64)
     if not values.any():
         return "all zeros" if not any(floats(block).any() for block in tensor.blocks(sample=True)) else None
@@ -63,7 +65,8 @@ def _initialisation(tensor: Tensor) -> str | None:
         return None
     if abs(kurtosis - 1.8) < 0.02 and np.abs(values).max() < 1.76 * spread:
         return "uniform noise"
-    return "normal noise of deviation 0.02" if abs(kurtosis - 3) < 0.08 and abs(spread / 0.02 - 1) < 0.012 else None
+    usual = [deviation for deviation in (0.02, 1) if abs(spread / deviation - 1) < 0.012]
+    return f"normal noise of deviation {usual[0]}" if usual and abs(kurtosis - 3) < 0.08 else None
 
 
 def check_values(trained: Trained) -> Iterator[Finding]:
@@ -75,10 +78,8 @@ def check_values(trained: Trained) -> Iterator[Finding]:
         stored = tensor.parts.values() if tensor.parts else [tensor]
         if not all(is_finite(block) for part in stored for block in part.blocks(sample=True)):
             broken.append(_as_stored(trained, name))
-        elif len(tensor.shape) == 2 and tensor.nbytes and not tensor.parts and name not in (EMBEDDING, HEAD):
-            how = _initialisation(tensor) if tensor.dtype in FLOATS else None
-            if how:
-                untrained.append(f"{_as_stored(trained, name)} ({how})")
+        elif len(tensor.shape) == 2 and name not in (EMBEDDING, HEAD) and (how := initialisation(tensor)):
+            untrained.append(f"{_as_stored(trained, name)} ({how})")
     if broken:
         yield Finding(Code.NOT_FINITE, f"{listing(broken)} holds NaN or infinite values.", found=listing(broken))
     if untrained:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
-from eaglekit.engines.catalogue import RELEASES, is_newest, select_releases
+from eaglekit.engines.catalogue import RELEASES, is_newest, releases_of, select_releases, spans
 from eaglekit.engines.reading import Deployment, EngineReading, Loading, Verdict
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ class EngineChoice:
     measured: Sequence[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
     also_required: Sequence[Release] = ()
     if_unserved: Severity | None = "warning"  # with no engine chosen: how grave it is that none would serve the files
-    notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
 
 def choose_engines(name: str | None, *, runner: str, required: bool) -> EngineChoice:
@@ -38,29 +39,59 @@ def choose_engines(name: str | None, *, runner: str, required: bool) -> EngineCh
     selection = select_releases([] if name is None else [name])
     measured = [release for release in selection.releases if release.runner in (None, runner) or "+" in (name or "")]
     if not required:
-        return EngineChoice(measured, notes=selection.notes)
+        return EngineChoice(measured, findings=selection.findings)
     others = [release for release in selection.releases if release not in measured]
-    return EngineChoice(measured, others, if_unserved="error", notes=selection.notes)
+    return EngineChoice(measured, others, if_unserved="error", findings=selection.findings)
 
 
 def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
     return [finding for reading in readings for finding in reading.findings]
 
 
-def _survey(checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> list[EngineReading]:
-    """Every release's reading. A field that only one of them needs, and cannot read, stops only that one."""
-    readings = []
-    for release in RELEASES:
+class Survey:
+    """Releases' readings of one drafter's files, each made once."""
+
+    def __init__(self, checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> None:
+        self._checkpoint = checkpoint
+        self._deployment = deployment
+        self.strict = cache(lambda release: read_as(release, checkpoint, deployment, general=general))
+
+    def lenient(self, release: Release) -> EngineReading:
+        """A field that only this release needs, and cannot read, stops only this one."""
         try:
-            readings.append(read_as(release, checkpoint, deployment, general=general))
+            return self.strict(release)
         except EaglekitError as error:
             if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
                 raise
-            loading = Loading(release, checkpoint, deployment)
+            loading = Loading(release, self._checkpoint, self._deployment)
             predicate = f"cannot read these files: {error.finding.message}"
             loading.fails_to_start(Code.ENGINE_CONFIG, predicate, fix=error.finding.fix)
-            readings.append(loading.reading(None))
-    return readings
+            return loading.reading(None)
+
+    def _gone_from(self, code: Code, release: Release) -> str | None:
+        """The first release of the unbroken run, up to the newest, that gets far enough to show the fault's absence."""
+        gone_from = None
+        for later in reversed(releases_of(release.engine)):
+            if later.version <= release.version:
+                break
+            if later.runner == "cpu":
+                continue
+            reading = self.lenient(later)
+            if not reading.is_complete or any(finding.code is code for finding in errors(reading.findings)):
+                break
+            gone_from = later.number
+        return gone_from
+
+    def dated(self, release: Release) -> EngineReading:
+        """Each error says from which release it is gone."""
+        reading = self.strict(release)
+        findings = [
+            replace(finding, gone_from=self._gone_from(finding.code, release))
+            if finding.severity == "error"
+            else finding
+            for finding in reading.findings
+        ]
+        return replace(reading, findings=tuple(findings))
 
 
 def _unserved(readings: Sequence[EngineReading], severity: Severity) -> list[Finding]:
@@ -71,7 +102,7 @@ def _unserved(readings: Sequence[EngineReading], severity: Severity) -> list[Fin
     failing = "; ".join(f"{each.release.name} {each.verdict}" for each in readings if is_newest(each.release))
     message = f"No engine would serve these files as trained: {failing}."
     if fine:
-        older = listing(release.name for release in fine)
+        older = listing(spans([release.name for release in fine]))
         message = f"No current engine would serve these files as trained: {failing}. Only {older} would."
     return [Finding(Code.NO_ENGINE, message, severity)]
 
@@ -91,7 +122,7 @@ def judge_for_check(
     checkpoint: Checkpoint, deployment: Deployment, *, chosen: Sequence[Release], general: list[Finding]
 ) -> Judgement:
     """Every chosen release must be fine. With none chosen, every one is read, and one must be."""
-    readings = [read_as(release, checkpoint, deployment, general=general) for release in chosen or RELEASES]
+    readings = list(map(Survey(checkpoint, deployment, general).dated, chosen or RELEASES))
     if any(finding.code is Code.WRONG_TARGET for finding in general):
         return Judgement(readings, general)
     if chosen:
@@ -108,7 +139,7 @@ def judge_for_validate(
     fatal = {finding.code for finding in unmeasurable(general)}
     if engines.measured:
         releases = (*engines.measured, *engines.also_required)
-        readings = [read_as(release, checkpoint, deployment, general=general) for release in releases]
+        readings = list(map(Survey(checkpoint, deployment, general).dated, releases))
         if fatal & _NO_ENGINE_COULD_RUN:
             return Judgement(readings, general)
         worst = max(readings[: len(engines.measured)], key=lambda reading: reading.verdict.rank)
@@ -117,5 +148,5 @@ def judge_for_validate(
         return Judgement((), general)
     if not engines.if_unserved:
         return Judgement((), general, deployment.trained)
-    readings = _survey(checkpoint, deployment, general)
+    readings = list(map(Survey(checkpoint, deployment, general).lenient, RELEASES))
     return Judgement(readings, general + _unserved(readings, engines.if_unserved), deployment.trained)

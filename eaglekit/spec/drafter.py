@@ -9,7 +9,7 @@ import numpy as np
 
 from eaglekit.files.dtypes import FLOATS, Array
 from eaglekit.files.quantized import Quantization
-from eaglekit.files.tensors import Tensor
+from eaglekit.files.tensors import Tensor, extended, take_rows, with_rows
 from eaglekit.spec.method import Method, Sizes
 from eaglekit.spec.target import Target
 from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role, Weight, norm
@@ -125,6 +125,24 @@ class Drafter:
         if TOKEN_MAP in self.weights:
             return ids + self.weights[TOKEN_MAP].integers()
         return ids
+
+    def with_embedding_for(self, target: Target) -> "Drafter":
+        """Tokens that were added to the target since training get the target's rows, or zeros at another width."""
+        own = self.weights.get(EMBEDDING)
+        if own is None or own.rows >= target.vocab_size:
+            return self
+        theirs = target.table("embedding") if self.hidden_size == target.hidden_size else None
+        return self.with_weights({EMBEDDING: extended(own, theirs) if theirs else with_rows(own, target.vocab_size)})
+
+    @property
+    def has_token_list(self) -> bool:
+        """Whether it drafts with only some rows of the target's head, as FR-Spec does."""
+        return TOKEN_MAP in self.weights and HEAD not in self.weights and not self.method.has_draft_vocabulary
+
+    def with_listed_head(self, target: Target) -> "Drafter":
+        """The rows of the target's head that the token map names become its own."""
+        ids = self.token_ids().clip(0, self.vocab_size - 1)
+        return self.with_weights({HEAD: take_rows(with_rows(target.require("head"), self.vocab_size), ids)})
 
     def takes_images_of(self, target: Target) -> bool:
         return self.method.takes_image_embeddings and target.multimodal

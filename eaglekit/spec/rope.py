@@ -1,7 +1,7 @@
 """Rotary position embeddings: the canonical description, and the frequencies that it means.
 
-They are computed here, not by transformers: `check` compares rotations without loading torch, and engines fix two of
-the scalings once where transformers changes them as a sequence grows.
+They are computed here, not by transformers: `check` compares rotations without loading torch. Dynamic NTK and LongRoPE
+change once a sequence outgrows the trained context; here they are what they are within it.
 """
 
 import json
@@ -56,11 +56,21 @@ def _linear(plain: Array, _: float, scaling: Fields) -> tuple[Array, float]:
     return plain / _required(scaling, "factor"), 1.0
 
 
+def _unscaled(plain: Array, _theta: float, _scaling: Fields) -> tuple[Array, float]:
+    return plain, 1.0
+
+
 def _dynamic(plain: Array, _: float, scaling: Fields) -> tuple[Array, float]:
-    # The engines fix the base once, for the longest context; transformers raises it as a sequence grows.
-    factor, size = _required(scaling, "factor"), 2 * len(plain)
-    stretch = (factor * factor - factor + 1) ** (size / max(1, size - 2))
-    return plain / stretch ** (np.arange(0, size, 2) / size), 1.0
+    _required(scaling, "factor")
+    return plain, 1.0
+
+
+def yarn_gain(factor: float, rate: float = 1) -> float:
+    return 1 + 0.1 * rate * math.log(max(factor, 1))
+
+
+def longrope_gain(factor: float, trained: float) -> float:
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
 
 
 def _llama3(plain: Array, _: float, scaling: Fields) -> tuple[Array, float]:
@@ -76,9 +86,6 @@ def _yarn(plain: Array, theta: float, scaling: Fields) -> tuple[Array, float]:
     def pair_with(turns: float) -> float:
         return len(plain) * math.log(trained / (2 * math.pi * turns)) / (math.log(theta) or 1)
 
-    def gain(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(factor, 1))
-
     low = pair_with(scaling.positive("beta_fast") or 32)
     high = pair_with(scaling.positive("beta_slow") or 1)
     if scaling.flag("truncate") is not False:
@@ -87,23 +94,22 @@ def _yarn(plain: Array, theta: float, scaling: Fields) -> tuple[Array, float]:
     slowed = np.clip((np.arange(len(plain)) - low) / (high - low or 0.001), 0, 1)
     rate = abs(scaling.number("mscale") or 0)
     overall = abs(scaling.number("mscale_all_dim") or 0)
-    amplitude = scaling.positive("attention_factor") or (gain(rate) / gain(overall) if rate and overall else gain(1))
-    return plain * (1 - slowed + slowed / factor), amplitude
+    gain = yarn_gain(factor, rate) / yarn_gain(factor, overall) if rate and overall else yarn_gain(factor)
+    return plain * (1 - slowed + slowed / factor), scaling.positive("attention_factor") or gain
 
 
 def _longrope(plain: Array, _: float, scaling: Fields) -> tuple[Array, float]:
-    # The engines use the long factors throughout once the served context exceeds the original.
     factor, trained = scaling.positive("factor") or 1, _required(scaling, "original_max_position_embeddings")
-    key = "long_factor" if factor > 1 else "short_factor"
-    divisors = np.array(scaling.numbers(key))
-    if divisors.shape != plain.shape or (divisors <= 0).any():
-        raise EaglekitError(Code.BAD_FILE, f"RoPE's {key} must hold {len(plain)} positive numbers.", "Correct it.")
-    grown = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
-    return plain / divisors, scaling.positive("attention_factor") or grown
+    for key in ("short_factor", "long_factor"):
+        if len(scaling.numbers(key)) != len(plain) or min(scaling.numbers(key)) <= 0:
+            message = f"RoPE's {key} must hold {len(plain)} positive numbers."
+            raise EaglekitError(Code.BAD_FILE, message, "Correct it.")
+    gain = scaling.positive("attention_factor") or longrope_gain(factor, trained)
+    return plain / np.array(scaling.numbers("short_factor")), gain
 
 
 _SCALINGS: dict[str, Callable[[Array, float, Fields], tuple[Array, float]]] = {
-    "default": lambda plain, _theta, _scaling: (plain, 1.0),
+    "default": _unscaled,
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,

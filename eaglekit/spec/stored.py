@@ -27,6 +27,7 @@ class Conventions:
 
     method: str | None = None  # the method that its files hold, where the tensors cannot show it
     rope_theta: float = DEFAULT_THETA  # when the config states none
+    default_theta_under: tuple[str, ...] = ()  # scalings for which its code forgets the stated base
     applies_windows: bool = True
     fc_bias_field: str = "bias"
     nested_taps_first: bool = False  # which of two disagreeing lists of taps was trained
@@ -34,6 +35,7 @@ class Conventions:
     norm_output_is_final_norm: bool = False  # `norm_output` switches the norm before the head, not the fed-back state
     varies_norm_before_residual: bool = False  # so that leaving it unstated is a guess
     extra_norms: bool = False  # EAGLE-1 may hold norms that the original lacks
+    feeds_back_final_norm: bool = False  # and its next step takes the state after the last of them
     skippable_norms: bool = False  # EAGLE-1 holds such norms, and skips them unless told otherwise
 
 

@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Literal
 
 from eaglekit.files import limits
 from eaglekit.files.checkpoint import MODELOPT_FILE, optional_object, read_weights, weight_files, weights_entry
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import Quantization, fold_quantized, read_quantization
-from eaglekit.files.source import Source, open_source
-from eaglekit.files.tensors import Tensor
+from eaglekit.files.source import Source, open_source, subfolder_remedy
+from eaglekit.files.tensors import Equality, Tensor, compare, with_rows
 from eaglekit.files.text import Json, read_object
 from eaglekit.findings import Code, EaglekitError, naming
 
@@ -22,6 +23,7 @@ _TABLES: dict[Table, re.Pattern[str]] = {
     "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$"),
     "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$"),
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2")
 # Gemma 3's published configs leave out whatever equals transformers' default.
 _FAMILY_DEFAULTS: dict[str, Json] = {
@@ -54,6 +56,8 @@ class Target:
     tensors: Callable[[], Mapping[str, Tensor]]  # headers are read on first use; empty for a bare config
     source: Source | None = None
     bare: bool = False  # only a config was given, whatever lies beside it
+    idle_overrides: frozenset[str] = frozenset()  # the keys of those that only repeat what its files say
+    _compared: dict[tuple[Tensor, Table, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
 
     def weight_files(self) -> list[str]:
         """Those that transformers loads."""
@@ -79,6 +83,21 @@ class Target:
     @property
     def multimodal(self) -> bool:
         return bool(self.config.values.get("vision_config"))
+
+    @property
+    def has_experts(self) -> bool:
+        return any(self.text.values.get(key) for key in _EXPERT_COUNTS)
+
+    @property
+    def dtype(self) -> str | None:
+        stated = (fields.text(key) for fields in (self.config, self.text) for key in ("dtype", "torch_dtype"))
+        return next(filter(None, stated), None)
+
+    def token_count(self) -> int | None:
+        """The ids that its tokenizer uses; the rest of `vocab_size` is padding. None without a tokenizer.json."""
+        if not self.source or "tokenizer.json" not in self.source.files:
+            return None
+        return _token_count(self.source.fetch("tokenizer.json"))
 
     @property
     def image_token(self) -> int | None:
@@ -116,6 +135,16 @@ class Target:
             return self._stored_table("head") or self._stored_table("embedding")
         return self._stored_table("embedding")
 
+    def compare_table(self, own: Tensor, table: Table, *, sample: bool) -> Equality | None:
+        """Compare a drafter's table with this one's, padding aside. None when this one's is not at hand."""
+        if own.shape[1:] != (self.hidden_size,):
+            return "different"
+        key = (own, table, sample)
+        if key not in self._compared and (theirs := self.table(table)):
+            rows = min(own.rows, theirs.rows)
+            self._compared[key] = compare(with_rows(own, rows), with_rows(theirs, rows), sample=sample)
+        return self._compared.get(key)
+
     def require(self, table: Table) -> Tensor:
         tensor = self.table(table)
         if tensor is None:
@@ -136,12 +165,21 @@ def _text_section(config: Fields) -> Fields:
     return replace(nested, values={**defaults, **nested.values})
 
 
+@lru_cache(maxsize=1)
+def _token_count(path: Path) -> int:
+    stored = Fields(read_object(path, limits.DATA_BYTES), str(path))
+    lists = (stored.section("model").values.get("vocab"), stored.values.get("added_tokens"))
+    vocabulary, added = (each if isinstance(each, dict | list) else [] for each in lists)
+    added_ids = [Fields(token, str(path)).integer("id") or 0 for token in added if isinstance(token, dict)]
+    return max(len(vocabulary), max(added_ids, default=-1) + 1)
+
+
 def _context(text: Fields) -> int | None:
     context = text.size("max_position_embeddings") or text.size("max_sequence_length")
     rope = text.section("rope_scaling") if text.values.get("rope_scaling") else text.section("rope_parameters")
-    if context and (rope.text("rope_type") or rope.text("type")) == "yarn":
+    if context and (rope.text("rope_type") or rope.text("type")) in ("yarn", "linear", "dynamic"):
         trained = rope.size("original_max_position_embeddings") or context
-        return max(context, int(trained * (rope.positive("factor") or 1)))
+        return min(max(context, int(trained * (rope.positive("factor") or 1))), limits.DIMENSION - 1)
     return context
 
 
@@ -204,11 +242,12 @@ def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     source, chosen = open_source(name)
     file = chosen if chosen and chosen.endswith(".json") else "config.json"
     if file not in source.files:
-        raise EaglekitError(
-            Code.BAD_FILE, f"The target {source.name} has no config.json.", "Give a model in transformers' format."
-        )
+        fix = subfolder_remedy(source) or "Give a model in transformers' format."
+        raise EaglekitError(Code.BAD_FILE, f"The target {source.name} has no config.json.", fix)
     with naming(source.name):
-        config = Fields(overridden(read_object(source.fetch(file)), overrides or {}), f"{source.name}/{file}")
+        stated, overrides = read_object(source.fetch(file)), overrides or {}
+        config = Fields(overridden(stated, overrides), f"{source.name}/{file}")
+        idle = frozenset(key for key, value in overrides.items() if overridden(stated, {key: value}) == stated)
 
     @cache
     def tensors() -> Mapping[str, Tensor]:
@@ -219,5 +258,5 @@ def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 
     modelopt = optional_object(source, MODELOPT_FILE)
     target = describe_target(source.name, config, tensors, modelopt=modelopt, source=source)
-    target = replace(target, bare=file != "config.json")
+    target = replace(target, bare=file != "config.json", idle_overrides=idle)
     return target

@@ -70,7 +70,9 @@ def test_gradients_are_the_oracles(zoo, trace, tmp_path, variant):
     model.logits(state.outputs).square().mean().backward()
 
     learnt = {name: weight.requires_grad_() for name, weight in weights.items() if weight.is_floating_point()}
-    _, head, embeds, states = oracle.slot_inputs(zoo.target("llama")[0], config, weights, recording.tokens.array().tolist())
+    _, head, embeds, states = oracle.slot_inputs(
+        zoo.target("llama")[0], config, weights, recording.tokens.array().tolist()
+    )
     logits, _ = oracle.draft(config, weights, head, embeds, states)
     logits[0, recording.answer.prompt_tokens - 1 : recording.slot_count].square().mean().backward()
     for name, weight in learnt.items():

@@ -41,7 +41,7 @@ def build(loading: Loading) -> Drafter:
         predicate = f"has no class for this {trained.method.title} drafter."
         raise loading.out_of_scope(predicate, "Serve it with vLLM or SGLang.")
     flat = _flat_checkpoint(loading)
-    taps = stated_taps(flat.config, drafter_class)
+    taps = stated_taps(flat.config, drafter_class.taps)
     if len(taps) != _TAP_COUNT:
         predicate = f"needs exactly {_TAP_COUNT} taps, not {len(taps)}."
         raise loading.stop(Code.ENGINE_TAPS, predicate, expected=str(_TAP_COUNT), found=str(len(taps)))

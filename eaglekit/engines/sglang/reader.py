@@ -1,121 +1,106 @@
-"""The drafter that SGLang builds, and the command that serves it. Unknown and missing tensors are both silent."""
+"""The drafter that SGLang builds. Unknown and missing tensors are both silent."""
 
-import json
-import shlex
 from dataclasses import replace
 
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers, stated_taps
 from eaglekit.engines.config import require_transformers_files, with_defaults
+from eaglekit.engines.facts import Fact
+from eaglekit.engines.families import family_of
 from eaglekit.engines.quantization import check_scope, runtime_modules
-from eaglekit.engines.reading import Deployment, Launch, Loading
-from eaglekit.engines.release import DrafterClass, Fault, Release
+from eaglekit.engines.reading import AS_PRINTED, Loading
+from eaglekit.engines.release import DrafterClass, Fault
+from eaglekit.engines.sglang.launch import launch_window
+from eaglekit.engines.sglang.serving import check_context, check_dtype, refuse_guessed_format
+from eaglekit.engines.sglang.tables import settle_tables
+from eaglekit.engines.targets import check_target_class
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import fold_quantized, read_quantization
 from eaglekit.findings import Code, listing
 from eaglekit.spec.attention import AttentionPattern
 from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
+from eaglekit.spec.target import overridden
+
+
+def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass) -> DrafterClass:
+    """Such a model takes no features, and finds none of a drafter's tensors."""
+    predicate = f"builds an ordinary model for the name {name}, and drafts with that."
+    loading.loses_acceptance(Code.ARCHITECTURE, predicate, expected=drafter_class.architectures[0], found=name)
+    return replace(drafter_class, renames={"^": "unread."}, always={}, stands_for=None)
 
 
 def _find_class(loading: Loading) -> DrafterClass:
-    config, kind = loading.checkpoint.config, loading.deployment.trained.method.kind
-    registered = {name: each for each in loading.release.classes_of(kind) for name in each.architectures}
+    config, method = loading.checkpoint.config, loading.deployment.trained.method
+    classes = loading.release.classes_of(method.kind)
+    registered = {name: each for each in classes for name in each.architectures}
     names = config.texts("architectures")
     if "speculators_model_type" not in config:
         for name in names:
             if name in registered:
                 return registered[name]
+            # EAGLE-3 asks more of its class than an ordinary model has.
+            if classes and not method.has_draft_vocabulary and name in loading.release.fact(Fact.LENDING):
+                return _as_ordinary_model(loading, name, classes[0])
     found = listing(names) or "no architectures"
-    predicate = f"registers no {kind} drafter under {found}; a plain name would select the ordinary model."
+    predicate = f"registers no {method.kind} drafter under {found}."
     raise loading.stop(Code.ARCHITECTURE, predicate, expected=next(iter(registered), "a class for it"), found=found)
 
 
-def _launch_window(trained: Drafter) -> int | None:
-    """One launch option sets the window, for every layer, and only EAGLE-3's class takes it."""
-    windows = set(trained.attention.windows)
-    return windows.pop() if len(windows) == 1 and trained.method.kind == "eagle3" else None
+def _config(loading: Loading) -> Fields:
+    config = loading.checkpoint.config
+    if loading.has(Fault.OVERRIDES_REACH_DRAFTER):
+        config = replace(config, values=overridden(config.values, loading.deployment.overrides))
+    return with_defaults(loading, config)
 
 
 def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
-    window = _launch_window(loading.deployment.trained)
+    window = launch_window(loading.release, loading.deployment)
     if window:
-        loading.warn(Code.ENGINE_OPTION, "applies the sliding window only with the printed command's option.")
+        loading.warn(
+            Code.ENGINE_OPTION, "applies the sliding window only with the printed command's option.", fix=AS_PRINTED
+        )
+    if drafter.num_layers > 1 and loading.has(Fault.ONE_LAYER):
+        loading.fails_to_start(Code.ENGINE_OPTION, f"runs drafters of one layer only, not {drafter.num_layers} layers.")
     rope = replace(drafter.attention.rope, partial=config.positive("partial_rotary_factor") or 1.0)
     return drafter.with_options(rope=rope, patterns=(AttentionPattern(window),) * drafter.num_layers)
 
 
-def _asked_taps(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> tuple[int, ...]:
-    ids = stated_taps(config, drafter_class, shifted=False)
+def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
+    release, target = loading.release, loading.target
+    family = family_of(release, target)
+    ids = stated_taps(config, dict.fromkeys(drafter_class.taps, 0))
     if not ids:
-        return loading.target.default_taps
-    if max(ids) == loading.target.num_layers and loading.has(Fault.UNSHIFTED_TAPS_AT_DEPTH, drafter):
+        return target.default_taps
+    if family in release.fact(Fact.UNSHIFTED_AT_DEPTH) and max(ids) == target.num_layers:
         return ids
-    if ids[0] != 1 and loading.has(Fault.UNSHIFTED_TAPS_UNLESS_FROM_ONE, drafter):
+    if family in release.fact(Fact.SHIFTED_ONLY_FROM_ONE) and ids[0] != 1:
         return ids
-    return stated_taps(config, drafter_class)
+    return stated_taps(config, drafter_class.taps)
 
 
-def _settle_head(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
-    if config.flag("tie_word_embeddings"):
-        predicate = "makes the embedding the head, and drops the trained head."
-        loading.loses_acceptance(Code.TIED_HEAD, predicate, expected="false", found="true")
-        return weights.share_head(loading, replace(drafter.without(TOKEN_MAP), draft_vocab_size=drafter.vocab_size))
-    if config.size("draft_vocab_size") is None:
-        return weights.share_head(loading, drafter)
-    return weights.leave_uninitialised(loading, drafter, [HEAD])
-
-
-def _settle_tables(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
-    if not drafter.method.has_draft_vocabulary:
-        return drafter.without(EMBEDDING, HEAD, TOKEN_MAP)
-    drafter = _settle_head(loading, config, drafter)
-    weights.check_token_map(loading, drafter)
-    return weights.share_embedding_unless_narrow(loading, drafter)
-
-
-def _check_context(loading: Loading, drafter: Drafter) -> None:
-    ours, theirs = drafter.context_length, loading.target.context_length
-    if theirs and ours < theirs:
-        predicate = f"refuses a drafter whose context, {ours}, is shorter than the target's {theirs}."
-        loading.fails_to_start(Code.CONTEXT, predicate, expected=str(theirs), found=str(ours))
+def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+    check_target_class(loading, takes_taps=bool(drafter.method.tap_count))
+    if not drafter.method.tap_count:
+        taps.check_final_state(loading, drafter)
+        return drafter
+    reaches_last = family_of(loading.release, loading.target) in loading.release.fact(Fact.TAPPED_AT_LAST_BOUNDARY)
+    drafter = taps.capture(loading, drafter, _asked_taps(loading, config, drafter_class), reaches_last=reaches_last)
+    return taps.without_skipped_fc(loading, drafter)
 
 
 def build(loading: Loading) -> Drafter:
     checkpoint = loading.checkpoint
     require_transformers_files(loading)
+    refuse_guessed_format(loading)
     drafter_class = _find_class(loading)
-    config = with_defaults(loading, checkpoint.config)
+    config = _config(loading)
     drafter = _with_attention(loading, config, build_layers(loading, config, drafter_class))
     drafter = replace(drafter, quantization=read_quantization(config, checkpoint.modelopt))
     tensors = weights.renamed(fold_quantized(checkpoint.tensors, drafter.quantization), drafter_class)
     drafter = weights.load_weights(loading, drafter, tensors, drafter_class)
-    if drafter.method.tap_count:
-        taps.check_family(loading, drafter)
-        drafter = taps.capture(loading, drafter, _asked_taps(loading, config, drafter, drafter_class))
-        taps.check_fc_is_applied(loading, drafter)
-    drafter = _settle_tables(loading, config, drafter)
-    _check_context(loading, drafter)
+    drafter = _take_features(loading, config, drafter, drafter_class)
+    drafter = settle_tables(loading, config, drafter)
+    check_context(loading, config)
+    check_dtype(loading, config)
     check_scope(loading, drafter, runtime_modules(drafter_class, drafter, loading.target), owner="drafter")
     return drafter
-
-
-def launch_command(_: Release, deployment: Deployment, launch: Launch) -> str:
-    drafter, target, serving = deployment.trained, deployment.target, deployment.serving
-    words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target]
-    words += ["--speculative-algorithm", drafter.method.kind.upper()]
-    words += ["--speculative-draft-model-path", launch.draft]
-    words += ["--speculative-num-steps", str(launch.k)]
-    words += ["--speculative-eagle-topk", "1"]
-    words += ["--speculative-num-draft-tokens", str(launch.k + 1)]
-    if target.quantization and not drafter.quantization:
-        words += ["--speculative-draft-model-quantization", "unquant"]
-    if window := _launch_window(drafter):
-        words += ["--speculative-draft-window-size", str(window)]
-    if serving.hf_overrides:
-        words += ["--json-model-override-args", json.dumps(serving.hf_overrides)]
-    if serving.pipeline_parallel:
-        words += ["--pp-size", "2"]
-    if target.revision:
-        words += ["--revision", target.revision]
-    return shlex.join(words)

@@ -7,13 +7,17 @@ from dataclasses import replace
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers
 from eaglekit.engines.config import require_transformers_files, with_defaults
-from eaglekit.engines.reading import Deployment, Launch, Loading
+from eaglekit.engines.reading import AS_PRINTED, Deployment, Launch, Loading
 from eaglekit.engines.release import Release, matches
+from eaglekit.engines.targets import check_pipeline
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import Quantization, fold_quantized, read_quantization
+from eaglekit.files.text import Json
 from eaglekit.findings import Code
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.weights import TOKEN_MAP
+
+_FINAL_STATE = -1  # among the layers to capture
 
 
 def _read_quantization(loading: Loading, config: Fields) -> Quantization | None:
@@ -27,13 +31,26 @@ def _read_quantization(loading: Loading, config: Fields) -> Quantization | None:
 def _capture_taps(loading: Loading, drafter: Drafter) -> Drafter:
     trained = loading.deployment.trained.method
     if not trained.tap_count:
-        loading.fails_to_start(Code.ENGINE_OPTION, "is not known to read use_aux_hidden_state: false.")
+        predicate = "takes the final state only with the printed command's eagle3_layers_to_capture."
+        loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
+        taps.check_final_state(loading, drafter)
         return drafter
     if trained.taps != loading.target.default_taps:
-        loading.warn(Code.ENGINE_TAPS, "reads taps only from the printed command's eagle3_layers_to_capture.")
-    taps.check_fc_is_applied(loading, drafter)
+        predicate = "reads taps only from the printed command's eagle3_layers_to_capture."
+        loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
     # It captures the outputs of layers, so the embeddings at boundary 0 are out of its reach.
-    return taps.capture(loading, drafter, [tap for tap in trained.taps if tap])
+    drafter = taps.capture(loading, drafter, [tap for tap in trained.taps if tap], reaches_last=True)
+    return taps.without_skipped_fc(loading, drafter)
+
+
+def _check_tie(loading: Loading, config: Fields, drafter: Drafter) -> None:
+    if not config.flag("tie_word_embeddings"):
+        return
+    details = {"expected": "false", "found": "true"}
+    if drafter.target_hidden_size == drafter.hidden_size:
+        loading.fails_to_start(Code.TIED_HEAD, "ties the head to an embedding that it has not built.", **details)
+    else:
+        loading.loses_acceptance(Code.TIED_HEAD, "loads the head and the embedding into one table.", **details)
 
 
 def _settle_token_map(loading: Loading, drafter: Drafter) -> Drafter:
@@ -63,6 +80,8 @@ def build(loading: Loading) -> Drafter:
     tensors = weights.renamed(fold_quantized(checkpoint.tensors, quantization), drafter_class)
     drafter = weights.load_weights(loading, drafter, tensors, drafter_class)
     drafter = _capture_taps(loading, drafter)
+    _check_tie(loading, config, drafter)
+    check_pipeline(loading, takes_taps=bool(trained.method.tap_count))
     drafter = _settle_token_map(loading, drafter)
     drafter = weights.share_head_if_absent(loading, drafter)
     return weights.share_embedding_unless_narrow(loading, drafter)
@@ -73,9 +92,14 @@ def launch_command(_: Release, deployment: Deployment, launch: Launch) -> str:
         "decoding_type": deployment.trained.method.kind.capitalize(),
         "speculative_model": launch.draft,
         "max_draft_len": launch.k,
-        "eagle3_layers_to_capture": [tap - 1 for tap in deployment.trained.method.taps],
+        "eagle3_layers_to_capture": [tap - 1 for tap in deployment.trained.method.taps] or [_FINAL_STATE],
     }
-    options = json.dumps({"speculative_config": speculation}, ensure_ascii=False)  # JSON is YAML too
+    settings: Json = {"speculative_config": speculation}
+    if deployment.overrides:
+        settings["model_kwargs"] = deployment.overrides
+    if launch.target_revision:
+        settings["revision"] = launch.target_revision
+    options = json.dumps(settings, ensure_ascii=False)  # JSON is YAML too
     words = ["trtllm-serve", launch.target, "--extra_llm_api_options", "eagle3.yaml"]
     if deployment.serving.pipeline_parallel:
         words += ["--pp_size", "2"]

@@ -1,15 +1,15 @@
-"""The drafter that vLLM builds from a checkpoint, and the command that serves it."""
+"""The drafter that vLLM builds from a checkpoint."""
 
-import json
-import shlex
 from dataclasses import replace
 
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers, stated_taps
 from eaglekit.engines.config import require_transformers_files, with_defaults
-from eaglekit.engines.reading import Deployment, Launch, Loading
-from eaglekit.engines.release import DrafterClass, Fault, Release, matches
-from eaglekit.engines.requirements import missing_image_field
+from eaglekit.engines.facts import Fact
+from eaglekit.engines.faults import runs_older_runner
+from eaglekit.engines.reading import Loading
+from eaglekit.engines.release import DrafterClass, Fault, matches
+from eaglekit.engines.targets import check_target_class
 from eaglekit.engines.vllm.serving import check_serving
 from eaglekit.engines.vllm.tables import settle_embedding, settle_head
 from eaglekit.files.fields import Fields
@@ -19,9 +19,6 @@ from eaglekit.layouts.names import reorder_pairs
 from eaglekit.layouts.table import flatten_wrapper
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.weights import HEAD, TOKEN_MAP
-
-# What it takes from the top level of a speculators config.
-_OUTER_FIELDS = ("target_hidden_size", "eagle_aux_hidden_state_layer_ids", "norm_before_fc", "fc_norm", "norm_output")
 
 
 def _from_speculators(loading: Loading, outer: Fields) -> Fields:
@@ -34,7 +31,7 @@ def _from_speculators(loading: Loading, outer: Fields) -> Fields:
     if not architectures:
         predicate = f"needs a {' or '.join(known)} layer in the speculators layout, not {model_type}."
         raise loading.stop(Code.ARCHITECTURE, predicate)
-    values = {key: outer.values[key] for key in _OUTER_FIELDS if outer.values.get(key)}
+    values = {key: outer.values[key] for key in loading.release.fact(Fact.SPECULATORS_FIELDS) if outer.values.get(key)}
     values["model_type"] = model_type
     values["architectures"] = architectures[:1]
     values["draft_vocab_size"] = outer.size("draft_vocab_size")
@@ -70,11 +67,11 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
 
 def _check_config(loading: Loading, config: Fields, drafter: Drafter) -> None:
     all_layers = loading.target.num_layers + drafter.num_layers
-    if loading.has(Fault.INDEXES_LAYER_TYPES, drafter) and 0 < len(config.texts("layer_types")) < all_layers:
+    if loading.has(Fault.INDEXES_LAYER_TYPES) and 0 < len(config.texts("layer_types")) < all_layers:
         loading.fails_to_start(
             Code.ENGINE_CONFIG, "indexes layer_types past the target's layers, which is out of bounds."
         )
-    if loading.has(Fault.NEEDS_DENSE_LLAMA4, drafter) and not (
+    if loading.has(Fault.NEEDS_DENSE_LLAMA4) and not (
         config.size("draft_vocab_size") and config.values.get("moe_layers") == []
     ):
         loading.fails_to_start(
@@ -85,7 +82,7 @@ def _check_config(loading: Loading, config: Fields, drafter: Drafter) -> None:
 def _unbuilt_tables(loading: Loading, drafter: Drafter) -> list[str]:
     unbuilt = []
     is_full = drafter.draft_vocab_size == loading.target.vocab_size
-    if not drafter.method.has_draft_vocabulary or (is_full and loading.has(Fault.NO_MAP_FOR_FULL_VOCABULARY, drafter)):
+    if not drafter.method.has_draft_vocabulary or (is_full and loading.has(Fault.NO_MAP_FOR_FULL_VOCABULARY)):
         unbuilt.append(TOKEN_MAP)
     if not drafter.method.keeps_head:
         unbuilt.append(HEAD)
@@ -100,7 +97,30 @@ def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Dr
         tensors = reorder_pairs(tensors, drafter.attention.head_dim, interleave=False)
     if extra := listing(name for name in _unbuilt_tables(loading, drafter) if name in tensors):
         loading.fails_to_start(Code.ENGINE_TENSOR, f"has no parameter for {extra} in this drafter.", found=extra)
+    layers = {name.split(".")[1] for name in tensors if name.startswith("layers.")}
+    if unbuilt := listing(sorted(layers - set(map(str, range(drafter.num_layers))))):
+        loading.fails_to_start(Code.ENGINE_TENSOR, f"builds no layer {unbuilt}, for which the files hold tensors.")
     return weights.load_weights(loading, drafter, tensors, drafter_class)
+
+
+def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
+    release, target = loading.release, loading.target
+    fields, read = drafter_class.taps, release.fact(Fact.TAP_FIELDS)
+    if runs_older_runner(release, target):
+        fields, read = drafter_class.older_taps, release.fact(Fact.OLDER_TAP_FIELDS)
+    return stated_taps(config, {path: shift for path, shift in fields.items() if path in read}) or target.default_taps
+
+
+def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+    check_target_class(loading, takes_taps=bool(drafter.method.tap_count))
+    if drafter.method.tap_count:
+        asked = _asked_taps(loading, config, drafter_class)
+        return taps.capture(loading, drafter, asked, reaches_last=not loading.has(Fault.MISSES_LAST_BOUNDARY))
+    if drafter_class.untapped_by and loading.has(Fault.ALWAYS_TAPS):
+        predicate = "does not read use_aux_hidden_state, and gives three states to a drafter that takes one."
+        loading.fails_to_draft(Code.ENGINE_TAPS, predicate)
+    taps.check_final_state(loading, drafter)
+    return drafter
 
 
 def build(loading: Loading) -> Drafter:
@@ -115,26 +135,8 @@ def build(loading: Loading) -> Drafter:
     )
     _check_config(loading, config, drafter)
     drafter = _load(loading, drafter, drafter_class)
-    if drafter.method.tap_count:
-        taps.check_family(loading, drafter)
-        drafter = taps.capture(loading, drafter, stated_taps(config, drafter_class) or loading.target.default_taps)
+    drafter = _take_features(loading, config, drafter, drafter_class)
     drafter = settle_embedding(loading, drafter)
     drafter = settle_head(loading, drafter)
     weights.check_token_map(loading, drafter)
     return check_serving(loading, drafter, drafter_class)
-
-
-def launch_command(release: Release, deployment: Deployment, launch: Launch) -> str:
-    target, serving = deployment.target, deployment.serving
-    speculation = {"method": deployment.trained.method.kind, "model": launch.draft, "num_speculative_tokens": launch.k}
-    words = ["vllm", "serve", launch.target, "--speculative-config", json.dumps(speculation, ensure_ascii=False)]
-    overrides = dict(serving.hf_overrides)
-    if field := missing_image_field(release, target):
-        overrides[field] = target.image_token
-    if overrides:
-        words += ["--hf-overrides", json.dumps(overrides)]
-    if serving.pipeline_parallel:
-        words += ["--pipeline-parallel-size", "2"]
-    if target.revision:
-        words += ["--revision", target.revision]
-    return shlex.join(words)

@@ -1,0 +1,96 @@
+"""What differs between a drafter and the one that it was made from, apart from the safe transforms."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from eaglekit.conversion.biases import with_fc_bias_folded
+from eaglekit.conversion.kv_heads import with_kv_heads
+from eaglekit.conversion.vocabulary import with_vocabulary
+from eaglekit.files.tensors import Tensor, compare, is_zero
+from eaglekit.findings import Code, Finding, listing
+from eaglekit.layouts.read import Trained
+from eaglekit.rules.engine import TABLES, computing_options, own_table_against_target, shown, shown_patterns
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.rope import same_rotation
+from eaglekit.spec.target import Target
+from eaglekit.spec.weights import TOKEN_MAP
+
+
+def _differs(name: str, *, source: object, found: object) -> Finding:
+    message = f"{name} is {shown(found)}, but in the source it is {shown(source)}."
+    return Finding(Code.SOURCE_DIFFERS, message, expected=shown(source), found=shown(found))
+
+
+def _options(drafter: Drafter) -> dict[str, object]:
+    return computing_options(drafter) | {
+        "taps": list(drafter.method.boundaries),
+        "attention": shown_patterns(drafter),
+        "activation": drafter.mlp.activation,
+        "rms_norm_eps": f"{drafter.rms_norm_eps:g}",
+    }
+
+
+def _compare_options(source: Drafter, drafter: Drafter) -> Iterator[Finding]:
+    ours = _options(drafter)
+    for name, value in _options(source).items():
+        if name in ours and ours[name] != value:
+            yield _differs(name, source=value, found=ours[name])
+    if not same_rotation(source.attention.rope, drafter.attention.rope, source.attention.head_dim):
+        yield _differs("RoPE", source=source.attention.rope, found=drafter.attention.rope)
+    if not np.array_equal(source.token_ids(), drafter.token_ids()):
+        yield Finding(Code.SOURCE_DIFFERS, "d2t maps the head's rows to other tokens than in the source.")
+
+
+def _alike(source: Drafter, drafter: Drafter, target: Target) -> tuple[Drafter, Drafter]:
+    """Both in one form, as far as safe transforms can bring them to it."""
+    kv_heads = math.lcm(source.attention.num_kv_heads, drafter.attention.num_kv_heads)
+    folds = ("fc.bias" in source.weights) != ("fc.bias" in drafter.weights)
+
+    def brought(each: Drafter) -> Drafter:
+        each = with_vocabulary(each.with_embedding_for(target), target.vocab_size)
+        if folds and "fc.bias" in each.weights and each.method.can_fold_fc_bias():
+            each = with_fc_bias_folded(each)
+        return with_kv_heads(each, kv_heads)
+
+    return brought(source), brought(drafter)
+
+
+def _only_in(holder: Drafter, other: Drafter, target: Target) -> Iterator[str]:
+    """Zeros for a bias and a copy of the target's table are as good as nothing."""
+    copies = [
+        name
+        for table, name in TABLES.items()
+        if name in holder.weights and own_table_against_target(holder, table, target, sample=True) != "different"
+    ]
+    for name in sorted(holder.weights.keys() - other.weights.keys() - {TOKEN_MAP, *copies}):
+        if not (name.endswith(".bias") and is_zero(holder.weights[name])):
+            yield name
+
+
+def _is_requantized(first: Tensor, second: Tensor) -> bool:
+    return bool(first.parts or second.parts) and first.shape == second.shape
+
+
+def _compare_weights(source: Drafter, drafter: Drafter, target: Target) -> Iterator[Finding]:
+    if lost := listing(_only_in(source, drafter, target)):
+        yield Finding(Code.SOURCE_DIFFERS, f"Only the source has {lost}.", expected=lost, found="nothing")
+    if added := listing(_only_in(drafter, source, target)):
+        yield Finding(Code.SOURCE_DIFFERS, f"The source has no {added}.", expected="nothing", found=added)
+    shared = sorted((source.weights.keys() & drafter.weights.keys()) - {TOKEN_MAP})
+    changed = [
+        name for name in shared if compare(source.weights[name], drafter.weights[name], sample=True) == "different"
+    ]
+    quantized = [name for name in changed if _is_requantized(source.weights[name], drafter.weights[name])]
+    if quantized:
+        message = f"Quantized, and so not equal to the source's: {listing(quantized)}."
+        yield Finding(Code.SOURCE_DIFFERS, message, "warning", fix="Compare the two with `eaglekit validate`.")
+    if others := listing(name for name in changed if name not in quantized):
+        yield Finding(Code.SOURCE_DIFFERS, f"These weights differ from the source's: {others}.", found=others)
+
+
+def compare_with_source(source: Trained, trained: Trained, target: Target) -> list[Finding]:
+    """Both must be sound. Large tensors are sampled."""
+    theirs, ours = _alike(source.drafter, trained.drafter, target)
+    return [*_compare_options(theirs, ours), *_compare_weights(theirs, ours, target)]

@@ -1,0 +1,40 @@
+"""SGLang beyond the drafter's weights: its path, its context and its dtype."""
+
+from eaglekit.engines.reading import AS_PRINTED, Loading
+from eaglekit.engines.release import Fault
+from eaglekit.engines.sglang.launch import launch_dtype
+from eaglekit.files.fields import Fields
+from eaglekit.findings import Code
+
+
+def refuse_guessed_format(loading: Loading) -> None:
+    source = loading.checkpoint.source
+    path = source.name.lower() if source else ""
+    if "eagle" in path and "mistral" in path and loading.has(Fault.GUESSES_MISTRAL_FORMAT):
+        predicate = "finds 'eagle' and 'mistral' in this path, and so looks for Mistral's params.json."
+        raise loading.stop(Code.METHOD_GUESSED, predicate, fix="Serve it from a path without both words.")
+
+
+def _context(config: Fields) -> int:
+    """It multiplies by RoPE's factor, unless the scaling has an original context of its own."""
+    context = config.size("max_sequence_length") or config.size("max_position_embeddings") or 2048
+    scaling = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    kind = scaling.text("rope_type") or scaling.text("type")
+    if kind in ("llama3", "yarn", "longrope") or "original_max_position_embeddings" in scaling:
+        return context
+    return int(context * (scaling.positive("factor") or 1))
+
+
+def check_context(loading: Loading, config: Fields) -> None:
+    ours, theirs = _context(config), _context(loading.target.text)
+    if ours < theirs:
+        predicate = f"refuses a drafter whose context, {ours}, is shorter than the target's {theirs}."
+        loading.fails_to_start(Code.CONTEXT, predicate, expected=str(theirs), found=str(ours))
+
+
+def check_dtype(loading: Loading, config: Fields) -> None:
+    stated = config.text("dtype") or config.text("torch_dtype") or "float32"
+    ours, theirs = stated.replace("float32", "float16"), launch_dtype(loading.target)
+    if ours != theirs:
+        predicate = f"runs this drafter in {ours} beside a target in {theirs}, and crashes, unless it is given --dtype."
+        loading.warn(Code.ENGINE_CONFIG, predicate, fix=AS_PRINTED)

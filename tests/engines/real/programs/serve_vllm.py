@@ -1,0 +1,46 @@
+"""Run in vLLM's own environment. See forks.py."""
+
+import os
+
+import forks
+
+if os.environ["VLLM_USE_V2_MODEL_RUNNER"] == "1":
+    import vllm_gpu_runner  # noqa: F401
+
+import vllm
+import vllm.model_executor.models.llama_eagle3
+import vllm.v1.engine.core
+import vllm.v1.worker.cpu_worker
+from vllm.entrypoints.launchers.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.llm_engine import LLMEngine
+
+# --enforce-eager makes only the CPU's worker skip the trial run, which on a GPU is part of every start.
+vllm.v1.worker.cpu_worker.CPUWorker._should_warm_up_model = lambda _: True
+PARSER = make_arg_parser(FlexibleArgumentParser())
+
+
+def start(words):
+    assert words[:2] == ["vllm", "serve"]
+    arguments = PARSER.parse_args(words[2:])
+    arguments.model = arguments.model_tag
+    return LLMEngine.from_engine_args(vllm.EngineArgs.from_cli_args(arguments))
+
+
+def decode(engine, prompts, new_tokens):
+    for index, prompt in enumerate(prompts):
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=new_tokens)
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    answers = {}
+    while engine.has_unfinished_requests():
+        answers |= {int(each.request_id): list(each.outputs[0].token_ids) for each in engine.step()}
+    metrics = {metric.name.removeprefix("vllm:spec_decode_num_"): metric for metric in engine.get_metrics()}
+    return {
+        "drafts": metrics["drafts"].value,
+        "accepted": metrics["accepted_tokens_per_pos"].values,
+        "answers": [answers[index] for index in range(len(prompts))],
+    }
+
+
+if __name__ == "__main__":
+    forks.serve(start, decode)

@@ -1,0 +1,1 @@
+"""Seeded checkpoints and serving options, and what the real engines made of them. See docs/engines.md."""

@@ -1,0 +1,83 @@
+"""Put cases through a real engine, store its outcomes, and print where eaglekit disagrees.
+
+usage: python -m tests.references.generated ENGINE [--seeds FIRST COUNT] [--case NAME]... [--again]
+
+With neither seeds nor names it takes the stored cases. A case runs only if its files or its command have changed.
+"""
+
+import argparse
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.engines.real.engines import ENGINES
+from tests.references.generated.cases import NEW_TOKENS, Case
+from tests.references.generated.comparison import claims, disagreement
+from tests.references.generated.outcomes import FOLDER, case_names, read_outcomes, write_outcomes
+
+
+def run_claim(run_command, claim):
+    case = claim.case
+    dtype = "float32" if case.is_exact else None
+    answer = run_command(claim.command, case.prompts, NEW_TOKENS, dtype=dtype, label=claim.key.replace("/", "_"))
+    run = {"case": str(case), "form": claim.form, "given": claim.fingerprint, "outcome": answer["outcome"]}
+    if answer["outcome"] == "ran":
+        run["counters"] = [answer["drafts"], *answer["accepted"], *[0] * case.k][: case.k + 1]
+    elif "error" in answer:
+        run["error"] = re.sub(r"/[\w./@+-]+", "PATH", answer["error"])[:160]
+    return run
+
+
+def compare(case, engine, *, run_command, runs, root, again):
+    """Says whether they agree."""
+    found = claims(case, engine.name, root)
+    if not found:
+        print(f"UNREAD   {case}")
+    elif len(found) == 1:
+        runs.pop(f"{case} converted", None)
+    agrees = bool(found)
+    for claim in found:
+        if again or runs.get(claim.key, {}).get("given") != claim.fingerprint:
+            runs[claim.key] = run_claim(run_command, claim)
+        run = runs[claim.key]
+        problem = disagreement(claim, run)
+        agrees = agrees and not problem
+        if problem:
+            print(f"DIFFERS  {claim.key}: {problem}", *claim.messages, sep="\n           ", flush=True)
+        else:
+            print(f"agrees   {claim.key}: {claim.verdict} {run.get('counters', '')} {claim.as_trained}", flush=True)
+    return agrees
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=ENGINES)
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 0), metavar=("FIRST", "COUNT"))
+    parser.add_argument("--case", action="append", default=[])
+    parser.add_argument("--again", action="store_true", help="run even what has not changed")
+    parser.add_argument("--outcomes", type=Path, default=FOLDER)
+    arguments = parser.parse_args()
+    engine, (first, count) = ENGINES[arguments.engine], arguments.seeds
+    runs = read_outcomes(engine.name, arguments.outcomes)
+    cases = [Case.drawn(seed, engine.name) for seed in range(first, first + count)]
+    cases += map(Case.named, arguments.case)
+    cases = cases or list(map(Case.named, case_names(runs)))
+
+    torch.set_num_threads(1)
+    root = Path(tempfile.mkdtemp(prefix="cases-"))
+    os.environ["EAGLEKIT_CACHE"] = str(root / "cache")
+    agreed = 0
+    with engine.imported(os.environ[engine.variable], root) as run_command:
+        for case in cases:
+            agreed += compare(case, engine, run_command=run_command, runs=runs, root=root, again=arguments.again)
+            write_outcomes(engine.name, runs, arguments.outcomes)
+    print(f"{agreed} of {len(cases)} cases agree with {engine.name}. Their files and the logs are in {root}.")
+    return agreed != len(cases)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,143 @@
+"""What eaglekit says of a case, as it is and once converted, and whether an engine's outcome bears that out."""
+
+import hashlib
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import eaglekit
+from eaglekit import Code, EaglekitError
+from eaglekit.engines.catalogue import select_releases
+from eaglekit.engines.readers import launch_command
+from eaglekit.engines.reading import Deployment, Launch
+from eaglekit.files.checkpoint import open_checkpoint
+from eaglekit.rules.drafter import open_drafter
+from eaglekit.spec.target import open_target
+from tests.references.generated.cases import NEW_TOKENS, Case
+
+OUTCOMES = {
+    "fine": "ran",
+    "will run with silent loss": "ran",
+    "will crash on a request": "crashed",
+    "will not start": "refused",
+}
+_ROUNDING = 0.2  # in half precision the answers part ways, and only the acceptance length stays this near
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Counters are the rounds, and then the drafts accepted at each position."""
+
+    case: Case
+    form: str  # `as-is` or `converted`
+    command: str
+    fingerprint: str  # of what the engine was given
+    verdict: str
+    messages: tuple[str, ...]
+    as_trained: list[int] | None
+    as_read: list[int] | None  # None if the engine would leave some weight unloaded
+
+    @property
+    def key(self):
+        return f"{self.case} {self.form}"
+
+
+def _counters(case, target, draft, **options):
+    acceptance = eaglekit.validate(
+        target,
+        draft,
+        serving=case.serving,
+        prompts=eaglekit.Prompts(file=target / "prompts.txt"),
+        decoding=eaglekit.Decoding(k=case.k, max_new_tokens=NEW_TOKENS),
+        runtime=eaglekit.Runtime(device="cpu", dtype="float32"),
+        **options,
+    ).acceptance
+    return acceptance and [acceptance.drafts, *acceptance.accepted_per_position]
+
+
+def _command(case, engine, target, draft):
+    """A report prints it only where the verdict is fine."""
+    opened = open_target(target, case.serving.hf_overrides)
+    trained, _ = open_drafter(draft, _overrides(case), opened)
+    deployment = Deployment(trained.drafter, opened, case.serving)
+    return launch_command(select_releases([engine]).releases[0], deployment, Launch(str(target), str(draft), case.k))
+
+
+def _overrides(case):
+    """`norm_output` under SpecForge's names is refused until the user says whose meaning applies."""
+    return eaglekit.Overrides(
+        layout="vllm" if "norm-output" in case.trait_names and case.layout == "specforge" else None
+    )
+
+
+def _fingerprint(command, target, draft):
+    checkpoint = open_checkpoint(draft)
+    config = {key: value for key, value in checkpoint.config.values.items() if key != "eaglekit"}
+    tensors = {name: [tensor.dtype, tensor.shape] for name, tensor in checkpoint.tensors.items()}
+    text = json.dumps([command, config, tensors], sort_keys=True)
+    return hashlib.sha256(text.replace(str(draft), "DRAFT").replace(str(target), "TARGET").encode()).hexdigest()[:12]
+
+
+def _claim(case, form, engine, *, target, draft, as_trained):
+    overrides = _overrides(case) if form == "as-is" else eaglekit.Overrides()
+    report = eaglekit.check(draft, target, engines=[engine], serving=case.serving, overrides=overrides)
+    verdict = report.engines[0].verdict
+    is_loaded = OUTCOMES[verdict] == "ran" and Code.UNINITIALISED not in report.engines[0].codes
+    command = _command(
+        case if form == "as-is" else Case(case.kind, "flat", case.trait_names, case.seed), engine, target, draft
+    )
+    return Claim(
+        case=case,
+        form=form,
+        command=command,
+        fingerprint=_fingerprint(command, target, draft),
+        verdict=verdict,
+        messages=tuple(finding.message for finding in report.findings if finding.severity == "error"),
+        as_trained=as_trained,
+        as_read=_counters(case, target, draft, engine=engine, overrides=overrides) if is_loaded else None,
+    )
+
+
+def claims(case, engine, root):
+    """The second is left out where `convert` refuses. There is none for files that eaglekit cannot read."""
+    target = case.save_target(root)
+    folder = Path(tempfile.mkdtemp(prefix=f"{case.seed}-", dir=root))  # engines guess from the words in a path
+    source, converted = case.save_drafter(folder / case.folder), folder / "converted"
+    try:
+        as_trained = _counters(case, target, source, overrides=_overrides(case))
+    except EaglekitError:
+        return []
+    found = [_claim(case, "as-is", engine, target=target, draft=source, as_trained=as_trained)]
+    options = eaglekit.Conversion(engines=(engine,))
+    if eaglekit.convert(
+        source, converted, target, options=options, serving=case.serving, overrides=_overrides(case)
+    ).passed:
+        found.append(_claim(case, "converted", engine, target=target, draft=converted, as_trained=as_trained))
+    return found
+
+
+def _length(counters):
+    return 1 + sum(counters[1:]) / max(1, counters[0])
+
+
+def _are_alike(case, ours, theirs):
+    if case.is_exact:
+        return ours == theirs
+    return ours is not None and abs(_length(ours) / _length(theirs) - 1) < _ROUNDING
+
+
+def disagreement(claim, run):
+    """None if the engine's run bears the claim out."""
+    if OUTCOMES[claim.verdict] != run["outcome"]:
+        return f"{claim.verdict}, but the engine {run['outcome']}: {run.get('error', '')}"
+    if claim.form == "converted" and claim.verdict != "fine":
+        return f"{claim.verdict} once converted"
+    if run["outcome"] != "ran":
+        return None
+    theirs = run["counters"]
+    if claim.verdict == "fine" and claim.as_trained and not _are_alike(claim.case, claim.as_trained, theirs):
+        return f"fine at {claim.as_trained}, but the engine counts {theirs}"
+    if claim.as_read and not _are_alike(claim.case, claim.as_read, theirs):
+        return f"read as {claim.as_read}, but the engine counts {theirs}"
+    return None

@@ -1,0 +1,205 @@
+"""What a generated case can vary. Each trait is a few changes, made at one stage of building the case."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from tests.references.generated.models import CONTEXT, HIDDEN_SIZE, VOCAB_SIZE, noise, table
+
+ABSENT = object()  # as a field's value, removes the field
+EAGLE1, EAGLE3 = ("eagle",), ("eagle3",)
+
+
+@dataclass(frozen=True)
+class Trait:
+    kinds: tuple[str, ...] = EAGLE1 + EAGLE3
+    trained: dict = field(default_factory=dict)  # fields that the drafter is built with
+    has: tuple[str, ...] = ()  # weights that no field shows
+    stated: dict = field(default_factory=dict)  # fields that are changed once it is built
+    tensors: Callable[[dict], object] | None = None  # changes its tensors in place
+    target: dict = field(default_factory=dict)
+    serving: dict = field(default_factory=dict)
+    folder: str = ""
+    only: str = ""  # the engine that can run it on a CPU, if the others cannot
+
+
+def _taps(*boundaries):
+    return Trait(EAGLE3, trained={"eagle_aux_hidden_state_layer_ids": list(boundaries)})
+
+
+def _window(size, *layer_types):
+    fields = {"sliding_window": size, "layer_types": list(layer_types), "num_hidden_layers": len(layer_types)}
+    return Trait(trained=fields)
+
+
+def _scaling(kind, **fields):
+    return Trait(trained={"rope_scaling": {"rope_type": kind, **fields}})
+
+
+def _yarn(**fields):
+    return _scaling("yarn", factor=4.0, original_max_position_embeddings=CONTEXT // 4, **fields)
+
+
+def _named(name, kinds):
+    return Trait(kinds, stated={"architectures": [name]})
+
+
+def _without(*ends):
+    def remove(tensors):
+        for name in [name for name in tensors if name.endswith(ends)]:
+            del tensors[name]
+
+    return remove
+
+
+def _with(name, *shape):
+    return lambda tensors: tensors.setdefault(name, 1 + noise(name, shape) / 8)
+
+
+def _cast(dtype):
+    def cast(tensors):
+        tensors.update(
+            {name: each.to(getattr(torch, dtype)) for name, each in tensors.items() if each.is_floating_point()}
+        )
+
+    return Trait(stated={"dtype": dtype}, tensors=cast)
+
+
+def _changed_map(change):
+    return Trait(EAGLE3, tensors=lambda tensors: "d2t" in tensors and tensors.update(d2t=change(tensors["d2t"])))
+
+
+def _copy_of(name):
+    return lambda tensors: tensors.setdefault(f"{name}.weight", table(name, VOCAB_SIZE))
+
+
+def _family(model_type, **fields):
+    return Trait(target={"model_type": model_type, **fields})
+
+
+_FULL = {"draft_vocab_size": VOCAB_SIZE}
+_LONG = {"short_factor": [1.0] * 16, "long_factor": [1.0 + pair / 4 for pair in range(16)]}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": CONTEXT}
+_ONLY_PARAMETERS = {"rope_theta": ABSENT, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+
+TRAITS = {
+    # Tables and vocabulary sizes
+    "full-vocabulary": Trait(EAGLE3, trained=_FULL),
+    "shared-head": Trait(EAGLE3, trained={"draft_vocab_size": None}),
+    "unstated-draft-vocabulary": Trait(EAGLE3, trained=_FULL, stated={"draft_vocab_size": ABSENT}),
+    "own-embedding": Trait(has=("embedding",)),
+    "copied-embedding": Trait(tensors=_copy_of("embed_tokens")),
+    "copied-head": Trait(EAGLE1, tensors=_copy_of("lm_head")),
+    "tied": Trait(stated={"tie_word_embeddings": True}),
+    "padded-vocabulary": Trait(trained={"vocab_size": VOCAB_SIZE + 4}),
+    "added-tokens": Trait(target={"vocab_size": VOCAB_SIZE + 4}),
+    "added-tokens-own-embedding": Trait(has=("embedding",), target={"vocab_size": VOCAB_SIZE + 4}),
+    "narrow": Trait(EAGLE3, trained={"hidden_size": 48, "target_hidden_size": HIDDEN_SIZE}, has=("embedding",)),
+    # Maps
+    "identity-map": Trait(EAGLE3, trained=_FULL, tensors=lambda t: t.setdefault("d2t", torch.zeros(VOCAB_SIZE).long())),
+    "absolute-map": _changed_map(lambda d2t: d2t + torch.arange(len(d2t))),
+    "int32-map": _changed_map(torch.Tensor.int),
+    "no-d2t": Trait(EAGLE3, tensors=_without("d2t")),
+    "no-t2d": Trait(EAGLE3, tensors=_without("t2d")),
+    # Norms
+    "norm-before-residual": Trait(EAGLE3, trained={"norm_before_residual": True}),
+    "norm-before-fc": Trait(EAGLE3, trained={"norm_before_fc": True}),
+    "fc-norm": Trait(EAGLE3, trained={"fc_norm": True}),
+    "aux-norm": Trait(EAGLE3, trained={"fc_norm": True}, stated={"fc_norm": ABSENT, "use_aux_norm": True}),
+    "norm-output": Trait(EAGLE3, trained={"norm_output": True}),
+    "qk-norm": Trait(
+        EAGLE3, trained={"model_type": "qwen3", "architectures": ["Eagle3Qwen3ForCausalLM"]}, has=("qk_norm",)
+    ),
+    "large-eps": Trait(trained={"rms_norm_eps": 0.25}),
+    # Taps
+    "other-taps": _taps(1, 3, 7),
+    "first-tap": _taps(0, 4, 6),
+    "last-tap": _taps(2, 5, 8),
+    "one-tap": _taps(4),
+    "two-taps": _taps(2, 6),
+    "four-taps": _taps(1, 3, 5, 7),
+    "nested-taps": Trait(EAGLE3, stated={"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}),
+    "target-layer-ids": Trait(EAGLE3, stated={"target_layer_ids": [0, 2, 5]}),
+    "final-state": Trait(EAGLE3, trained={"eagle_config": {"use_aux_hidden_state": False}}),
+    # Layers and biases
+    "two-layers": Trait(trained={"num_hidden_layers": 2}),
+    "miscounted-layers": Trait(stated={"num_hidden_layers": 3}),
+    "wide-heads": Trait(trained={"head_dim": 64}),
+    "all-kv-heads": Trait(trained={"num_key_value_heads": 4}),
+    "odd-heads": Trait(trained={"num_attention_heads": 6}),
+    "gelu": Trait(trained={"hidden_act": "gelu"}),
+    "logit-scale": Trait(trained={"logit_scale": 0.5}),
+    "attention-bias": Trait(trained={"attention_bias": True}, has=("qkv", "o")),
+    "qkv-bias": Trait(trained={"qkv_bias": True}, has=("qkv",)),
+    "mlp-bias": Trait(trained={"mlp_bias": True}, has=("mlp",)),
+    "fc-bias": Trait(has=("fc",)),
+    "stated-fc-bias": Trait(trained={"bias": True}, has=("fc",)),
+    # Windows
+    "window-2": _window(2, "sliding_attention"),
+    "window-7": _window(7, "sliding_attention"),
+    "mixed-windows": _window(4, "full_attention", "sliding_attention"),
+    "full-layer-types": _window(4, "full_attention"),
+    "bare-window": Trait(stated={"sliding_window": 4}),
+    # RoPE and context
+    "no-theta": Trait(stated={"rope_theta": ABSENT}),
+    "rope-parameters": Trait(stated=_ONLY_PARAMETERS),
+    "two-thetas": Trait(stated=_ONLY_PARAMETERS | {"rope_theta": 20.0}),
+    "partial-rope": Trait(trained={"partial_rotary_factor": 0.5}),
+    "linear-rope": _scaling("linear", factor=4.0),
+    "typed-linear-rope": Trait(trained={"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    "dynamic-rope": _scaling("dynamic", factor=4.0),
+    "llama3-rope": _scaling("llama3", **_LLAMA3),
+    "longrope": _scaling("longrope", original_max_position_embeddings=CONTEXT // 4, **_LONG),
+    "yarn": _yarn(),
+    "yarn-attention-factor": _yarn(attention_factor=0.8),
+    "yarn-mscale": _yarn(mscale=1.0, mscale_all_dim=1.0),
+    "yarn-betas": _yarn(beta_fast=4.0, beta_slow=0.5, truncate=False),
+    "short-context": Trait(stated={"max_position_embeddings": 32}),
+    "scaled-short-context": Trait(
+        trained={"max_position_embeddings": CONTEXT // 4, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    ),
+    # Names
+    "plain-name": _named("LlamaForCausalLM", EAGLE1 + EAGLE3),
+    "sglang-name": _named("LlamaForCausalLMEagle", EAGLE1),
+    "vllm-name": _named("EagleLlamaForCausalLM", EAGLE1),
+    "qwen2-name": _named("Qwen2ForCausalLMEagle", EAGLE1),
+    "mistral-name": _named("MistralForCausalLMEagle", EAGLE1),
+    "vllm-mistral-name": _named("EagleMistralForCausalLM", EAGLE1),
+    "vllm-eagle3-name": _named("Eagle3LlamaForCausalLM", EAGLE3),
+    "unknown-model-type": Trait(stated={"model_type": "llama_eagle3"}),
+    "qwen2-model-type": Trait(stated={"model_type": "qwen2"}),
+    "qwen3-model-type": Trait(stated={"model_type": "qwen3"}),
+    "mistral-model-type": Trait(stated={"model_type": "mistral"}),
+    "mistral-path": Trait(folder="Mistral-7B-EAGLE"),
+    "null-target-size": Trait(EAGLE3, stated={"target_hidden_size": None}),
+    # Missing and extra tensors
+    "no-head": Trait(EAGLE3, tensors=_without("lm_head.weight")),
+    "no-v-proj": Trait(tensors=_without("v_proj.weight")),
+    "no-mlp-norm": Trait(tensors=_without("post_attention_layernorm.weight")),
+    "stray-tensor": Trait(tensors=_with("layers.0.stray.weight", 4)),
+    "stray-top-tensor": Trait(tensors=_with("stray.weight", 4)),
+    "rotary-cache": Trait(tensors=_with("layers.0.self_attn.rotary_emb.inv_freq", 16)),
+    "second-hidden-norm": Trait(
+        EAGLE3, trained={"num_hidden_layers": 2}, tensors=_with("layers.1.hidden_norm.weight", HIDDEN_SIZE)
+    ),
+    # dtypes
+    "float16": _cast("float16"),
+    "bfloat16": _cast("bfloat16"),
+    "unstated-dtype": Trait(stated={"dtype": ABSENT}),
+    "float16-target": Trait(target={"dtype": "float16"}),
+    "bfloat16-target": Trait(target={"dtype": "bfloat16"}),
+    # Targets
+    "tied-target": Trait(target={"tie_word_embeddings": True}),
+    "qwen2-target": _family("qwen2", num_attention_heads=2),
+    "qwen3-target": _family("qwen3"),
+    "mistral-target": _family("mistral", sliding_window=None),
+    "granite-target": _family("granite", attention_multiplier=0.125),
+    "linear-target": Trait(target={"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "llama3-target": Trait(target={"rope_scaling": {"rope_type": "llama3", **_LLAMA3}}),
+    # Serving
+    "yarn-override": Trait(serving={"hf_overrides": {"rope_scaling": _YARN}}),
+    "context-override": Trait(serving={"hf_overrides": {"max_position_embeddings": 2 * CONTEXT}}),
+    "pipeline": Trait(serving={"pipeline_parallel": True}, only="sglang"),
+}
