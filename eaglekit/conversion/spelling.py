@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from eaglekit.conversion.builder import PlanBuilder, Refusal
 from eaglekit.conversion.tokenizer import gguf_tokenizer
 from eaglekit.engines.release import DrafterClass, Release
+from eaglekit.engines.requirements import unshifted_taps
 from eaglekit.files.checkpoint import TOKEN_LIST_FILE, Checkpoint
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
@@ -43,7 +44,12 @@ def _spelling(plan: PlanBuilder) -> Spelling:
     names = architectures(plan.drafter, classes)
     if layout or not classes:
         return Spelling(layout, names)
-    return Spelling(layout, names, later_norms=frozenset(each.later_norm for each in classes))
+    return Spelling(
+        layout,
+        names,
+        later_norms=frozenset(each.later_norm for each in classes),
+        nested_taps=max(unshifted_taps(release, plan.drafter, plan.target) for release in plan.releases),
+    )
 
 
 def _refuse_inexpressible(plan: PlanBuilder) -> None:

@@ -113,7 +113,12 @@ LAYOUTS = (
         flatten=_flatten_text,
         conventions=Conventions(method="llama4-eagle", rope_theta=500000.0),
     ),
-    Layout("eaglekit", "eaglekit's output", lambda checkpoint: OUR_KEY in checkpoint.config),
+    Layout(
+        "eaglekit",
+        "eaglekit's output",
+        lambda checkpoint: OUR_KEY in checkpoint.config,
+        conventions=Conventions(may_repeat_boundaries=True),
+    ),
     Layout(
         "modelopt",
         "ModelOpt export",

@@ -158,11 +158,11 @@ class Eagle3(Method):
         """No config has a field for leaving out the final norm."""
         return {name: value for name, value in self.flags.items() if name != "final_norm"}
 
-    def _engine_fields(self, drafter: Drafter) -> Json:
+    def _engine_fields(self, drafter: Drafter, spelling: Spelling) -> Json:
         nested: Json = {"use_aux_hidden_state": bool(self.tap_count), "norm_before_fc": self.norm_before_fc}
         fields: Json = {"eagle_config": nested}
         if self.tap_count:
-            nested["eagle_aux_hidden_state_layer_ids"] = [tap - 1 for tap in self.taps]  # these count layer outputs
+            nested["eagle_aux_hidden_state_layer_ids"] = [*spelling.nested_taps] or [tap - 1 for tap in self.taps]
             fields["num_aux_hidden_states"] = self.tap_count
         if HEAD not in drafter.weights:
             fields["draft_vocab_size"] = None  # SGLang shares the target's head on null
@@ -180,7 +180,7 @@ class Eagle3(Method):
         if self.tap_count:
             fields["eagle_aux_hidden_state_layer_ids"] = list(self.taps)
         if spelling.layout is None:
-            fields |= self._engine_fields(drafter)
+            fields |= self._engine_fields(drafter, spelling)
         return fields
 
     def stored_names(self, name: str, drafter: Drafter, spelling: Spelling) -> list[str]:

@@ -6,9 +6,10 @@ from eaglekit.files import limits
 from eaglekit.findings import Code, Finding
 from eaglekit.spec.stored import Stored
 
+_BOUNDARIES = "eagle_aux_hidden_state_layer_ids"
 # Each field that can hold tap ids, and what turns its ids into boundaries.
 _TAP_FIELDS = {
-    "eagle_aux_hidden_state_layer_ids": 0,
+    _BOUNDARIES: 0,
     "target_layer_ids": 1,
     "aux_hidden_states_layer_ids": 1,
     "eagle_config.layer_ids": 0,
@@ -25,14 +26,22 @@ class Features:
     size: int
 
 
+def _are_boundaries(stored: Stored, ids: list[int]) -> bool:
+    """Though their field usually counts the outputs of layers, of which none has the target's depth as its id."""
+    if stored.target and ids[-1] == stored.target.num_layers:
+        return True
+    return stored.conventions.may_repeat_boundaries and tuple(ids) == stored.config.integers(_BOUNDARIES)
+
+
 def _stated_taps(stored: Stored) -> dict[str, tuple[int, ...]]:
     """By field, the one that counts first."""
     paths = reversed(_TAP_FIELDS) if stored.conventions.nested_taps_first else _TAP_FIELDS
     found = {}
     for path in paths:
         section, key = stored.config.locate(path)
-        if ids := section.integers(key):
-            found[path] = tuple(sorted(index + _TAP_FIELDS[path] for index in ids))
+        if ids := sorted(section.integers(key)):
+            shift = 0 if _are_boundaries(stored, ids) else _TAP_FIELDS[path]
+            found[path] = tuple(index + shift for index in ids)
     return found
 
 

@@ -35,6 +35,7 @@ class Spelling:
     layout: str | None  # a trainer's, or None for the flat one that engines load
     architectures: tuple[str, ...]
     later_norms: frozenset[str] = frozenset({"input_layernorm"})  # names for the input norm after the first layer
+    nested_taps: tuple[int, ...] = ()  # the ids for `eagle_config`, if not those of the layers whose outputs are tapped
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
         if not (folder := state.repositories.get((name, commit))):
             return self.reply(404, X_Error_Code="RevisionNotFound")
         if not file:
-            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            siblings = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*.*")]
             return self.reply(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode())
         data = (folder / file).read_bytes()
         is_large = file.endswith(".safetensors") or file == "tokenizer.json"
@@ -150,6 +150,26 @@ def test_revisions(hub):
         "eagle",
         "eagle",
     ]
+
+
+def test_a_subfolder(cli, hub, zoo, pair, tmp_path):
+    shutil.copytree(pair.draft, tmp_path / "both" / "new")
+    shutil.copytree(tmp_path / "older", tmp_path / "both" / "old")
+    hub.repositories["org/both", COMMIT] = tmp_path / "both"
+    assert "as in org/both/new: new, old." in cli("inspect", "org/both").err
+    assert eaglekit.inspect("org/both/old@main").drafter.kind == "eagle"
+    assert cli("inspect", "org/both/absent").code == 2
+    remote = type(pair)(None, pair.target, None, None, "org/both/new")
+    assert counters(zoo.validate(remote)) == counters(zoo.validate(pair))
+    download, serve = eaglekit.check("org/both/new", pair.target, engines=["vllm"]).engines[0].launch.split(" && ")
+    assert download == f"hf download org/both --revision {COMMIT} --include 'new/*' --local-dir org/both"
+    assert '"model": "./org/both/new"' in serve
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_the_command_pins_the_targets_revision(hub, tmp_path, engine):
+    options = eaglekit.Conversion(engines=(engine,))
+    assert COMMIT in eaglekit.convert("org/draft", tmp_path / "out", "org/target", options=options).engines[0].launch
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,11 @@ SAVED = [
     ("speculators", layouts.speculators, "other-taps"),
     ("speculators", layouts.speculators, "eagle1-fc-bias"),
     ("speculators", layouts.speculators, "hass-norms"),
+    ("torchspec", layouts.torchspec, "other-taps"),
+    ("torchspec", layouts.torchspec, "norm-output"),
+    ("deepspec", layouts.deepspec, "qk-norm"),
+    ("deepspec", layouts.deepspec, "four-taps"),
+    ("nemo", layouts.nemo, "eagle1"),
     ("hass", save, "hass-norms"),
     ("llama4", save, "llama4"),
     ("gguf", layouts.gguf_file, "other-taps"),
@@ -44,6 +49,19 @@ def test_each_layout_is_read_and_converted(zoo, target, tmp_path, name, write, v
     assert converted.passed == (variant != "hass-norms")
     if converted.passed:
         assert_close(zoo.logits(tmp_path / "b", "vllm"), expected)
+
+
+def test_nemo_keeps_its_map_in_a_side_file(zoo, target, tmp_path):
+    config, weights = random_drafter()
+    layouts.nemo(tmp_path / "a", config, weights)
+    assert eaglekit.convert(tmp_path / "a", tmp_path / "b", target).drafter.layout == "nemo"
+    assert_close(zoo.logits(tmp_path / "b", "vllm"), zoo.oracle_logits(config, weights))
+
+
+def test_nemo_feeds_back_the_state_after_eagle1s_final_norm(zoo, tmp_path):
+    config, weights = random_drafter("eagle1", has=["norms"])
+    layouts.nemo(tmp_path, config, weights)
+    assert_close(zoo.logits(tmp_path), zoo.oracle_logits(config | {"norm_output": True}, weights))
 
 
 def test_the_old_wrapper(zoo, pair, tmp_path):
@@ -111,6 +129,9 @@ def test_inspect_says_where_each_value_came_from(cli, tmp_path):
         ("parallel drafting", {"eagle_config": {"parallel_draft_step": 3}}, None),
         ("DFlash", {"dflash_config": {}}, None),
         ("DSpark", {"speculators_model_type": "dspark"}, None),
+        ("speculators xpress", {"speculators_model_type": "xpress"}, None),
+        ("NovelDraftModel is a method or trainer", {"architectures": ["NovelDraftModel"]}, "gate.weight"),
+        ("drafters of the novel family", {"model_type": "novel"}, "layers.0.mixer.weight"),
     ],
 )
 def test_other_methods_are_refused_by_name(tmp_path, name, fields, tensor):

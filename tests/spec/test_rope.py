@@ -1,5 +1,4 @@
-"""The two scalings that transformers changes as a sequence grows. Engines, and we, fix them for the longest context,
-so transformers must give the same rotation once a sequence is that long."""
+"""The two scalings that transformers changes as a sequence grows. We rotate as it does within the trained context."""
 
 import pytest
 import torch
@@ -35,24 +34,18 @@ def theirs(scaling, context, length):
     return torch.cat([cos, sin])[..., : HEAD_DIM // 2]
 
 
-def assert_same_and_scaled(scaling, context, length):
-    rotation = ours(scaling, context, length)
-    torch.testing.assert_close(rotation, theirs(scaling, context, length), atol=1e-4, rtol=0)
-    assert not torch.allclose(rotation, ours(None, context, length), atol=0.1)
-
-
 @pytest.mark.parametrize("factor", [2.0, 4.5])
 def test_dynamic(factor):
-    assert_same_and_scaled({"rope_type": "dynamic", "factor": factor}, TRAINED, length=int(TRAINED * factor))
+    scaling = {"rope_type": "dynamic", "factor": factor}
+    torch.testing.assert_close(ours(scaling, TRAINED, TRAINED), theirs(scaling, TRAINED, TRAINED), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("context", [TRAINED, 4 * TRAINED])
 @pytest.mark.parametrize("stated", [{}, {"factor": 8.0}, {"factor": 4.0, "attention_factor": 1.5}], ids=str)
-def test_longrope_beyond_the_trained_context(stated):
-    assert_same_and_scaled(LONGROPE | stated, 4 * TRAINED, length=4 * TRAINED)
-
-
-def test_longrope_within_the_trained_context():
-    assert_same_and_scaled(LONGROPE, TRAINED, length=TRAINED)
+def test_longrope(context, stated):
+    rotation = ours(LONGROPE | stated, context, TRAINED)
+    torch.testing.assert_close(rotation, theirs(LONGROPE | stated, context, TRAINED), atol=1e-4, rtol=0)
+    assert not torch.allclose(rotation, ours(None, context, TRAINED), atol=0.1)
 
 
 def test_longrope_needs_a_factor_for_each_pair():

@@ -78,6 +78,24 @@ def modelopt(folder, config, weights):
     )
 
 
+def nemo(folder, config, weights):
+    """From before its map moved among the weights."""
+    name = "LlamaEagle3DraftModel" if "d2t" in weights else "LlamaEagleDraftModel"
+    stored = {key if key.startswith("lm_head") else f"model.{key}": weight for key, weight in weights.items()}
+    save(folder, config | {"architectures": [name], "num_hidden_layers": 8}, without(stored, "model.d2t", "model.t2d"))
+    if "d2t" in weights:
+        torch.save({"epoch": 1, "selected_token_ids": weights["t2d"].nonzero()[:, 0]}, folder / "eagle_meta.pt")
+
+
+def torchspec(folder, config, weights):
+    fields = {"eagle_config": _nested(), "_torchspec_version": "0.1.0"}
+    save(folder, _named(config, "LlamaForCausalLMEagle3", **fields), weights)
+
+
+def deepspec(folder, config, weights):
+    save(folder, _named(config, "Qwen3Eagle3Model", target_layer_ids=lambda ids: ids), weights)
+
+
 def speculators(folder, config, weights):
     outer = (
         "draft_vocab_size",
@@ -162,7 +180,7 @@ def sparse(folder, config, shapes):
 def target_config(folder, base, **changes):
     """A target that is only a config."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | changes))
+    (folder / "config.json").write_text(json.dumps(read_config(base) | changes))
     return folder
 
 
@@ -170,5 +188,9 @@ def contents(folder, *ignored):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name not in ignored}
 
 
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    (folder / "config.json").write_text(json.dumps(read_config(folder) | changes))

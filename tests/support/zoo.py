@@ -31,6 +31,7 @@ TEXTS = [
 ]
 NEW_TOKENS = 24
 ENGINES = ("vllm@0.11", "vllm@0.32", "vllm@0.35", "sglang", "trtllm", "llamacpp")
+FINE, LOSS, CRASH, STOP = "fine", "will run with silent loss", "will crash on a request", "will not start"
 CPU = Placement(torch.device("cpu"), torch.float32)
 
 
@@ -135,6 +136,10 @@ def counters(report):
 
 def codes(report, severity="error"):
     return {finding.code for finding in report.findings if finding.severity == severity}
+
+
+def finding(report, code):
+    return next(each for each in report.findings if each.code is code)
 
 
 def assert_close(first, second):

@@ -20,6 +20,7 @@ from eaglekit.findings import Code, listing
 from eaglekit.spec.attention import AttentionPattern
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import overridden
+from eaglekit.spec.weights import TOKEN_MAP
 
 
 def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass) -> DrafterClass:
@@ -97,6 +98,8 @@ def build(loading: Loading) -> Drafter:
     drafter = _with_attention(loading, config, build_layers(loading, config, drafter_class))
     drafter = replace(drafter, quantization=read_quantization(config, checkpoint.modelopt))
     tensors = weights.renamed(fold_quantized(checkpoint.tensors, drafter.quantization), drafter_class)
+    if not drafter.method.has_draft_vocabulary:  # it then builds no map, and skips the file's
+        tensors.pop(TOKEN_MAP, None)
     drafter = weights.load_weights(loading, drafter, tensors, drafter_class)
     drafter = _take_features(loading, config, drafter, drafter_class)
     drafter = settle_tables(loading, config, drafter)

@@ -4,14 +4,16 @@ import hashlib
 import json
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import eaglekit
 from eaglekit import Code, EaglekitError
 from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.readers import launch_command
-from eaglekit.engines.reading import Deployment, Launch
+from eaglekit.engines.reading import Deployment
 from eaglekit.files.checkpoint import open_checkpoint
+from eaglekit.report.launch import launch_as_given
 from eaglekit.rules.drafter import open_drafter
 from eaglekit.spec.target import open_target
 from tests.references.generated.cases import NEW_TOKENS, Case
@@ -56,19 +58,13 @@ def _counters(case, target, draft, **options):
     return acceptance and [acceptance.drafts, *acceptance.accepted_per_position]
 
 
-def _command(case, engine, target, draft):
-    """A report prints it only where the verdict is fine."""
+def _command(case, engine, target, draft, overrides):
+    """As a report prints it, though also where the verdict is not fine."""
     opened = open_target(target, case.serving.hf_overrides)
-    trained, _ = open_drafter(draft, _overrides(case), opened)
+    trained, _ = open_drafter(draft, overrides, opened)
     deployment = Deployment(trained.drafter, opened, case.serving)
-    return launch_command(select_releases([engine]).releases[0], deployment, Launch(str(target), str(draft), case.k))
-
-
-def _overrides(case):
-    """`norm_output` under SpecForge's names is refused until the user says whose meaning applies."""
-    return eaglekit.Overrides(
-        layout="vllm" if "norm-output" in case.trait_names and case.layout == "specforge" else None
-    )
+    launch = launch_as_given(opened, trained, draft, k=case.k)
+    return launch_command(select_releases([engine]).releases[0], deployment, launch)
 
 
 def _fingerprint(command, target, draft):
@@ -79,14 +75,11 @@ def _fingerprint(command, target, draft):
     return hashlib.sha256(text.replace(str(draft), "DRAFT").replace(str(target), "TARGET").encode()).hexdigest()[:12]
 
 
-def _claim(case, form, engine, *, target, draft, as_trained):
-    overrides = _overrides(case) if form == "as-is" else eaglekit.Overrides()
+def _claim(case, form, engine, *, target, draft, overrides, as_trained):
     report = eaglekit.check(draft, target, engines=[engine], serving=case.serving, overrides=overrides)
     verdict = report.engines[0].verdict
     is_loaded = OUTCOMES[verdict] == "ran" and Code.UNINITIALISED not in report.engines[0].codes
-    command = _command(
-        case if form == "as-is" else Case(case.kind, "flat", case.trait_names, case.seed), engine, target, draft
-    )
+    command = _command(case, engine, target, draft, overrides)
     return Claim(
         case=case,
         form=form,
@@ -104,16 +97,16 @@ def claims(case, engine, root):
     target = case.save_target(root)
     folder = Path(tempfile.mkdtemp(prefix=f"{case.seed}-", dir=root))  # engines guess from the words in a path
     source, converted = case.save_drafter(folder / case.folder), folder / "converted"
+    overrides = case.overrides(source)
     try:
-        as_trained = _counters(case, target, source, overrides=_overrides(case))
+        as_trained = _counters(case, target, source, overrides=overrides)
     except EaglekitError:
         return []
-    found = [_claim(case, "as-is", engine, target=target, draft=source, as_trained=as_trained)]
+    claim = partial(_claim, case, engine=engine, target=target, as_trained=as_trained)
+    found = [claim("as-is", draft=source, overrides=overrides)]
     options = eaglekit.Conversion(engines=(engine,))
-    if eaglekit.convert(
-        source, converted, target, options=options, serving=case.serving, overrides=_overrides(case)
-    ).passed:
-        found.append(_claim(case, "converted", engine, target=target, draft=converted, as_trained=as_trained))
+    if eaglekit.convert(source, converted, target, options=options, serving=case.serving, overrides=overrides).passed:
+        found.append(claim("converted", draft=converted, overrides=eaglekit.Overrides()))
     return found
 
 

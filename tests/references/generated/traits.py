@@ -103,6 +103,7 @@ TRAITS = {
     "int32-map": _changed_map(torch.Tensor.int),
     "no-d2t": Trait(EAGLE3, tensors=_without("d2t")),
     "no-t2d": Trait(EAGLE3, tensors=_without("t2d")),
+    "token-list": Trait(trained={"draft_vocab_size": None}),  # `Case.overrides` gives the list
     # Norms
     "norm-before-residual": Trait(EAGLE3, trained={"norm_before_residual": True}),
     "norm-before-fc": Trait(EAGLE3, trained={"norm_before_fc": True}),
@@ -196,6 +197,9 @@ TRAITS = {
     "qwen3-target": _family("qwen3"),
     "mistral-target": _family("mistral", sliding_window=None),
     "granite-target": _family("granite", attention_multiplier=0.125),
+    "mixtral-target": _family("mixtral", sliding_window=None, num_local_experts=2, num_experts_per_tok=1),
+    "gemma2-target": _family("gemma2", attn_logit_softcapping=None, final_logit_softcapping=None),
+    "phi3-target": _family("phi3", head_dim=ABSENT, num_attention_heads=2),
     "linear-target": Trait(target={"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "llama3-target": Trait(target={"rope_scaling": {"rope_type": "llama3", **_LLAMA3}}),
     # Serving

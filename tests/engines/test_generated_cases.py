@@ -1,0 +1,43 @@
+"""Our verdicts and counters against what the real engines gave for generated cases. No engine is needed."""
+
+import pytest
+
+from tests.engines.real.engines import ENGINES
+from tests.references.generated.cases import Case
+from tests.references.generated.comparison import claims, disagreement
+from tests.references.generated.outcomes import case_names, read_outcomes
+from tests.references.generated.traits import TRAITS
+
+RUNS = {engine: read_outcomes(engine) for engine in ENGINES}
+CASES = [(engine, name) for engine, runs in RUNS.items() for name in case_names(runs)]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("cases")
+
+
+@pytest.mark.parametrize(("engine", "name"), CASES)
+def test_the_engine_bore_us_out(root, engine, name):
+    found = claims(Case.named(name), engine, root)
+    runs = {key: run for key, run in RUNS[engine].items() if run["case"] == name}
+    given = {key: run["given"] for key, run in runs.items()}
+    assert {claim.key: claim.fingerprint for claim in found} == given, f"python -m tests.references.generated {engine}"
+    assert [disagreement(claim, runs[claim.key]) for claim in found] == [None] * len(runs)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_engine_has_met_every_trait(engine):
+    met = {trait for name in case_names(RUNS[engine]) for trait in Case.named(name).trait_names}
+    assert met == {name for name, trait in TRAITS.items() if engine.startswith(trait.only)}
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [({"outcome": "crashed"}, "the engine crashed"), ({"counters": [40, 30, 20, 10]}, "the engine counts")],
+)
+def test_another_outcome_is_a_disagreement(root, change, said):
+    claim = claims(Case.named("eagle3/flat/tied/0"), "vllm@0.32+cpu", root)[0]
+    run = {"outcome": "ran", "counters": claim.as_trained}
+    assert disagreement(claim, run) is None
+    assert said in disagreement(claim, run | change)

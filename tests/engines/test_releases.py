@@ -1,0 +1,90 @@
+"""Each name selects its own release, and reports keep the many releases short."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import eaglekit
+from eaglekit import Code
+from eaglekit.engines.catalogue import RELEASES, releases_of, select_releases, spans
+from eaglekit.engines.release_file import known_faults
+from tests.support.drafters import random_drafter, save
+from tests.support.zoo import codes
+
+
+def names(selection):
+    return [release.name for release in selection.releases]
+
+
+def test_every_release_that_people_use_is_covered():
+    wanted = [f"vllm@0.{minor}" for minor in range(11, 36)] + ["vllm@0.11.2"]
+    wanted += [f"sglang@0.5.{patch}" for patch in range(5, 24)] + ["sglang@1.0"]
+    for name in wanted:
+        selection = select_releases([name])
+        assert ({release.number for release in selection.releases}, selection.findings) == ({name}, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [
+        ("vllm", ["vllm@0.35"]),
+        ("vllm@0.11.0", ["vllm@0.11"]),
+        ("vllm@v0.24.1", ["vllm@0.24"]),
+        ("vllm@0.32", ["vllm@0.32+gpu", "vllm@0.32+cpu"]),
+        ("vllm@0.30+cpu", ["vllm@0.30+cpu"]),
+        ("sglang@0.5", ["sglang@0.5.23"]),
+        ("sglang@0.5.6.post2", ["sglang@0.5.6"]),
+        ("sglang@1.0.1", ["sglang@1.0"]),
+        ("trtllm@1.4", ["trtllm@1.4.0rc1"]),
+    ],
+)
+def test_names(name, chosen):
+    selection = select_releases([name])
+    assert (names(selection), selection.findings) == (chosen, ())
+
+
+@pytest.mark.parametrize(("name", "nearest"), [("vllm@0.9", "vllm@0.11"), ("vllm@0.99", "vllm@0.35")])
+def test_a_release_that_is_not_covered(pair, name, nearest):
+    report = eaglekit.check(pair.draft, pair.target, engines=[name])
+    assert [engine.engine for engine in report.engines] == [nearest]
+    assert Code.RELEASE_NOT_COVERED in codes(report, "warning")
+
+
+def test_a_patch_release_has_its_own_rules(target, tmp_path):
+    draft = save(tmp_path, *random_drafter("other-taps"))
+    assert codes(eaglekit.check(draft, target, engines=["vllm@0.11"])) == {Code.ENGINE_TAPS}
+    assert eaglekit.check(draft, target, engines=["vllm@0.11.2"]).passed
+
+
+def test_the_table_merges_releases_with_one_verdict(cli, target, tmp_path):
+    result = cli("check", save(tmp_path, *random_drafter("other-taps")), "--target", target)
+    rows = result.out.partition("\nEngines\n")[2].partition("\nLaunch\n")[0].strip().splitlines()[2:]
+    assert [row.split("  ")[0] for row in rows] == [
+        "vllm@0.11",
+        "vllm@0.11.1 to 0.35",
+        "sglang@0.5.5 to 1.0",
+        "trtllm@1.4.0rc1",
+        "llamacpp",
+    ]
+
+
+def covered_by(span):
+    """The names that a reader would take it to mean."""
+    first, _, last = span.partition(" to ")
+    engine = first.partition("@")[0]
+    ends = [select_releases([name]).releases for name in (first, f"{engine}@{last}" if last else first)]
+    between = [each for each in releases_of(engine) if ends[0][0].version < each.version < ends[1][0].version]
+    return {release.name for release in (*ends[0], *between, *ends[1])}
+
+
+@given(st.sets(st.sampled_from([release.name for release in RELEASES]), max_size=6))
+def test_spans_name_just_the_releases_given(left_out):
+    given_names = {release.name for release in RELEASES} - left_out
+    assert set().union(*map(covered_by, spans(given_names))) == given_names
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_every_known_fault_has_a_link_and_a_release(engine):
+    for fault in known_faults(engine):
+        assert fault.link.startswith("https://github.com/")
+        assert any(fault.covers(release.version) for release in releases_of(engine)), fault.what
