@@ -109,7 +109,7 @@ def toy(eagle1, tmp_path):
     weights["mixer.weight"] = eagle1.weights["fc.weight"].roll(32, dims=1)
     weights["horizon"] = torch.zeros(LONGEST, 32)
     weights["horizon"][1] = 3 * torch.randn(32, generator=torch.Generator().manual_seed(0))
-    config = eagle1.config | {"architectures": ["TrainersToy"], "state_first": True}
+    config = eagle1.config | {"architectures": ["TrainersToyForCausalLM"], "state_first": True}
     return replace(eagle1, draft=drafters.save(tmp_path / "toy", config, weights))
 
 

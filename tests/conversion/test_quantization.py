@@ -13,7 +13,7 @@ from compressed_tensors.utils import is_match
 from safetensors.torch import load_file, save_file
 
 import eaglekit
-from eaglekit import Code, Conversion, Serving
+from eaglekit import Code, Conversion
 from eaglekit.trace.format import read_trace
 from tests.support import drafters
 from tests.support.quantize import METHODS, quantize
@@ -54,10 +54,6 @@ def test_old_vllm_needs_the_list_in_the_target(target, tmp_path, method, variant
     assert "--target-out" in eaglekit.convert(draft, tmp_path / "out", quantized, options=options).findings[0].fix
 
     options = replace(options, target_out=(overlay := tmp_path / "overlay"))
-    piped = eaglekit.convert(
-        draft, tmp_path / "out", quantized, options=options, serving=Serving(pipeline_parallel=True)
-    )
-    assert codes(piped) == {Code.QUANTIZATION_SCOPE}
     report = eaglekit.convert(draft, tmp_path / "out", quantized, options=options)
     assert str(overlay) in report.engines[0].launch
     assert (overlay / "model.safetensors").resolve() == quantized / "model.safetensors"

@@ -5,8 +5,7 @@ import pytest
 from tests.engines.real.engines import ENGINES
 from tests.references.generated.cases import Case
 from tests.references.generated.comparison import claims, disagreement
-from tests.references.generated.outcomes import case_names, read_outcomes
-from tests.references.generated.traits import TRAITS
+from tests.references.generated.outcomes import case_names, read_outcomes, untried_traits
 
 RUNS = {engine: read_outcomes(engine) for engine in ENGINES}
 CASES = [(engine, name) for engine, runs in RUNS.items() for name in case_names(runs)]
@@ -28,8 +27,7 @@ def test_the_engine_bore_us_out(root, engine, name):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_engine_has_met_every_trait(engine):
-    met = {trait for name in case_names(RUNS[engine]) for trait in Case.named(name).trait_names}
-    assert met == {name for name, trait in TRAITS.items() if engine.startswith(trait.only)}
+    assert untried_traits(engine, RUNS[engine]) == [], f"python -m tests.references.generated {engine} --untried"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.references.generated.comparison import OUTCOMES
 from tests.references.generated.outcomes import read_outcomes
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import read_config, target_config
-from tests.support.zoo import CRASH, FINE, LOSS, STOP, codes
+from tests.support.zoo import FINE, LOSS, STOP, codes
 
 RUNS = read_outcomes("sglang@1.0")
 # The verdict on the files as they are, its code, and whether `convert` mends it.
@@ -28,7 +28,7 @@ ROWS = {
     "eagle3/flat/scaled-short-context/0": (FINE, None, True),
     "eagle/sglang/tied/0": (STOP, Code.TIED_HEAD, True),
     "eagle3/flat/tied/0": (LOSS, Code.TIED_HEAD, True),
-    "eagle3/flat/tied+shared-head/0": (CRASH, Code.TIED_HEAD, True),
+    "eagle3/flat/tied+shared-head/0": (STOP, Code.TIED_HEAD, True),
     "eagle3/flat/window-2/0": (FINE, None, True),
     "eagle3/flat/yarn-attention-factor/0": (LOSS, Code.ENGINE_ROPE, True),
     "eagle/sglang/token-list/0": (FINE, None, True),

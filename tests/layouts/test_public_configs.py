@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
+
 import eaglekit
 from eaglekit import Code, Conversion, Overrides
-from tests.support import drafters, layouts
+from tests.support import drafters, layouts, sparse
 from tests.support.zoo import ENGINES, codes
 
 # Layers, width, heads, kv heads, vocabulary and model type of the target that each public config names.
@@ -30,6 +32,7 @@ PUBLIC_TARGETS = {
 
 # Everything else converts.
 PUBLIC_REFUSALS = {
+    "eagle1-mixtral": {"sglang": Code.NO_SHARED_TABLES, "trtllm": Code.ARCHITECTURE, "llamacpp": Code.ARCHITECTURE},
     "eagle1": {"trtllm": Code.ARCHITECTURE, "llamacpp": Code.ARCHITECTURE},
     "hass": {"trtllm": Code.ARCHITECTURE, "llamacpp": Code.ARCHITECTURE},
     "-vl-": {"vllm@0.11": Code.UNTAPPABLE, "trtllm": Code.ENGINE_ROPE, "llamacpp": Code.ENGINE_ROPE},
@@ -52,11 +55,13 @@ def test_public_configs(shared, tmp_path):
         flat.setdefault("head_dim", flat["hidden_size"] // flat["num_attention_heads"])
         eagle3 = "eagle3" in name
         shapes = drafters.shapes(flat, "eagle3" if eagle3 else "eagle", [] if eagle3 else ["fc"])
-        shapes |= {"d2t": (flat["draft_vocab_size"],)} if eagle3 else {}
+        if eagle3 and flat["draft_vocab_size"] < flat["vocab_size"]:
+            shapes["d2t"] = np.ones(flat["draft_vocab_size"], np.int64)
         midlayer = eagle3 and not name.startswith("speculators")
-        draft = layouts.sparse(
-            tmp_path / name, config, layouts.renamed(shapes, ("layers.0", "midlayer")) if midlayer else shapes
-        )
+        draft = tmp_path / name
+        sparse.put_json(draft / "config.json", config)
+        stored = layouts.renamed(shapes, ("layers.0", "midlayer")) if midlayer else shapes
+        sparse.put_tensors(draft / "model.safetensors", stored)
         keys = (
             "num_hidden_layers",
             "hidden_size",

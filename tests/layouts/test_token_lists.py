@@ -51,7 +51,7 @@ def test_a_list_narrows_a_whole_head(zoo, target, tmp_path, variant, engine):
         ("1 2 2", "repeat, or lie outside"),
         ("1 2 64", "repeat, or lie outside"),
         ("1 2 3", "lists 3 ids, but the drafter's head has 56 rows"),
-        (None, "does not exist"),
+        (None, "t2d or a file, not"),
     ],
 )
 def test_a_bad_list(cli, pair, tmp_path, text, said):

@@ -16,6 +16,7 @@ INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 COMMANDS = {path.stem: json.loads(path.read_text()) for path in sorted((RELEASE / "commands").glob("*.json"))}
 COUNTERS = ("drafts", "accepted", "accepted_per_position")
 CORRECTED = {"diagnose"}  # the release reported --sample-drafts, but measured without it
+CORRECTED_CODES = {"check-failing": {"EK418"}}  # that vLLM runs no drafter under pipeline parallelism at all
 OUTPUTS = {
     "record": "greedy.trace",
     "record-sampled": "sampled.trace",
@@ -63,7 +64,7 @@ def test_each_command_gives_the_same_exit_code_keys_and_counters(cli, stored, na
     before, now = released["json"], json.loads((stored / "scratch" / "output.json").read_text())
     assert key_paths(before) <= key_paths(now)
     assert (counters(now) == counters(before)) == (name not in CORRECTED)
-    assert error_codes(now) == error_codes(before)
+    assert error_codes(now) == CORRECTED_CODES.get(name, error_codes(before))
     assert before.get("fingerprints", {}).get("target") == now.get("fingerprints", {}).get("target")
     assert before.get("trace", {}).get("reused") == now.get("trace", {}).get("reused")
 

@@ -20,7 +20,15 @@ def verdicts(report):
 
 
 def test_a_sound_drafter_passes(cli, target, tmp_path):
-    result = cli("check", broken(tmp_path), "--target", target, "--format", "json")
+    config, weights = random_drafter()
+    result = cli(
+        "check",
+        save(tmp_path, config | PORTABLE, renamed(weights, ("layers.0", "midlayer"))),
+        "--target",
+        target,
+        "--format",
+        "json",
+    )
     assert result.code == 0
     assert [engine["engine"] for engine in result.json["engines"] if engine["verdict"] != FINE] == ["llamacpp"]  # GGUF
 

@@ -51,7 +51,7 @@ SGLANG_EAGLE = {"architectures": ["LlamaForCausalLMEagle"]}
 PARAMETERS = {"rope_theta": ..., "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 # The fault, its code, and the verdict of each engine that is not fine with it.
 BY_ENGINE = {
-    "tied flag": ({"fields": {"tie_word_embeddings": True}}, Code.TIED_HEAD, {"sglang": LOSS}),
+    "tied flag": ({"fields": {"tie_word_embeddings": True}}, Code.TIED_HEAD, {"sglang": LOSS, "trtllm": STOP}),
     "trained table": (
         {"variant": "own-embedding"},
         Code.TABLE_REPLACED,
@@ -91,7 +91,11 @@ BY_ENGINE = {
         dict.fromkeys((*ALL_VLLM, "sglang", "trtllm"), STOP),
     ),
     "no map": ({"drop": ["d2t"]}, Code.ENGINE_MAP, dict.fromkeys((*ALL_VLLM, "sglang", "trtllm"), LOSS)),
-    "absolute map": ({"change": absolute}, Code.ENGINE_MAP, dict.fromkeys((*ALL_VLLM, "sglang", "trtllm"), CRASH)),
+    "absolute map": (
+        {"change": absolute},
+        Code.ENGINE_MAP,
+        dict.fromkeys((*ALL_VLLM, "sglang", "trtllm"), CRASH) | dict.fromkeys(("vllm@0.32+gpu", "vllm@0.35"), STOP),
+    ),
     "needless map": (
         {"variant": "shared-head", "change": lambda w: {"d2t": torch.zeros(64, dtype=torch.long)}},
         Code.ENGINE_TENSOR,

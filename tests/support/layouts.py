@@ -158,25 +158,6 @@ def gguf_file(folder, config, weights, quantized=False):
     writer.close()
 
 
-def sparse(folder, config, shapes):
-    """Zeros of any size that take no room on the disk."""
-    header, offset = {}, 0
-    for name, shape in shapes.items():
-        dtype, size = ("I64", 8) if name == "d2t" else ("BF16", 2)
-        header[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": [offset, offset := offset + size * int(np.prod(shape))],
-        }
-    raw = json.dumps(header).encode()
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(raw).to_bytes(8, "little") + raw)
-        file.truncate(8 + len(raw) + offset)
-    return folder
-
-
 def target_config(folder, base, **changes):
     """A target that is only a config."""
     folder.mkdir()

@@ -4,8 +4,33 @@ import json
 from pathlib import Path
 
 import eaglekit
+from eaglekit.engines.catalogue import releases_of
+from eaglekit.engines.release_file import known_faults
+from eaglekit.methods import METHODS
 
 DOCS = Path(__file__).parents[2] / "docs"
+
+
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+
+
+def _fault_row(engine, fault):
+    releases = [release.label for release in releases_of(engine) if fault.covers(release.version)]
+    span = " to ".join(dict.fromkeys((releases[0], releases[-1])))
+    limits = [f"{fault.runner} runner"] if fault.runner else []
+    limits += [METHODS[method].title for method in fault.methods if method != "*"]
+    return f"| {span} | {', '.join(limits)} | {fault.what} | [Link]({fault.link}) |\n"
+
+
+def _faults():
+    page = (
+        "# Known faults of the engines\n\n`check` applies these to the releases shown. This page is made from each "
+        "engine's `faults.toml`.\n"
+    )
+    for engine, title in _ENGINES.items():
+        page += f"\n## {title}\n\n| Releases | Only for | Fault | Source |\n|---|---|---|---|\n"
+        page += "".join(_fault_row(engine, fault) for fault in known_faults(engine))
+    return page
 
 
 def generated():
@@ -22,7 +47,7 @@ def generated():
         DOCS / "schemas" / f"{name}.json": json.dumps(eaglekit.schema(name), indent=2) + "\n"
         for name in ("recipe", "report")
     }
-    return {DOCS / "rules.md": opening + rules, **schemas}
+    return {DOCS / "rules.md": opening + rules, DOCS / "engine-faults.md": _faults(), **schemas}
 
 
 if __name__ == "__main__":

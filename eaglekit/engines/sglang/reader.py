@@ -16,6 +16,7 @@ from eaglekit.engines.sglang.tables import settle_tables
 from eaglekit.engines.targets import check_target_class
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import fold_quantized, read_quantization
+from eaglekit.files.tensors import Tensor
 from eaglekit.findings import Code, listing
 from eaglekit.spec.attention import AttentionPattern
 from eaglekit.spec.drafter import Drafter
@@ -27,7 +28,7 @@ def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass)
     """Such a model takes no features, and finds none of a drafter's tensors."""
     predicate = f"builds an ordinary model for the name {name}, and drafts with that."
     loading.loses_acceptance(Code.ARCHITECTURE, predicate, expected=drafter_class.architectures[0], found=name)
-    return replace(drafter_class, renames={"^": "unread."}, always={}, stands_for=None)
+    return replace(drafter_class, architectures=(), always={}, layer_reads={})
 
 
 def _find_class(loading: Loading) -> DrafterClass:
@@ -66,6 +67,15 @@ def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Draft
     return drafter.with_options(rope=rope, patterns=(AttentionPattern(window),) * drafter.num_layers)
 
 
+def _tensors(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> dict[str, Tensor]:
+    if not drafter_class.architectures:  # an ordinary model
+        return {weight.name: weights.noise(weight.shape) for weight in drafter.missing_weights()}
+    tensors = weights.renamed(fold_quantized(loading.checkpoint.tensors, drafter.quantization), drafter_class)
+    if not drafter.method.has_draft_vocabulary:  # it then builds no map, and skips the file's
+        tensors.pop(TOKEN_MAP, None)
+    return tensors
+
+
 def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
     release, target = loading.release, loading.target
     family = family_of(release, target)
@@ -97,10 +107,7 @@ def build(loading: Loading) -> Drafter:
     config = _config(loading)
     drafter = _with_attention(loading, config, build_layers(loading, config, drafter_class))
     drafter = replace(drafter, quantization=read_quantization(config, checkpoint.modelopt))
-    tensors = weights.renamed(fold_quantized(checkpoint.tensors, drafter.quantization), drafter_class)
-    if not drafter.method.has_draft_vocabulary:  # it then builds no map, and skips the file's
-        tensors.pop(TOKEN_MAP, None)
-    drafter = weights.load_weights(loading, drafter, tensors, drafter_class)
+    drafter = weights.load_weights(loading, drafter, _tensors(loading, drafter, drafter_class), drafter_class)
     drafter = _take_features(loading, config, drafter, drafter_class)
     drafter = settle_tables(loading, config, drafter)
     check_context(loading, config)

@@ -30,7 +30,7 @@ def _with_tied_head(loading: Loading, config: Fields, drafter: Drafter) -> Draft
     """The first rows of the embedding stand in for the draft tokens, and d2t is still applied."""
     details = {"expected": "false", "found": "true"}
     if config.size("draft_vocab_size") is None:
-        loading.fails_to_draft(
+        loading.fails_to_start(
             Code.TIED_HEAD, "ties the head to the embedding, and then needs draft_vocab_size.", **details
         )
         return drafter

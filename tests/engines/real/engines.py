@@ -43,6 +43,11 @@ class Engine:
         """Engines take a float32 target to half precision unless told a `dtype`. Only float32 gives exact counters."""
         return [*shlex.split(command), *self.flags.split(), *(["--dtype", dtype] if dtype else [])]
 
+    def server_environment(self, scratch):
+        """SGLang meets through a file, because torch's TCP store would listen on every interface."""
+        store = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store"}
+        return self.environment | store | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+
     @contextmanager
     def imported(self, python, logs):
         """Gives a function that runs one command, greedily, and answers as programs/forks.py describes."""

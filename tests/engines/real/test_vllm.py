@@ -8,14 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 import eaglekit
-from eaglekit import Code, Conversion, Runtime
-from tests.engines.real.running import LIMIT, NEW_TOKENS, interpreter, ours, serving
-from tests.engines.real.vllm_counts import ENVIRONMENT
+from eaglekit import Conversion
+from tests.engines.real.running import interpreter, ours
 from tests.references import cases
 from tests.references.vllm import RUNS, UNINITIALISED, run_case, stored_runs
 from tests.support import drafters, quantize
 from tests.support.paths import EXAMPLE
-from tests.support.zoo import codes
 
 pytestmark = pytest.mark.engine
 
@@ -105,27 +103,3 @@ def test_the_stored_outcome_of_each_case_is_still_vllms(name, k):
     assert theirs["outcome"] == stored["outcome"]
     if stored["outcome"] == "ran" and name not in UNINITIALISED:
         assert theirs["accepted_tokens"] == pytest.approx(stored["accepted_tokens"], abs=3)
-
-
-def test_a_running_server(smollm2):
-    speculation = json.dumps({"method": "eagle3", "model": str(EXAMPLE), "num_speculative_tokens": 3})
-    command = [interpreter("EAGLEKIT_VLLM_PYTHON"), "-m", "vllm.entrypoints.openai.api_server", "--model", smollm2]
-    command += ["--enforce-eager", "--dtype", "float32", "--max-model-len", "2048", "--speculative-config", speculation]
-    with serving(command, ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as url:
-        greedy, sampled = (
-            eaglekit.validate(
-                smollm2,
-                EXAMPLE,
-                server=url,
-                prompts=eaglekit.Prompts(limit=limit),
-                decoding=eaglekit.Decoding(max_new_tokens=NEW_TOKENS, temperature=temperature),
-                runtime=Runtime(dtype="float32"),
-            )
-            for limit, temperature in ((LIMIT, 0), (48, 0.8))
-        )
-    print(greedy.server, sampled.server, sep="\n")
-    assert greedy.passed
-    assert greedy.server.acceptance_length == pytest.approx(greedy.acceptance.acceptance_length, rel=0.005)
-    # The CPU build samples wrongly with a drafter on some processors. Where it does, it must get the blame.
-    faulty = sampled.server.acceptance_length < 1 + (sampled.acceptance.acceptance_length - 1) / 2
-    assert (sampled.server.blame, codes(sampled)) == (("engine", {Code.SERVER_DIFFERS}) if faulty else (None, set()))

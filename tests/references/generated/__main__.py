@@ -1,13 +1,12 @@
 """Put cases through a real engine, store its outcomes, and print where eaglekit disagrees.
 
-usage: python -m tests.references.generated ENGINE [--seeds FIRST COUNT] [--case NAME]... [--again]
+usage: python -m tests.references.generated ENGINE [--seeds FIRST COUNT] [--case NAME]... [--untried] [--again]
 
-With neither seeds nor names it takes the stored cases. A case runs only if its files or its command have changed.
+With no cases named, it takes the stored cases. A case runs only if its files or its command have changed.
 """
 
 import argparse
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -15,21 +14,9 @@ from pathlib import Path
 import torch
 
 from tests.engines.real.engines import ENGINES
-from tests.references.generated.cases import NEW_TOKENS, Case
-from tests.references.generated.comparison import claims, disagreement
-from tests.references.generated.outcomes import FOLDER, case_names, read_outcomes, write_outcomes
-
-
-def run_claim(run_command, claim):
-    case = claim.case
-    dtype = "float32" if case.is_exact else None
-    answer = run_command(claim.command, case.prompts, NEW_TOKENS, dtype=dtype, label=claim.key.replace("/", "_"))
-    run = {"case": str(case), "form": claim.form, "given": claim.fingerprint, "outcome": answer["outcome"]}
-    if answer["outcome"] == "ran":
-        run["counters"] = [answer["drafts"], *answer["accepted"], *[0] * case.k][: case.k + 1]
-    elif "error" in answer:
-        run["error"] = re.sub(r"/[\w./@+-]+", "PATH", answer["error"])[:160]
-    return run
+from tests.references.generated.cases import Case
+from tests.references.generated.comparison import claims, disagreement, run_claim
+from tests.references.generated.outcomes import FOLDER, case_names, read_outcomes, untried_traits, write_outcomes
 
 
 def compare(case, engine, *, run_command, runs, root, again):
@@ -58,6 +45,7 @@ def main():
     parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 0), metavar=("FIRST", "COUNT"))
     parser.add_argument("--case", action="append", default=[])
+    parser.add_argument("--untried", action="store_true", help="each trait alone that no stored case has shown")
     parser.add_argument("--again", action="store_true", help="run even what has not changed")
     parser.add_argument("--outcomes", type=Path, default=FOLDER)
     arguments = parser.parse_args()
@@ -65,6 +53,8 @@ def main():
     runs = read_outcomes(engine.name, arguments.outcomes)
     cases = [Case.drawn(seed, engine.name) for seed in range(first, first + count)]
     cases += map(Case.named, arguments.case)
+    if arguments.untried:
+        cases += [Case.alone(trait, engine.name) for trait in untried_traits(engine.name, runs)]
     cases = cases or list(map(Case.named, case_names(runs)))
 
     torch.set_num_threads(1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,7 @@ OUTCOMES = {
     "will crash on a request": "crashed",
     "will not start": "refused",
 }
+_UNLOADED = {Code.UNINITIALISED, Code.ARCHITECTURE}  # if it runs in spite of these, some weight is not loaded
 _ROUNDING = 0.2  # in half precision the answers part ways, and only the acceptance length stays this near
 
 
@@ -78,7 +80,7 @@ def _fingerprint(command, target, draft):
 def _claim(case, form, engine, *, target, draft, overrides, as_trained):
     report = eaglekit.check(draft, target, engines=[engine], serving=case.serving, overrides=overrides)
     verdict = report.engines[0].verdict
-    is_loaded = OUTCOMES[verdict] == "ran" and Code.UNINITIALISED not in report.engines[0].codes
+    is_loaded = OUTCOMES[verdict] == "ran" and _UNLOADED.isdisjoint(report.engines[0].codes)
     command = _command(case, engine, target, draft, overrides)
     return Claim(
         case=case,
@@ -108,6 +110,18 @@ def claims(case, engine, root):
     if eaglekit.convert(source, converted, target, options=options, serving=case.serving, overrides=overrides).passed:
         found.append(claim("converted", draft=converted, overrides=eaglekit.Overrides()))
     return found
+
+
+def run_claim(run_command, claim):
+    case = claim.case
+    dtype = "float32" if case.is_exact else None
+    answer = run_command(claim.command, case.prompts, NEW_TOKENS, dtype=dtype, label=claim.key.replace("/", "_"))
+    run = {"case": str(case), "form": claim.form, "given": claim.fingerprint, "outcome": answer["outcome"]}
+    if answer["outcome"] == "ran":
+        run["counters"] = [answer["drafts"], *answer["accepted"], *[0] * case.k][: case.k + 1]
+    elif "error" in answer:
+        run["error"] = re.sub(r"/[\w./@+-]+", "PATH", answer["error"])[:160]
+    return run
 
 
 def _length(counters):

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+from tests.references.generated.cases import Case
+from tests.references.generated.traits import TRAITS
+
 FOLDER = Path(__file__).with_name("outcomes")
 
 
@@ -19,3 +22,13 @@ def write_outcomes(engine, runs, folder=FOLDER):
 
 def case_names(runs):
     return list(dict.fromkeys(run["case"] for run in runs.values()))
+
+
+def untried_traits(engine, runs):
+    """A trait has not been tried where another one may have stopped the engine first."""
+    tried = set()
+    for run in runs.values():
+        names = Case.named(run["case"]).trait_names
+        if run["outcome"] == "ran" or len(names) == 1:
+            tried.update(names)
+    return [name for name, trait in TRAITS.items() if engine.startswith(trait.only) and name not in tried]
