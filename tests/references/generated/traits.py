@@ -78,6 +78,7 @@ def _family(model_type, **fields):
     return Trait(target={"model_type": model_type, **fields})
 
 
+_QWEN2_HEADS = {"num_attention_heads": 2}  # vLLM, and on a CPU SGLang, give Qwen2 heads of width / heads
 _FULL = {"draft_vocab_size": VOCAB_SIZE}
 _LONG = {"short_factor": [1.0] * 16, "long_factor": [1.0 + pair / 4 for pair in range(16)]}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -133,7 +134,7 @@ TRAITS = {
     "gelu": Trait(trained={"hidden_act": "gelu"}),
     "logit-scale": Trait(trained={"logit_scale": 0.5}),
     "attention-bias": Trait(trained={"attention_bias": True}, has=("qkv", "o")),
-    "qkv-bias": Trait(trained={"qkv_bias": True}, has=("qkv",)),
+    "qkv-bias": Trait(trained={"qkv_bias": True, **_QWEN2_HEADS}, has=("qkv",)),
     "mlp-bias": Trait(trained={"mlp_bias": True}, has=("mlp",)),
     "fc-bias": Trait(has=("fc",)),
     "stated-fc-bias": Trait(trained={"bias": True}, has=("fc",)),
@@ -165,7 +166,7 @@ TRAITS = {
     "plain-name": _named("LlamaForCausalLM", EAGLE1 + EAGLE3),
     "sglang-name": _named("LlamaForCausalLMEagle", EAGLE1),
     "vllm-name": _named("EagleLlamaForCausalLM", EAGLE1),
-    "qwen2-name": _named("Qwen2ForCausalLMEagle", EAGLE1),
+    "qwen2-name": Trait(EAGLE1, trained=_QWEN2_HEADS, stated={"architectures": ["Qwen2ForCausalLMEagle"]}),
     "mistral-name": _named("MistralForCausalLMEagle", EAGLE1),
     "vllm-mistral-name": _named("EagleMistralForCausalLM", EAGLE1),
     "vllm-eagle3-name": _named("Eagle3LlamaForCausalLM", EAGLE3),
@@ -193,7 +194,7 @@ TRAITS = {
     "bfloat16-target": Trait(target={"dtype": "bfloat16"}),
     # Targets
     "tied-target": Trait(target={"tie_word_embeddings": True}),
-    "qwen2-target": _family("qwen2", num_attention_heads=2),
+    "qwen2-target": _family("qwen2", **_QWEN2_HEADS),
     "qwen3-target": _family("qwen3"),
     "mistral-target": _family("mistral", sliding_window=None),
     "granite-target": _family("granite", attention_multiplier=0.125),
