@@ -38,6 +38,7 @@ class Fault(StrEnum):
     OLDER_RUNNER_FOR_EXPERTS = "older-runner-for-experts"
     OLDER_RUNNER_IF_QUANTIZED = "older-runner-if-quantized"
     OLDER_RUNNER_UNLESS_LISTED = "older-runner-unless-listed"
+    ONE_CACHE_GROUP = "one-cache-group"
     ONE_LAYER = "one-layer"
     OVERRIDES_REACH_DRAFTER = "overrides-reach-drafter"
     OVERRUNS_CONTEXT = "overruns-context"

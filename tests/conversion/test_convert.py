@@ -23,7 +23,7 @@ ORIGINAL += " eagle1 eagle1-fc-bias eagle1-qwen2 eagle1-two-layers"
 _REFUSED = {
     "vllm@0.11": "own-embedding full-vocabulary norm-before-fc fc-norm both-fc-norms norm-output two-layers other-taps "
     "one-tap four-taps final-state attention-bias fc-bias qk-norm mixed-windows mrope hass-norms",
-    "vllm@0.32": "final-state fc-bias hass-norms",
+    "vllm@0.32": "final-state mixed-windows fc-bias hass-norms",
     "vllm@0.35": "fc-bias hass-norms",
     "sglang": "own-embedding norm-before-residual one-tap four-taps attention-bias mlp-bias qk-norm mixed-windows "
     "logit-scale llama4 hass-norms",

@@ -39,6 +39,8 @@ def _check_context(loading: Loading, drafter: Drafter) -> None:
 
 def _check_cache_pages(loading: Loading, drafter: Drafter) -> None:
     attention, target = drafter.attention, loading.target
+    if len(set(attention.windows)) > 1 and loading.has(Fault.ONE_CACHE_GROUP):
+        loading.fails_to_start(Code.ENGINE_OPTION, "cannot run draft layers with different windows.")
     if attention.kv_size == target.kv_size or not needs_equal_pages(loading.release, drafter, target):
         return
     ours = f"{attention.num_kv_heads} kv heads of {attention.head_dim}"

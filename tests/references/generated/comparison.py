@@ -81,6 +81,8 @@ def _claim(case, form, engine, *, target, draft, overrides, as_trained):
     report = eaglekit.check(draft, target, engines=[engine], serving=case.serving, overrides=overrides)
     verdict = report.engines[0].verdict
     is_loaded = OUTCOMES[verdict] == "ran" and _UNLOADED.isdisjoint(report.engines[0].codes)
+    if Code.CONTEXT in report.engines[0].codes and verdict == "fine":  # it warns that drafting stops, for whole batches
+        is_loaded, as_trained = False, None
     command = _command(case, engine, target, draft, overrides)
     return Claim(
         case=case,

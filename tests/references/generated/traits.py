@@ -199,7 +199,9 @@ TRAITS = {
     "mistral-target": _family("mistral", sliding_window=None),
     "granite-target": _family("granite", attention_multiplier=0.125),
     "mixtral-target": _family("mixtral", sliding_window=None, num_local_experts=2, num_experts_per_tok=1),
-    "gemma2-target": _family("gemma2", attn_logit_softcapping=None, final_logit_softcapping=None),
+    "gemma2-target": _family(
+        "gemma2", tie_word_embeddings=True, attn_logit_softcapping=None, final_logit_softcapping=None
+    ),
     "phi3-target": _family("phi3", head_dim=ABSENT, num_attention_heads=2),
     "linear-target": Trait(target={"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "llama3-target": Trait(target={"rope_scaling": {"rope_type": "llama3", **_LLAMA3}}),
