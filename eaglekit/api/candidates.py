@@ -17,7 +17,7 @@ from eaglekit.measure.meters import Meter
 from eaglekit.progress import Progress
 from eaglekit.recipe.unused import unused_in_measuring
 from eaglekit.report.launch import launch_as_given
-from eaglekit.report.measured import samples_of, trace_summary
+from eaglekit.report.measured import samples_of, trace_summary, with_answers
 from eaglekit.report.record import Report
 from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, engine_verdicts
 from eaglekit.rules.drafter import open_drafter
@@ -86,7 +86,7 @@ class Examiner:
             comparison = compare_with_baseline(self.baseline, acceptance, gates.tolerance)
             findings += baseline_findings(comparison)
         return replace(
-            report.with_findings(findings),
+            with_answers(report.with_findings(findings), measurement.tally.answers, measurement.skipped),
             acceptance=acceptance,
             samples=samples_of(measurement.tally, decoding.depth),
             live=measurement.live,

@@ -16,7 +16,6 @@ from eaglekit.measure.counters import length_of
 from eaglekit.outputs.access import permit, reading
 from eaglekit.outputs.staging import StagedOutput, conversion_outputs, staged_output
 from eaglekit.progress import Progress, silent
-from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.options import Conversion, Decoding, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.recipe.unused import unused_in_converting
 from eaglekit.report.converted import manifest_of, with_plan
@@ -46,7 +45,7 @@ def staged_conversion(
 ) -> Iterator[Converted]:
     selection = chosen_releases(options.convert)
     only_gguf = is_only_gguf(selection.releases, options.convert.layout)
-    inputs = reading(models=(draft, target), files=(*options.overrides.files, prompt_file(options.prompts)))
+    inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
     permit(inputs + conversion_outputs(out, options.convert.target_out, overwrite=overwrite), dry_run=dry_run)
     require(only_gguf or out.suffix != ".gguf", "An output named *.gguf needs --engine llamacpp alone.")
 

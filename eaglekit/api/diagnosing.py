@@ -10,12 +10,11 @@ from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, Finding
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.progress import Progress, silent
-from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.file import Job, repair_text
 from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving
 from eaglekit.recipe.unused import unused_in_measuring
 from eaglekit.report.diagnosed import diagnosis_summary, repair_finding
-from eaglekit.report.measured import measured_settings, measured_versions
+from eaglekit.report.measured import measured_settings, measured_versions, with_answers_of
 from eaglekit.report.record import Report
 from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_summary
 from eaglekit.rules.drafter import open_drafter
@@ -48,7 +47,7 @@ def diagnose(
     """Replay other readings of the same weights, and report the one that repairs the drafter, or else what the
     evidence points to. `acceptance` is that of the drafter as its files stand."""
     recipe = Path(write_recipe) if write_recipe else None
-    inputs = reading(models=(draft, target), files=(trace, prompt_file(prompts), *overrides.files))
+    inputs = reading(models=(draft, target), files=(trace, *prompts.files, *overrides.files))
     permit(inputs + writing(recipe, Kind.REPAIR))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     source = trace_source(target, trace, options=options, progress=progress)
@@ -81,7 +80,7 @@ def diagnose(
 
     unsettled = [finding for finding in static if finding.code is not Code.VALUE_ASSUMED]
     is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
-    return replace(
+    report = replace(
         report,
         findings=(*unsettled, *repairs, *outcome.findings),
         acceptance=outcome.before,
@@ -91,3 +90,4 @@ def diagnose(
         fingerprints=source.identity.fingerprints() | {"drafter": drafter_fingerprint(trained)},
         versions=measured_versions(source),
     )
+    return with_answers_of(report, opened.trace)

@@ -70,6 +70,8 @@ class _Validation:
 
     def _measure(self, source: TraceSource, candidates: Sequence[Candidate], baseline: Baseline | None) -> list[Report]:
         with join_workers() if self.shares_work else nullcontext(Workers()) as workers:
+            is_logged = source.identity.settings.is_logged
+            require(not (self.server and is_logged), "--server generates its own answers, so it takes no logged ones.")
             require(not self.server or workers.size == 1, "--server runs in one process.")
             fingerprints = [candidate.report.fingerprints for candidate in candidates]
             workers.agree("drafters, target, prompts and settings", (source.identity.key, source.max_k, fingerprints))
@@ -127,6 +129,7 @@ def validate(
     require(drafts, "Give at least one --draft.")
     if live:
         require(not trace and not server, "--live runs the target itself, so it takes neither --trace nor --server.")
+    require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
     if server:
         require(len(drafts) == 1, "A server runs one drafter, so --server takes one --draft.")
     options = Options(

@@ -138,6 +138,9 @@ def record(
     progress: "Progress",
     drafts: Annotated[list[str] | None, flag("--draft", help="Keep what this drafter reads.", metavar="DRAFT")] = None,
     taps: Annotated[str | None, flag(help="Boundaries to keep; `final` is EAGLE-1's.", metavar="IDS|all")] = None,
+    server: Annotated[
+        str | None, flag(help="Record through vLLM; if none runs, print its command.", metavar="URL")
+    ] = None,
 ) -> "Report":
     """Record the target once, for any number of replays without it."""
     return eaglekit.record(
@@ -145,6 +148,7 @@ def record(
         out,
         drafts=drafts or (),
         taps=recorded_taps(taps),
+        server=server,
         overrides=overrides,
         serving=serving,
         prompts=prompts,

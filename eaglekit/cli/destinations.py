@@ -19,7 +19,7 @@ from eaglekit.report.record import Report
 
 # The role of every parameter that names a path.
 MODELS = ("draft", "drafts", "source", "target")
-FILES = ("trace", "recipe", "prompt_file", "draft_config", "baseline")
+FILES = ("trace", "recipe", "prompt_file", "chat_template", "draft_config", "baseline")
 OUTPUTS = ("out", "target_out", "write_recipe")
 
 Arguments = Mapping[str, list[Any]]  # by parameter, every value that was given

@@ -31,6 +31,7 @@ _SAMPLING, _DRAFTING, _RUNTIME, _GATES, _WRITE = "Sampling", "Drafting", "Where 
 Dtype = StrEnum("Dtype", ["auto", "float32", "bfloat16", "float16"])
 CastDtype = StrEnum("CastDtype", ["float32", "bfloat16", "float16"])
 Layout = StrEnum("Layout", ["speculators", "original"])
+Answers = StrEnum("Answers", ["generated", "logged"])
 Embeddings = StrEnum("Embeddings", ["tie", "copy"])
 
 
@@ -190,7 +191,10 @@ def prompts(
     prompt_file: Annotated[
         str | None,
         flag(
-            "--prompts", help="Text, JSON, JSON Lines or hf:DATASET. Default: built in.", panel=_PROMPTS, metavar="FILE"
+            "--prompts",
+            help="Text, JSON, CSV, Parquet or hf:DATASET.",
+            panel=_PROMPTS,
+            metavar="FILE",
         ),
     ] = None,
     limit: Annotated[int | None, flag(help="Use only the first prompts.", panel=_PROMPTS)] = None,
@@ -202,9 +206,27 @@ def prompts(
     all_turns: Annotated[
         bool, flag("--all-turns", help="Answer every turn of each conversation.", panel=_PROMPTS)
     ] = False,
+    chat_template: Annotated[
+        Path | None, flag(help="A Jinja template in place of the target's.", panel=_PROMPTS, metavar="FILE")
+    ] = None,
+    answers: Annotated[
+        Answers | None, flag(help="logged: measure on the answers in --prompts.", panel=_PROMPTS)
+    ] = None,
+    skip_long_prompts: Annotated[
+        bool, flag("--skip-long-prompts", help="Skip and count those beyond the context.", panel=_PROMPTS)
+    ] = False,
 ) -> Prompts:
-    options = {key: _value(text) for key, text in _pairs(template_option, "--template-option").items()}
-    return Prompts(file=prompt_file, limit=limit, system=system, template_options=options, all_turns=all_turns)
+    origin: Any = answers and answers.value
+    return Prompts(
+        file=prompt_file,
+        limit=limit,
+        system=system,
+        template_options={key: _value(text) for key, text in _pairs(template_option, "--template-option").items()},
+        all_turns=all_turns,
+        chat_template=chat_template,
+        answers=origin,
+        skip_long_prompts=skip_long_prompts,
+    )
 
 
 def decoding(
@@ -253,7 +275,7 @@ def runtime(
     batch_size: Annotated[int | None, flag(help="Default: from free memory.", panel=_RUNTIME)] = None,
     max_memory: Annotated[
         list[str] | None,
-        flag(help="Spread the target: 0=70GiB, cpu=200GiB, then disk.", panel=_RUNTIME, metavar="DEVICE=SIZE"),
+        flag(help="The most to take, as in 0=70GiB or cpu=16GiB.", panel=_RUNTIME, metavar="DEVICE=SIZE"),
     ] = None,
     no_cache: Annotated[bool, flag("--no-cache", help="Neither read nor write cached traces.", panel=_RUNTIME)] = False,
     trust_remote_code: Trust = False,

@@ -19,7 +19,7 @@ from eaglekit.spec.target import Target
 _CONVERT = "Convert it for this engine"
 _OVERLAY = Path("overlay")  # never written
 # The files that `convert` writes change nothing about these, and each has a fix of its own.
-_NOT_ABOUT_THE_FILES = (Code.UNTAPPABLE, Code.NO_SHARED_TABLES, Code.NO_PIPELINE, Code.METHOD_GUESSED)
+_NOT_ABOUT_THE_FILES = (Code.UNTAPPABLE, Code.NO_SHARED_TABLES, Code.NO_PIPELINE, Code.NO_ADAPTER, Code.METHOD_GUESSED)
 
 
 @dataclass(frozen=True, slots=True)

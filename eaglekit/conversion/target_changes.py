@@ -35,4 +35,9 @@ class TargetChanges:
         config = Fields(self.changed_config(dict(target.config.values)), target.config.name)
         modelopt = quantization.modelopt if quantization else None
         changed = describe_target(target.name, config, target.tensors, modelopt=modelopt, source=target.source)
-        return replace(changed, bare=target.bare, idle_overrides=target.idle_overrides.union(self.overrides))
+        return replace(
+            changed,
+            adapter=target.adapter,
+            bare=target.bare,
+            idle_overrides=target.idle_overrides.union(self.overrides),
+        )

@@ -42,12 +42,14 @@ def _no_reading_helps(evidence: Evidence, cause: str, severity: Severity) -> Fin
 def explain_evidence(evidence: Evidence, acceptance_length: float) -> Iterator[Finding]:
     is_low = acceptance_length < LOW_LENGTH
     outside = 1 - evidence.in_vocabulary
-    if outside > 0.25:
-        message = f"{outside:.0%} of the target's tokens lie outside the draft vocabulary."
-        yield Finding(Code.OUTSIDE_VOCABULARY, message, "error" if is_low and outside > 0.5 else "warning")
+    is_unfamiliar = outside > 0.25
+    if is_unfamiliar:
+        message = f"This text is unlike the drafter's training: {outside:.0%} of the target's tokens cannot be drafted."
+        yield Finding(Code.OUTSIDE_VOCABULARY, message, "error" if is_low else "warning")
 
-    is_unexplained = is_low and outside <= 0.5
-    is_overconfident = evidence.accuracy < 0.5 * evidence.confidence * evidence.in_vocabulary
+    # On unfamiliar text a sound drafter is unsure and often wrong, but unlike noise not always.
+    is_unexplained = is_low and (not is_unfamiliar or (outside <= 0.5 and evidence.accuracy < 0.01))
+    is_overconfident = not is_unfamiliar and evidence.accuracy < 0.5 * evidence.confidence * evidence.in_vocabulary
     if evidence.stale_map:
         yield _stale_map(evidence)
     elif is_unexplained and evidence.confidence < 0.1:

@@ -14,6 +14,7 @@ class Fact(StrEnum):
     TAPPABLE = "tappable"
     TAPPED_AT_LAST_BOUNDARY = "tapped-at-last-boundary"
     LENDING = "lending"  # a drafter can be given their embedding and head
+    HEADLESS = "headless"  # they have no module `lm_head`, which is where vLLM looks for the head to lend
     PIPELINED = "pipelined"
     TAPPED_ACROSS_STAGES = "tapped-across-stages"  # of a pipeline
     EMBEDDING_ON_LAST_STAGE = "embedding-on-last-stage"  # kept there for the drafter

@@ -5,6 +5,7 @@ from eaglekit.engines.reading import Deployment, Launch, Loading
 from eaglekit.engines.release import Release
 from eaglekit.engines.sglang import launch as sglang_launch
 from eaglekit.engines.sglang import reader as sglang
+from eaglekit.engines.targets import check_adapter
 from eaglekit.engines.trtllm import reader as trtllm
 from eaglekit.engines.vllm import launch as vllm_launch
 from eaglekit.engines.vllm import reader as vllm
@@ -21,6 +22,7 @@ _COMMANDS = {
 
 def build_drafter(loading: Loading) -> Drafter:
     """The drafter that the engine builds from the files. Raises `Stop` where it gives up."""
+    check_adapter(loading)
     return _READERS[loading.release.engine](loading)
 
 

@@ -56,6 +56,7 @@ class Launch:
     k: int = 3
     target_revision: str | None = None
     draft_revision: str | None = None
+    adapter: str | None = None  # on the target
     token_list: str | None = None  # a file of the ids that the drafter may draft
     before: tuple[str, ...] = ()  # commands that fetch what an engine cannot
 

@@ -31,6 +31,7 @@ class Fault(StrEnum):
     MISSES_LAST_BOUNDARY = "misses-last-boundary"
     NEEDS_DENSE_LLAMA4 = "needs-dense-llama4"
     NEEDS_IMAGE_TOKEN_INDEX = "needs-image-token-index"
+    NO_ADAPTER = "no-adapter"
     NO_DRAFT_QUANTIZATION_OPTION = "no-draft-quantization-option"
     NO_MAP_FOR_FULL_VOCABULARY = "no-map-for-full-vocabulary"
     NO_PIPELINE = "no-pipeline"
@@ -153,6 +154,7 @@ class Release:
     container: Literal["safetensors", "gguf"] = "safetensors"
     transformers: int = 5  # the major version that parses configs for it
     multimodal_rope: bool = True
+    takes_adapter: bool = True  # whether its launch command can name one
     loads_quantized: tuple[str, ...] = ()  # the methods of quantization that a drafter's weights may use
     image_token_field: str | None = None  # what it calls the image token in a target's config
     speculators_layers: Mapping[str, str] = field(default_factory=dict)  # the class for each inner `model_type`

@@ -60,6 +60,16 @@ def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
     loading.fails_to_start(Code.NO_PIPELINE, predicate, fix=_WITHOUT_PIPELINE)
 
 
+def check_adapter(loading: Loading) -> None:
+    if not loading.target.adapter:
+        return
+    fix = "Merge the adapter into its base model, and give that as the target."
+    if loading.has(Fault.NO_ADAPTER):
+        loading.fails_to_start(Code.NO_ADAPTER, "takes no adapter together with a drafter.", fix=fix)
+    elif not loading.release.takes_adapter:
+        loading.warn(Code.NO_ADAPTER, "serves only the base model with the printed command.", fix=fix)
+
+
 def check_target_class(loading: Loading, *, takes_taps: bool) -> None:
     if takes_taps:
         _check_taps(loading)

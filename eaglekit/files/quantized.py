@@ -1,15 +1,14 @@
 """Quantization configs, and quantized weights read as the floats that they stand for."""
 
-import math
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from eaglekit.files.dtypes import FLOATS, Array, floats
+from eaglekit.files.dtypes import FLOATS, Array
 from eaglekit.files.fields import Fields
 from eaglekit.files.patterns import refuse_slow_patterns
 from eaglekit.files.safetensors import damaged
@@ -17,23 +16,23 @@ from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
 
-_PARTS = frozenset(
-    {"weight", "qweight", "qzeros", "scales", "g_idx", "weight_packed", "weight_shape", "weight_g_idx"}
-    | {"weight_scale", "weight_scale_inv", "weight_scale_2", "weight_zero_point", "weight_global_scale"}
-    | {"input_scale", "input_zero_point", "input_global_scale"}
-)
-# What each of our own decoders takes. Any other tensor stays apart, so that it is reported instead of dropped.
-_SCALED_PARTS = frozenset({"weight", "weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale"})
-_TAKEN = {
-    "gptq": frozenset({"weight", "qweight", "qzeros", "scales", "g_idx"}),
-    "awq": frozenset({"weight", "qweight", "qzeros", "scales"}),
+if TYPE_CHECKING:
+    import torch
+
+# For each method that can be unpacked, a module's tensors. Any other stays apart, to be reported instead of dropped.
+_SCALED_PARTS = r"weight|weight_scale(_inv|_2)?|input_scale"
+_PARTS = {
+    "gptq": "weight|qweight|qzeros|scales|g_idx",
+    "awq": "weight|qweight|qzeros|scales",
     "fp8": _SCALED_PARTS,
     "modelopt": _SCALED_PARTS,
+    "compressed-tensors": r"weight(_packed|_shape|_g_idx)?|(weight|input)_(scale|zero_point|global_scale)",
+    "bitsandbytes": r"weight(\.(nested_)?(absmax|quant_map)|\.quant_state\.\w+|_format)?|SCB",
+    "mxfp4": "blocks|scales",
 }
+_ANY_PART = "|".join(parts for method, parts in _PARTS.items() if method != "mxfp4")
 # transformers matches the entries of these lists as regular expressions.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", "skip_modules")
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of eight neighbouring columns
-_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +51,12 @@ class Quantization:
     def refuse_slow_patterns(self, names: Iterable[str]) -> None:
         """Call this before anything matches the config against these modules' names."""
         refuse_slow_patterns(_patterns(self.config), names, self.file)
+
+    @property
+    def can_be_unpacked(self) -> bool:
+        """Weights that are also rotated or sparse need their library's own modules."""
+        is_sparse = self.fields.section("sparsity_config").text("format") not in (None, "dense")
+        return self.method in _PARTS and not is_sparse and not self.config.get("transform_config")
 
     @property
     def rounds_activations(self) -> bool:
@@ -82,13 +87,6 @@ def read_quantization(config: Fields, modelopt: Json | None) -> Quantization | N
     return Quantization(method, dict(stated.values), modelopt, config.name)
 
 
-def _unpack(words: Array, bits: int) -> Array:
-    """Spread each int32 of the last axis into its fields, lowest bits first."""
-    shifts = np.arange(0, 32, bits, dtype=np.uint32)
-    fields = (np.ascontiguousarray(words).view(np.uint32)[..., None] >> shifts) & ((1 << bits) - 1)
-    return fields.reshape(*words.shape[:-1], -1).astype(np.int16)
-
-
 def _bits(quantization: Quantization) -> int:
     bits = quantization.fields.size("bits") or quantization.fields.size("w_bit") or 4
     packing = (quantization.fields.text("version") or "gemm").lower() if quantization.method == "awq" else "gemm"
@@ -99,46 +97,6 @@ def _bits(quantization: Quantization) -> int:
             "Use GPTQ of 2, 4 or 8 bits, or AWQ of 4 bits in GEMM packing.",
         )
     return bits
-
-
-def _gptq(parts: Mapping[str, Tensor], quantization: Quantization) -> Array:
-    scales = floats(parts["scales"].array())  # [groups, out]
-    bits = parts["qzeros"].shape[1] * 32 // scales.shape[1]  # per module, since `dynamic` may override the config
-    values = _unpack(parts["qweight"].array().T, bits)  # [out, in]
-    zeros = _unpack(parts["qzeros"].array(), bits)
-    if quantization.fields.text("checkpoint_format") != "gptq_v2":
-        zeros = (zeros + 1) & ((1 << bits) - 1)  # the first format stores each zero point less one
-    inputs = values.shape[1]
-    group_size = quantization.fields.integer("group_size") or -1
-    group = parts["g_idx"].integers() if "g_idx" in parts else np.arange(inputs) // (max(group_size, 0) or inputs)
-    weight: Array = (values - zeros[group].T) * scales[group].T
-    return weight
-
-
-def _awq(parts: Mapping[str, Tensor], _: Quantization) -> Array:
-    def columns(tensor: Tensor) -> Array:
-        return _unpack(tensor.array(), 4).reshape(tensor.rows, -1, 8)[..., _AWQ_ORDER].reshape(tensor.rows, -1)
-
-    values, scales = columns(parts["qweight"]), floats(parts["scales"].array())  # [in, out], [groups, out]
-    group = np.arange(len(values)) // (len(values) // len(scales))
-    weight: Array = ((values - columns(parts["qzeros"])[group]) * scales[group]).T
-    return weight
-
-
-def _scaled(parts: Mapping[str, Tensor], quantization: Quantization) -> Array:
-    """FP8 by tensor, row or block, and ModelOpt's NVFP4."""
-    values = parts["weight"].array()
-    if "weight_scale_2" in parts:
-        values = _FP4[np.stack([values & 15, values >> 4], -1).reshape(len(values), -1)]
-        values = values * floats(parts["weight_scale_2"].array())
-    scale = floats((parts.get("weight_scale_inv") or parts["weight_scale"]).array())
-    scale = scale.reshape(-1, 1) if scale.ndim < 2 else scale
-    block = quantization.fields.integers("weight_block_size") or [
-        math.ceil(size / count) for size, count in zip(values.shape, scale.shape, strict=True)
-    ]
-    index = [np.arange(size) // step for size, step in zip(values.shape, block, strict=True)]
-    weight: Array = floats(values) * scale[np.ix_(*index)]
-    return weight
 
 
 def compressed_scheme(module: str, quantization: Quantization) -> Any:
@@ -154,28 +112,13 @@ def compressed_scheme(module: str, quantization: Quantization) -> Any:
     return scheme.model_copy(update={"format": scheme.format or config.format})
 
 
-def _compressed(module: str, parts: Mapping[str, Tensor], quantization: Quantization) -> Array:
-    from compressed_tensors.compressors import BaseCompressor
-
-    from eaglekit.files.torch import to_torch
-
-    scheme = compressed_scheme(module, quantization)
-    stored = {name: to_torch(part) for name, part in parts.items()}
-    stored["weight_scale"] = stored["weight_scale"].float()
-    compressor = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
-    weight: Array = compressor.decompress(stored, scheme)["weight"].float().numpy()
-    return weight
-
-
-_DECODERS: dict[str, Callable[[Mapping[str, Tensor], Quantization], Array]] = {
-    "gptq": _gptq,
-    "awq": _awq,
-    "fp8": _scaled,
-    "modelopt": _scaled,
-}
-
-
-def _shape(parts: Mapping[str, Tensor], quantization: Quantization) -> tuple[int, int]:
+def _shape(parts: Mapping[str, Tensor], quantization: Quantization) -> tuple[int, ...]:
+    if "blocks" in parts:
+        experts, outputs, groups, size = parts["blocks"].shape
+        return experts, 2 * groups * size, outputs
+    if state := next((part for name, part in parts.items() if ".quant_state." in name), None):
+        rows, columns = map(int, json.loads(state.array().tobytes())["shape"])
+        return rows, columns
     if "weight_shape" in parts:
         rows, columns = (int(size) for size in parts["weight_shape"].integers())
         return rows, columns
@@ -195,26 +138,46 @@ def _last(decode: Callable[[], Array]) -> Array:
     return decode()
 
 
-def _dequantized(module: str, parts: Mapping[str, Tensor], quantization: Quantization) -> Tensor:
-    unfit = damaged(
-        f"The module {module}, quantized as {quantization.file} says,",
-        f"its tensors do not fit the {quantization.method} format",
-    )
-
-    def decode() -> Array:
-        if quantization.method not in (*_DECODERS, "compressed-tensors"):
-            raise EaglekitError(Code.UNSUPPORTED, f"{quantization.method} weights cannot be read.", "Dequantize them.")
-        try:
-            decoder = _DECODERS.get(quantization.method)
-            weight = decoder(parts, quantization) if decoder else _compressed(module, parts, quantization)
-            return np.ascontiguousarray(weight, np.float32).reshape(shape)
-        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise unfit from error
-
+@contextmanager
+def _fitting(module: str, quantization: Quantization) -> Iterator[None]:
     try:
+        yield
+    except (ArithmeticError, LookupError, RuntimeError, StopIteration, TypeError, ValueError) as error:
+        if "memory" in str(error):
+            raise
+        name = f"The module {module}, quantized as {quantization.file} says,"
+        raise damaged(name, f"its tensors do not fit the {quantization.method} format") from error
+
+
+def unpacked(
+    module: str,
+    parts: Mapping[str, "torch.Tensor"],
+    quantization: Quantization,
+    *,
+    shape: tuple[int, ...],
+    dtype: "torch.dtype",
+) -> "torch.Tensor":
+    from eaglekit.files.unpacking import Packed, unpack
+
+    if not quantization.can_be_unpacked:
+        raise EaglekitError(
+            Code.UNSUPPORTED, f"These {quantization.method} weights cannot be read.", "Dequantize them."
+        )
+    with _fitting(module, quantization):
+        return unpack(Packed(module, parts, quantization, shape, dtype))
+
+
+def _dequantized(module: str, parts: Mapping[str, Tensor], quantization: Quantization) -> Tensor:
+    def decode() -> Array:
+        import torch
+
+        from eaglekit.files.torch import read_torch
+
+        loaded = {name: read_torch(part) for name, part in parts.items()}
+        return unpacked(module, loaded, quantization, shape=shape, dtype=torch.float32).contiguous().numpy()
+
+    with _fitting(module, quantization):
         shape = _shape(parts, quantization)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise unfit from error
     remote = any(part.remote for part in parts.values())
     return Tensor("F32", shape, lambda start, stop: _last(decode)[start:stop], remote, parts=parts)
 
@@ -223,18 +186,20 @@ def fold_quantized(tensors: Mapping[str, Tensor], quantization: Quantization | N
     """Replace each quantized module's tensors with one `weight` that reads as floats."""
     if not quantization:
         return dict(tensors)
+    # gpt-oss's experts are no modules: `gate_up_proj` is stored as `gate_up_proj_blocks` and `gate_up_proj_scales`.
+    separator, ending = ("_", "") if quantization.method == "mxfp4" else (".", ".weight")
+    pattern = re.compile(rf"(?P<module>.*)[{separator}](?P<part>{_PARTS.get(quantization.method, _ANY_PART)})")
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        module, _, part = name.rpartition(".")
-        if part in _TAKEN.get(quantization.method, _PARTS):
-            modules.setdefault(module, {})[part] = tensor
+        if found := pattern.fullmatch(name):
+            modules.setdefault(found["module"], {})[found["part"]] = tensor
     quantization.refuse_slow_patterns(modules)
     folded = dict(tensors)
     for module, parts in modules.items():
         if parts.keys() != {"weight"} or parts["weight"].dtype not in FLOATS:
             for part in parts:
-                del folded[f"{module}.{part}"]
-            folded[f"{module}.weight"] = _dequantized(module, parts, quantization)
+                del folded[f"{module}{separator}{part}"]
+            folded[module + ending] = _dequantized(module, parts, quantization)
     return folded
 
 

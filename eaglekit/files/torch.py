@@ -29,10 +29,15 @@ def _wrap(array: Array, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(aligned).view(kind).reshape(shape)
 
 
+def read_torch(tensor: Tensor) -> torch.Tensor:
+    """On the CPU, in memory that is given back with the result."""
+    return _wrap(tensor.array(), tensor.dtype, tensor.shape)
+
+
 def to_torch(tensor: Tensor) -> torch.Tensor:
     """On the CPU. The library maps a file rather than reading it, so that rows never used cost no memory."""
     if not tensor.location:
-        return _wrap(tensor.array(), tensor.dtype, tensor.shape)
+        return read_torch(tensor)
     if tensor.verify:
         tensor.verify()
     path, name = tensor.location

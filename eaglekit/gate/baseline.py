@@ -19,7 +19,7 @@ Outcome = Literal["passed", "failed", "undecided"]
 REPORT_VERSION = 1
 _FEWEST_PROMPTS = 4
 # These change how the same quantity is computed, or draw another sample of it.
-_FREE_SETTINGS = ("seed", "device", "mode", "prompts", "max_k", "overrides")
+_FREE_SETTINGS = ("seed", "device", "mode", "prompts", "max_k", "overrides", "skip_long_prompts")
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,8 +36,8 @@ def _logits_after(model: TargetModel, request: Request, output: Sequence[int]) -
     if output:
         cells = model.placement.arange(len(output)) + len(request.tokens)
         segments = start.caches.causal(cells[None], [len(request.tokens) + len(output)])
-        embeds = model.embed(model.placement.integers(output))
-        states, _ = model.forward(embeds, cells + start.shifts, segments=segments, boundaries=())
+        tokens = model.placement.integers(output)
+        states, _ = model.forward(tokens, cells + start.shifts, segments=segments, boundaries=())
     return model.logits(states[-1:])[0].float()
 
 

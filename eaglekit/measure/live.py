@@ -168,9 +168,9 @@ class Speculator:
             segments = caches.tree(rows.last, depth=drafts.depth, lineage=drafts.lineage(steps), bounds=batch.bounds)
         else:
             segments = caches.causal(indices, [bound + steps for bound in batch.bounds])
-        embeds = self.target.embed(drafts.tokens.flatten())
+        tokens = drafts.tokens.flatten()
         positions = (indices + rows.shift[:, None]).flatten()
-        states, features = self.target.forward(embeds, positions, segments=segments, boundaries=self._boundaries)
+        states, features = self.target.forward(tokens, positions, segments=segments, boundaries=self._boundaries)
         shape = drafts.tokens.shape
         return self.target.logits(states).unflatten(0, shape), features.unflatten(0, shape)
 

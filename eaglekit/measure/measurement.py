@@ -23,6 +23,7 @@ class LiveSummary:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measurement:
     tally: Tally
+    skipped: int = 0  # requests that were too long
     findings: tuple[Finding, ...] = ()
     live: LiveSummary | None = None
     draft_cost: float | None = None  # as timed

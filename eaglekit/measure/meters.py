@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 from eaglekit.measure.comparison import Comparer, live_measurement
@@ -10,6 +11,7 @@ from eaglekit.measure.replay import replayer_for
 from eaglekit.measure.tally import combined
 from eaglekit.models.loading import ModelLoader
 from eaglekit.progress import Progress
+from eaglekit.runner.assignment import require_answers, unanswered
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.drafter import Drafter
 from eaglekit.trace.from_target import LocalTarget
@@ -37,7 +39,8 @@ class ReplayMeter:
         trace = self.opened.trace
         trace.require(drafter.needed_boundaries(trace.target), self._replayer.max_k)
         share = self._replayer.replay(self._loader.load(drafter), trace.recordings, self._progress)
-        return Measurement(tally=combined(self._workers.gather(share)))
+        skipped = {key for keys in self._workers.gather(trace.skipped) for key in keys}
+        return Measurement(tally=combined(self._workers.gather(share)), skipped=len(skipped))
 
 
 class LiveMeter:
@@ -53,7 +56,11 @@ class LiveMeter:
         source, decoding = self._source, self._source.options.decoding
         comparer = Comparer(self._session, self._loader.load(drafter), decoding=decoding, max_k=source.max_k)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
-        return live_measurement(self._workers.gather(share), decoding.depth)
+        shares = self._workers.gather(share)
+        answers = [answer for each in shares for answer in each.tally.answers]
+        require_answers(len(answers))
+        skipped = unanswered(source.conversations, answers)
+        return replace(live_measurement(shares, decoding.depth), skipped=len(skipped))
 
 
 @contextmanager

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches, within_known
 from eaglekit.measure.replay_cache import ObservedKeys, ReplayCache, observe_batch
 from eaglekit.measure.tally import Tally
 from eaglekit.measure.tree import grow_tree, tree_width
@@ -146,7 +147,7 @@ class Replayer:
             nonlocal done
             batch = ReplayBatch(chosen, self.boundaries, self.placement)
             for depth, runs in self._runs_by_depth(model, batch).items():
-                tally.runs[depth] |= {recording.answer.key: own for recording, own in batch.by_request(runs)}
+                tally.runs[depth] |= {each.answer.key: within_known(each, own) for each, own in batch.by_request(runs)}
             done += len(chosen)
             progress("Replaying", done, len(recordings))
 
@@ -155,6 +156,9 @@ class Replayer:
 
 
 def replayer_for(trace: Trace, options: Options, *, max_k: int, placement: Placement) -> Replayer:
+    if options.decoding.sample_drafts and not (trace.identity.settings.greedy or trace.has_probabilities):
+        message = "--sample-drafts needs each token's probability, which neither a log nor a server gives."
+        raise EaglekitError(Code.BAD_OPTION, message, "Leave it out, or let the local target generate the answers.")
     return Replayer(
         boundaries=trace.boundaries,
         settings=trace.identity.settings,

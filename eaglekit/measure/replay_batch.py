@@ -87,3 +87,9 @@ class ReplayBatch:
         parts = values.cpu().split([recording.answer.output_tokens - 1 for recording in self.recordings])
         for recording, part in zip(self.recordings, parts, strict=True):
             yield recording, part.tolist()
+
+
+def within_known(recording: Recording, runs: list[int]) -> list[int]:
+    """A draft past the last token that is known of a logged answer counts as rejected."""
+    known = recording.answer.known_tokens
+    return runs if known is None else [min(run, known - 1 - slot) for slot, run in enumerate(runs)]

@@ -3,24 +3,52 @@
 import gc
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import psutil
 import torch
 
+from eaglekit.files import libc
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.recipe.options import parse_size, require
 from eaglekit.spec.target import Target
 
 T = TypeVar("T")
+
+_LEAST_WORKING_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
     device: torch.device
     dtype: torch.dtype
+    limits: Mapping[torch.device, int] = field(default_factory=dict)  # the most bytes that the process may take
+
+    def _devices(self) -> list[torch.device]:
+        """Its own, and after it the other GPUs that the target may spread over. Workers on one machine share none."""
+        if self.device.type != "cuda":
+            return [self.device]
+        named = [device for device in self.limits if device.type == "cuda"]
+        gpus = named or [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        workers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        others = [gpu for gpu in gpus if gpu != self.device and (gpu.index - self.device.index) % workers == 0]
+        return [self.device, *others]
+
+    def free_on(self, device: torch.device) -> int:
+        free = free_bytes(device)
+        return max(0, min(free, self.limits[device] - _used_bytes(device))) if device in self.limits else free
+
+    def working_bytes(self, device: torch.device, *, besides: int = 0) -> int:
+        """For a batch: half of what is free. A limit that cannot be kept anyway must not bring the work to a crawl."""
+        return max((self.free_on(device) - besides) // 2, min(_LEAST_WORKING_BYTES, free_bytes(device) // 2))
+
+    def free(self) -> dict[torch.device, int]:
+        """The bytes that may still be taken, on each device that the target may use."""
+        return {device: self.free_on(device) for device in self._devices()}
 
     @property
     def on_cpu(self) -> bool:
@@ -91,20 +119,38 @@ def free_bytes(device: torch.device) -> int:
     return _host_memory()[1] // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def _used_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        libc.trim_heap()
+        return psutil.Process().memory_info().rss
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else torch.mps.current_allocated_memory()
+
+
+def memory_limits(stated: Mapping[str, str]) -> dict[torch.device, int]:
+    """A GPU goes by its number."""
+    limits = {}
+    for name, size in stated.items():
+        number = name.removeprefix("cuda:")
+        require(name in ("cpu", "mps", "disk") or number.isdecimal(), f"--max-memory has no device {name!r}.")
+        if name != "disk":
+            limits[torch.device("cuda", int(number)) if number.isdecimal() else torch.device(name)] = parse_size(size)
+    return limits
+
+
 def parameter_count(target: Target) -> int:
     """Packed integers are taken to hold 4-bit weights."""
     packed = {"I32": 8, "U8": 2}
     return sum(math.prod(tensor.shape) * packed.get(tensor.dtype, 1) for tensor in target.tensors().values())
 
 
-def choose_dtype(name: str, device: torch.device, target: Target) -> torch.dtype:
-    """On a CPU, float32 wherever it fits: many only emulate bfloat16."""
+def choose_dtype(name: str, device: torch.device, target: Target, *, must_fit: bool = True) -> torch.dtype:
+    """On a CPU, float32 unless the target `must_fit` and would not: many only emulate bfloat16."""
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
         return chosen
     if device.type == "cpu":
         total_bytes, _ = _host_memory()
-        return torch.float32 if 4 * parameter_count(target) < 0.6 * total_bytes else torch.bfloat16
+        return torch.float32 if not must_fit or 4 * parameter_count(target) < 0.6 * total_bytes else torch.bfloat16
     return torch.float16 if device.type == "cuda" and not torch.cuda.is_bf16_supported() else torch.bfloat16
 
 

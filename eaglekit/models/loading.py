@@ -13,7 +13,7 @@ from eaglekit.models import MODELS
 from eaglekit.models.device import Placement
 from eaglekit.models.packing import PackedLinear
 from eaglekit.models.proposer import Proposer
-from eaglekit.models.rounding import with_rounded_inputs
+from eaglekit.models.rounding import input_rounding
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
@@ -76,8 +76,8 @@ class ModelLoader:
         for name in names:
             weight = weights[f"{name}.weight"]
             packed: nn.Module = self._pack(name, weight, weights.get(f"{name}.bias"))
-            if weight.parts and quantization and quantization.rounds_activations:
-                packed = with_rounded_inputs(packed, name, weight, quantization)
+            if rounding := input_rounding(name, weight, quantization):
+                packed = nn.Sequential(rounding, packed)
             model.set_submodule(name, packed)
 
     def load(self, drafter: Drafter) -> Proposer:

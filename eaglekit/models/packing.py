@@ -5,26 +5,26 @@ import torch
 from torch import Tensor, nn
 
 
-def _packed(weight: Tensor) -> Tensor | None:
+def _has_onednn(weight: Tensor) -> bool:
     """torch's default float32 kernels leave AVX-512 unused on AMD processors, and repack the weights at every call."""
     if weight.device.type != "cpu" or weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-        return None
-    try:
-        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128)
-    except (AttributeError, NotImplementedError):  # the operator is not a stable part of torch
-        return None
-    return packed
+        return False
+    return hasattr(torch.ops.mkldnn, "_reorder_linear_weight")  # the operator is not a stable part of torch
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Without `reorder` the weights stay as they are laid out, which suits those that are used only briefly."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, reorder: bool = True) -> None:
         super().__init__()
-        packed = _packed(weight.detach())
-        self.matrix = weight.detach() if packed is None else packed
+        self.uses_onednn = _has_onednn(weight)
+        self.matrix = weight.detach()
+        if self.uses_onednn and reorder:
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix.contiguous(), 128)
         self.offset = None if bias is None else bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.matrix.is_mkldnn:
+        if self.uses_onednn:
             outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.matrix, self.offset, "none", [], "")
             return outputs
         return nn.functional.linear(inputs, self.matrix, self.offset)

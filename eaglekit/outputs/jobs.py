@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from eaglekit.outputs.access import Access, Kind, drafter_kind, reading, writing
-from eaglekit.prompts.read import prompt_file
 from eaglekit.recipe.file import Job
 
 
 def job_inputs(job: Job) -> Access:
-    files = (job.trace, job.gates.baseline, *job.overrides.files, prompt_file(job.prompts))
+    files = (job.trace, job.gates.baseline, *job.overrides.files, *job.prompts.files)
     return reading(models=(job.draft, job.target), files=files)
 
 

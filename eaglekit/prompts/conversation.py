@@ -1,23 +1,14 @@
-"""One conversation, from any of the shapes that prompt sets come in."""
+"""One conversation, whatever shape its record had."""
 
-import base64
-import binascii
 import hashlib
-import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
 
-from eaglekit.files import limits
-from eaglekit.files.text import digest
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.files.text import Json, digest
 
 Image = Path | bytes
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
-_ROLES |= {"model": "assistant", "developer": "system"}
-_TEXT_KEYS = ("turns", "messages", "conversations", "conversation", "prompt", "question", "instruction", "text")
+RAW = "raw"  # the role of a prompt that no chat template touches
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +16,19 @@ class Message:
     role: str
     text: str | None  # None stands for the target's own answer, once it is generated
     images: tuple[Image, ...] = ()
+    parts: tuple[str | None, ...] = ()  # its texts in order, with None for each image; empty for images and one text
+    extras: Json = field(default_factory=dict)  # tool calls, reasoning and so on, as a server gives them to a template
+    token_ids: tuple[int, ...] = ()  # these stand for all the rest
+    is_cut_off: bool = False  # an answer that reached its token limit
+
+    def described(self) -> list[object]:
+        """For fingerprints, which must stay as they were for messages of only text and images."""
+        role = "system" if self.role == "developer" else self.role
+        contents = [image if isinstance(image, bytes) else image.read_bytes() for image in self.images]
+        plain: list[object] = [role, self.text, [hashlib.sha256(content).hexdigest() for content in contents]]
+        order = self.parts if any(self.parts[: len(self.images)]) else ()
+        others = [order, repr(self.extras) if self.extras else "", self.token_ids, self.is_cut_off]
+        return [*plain, *others] if any(others) else plain
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,100 +36,15 @@ class Conversation:
     index: int
     category: str
     messages: tuple[Message, ...]
-    asked: tuple[int, ...]  # the user messages that the target answers
+    asked: tuple[int, ...]  # the messages that the target answers
+    is_logged: bool = False  # the message after each of those is the answer to measure on
+    is_greedy: bool = False  # the log says that those answers were not sampled
+    template_options: Json = field(default_factory=dict)  # the request's own, such as its tools
+    unused_fields: tuple[str, ...] = field(default=(), compare=False)  # those of its record that hold other text
 
     def fingerprint(self) -> str:
-        def content(image: Image) -> str:
-            return hashlib.sha256(image if isinstance(image, bytes) else image.read_bytes()).hexdigest()
-
-        used = self.messages[: self.asked[-1] + 1]
-        return digest([self.category, self.asked, [(m.role, m.text, list(map(content, m.images))) for m in used]])
-
-
-class _Unfit(ValueError):
-    pass
-
-
-def _image(value: Any, folder: Path) -> Image:
-    if isinstance(value, dict):
-        return _image(value.get("bytes") or value.get("url") or value.get("path"), folder)
-    if isinstance(value, bytes):
-        return value
-    if hasattr(value, "save"):  # a dataset's decoded picture
-        value.convert("RGB").save(buffer := io.BytesIO(), "PNG")
-        return buffer.getvalue()
-    if not isinstance(value, str) or "\0" in value or value.startswith(("http://", "https://")):
-        raise _Unfit("has an image that is not a local file or a data: URL; addresses are never fetched")
-    if value.startswith("data:"):
-        try:
-            return base64.b64decode(value.partition(",")[2])
-        except (binascii.Error, ValueError) as error:
-            raise _Unfit("has a data: URL that is not base64") from error
-    path = folder / (unquote(value.removeprefix("file://")) if value.startswith("file://") else value)
-    if len(value) > 1024 or max(map(len, path.parts)) > 200 or not path.is_file():
-        raise _Unfit(f"names the image {path!s:.300}, which does not exist")
-    return path
-
-
-def _message(item: Any, folder: Path) -> Message:
-    if isinstance(item, str):
-        return Message("user", item)
-    role = (item.get("role") or item.get("from")) if isinstance(item, dict) else None
-    if not isinstance(role, str):
-        raise _Unfit("has a message without a role")
-    content = item.get("content", item.get("value")) or ""
-    parts = [
-        {"text": part} if isinstance(part, str) else part
-        for part in (content if isinstance(content, list) else [content])
-    ]
-    texts, images = [], []
-    for part in parts:
-        if isinstance(part, dict) and isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        elif isinstance(part, dict) and str(part.get("type")).endswith(("image", "image_url")):
-            where = next(filter(None, map(part.get, ("image_url", "image", "url", "path"))), None)
-            images += [_image(where, folder)] if where else []
-        else:
-            raise _Unfit("has content that is neither text nor an image")
-    return Message(_ROLES.get(role.lower(), role.lower()), "\n".join(texts), tuple(images))
-
-
-def _messages(record: dict[str, Any], folder: Path) -> tuple[list[Message], bool]:
-    """The messages, and whether the answers between them are the target's to write."""
-    key = next((key for key in _TEXT_KEYS if record.get(key)), None)
-    if not key:
-        raise _Unfit(f"has no prompt in any of the fields {', '.join(_TEXT_KEYS)}")
-    items = record[key] if isinstance(record[key], list) else [record[key]]
-    if key == "instruction" and isinstance(items[0], str) and isinstance(record.get("input"), str):
-        items = [f"{items[0]}\n\n{record['input']}".strip()]
-    messages = [_message(item, folder) for item in items]
-    pictures = record.get("images") or record.get("image") or []
-    first = next((index for index, message in enumerate(messages) if message.role == "user"), None)
-    if first is None:
-        raise _Unfit("has no user message")
-    if pictures:
-        images = tuple(_image(item, folder) for item in (pictures if isinstance(pictures, list) else [pictures]))
-        text = (messages[first].text or "").replace("<image>", "").strip()
-        messages[first] = Message("user", text, messages[first].images + images)
-    if all(isinstance(item, str) for item in items):
-        return [message for turn in messages for message in (turn, Message("assistant", None))], True
-    return messages, False
-
-
-def to_conversation(record: Any, *, index: int, where: str, folder: Path, all_turns: bool) -> Conversation:
-    """Without `all_turns`, a list of turns is asked its first, and a written dialogue its last user message."""
-    fields = record if isinstance(record, dict) else {"turns": record}
-    try:
-        messages, open_ended = _messages(fields, folder)
-        text = "".join(message.text or "" for message in messages)
-        if len(text) > limits.PROMPT_CHARACTERS:
-            raise _Unfit(f"is longer than the limit of {limits.PROMPT_CHARACTERS} characters")
-        category = str(fields.get("category") or "uncategorised")
-        (text + category).encode()
-    except (_Unfit, UnicodeEncodeError) as error:
-        why = error if isinstance(error, _Unfit) else "has an escape that is not a whole character"
-        raise EaglekitError(Code.BAD_FILE, f"{where} {why}.", "See docs/prompts.md for the shapes.") from error
-    users = [position for position, message in enumerate(messages) if message.role == "user"]
-    return Conversation(
-        index, category, tuple(messages), tuple(users if all_turns else [users[0 if open_ended else -1]])
-    )
+        used = self.messages[: self.asked[-1] + 1 + self.is_logged]
+        described = [self.category, self.asked, [message.described() for message in used]]
+        if self.template_options:
+            described.append(repr(self.template_options))  # the order of a tool's keys reaches the prompt
+        return digest([*described, "greedy"] if self.is_greedy else described)

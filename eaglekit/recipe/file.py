@@ -170,7 +170,6 @@ def _located(job: Job, recipe: Path) -> Job:
         local = value and (value.startswith((".", "/", "~")) or os.path.exists(path(value)))
         return os.path.abspath(path(value)) if local else value
 
-    dataset = str(job.prompts.file).startswith("hf:")
     return replace(
         job,
         draft=model(job.draft),
@@ -183,7 +182,11 @@ def _located(job: Job, recipe: Path) -> Job:
             token_map=path(job.overrides.token_list) or job.overrides.token_map,
         ),
         convert=replace(job.convert, target_out=path(job.convert.target_out)),
-        prompts=job.prompts if dataset else replace(job.prompts, file=path(job.prompts.file)),
+        prompts=replace(
+            job.prompts,
+            file=path(job.prompts.local_file) or job.prompts.file,
+            chat_template=path(job.prompts.chat_template),
+        ),
         gates=replace(job.gates, baseline=path(job.gates.baseline)),
     )
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from eaglekit.findings import Code, EaglekitError
 
 DEFAULT_MAX_K = 5
+DATASET_PREFIX = "hf:"
 MAP_CONVENTIONS = ("offsets", "absolute", "t2d")
 
 
@@ -115,16 +116,38 @@ class Prompts(Strict):
     """What the target is asked."""
 
     file: str | Path | None = None
-    """A text, JSON or JSON Lines file, or hf:DATASET[:CONFIG][:SPLIT]. By default, the built-in set."""
+    """A text, JSON, CSV or Parquet file, or hf:DATASET[:CONFIG][:SPLIT]. By default, the built-in set."""
     limit: int | None = None
     system: str | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     """Passed to the chat template, such as `enable_thinking: false`."""
     all_turns: bool = False
     """Answer every user turn of a conversation."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the target's own template."""
+    answers: Literal["generated", "logged"] | None = None
+    """`logged` measures on the answers that the file holds. By default the target generates them."""
+    skip_long_prompts: bool = False
+    """Leave out and count the prompts that do not fit the target's context, instead of stopping."""
 
     def __post_init__(self) -> None:
         _within("limit", self.limit, 1)
+        require(self.answers in (None, "generated", "logged"), "answers must be generated or logged.")
+
+    @property
+    def is_logged(self) -> bool:
+        return self.answers == "logged"
+
+    @property
+    def local_file(self) -> Path | None:
+        if self.file is None or str(self.file).startswith(DATASET_PREFIX):
+            return None
+        return Path(self.file)
+
+    @property
+    def files(self) -> tuple[Path | None, ...]:
+        """Those that are read for these prompts."""
+        return self.local_file, self.chat_template
 
 
 @dataclass(frozen=True)
@@ -150,7 +173,7 @@ class Decoding(Strict):
     """The longest chain to report and to record for; by default 5, or k if that is more."""
     tree: Tree | None = None
     max_new_tokens: int | None = None
-    """Default 128."""
+    """Default 128; logged answers are taken whole."""
     temperature: float | None = None
     """Default 0: greedy."""
     top_p: float | None = None
@@ -192,7 +215,7 @@ class Runtime(Strict):
     batch_size: int | None = None
     """The most requests at once; by default as many as free memory allows."""
     max_memory: dict[str, str] = field(default_factory=dict)
-    """Limits by device, such as `{"0": 70GiB, cpu: 200GiB}`. The target spreads over these, then onto disk."""
+    """Limits by device, such as `{"0": 70GiB, cpu: 200GiB}`. What does not fit is read from its files as needed."""
     cache: bool = True
     trust_remote_code: bool = False
 

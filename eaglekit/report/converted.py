@@ -10,15 +10,15 @@ from eaglekit.files.atomic import real_path
 from eaglekit.files.text import Json
 from eaglekit.findings import Finding
 from eaglekit.recipe.file import changed_values
-from eaglekit.report.launch import Served, launch_of, local, served
+from eaglekit.report.launch import Served, launch_of, local, served, served_model
 from eaglekit.report.record import ConversionSummary, Report
 from eaglekit.report.summaries import engine_verdicts, target_summary
 from eaglekit.version import __version__
 
 
 def with_plan(report: Report, plan: Plan, out: Path) -> Report:
-    target = local(plan.overlay) if plan.overlay else served(plan.target.name, plan.target.source)
-    launch = launch_of(target, local(out), plan.options.decoding.depth)
+    target = local(plan.overlay) if plan.overlay else served_model(plan.target)
+    launch = launch_of(plan.target, target, local(out), plan.options.decoding.depth)
     notes = list(report.notes)
     if plan.options.convert.target_out and not plan.overlay:
         notes.append("The target needs no change, so no overlay is written.")
@@ -40,13 +40,15 @@ def with_plan(report: Report, plan: Plan, out: Path) -> Report:
 def _target_as_seen_from(out: Path, plan: Plan) -> Served:
     if plan.overlay:
         return Served(os.path.relpath(real_path(plan.overlay), real_path(out)))
-    return served(os.path.abspath(plan.target.name), plan.target.source)
+    target = plan.target
+    return served(os.path.abspath(target.adapter.base if target.adapter else target.name), target.source)
 
 
 def manifest_of(plan: Plan, out: Path, findings: Iterable[Finding]) -> Json:
     """Its launch commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
     source, options = plan.trained.checkpoint.source, plan.options
-    launch = launch_of(_target_as_seen_from(out, plan), Served("."), options.decoding.depth)
+    anywhere = replace(plan.target, name=os.path.abspath(plan.target.name))  # an adapter's folder goes by this name
+    launch = launch_of(anywhere, _target_as_seen_from(out, plan), Served("."), options.decoding.depth)
     return {
         "eaglekit": __version__,
         "source": {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from eaglekit.engines.catalogue import spans
 from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Finding
+from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.counters import Acceptance, length_of
 from eaglekit.measure.measurement import LiveSummary
 from eaglekit.methods import METHODS
@@ -121,6 +122,15 @@ def _acceptance(acceptance: Acceptance) -> Iterator[Block]:
     if acceptance.best_k:
         yield Line(
             f"Best k: {acceptance.best_k}, with a draft step costing {acceptance.draft_cost:.3f} of a target pass."
+        )
+
+
+def _logged(answers: AnswersSummary) -> Iterator[Block]:
+    yield Line("The answers are logged. One token past the end of each is known; later drafts count as rejected.")
+    if fit := answers.fit:
+        yield Line(
+            f"Fit: {fit.likeliest_share:.0%} of their tokens are the target's likeliest. Their surprise is "
+            f"{fit.surprise:.2f} nats, and that of its own samples at most {fit.expected_surprise:.2f}."
         )
 
 
@@ -248,6 +258,7 @@ def blocks(report: Report) -> Iterator[Block]:
         yield Line(
             f"{action} {trace.path}: {trace.requests} requests, {trace.bytes / 1e6:.0f} MB, k up to {trace.max_k}."
         )
+    yield from _logged(report.answers) if report.answers and report.answers.logged else ()
     yield from _conversion(report.conversion) if report.conversion else ()
     yield from _acceptance(report.acceptance) if report.acceptance and not report.reports else ()
     yield from _live(report.live) if report.live else ()

@@ -26,32 +26,52 @@ def local(path: ModelName) -> Served:
     return Served(os.path.join(".", text) if text.startswith("-") else text)
 
 
+def _downloaded(source: Source) -> Served:
+    """To a local folder of the same name."""
+    repository = source.name.removesuffix(f"/{source.folder}") if source.folder else source.name
+    words = ["hf", "download", repository, "--revision", str(source.revision)]
+    if source.folder:
+        words += ["--include", f"{source.folder}/*"]
+    return Served(f"./{source.name}", download=shlex.join([*words, "--local-dir", repository]))
+
+
 def served(name: ModelName, source: Source | None) -> Served:
-    """No engine takes a subfolder on the Hub, so that is downloaded to a local folder of the same name."""
+    """No engine takes a subfolder on the Hub."""
     if not source or not source.revision:
         return local(name)
-    if not source.folder:
-        return Served(source.name, source.revision)
-    repository = source.name.removesuffix(f"/{source.folder}")
-    words = ["hf", "download", repository, "--revision", source.revision]
-    words += ["--include", f"{source.folder}/*", "--local-dir", repository]
-    return Served(f"./{source.name}", download=shlex.join(words))
+    return _downloaded(source) if source.folder else Served(source.name, source.revision)
 
 
-def launch_of(target: Served, draft: Served, k: int) -> Launch:
+def _adapter(target: Target) -> Served | None:
+    """Engines take no revision for it, so one on the Hub is downloaded."""
+    if not target.adapter:
+        return None
+    source = target.adapter.source
+    return _downloaded(source) if source and source.revision else local(target.name)
+
+
+def served_model(target: Target) -> Served:
+    """For an adapter, its base model."""
+    return served(target.adapter.base if target.adapter else target.name, target.source)
+
+
+def launch_of(target: Target, model: Served, draft: Served, k: int) -> Launch:
+    """`model` names the target's own weights, or an overlay of them."""
+    adapter = _adapter(target)
     return Launch(
-        target=target.name,
+        target=model.name,
         draft=draft.name,
         k=k,
-        target_revision=target.revision,
+        target_revision=model.revision,
         draft_revision=draft.revision,
+        adapter=adapter.name if adapter else None,
         token_list=os.path.join(draft.name, TOKEN_LIST_FILE),
-        before=tuple(filter(None, (target.download, draft.download))),
+        before=tuple(each.download for each in (model, adapter, draft) if each and each.download),
     )
 
 
 def launch_as_given(target: Target, trained: Trained, draft: ModelName, *, k: int = Launch.k) -> Launch:
     """For serving the drafter's own files."""
-    launch = launch_of(served(target.name, target.source), served(draft, trained.checkpoint.source), k)
+    launch = launch_of(target, served_model(target), served(draft, trained.checkpoint.source), k)
     token_list = trained.checkpoint.token_list
     return replace(launch, token_list=token_list and local(token_list).name)

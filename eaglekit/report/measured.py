@@ -1,14 +1,17 @@
 """The parts of a report that describe a measurement."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
+from eaglekit.measure.answers import answer_findings, summarise_answers
 from eaglekit.measure.counters import Rounds
 from eaglekit.measure.tally import Tally
 from eaglekit.recipe.file import changed_values
-from eaglekit.report.record import Sample, TraceSummary
+from eaglekit.report.record import Report, Sample, TraceSummary
+from eaglekit.runner.answers import Answer
+from eaglekit.trace.format import Trace
 from eaglekit.trace.source import OpenTrace, TraceSource
 from eaglekit.version import versions
 
@@ -60,6 +63,15 @@ def trace_summary(opened: OpenTrace | None) -> TraceSummary | None:
         max_k=opened.trace.max_k,
         reused=opened.reused,
     )
+
+
+def with_answers(report: Report, answers: Sequence[Answer], skipped: int) -> Report:
+    summary = summarise_answers(answers, skipped)
+    return replace(report.with_findings(answer_findings(answers, summary)), answers=summary)
+
+
+def with_answers_of(report: Report, trace: Trace) -> Report:
+    return with_answers(report, [recording.answer for recording in trace.recordings], len(trace.skipped))
 
 
 def _marks(rounds: Rounds, depth: int) -> str:

@@ -10,6 +10,7 @@ from eaglekit.diagnosis.evidence import Evidence
 from eaglekit.findings import Code, Finding, errors
 from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.gate.server import ServerComparison
+from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.counters import Acceptance
 from eaglekit.measure.measurement import LiveSummary
 from eaglekit.rules.catalogue import completed
@@ -119,6 +120,7 @@ class Report:
     server: ServerComparison | None = None
     diagnosis: Diagnosis | None = None
     trace: TraceSummary | None = None
+    answers: AnswersSummary | None = None
     samples: tuple[Sample, ...] | None = None
     reports: tuple["Report", ...] | None = None
     notes: tuple[str, ...] = ()

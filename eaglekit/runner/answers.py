@@ -9,6 +9,18 @@ RequestKey = tuple[int, int]  # a conversation's index, and the turn
 
 
 @dataclass(frozen=True, slots=True)
+class Fit:
+    """How likely the target finds a sample of a logged answer's tokens. All but the flag are sums over those."""
+
+    tokens: int
+    likeliest: int  # those that are the target's first choice
+    surprise: float  # their negative log-probability
+    excess: float  # that less the target's entropy, which is the surprise that its own samples have on average
+    excess_squares: float
+    is_greedy: bool  # by the log
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     """Only the first few keep their text, as samples for reports."""
 
@@ -20,6 +32,11 @@ class Answer:
     output_tokens: int
     question: str | None = None
     pieces: tuple[str, ...] = ()  # the text of each output token
+    unused_fields: tuple[str, ...] = ()  # of its record
+    unrendered: tuple[str, ...] = ()  # fields that the chat template leaves out
+    escapes_options: bool = False  # its prompt was raw, though a system prompt or a template was asked for
+    known_tokens: int | None = None  # of a logged answer and its continuation; any later ones are only filling
+    fit: Fit | None = None
 
     @property
     def key(self) -> RequestKey:
@@ -33,7 +50,7 @@ class Recording:
     answer: Answer
     tokens: Tensor  # [P + A + K - 1]: generated through the stop token, since engines count before they truncate
     features: Tensor  # [boundaries, P + A - 2, size]: every slot from which a round can start, and those before
-    probabilities: Tensor | None = None  # [A + K - 1]: with which each token was sampled
+    probabilities: Tensor | None = None  # [A + K - 1]: with which each token was sampled, if that was done here
     positions: Tensor | None = None  # [3, P]: multimodal positions of the prompt
 
     @property

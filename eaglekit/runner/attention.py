@@ -1,15 +1,17 @@
-"""Attention over preallocated caches."""
+"""Attention over preallocated caches, or over whole sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from eaglekit.runner.caches import Segment
+from eaglekit.runner.caches import Segment, additive_mask, within_pattern
 from eaglekit.spec.attention import AttentionPattern
 
 _FEW_QUERIES = 8
+_QUERIES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ def _mix(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAtte
         # For so few queries, streaming the keys as the left operand is faster than the CPU's fused kernel.
         scores = torch.add(mask, (keys @ queries.transpose(2, 3)).transpose(2, 3), alpha=scale)
         return scores.softmax(-1) @ values
-    return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
 
 def _attend_segment(segment: Segment, how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -91,3 +93,28 @@ def attend(
         end = tokens.stop
         outputs.append(_attend_segment(segment, how, queries=queries[tokens], keys=keys[tokens], values=values[tokens]))
     return torch.cat(outputs)
+
+
+def attend_whole(how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """For whole sequences, with no cache. All are [B, heads, T, d]."""
+    rows, num_heads, length, _ = queries.shape
+    indices = torch.arange(length, device=queries.device)
+    if how.pattern.temperature:
+        queries = tempered_queries(queries.transpose(1, 2), indices, how.pattern).transpose(1, 2)
+    is_narrowed = min(how.pattern.window or length, how.pattern.chunk or length) < length
+    if not is_narrowed and how.sinks is None and how.softcap is None and keys.shape == values.shape:
+        return functional.scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=how.scale, enable_gqa=True
+        )
+    group = num_heads // keys.shape[1]
+    outputs = []
+    for start in range(0, length, _QUERIES_AT_ONCE):
+        asking = slice(start, start + _QUERIES_AT_ONCE)
+        seen = slice(max(0, start - (how.pattern.window or how.pattern.chunk or length)), asking.stop)
+        places = {"queries": indices[asking, None], "keys": indices[None, seen]}
+        visible = within_pattern(places["keys"] <= places["queries"], how.pattern, **places)
+        folded = queries[:, :, asking].reshape(rows, keys.shape[1], -1, queries.shape[-1])
+        mask = additive_mask(visible, queries.dtype).repeat(group, 1)
+        mixed = _mix(folded, [keys[:, :, seen], values[:, :, seen]], mask, how)
+        outputs.append(mixed.reshape(rows, num_heads, len(visible), -1))
+    return torch.cat(outputs, dim=2)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.models.device import ByDevice, Placement, free_bytes, is_out_of_memory, release_memory
+from eaglekit.models.device import ByDevice, Placement, is_out_of_memory, release_memory
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def plan_batches(
     items: Sequence[T], cells: Callable[[T], int], *, cell_bytes: int, placement: Placement, most_rows: int | None
 ) -> Iterator[list[T]]:
     """Shortest first. `cells` gives the cache cells that an item needs."""
-    most_cells = min(_MOST_CELLS.on(placement), free_bytes(placement.device) // 2 // cell_bytes)
+    most_cells = min(_MOST_CELLS.on(placement), placement.working_bytes(placement.device) // cell_bytes)
     most_rows = most_rows or _MOST_ROWS.on(placement)
     batch: list[T] = []
     used = 0
@@ -65,7 +65,7 @@ def run_halving(batches: Iterable[Sequence[T]], run: Callable[[Sequence[T]], Non
             if _fits(run, chosen):
                 batch = batch[len(chosen) :]
             elif len(chosen) == 1:
-                fix = "Use shorter prompts, --dtype bfloat16, or --max-memory to offload the target."
+                fix = "Use shorter prompts, --dtype bfloat16, or --max-memory to hold less of the target."
                 raise EaglekitError(Code.RUN_FAILED, "Out of memory with a single request.", fix)
             else:
                 most = len(chosen) // 2

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from eaglekit.files.tensors import from_array
 from eaglekit.files.torch import from_torch
-from eaglekit.findings import Code, EaglekitError
 from eaglekit.models.device import ByDevice
 from eaglekit.runner.answers import Recording
 from eaglekit.runner.prefill import Prefilled, prefill
@@ -60,11 +59,6 @@ class Generator:
             positions=None if generated.positions is None else from_torch(generated.positions.int()),
         )
 
-    def _check_finite(self, states: Tensor) -> None:
-        if not states.isfinite().all():
-            message = f"The target computes NaN or infinite values in {self.model.placement.dtype_name}."
-            raise EaglekitError(Code.NOT_FINITE, message, "Check its weights, or use --dtype float32.")
-
     def _decode(
         self, requests: Sequence[Request], start: Prefilled, advanced: Advanced
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +80,7 @@ class Generator:
             tokens[active, step] = chosen
             probabilities[active, step] = probability
             if step % STEPS_BETWEEN_LOOKS.on(placement) == 0 or step + 1 == self.steps:
-                self._check_finite(states)
+                model.check_finite(states)
                 so_far = tokens[active, : step + 1].tolist()
                 order = start.caches.keep({index for index, row in enumerate(so_far) if not self._is_finished(row)})
                 advanced(len(requests) - len(order) * (1 - step / self.steps))
@@ -98,9 +92,7 @@ class Generator:
             cells = first_cells[active] + step
             segments = start.caches.causal(cells[:, None], [lengths[row] + step + 1 for row in rows])
             positions = cells + start.shifts[active]
-            states, tapped = model.forward(
-                model.embed(chosen), positions, segments=segments, boundaries=self.boundaries
-            )
+            states, tapped = model.forward(chosen, positions, segments=segments, boundaries=self.boundaries)
             features[active, step] = tapped
         return tokens, probabilities, features
 
@@ -136,7 +128,7 @@ class Generator:
                 with model.tapping(self.boundaries) as found:
                     output = model.model(**inputs, use_cache=True, logits_to_keep=1)
                 states, tapped = model.stack(found, self.boundaries)
-                self._check_finite(states)
+                model.check_finite(states)
                 token, probability = choose(output.logits[0, -1].to(device), settings, random[len(tokens)])
                 tokens.append(int(token))
                 probabilities.append(probability)

@@ -1,24 +1,20 @@
-"""Load a target with transformers, from only the files that it needs, quantized or spread over devices."""
+"""Build a target's model with transformers. Its weights stay in their files until `residency` places them."""
 
+import os
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from eaglekit.files.quantized import fold_quantized
-from eaglekit.files.torch import to_torch
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.models.device import Placement, free_bytes, is_out_of_memory, parameter_count
-from eaglekit.recipe.options import Runtime, parse_size
+from eaglekit.models.device import Placement
+from eaglekit.models.rounding import input_rounding
+from eaglekit.runner.deferred import Deferred, InFile, deferred
+from eaglekit.runner.failures import explained
 from eaglekit.spec.target import Target
 
-# transformers runs these only through kernel packages that need a compiler or a GPU. Their weights are unpacked
-# instead, which computes the same.
-_UNPACKED = ("gptq", "awq", "modelopt")
 # Tensors that a model may leave unused, and still give the answers that an engine gives.
 _HARMLESS = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|_extra_state)$"  # buffers, not weights
@@ -26,81 +22,6 @@ _HARMLESS = re.compile(
     r"|(^|\.)(mtp\w*|v_head|value_head|score)\."  # heads that generation does not use
     r"|(^|\.)(audio_tower|embed_audio)\."  # prompts hold no sound
 )
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-@contextmanager
-def explained(what: str, fix: str) -> Iterator[None]:
-    try:
-        with quiet():
-            yield
-    except EaglekitError:
-        raise
-    except Exception as error:  # transformers raises many kinds for files that it cannot use
-        reason = " ".join(str(error).split())[:400]
-        if is_out_of_memory(error):
-            fix = "Use --dtype bfloat16, or --max-memory to offload part of it."
-        raise EaglekitError(Code.BAD_FILE, f"{what}: {reason or type(error).__name__}", fix) from error
-
-
-def _without_code_paths(values: Any) -> Any:
-    """A config can name kernels on the Hub or another weights file; an untrusted one gets no such say."""
-    if not isinstance(values, dict):
-        return values
-    unsafe = ("_implementation", "_implementation_internal", "transformers_weights")
-    return {key: _without_code_paths(value) for key, value in values.items() if not key.endswith(unsafe)}
-
-
-def load_config(target: Target, folder: Path, runtime: Runtime) -> Any:
-    import transformers
-
-    values = _without_code_paths(dict(target.config.values))
-    if target.quantization and target.quantization.method in _UNPACKED:
-        values.pop("quantization_config", None)
-    model_type = values.get("model_type")
-    with explained(f"transformers cannot read the config of {target.name}", "Check it, or upgrade transformers."):
-        if model_type in transformers.CONFIG_MAPPING:
-            return transformers.CONFIG_MAPPING[model_type].from_dict(values | {"name_or_path": str(folder)})
-        if "auto_map" in values and runtime.trust_remote_code:
-            remote = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-            return type(remote).from_dict(values | {"name_or_path": str(folder)})
-    fix = "Pass --trust-remote-code if you trust it." if "auto_map" in values else "Upgrade transformers."
-    raise EaglekitError(Code.UNSUPPORTED, f"transformers has no code of its own for a {model_type} target.", fix)
-
-
-def _device_map(target: Target, placement: Placement, runtime: Runtime, *, offload: str) -> dict[str, Any]:
-    if runtime.max_memory:
-        limits = {int(key) if key.isdecimal() else key: parse_size(size) for key, size in runtime.max_memory.items()}
-        return {"device_map": "auto", "max_memory": limits, "offload_folder": offload}
-    too_large = parameter_count(target) * placement.dtype.itemsize > 0.85 * free_bytes(placement.device)
-    if too_large and placement.device.type == "cuda":
-        return {"device_map": "auto", "offload_folder": offload}
-    if too_large and placement.on_cpu:
-        return {
-            "device_map": "auto",
-            "max_memory": {"cpu": free_bytes(placement.device) // 2},
-            "offload_folder": offload,
-        }
-    return {"device_map": {"": placement.device}}
-
-
-def _unpacked(target: Target, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    tensors = fold_quantized(target.tensors(), target.quantization)
-    return {name: to_torch(tensor).to(dtype if tensor.parts else None) for name, tensor in tensors.items()}
 
 
 def _is_harmless(name: str, target: Target) -> bool:
@@ -127,28 +48,68 @@ def _module_names(target: Target) -> set[str]:
     return {".".join(name[:end]) for name in parts for end in range(1, len(name))}
 
 
-def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, runtime: Runtime) -> Any:
+def empty_model(target: Target, config: Any, *, trusted: bool) -> Any:
+    """Without weights."""
+    with explained(f"transformers cannot build {target.name}", "Check its config."), torch.device("meta"):
+        return _auto_class(target).from_config(config, trust_remote_code=trusted)
+
+
+def _auto_class(target: Target) -> Any:
     import transformers
 
-    if target.quantization:
-        target.quantization.refuse_slow_patterns(_module_names(target))
-    auto = transformers.AutoModelForImageTextToText if target.multimodal else transformers.AutoModelForCausalLM
-    offload = tempfile.TemporaryDirectory(prefix="eaglekit-offload-")
-    options = _device_map(target, placement, runtime, offload=offload.name) | {
+    return transformers.AutoModelForImageTextToText if target.multimodal else transformers.AutoModelForCausalLM
+
+
+def _model_class(target: Target, config: Any, *, trusted: bool) -> Any:
+    if trusted and getattr(config, "auto_map", None):
+        return type(empty_model(target, config, trusted=True))
+    return _auto_class(target)._model_mapping[type(config)]
+
+
+def _deferred_weights(target: Target, config: Any) -> dict[str, torch.Tensor]:
+    """Engines ignore a stored head where the config ties it to the embedding."""
+    tensors = fold_quantized(target.tensors(), target.quantization)
+    if getattr(config, "tie_word_embeddings", False) and target.table("embedding"):
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("lm_head.weight")}
+    return {name: deferred(name, tensor, target.quantization) for name, tensor in tensors.items()}
+
+
+def _round_inputs(model: Any) -> None:
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, Deferred) and isinstance(source := weight.recipe, InFile):
+            name = source.name.removesuffix(".weight")
+            if rounding := input_rounding(name, source.stored, source.quantization):
+                module.register_forward_pre_hook(lambda _, args, rounding=rounding: rounding(args[0]))
+
+
+def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
+    """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
+    import transformers
+
+    if not trusted:
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download code for some layers
+    options = {
         "config": config,
         "dtype": placement.dtype,
         "generation_config": transformers.GenerationConfig(),
         "output_loading_info": True,
     }
+    auto, quantization = _auto_class(target), target.quantization
     loading = explained(f"transformers cannot load {target.name}", "Check that its weights match its config.")
     with loading, torch.device("cpu"):
-        if target.quantization and target.quantization.method in _UNPACKED:
-            family = auto._model_mapping[type(config)]
-            model, info = family.from_pretrained(None, state_dict=_unpacked(target, placement.dtype), **options)
+        if quantization and not quantization.can_be_unpacked:
+            quantization.refuse_slow_patterns(_module_names(target))
+            free = {
+                device.type if device.index is None else device.index: size for device, size in placement.free().items()
+            }
+            options |= {"device_map": "auto", "max_memory": free, "trust_remote_code": trusted}
+            model, info = auto.from_pretrained(folder, **options)
         else:
-            model, info = auto.from_pretrained(folder, trust_remote_code=runtime.trust_remote_code, **options)
+            family = _model_class(target, config, trusted=trusted)
+            model, info = family.from_pretrained(None, state_dict=_deferred_weights(target, config), **options)
         if hasattr(model, "ct_decompress_hook"):  # it would fire only on the outer model, which is never called
             model.hf_quantizer.compressor.decompress_model(model)
     _refuse_partial_load(target, info)
-    model.offload_folder = offload  # removed with the model
+    _round_inputs(model)
     return model.eval().requires_grad_(False)

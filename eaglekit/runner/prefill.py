@@ -86,13 +86,15 @@ def _run(
     model: TargetModel, caches: Caches, prompts: Sequence[Prompt], *, boundaries: Sequence[int], start: int = 0
 ) -> tuple[Tensor, list[list[Tensor]]]:
     """Each prompt's last state, and its features in parts."""
-    embeds = [prompt.embeds for prompt in prompts]
+    inputs = [prompt.tokens for prompt in prompts]
+    if any(prompt.embeds is not None for prompt in prompts):
+        inputs = [model.embed(prompt.tokens) if prompt.embeds is None else prompt.embeds for prompt in prompts]
     multimodal = [prompt.positions for prompt in prompts]
     last_states: dict[int, Tensor] = {}
     features: list[list[Tensor]] = [[] for _ in prompts]
-    for each in plan_passes(caches, list(map(len, embeds)), model.placement, start=start):
+    for each in plan_passes(caches, list(map(len, inputs)), model.placement, start=start):
         positions = each.positions(multimodal, model.placement)
-        states, tapped = model.forward(each.gather(embeds), positions, segments=each.segments, boundaries=boundaries)
+        states, tapped = model.forward(each.gather(inputs), positions, segments=each.segments, boundaries=boundaries)
         for row, part in each.split(states):
             last_states[row] = part[-1].clone()
         for row, part in each.split(tapped):
@@ -123,7 +125,7 @@ def prefill(model: TargetModel, requests: Sequence[Request], *, boundaries: Sequ
     if shared := _shared_length(requests):
         prefix = Cache(1, shared)
         _, (shared_features,) = _run(
-            model, Caches([prefix]), [Prompt(prompts[0].embeds[:shared])], boundaries=boundaries
+            model, Caches([prefix]), [Prompt(prompts[0].tokens[:shared])], boundaries=boundaries
         )
         for cache in caches.groups:
             cache.start_with(prefix)

@@ -9,16 +9,20 @@ from typing import Any
 
 from eaglekit.files.checkpoint import optional_object
 from eaglekit.files.source import open_folder
+from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.prompts.conversation import Conversation, Image, Message
+from eaglekit.prompts.conversation import RAW, Conversation, Image, Message
 from eaglekit.runner.answers import Answer
-from eaglekit.runner.loading import explained
+from eaglekit.runner.chat import Chat, Written, unrendered
+from eaglekit.runner.failures import explained
 from eaglekit.runner.settings import Settings
+from eaglekit.runner.tokenizer import load_tokenizer, stop_tokens
 from eaglekit.spec.target import Target
 
 _SAMPLES = 6  # conversations whose text is kept for reports
 _SAMPLE_CHARACTERS = 1000
 _SAMPLE_TOKENS = 256
+_PAST_A_CUT = 8  # tokens of a logged answer that are kept beyond max_new_tokens, for its last round
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,8 @@ class Request:
     tokens: tuple[int, ...]
     images: int = 0
     inputs: Callable[[], Mapping[str, Any]] | None = None  # with images: the processor's output, made when needed
+    logged: tuple[int, ...] = ()  # the answer, and after a cut by max_new_tokens a few of the tokens that follow
+    unrendered: tuple[str, ...] = ()
 
     @property
     def key(self) -> tuple[int, int]:
@@ -44,28 +50,18 @@ def _open_image(image: Image) -> Any:
         return ImageOps.exif_transpose(opened).convert("RGB")
 
 
-def _stop_tokens(target: Target, folder: Path, tokenizer: Any) -> frozenset[int]:
-    generation = optional_object(open_folder(folder), "generation_config.json")
-    stated = (generation or {**target.text.values, **target.config.values}).get("eos_token_id")
-    tokens = stated if isinstance(stated, list) else [stated]
-    return frozenset(token for token in (*tokens, tokenizer.eos_token_id) if isinstance(token, int))
-
-
 class Encoder:
-    def __init__(self, target: Target, folder: Path, *, config: Any, settings: Settings, trusted: bool) -> None:
-        import transformers
-
+    def __init__(
+        self, target: Target, folder: Path, *, config: Any, settings: Settings, template: str | None, trusted: bool
+    ) -> None:
         self.target = target
         self.folder = folder
         self.settings = settings
         self._trusted = trusted
-        with explained(f"transformers cannot load the tokenizer of {target.name}", "Give a target with its tokenizer."):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trusted
-            )
-        self.stops = _stop_tokens(target, folder, self.tokenizer)
+        self.tokenizer = load_tokenizer(target, folder, config=config, trusted=trusted)
+        self.stops = stop_tokens(target, folder, self.tokenizer)
         legacy = optional_object(open_folder(folder), "chat_template.json") or {}
-        self._template = legacy.get("chat_template") or self.tokenizer.chat_template
+        self._chat = Chat(self.tokenizer, template or legacy.get("chat_template"))
 
     @cached_property
     def _processor(self) -> Any:
@@ -77,30 +73,25 @@ class Encoder:
         with explained(f"transformers cannot load the processor of {self.target.name}", "It may need torchvision."):
             return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=self._trusted)
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        if not self._template:
-            marker = self._processor.image_token if any(message.images for message in messages) else ""
-            return "\n\n".join(marker * len(message.images) + (message.text or "") for message in messages)
+    def _is_templated(self, messages: Sequence[Message], options: Json) -> bool:
+        return messages[0].role != RAW and self._chat.has_template(options)
 
-        def content(message: Message) -> object:
-            parts = [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.text}]
-            return parts if self.target.multimodal else message.text
+    def _render(self, messages: Sequence[Message], options: Json) -> str:
+        if self._is_templated(messages, options):
+            return self._chat.render(messages, options)
+        marker = self._processor.image_token if any(message.images for message in messages) else ""
+        return "\n\n".join(marker * len(message.images) + (message.text or "") for message in messages)
 
-        with explained("The target's chat template refuses a conversation", "Check its roles and the system prompt."):
-            text: str = self.tokenizer.apply_chat_template(
-                [{"role": message.role, "content": content(message)} for message in messages],
-                chat_template=self._template if isinstance(self._template, str) else None,
-                **{"add_generation_prompt": True, **self.settings.template_options, "tokenize": False},
-            )
-        return text
-
-    def _process(self, text: str, images: Sequence[Image]) -> Mapping[str, Any]:
+    def _process(self, text: str, images: Sequence[Image], add_special_tokens: bool) -> Mapping[str, Any]:
         processor, opened = self._processor, list(map(_open_image, images))
         with explained("The target's processor refuses a prompt with images", "Check its chat template."):
             inputs: Mapping[str, Any] = processor(
-                text=[text], images=[opened], add_special_tokens=not self._template, return_tensors="pt"
+                text=[text], images=[opened], add_special_tokens=add_special_tokens, return_tensors="pt"
             )
         return inputs
+
+    def _tokens(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
+        return tuple(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def _messages(self, conversation: Conversation, turn: int, answers: Sequence[Sequence[int]]) -> list[Message]:
         """Up to the one that is asked, with the target's earlier answers filled in."""
@@ -108,37 +99,87 @@ class Encoder:
         messages = []
         for message in conversation.messages[: conversation.asked[turn] + 1]:
             messages.append(Message(message.role, next(written)) if message.text is None else message)
-        if self.settings.system is None:
+        if self.settings.system is None or messages[0].role == RAW:
             return messages
-        return [Message("system", self.settings.system), *(each for each in messages if each.role != "system")]
+        others = [each for each in messages if each.role not in ("system", "developer")]
+        return [Message("system", self.settings.system), *others]
 
-    def _check_fits(self, conversation: Conversation, tokens: Sequence[int]) -> None:
-        new_tokens, vocab_size = self.settings.max_new_tokens, self.target.vocab_size
+    def _prompt(self, conversation: Conversation, turn: int, messages: Sequence[Message], options: Json) -> Request:
+        if messages[0].token_ids:
+            return Request(conversation, turn, messages[0].token_ids)
+        text = self._render(messages, options)
+        add_special_tokens = bool(options.get("add_special_tokens", not self._is_templated(messages, options)))
+        images = [image for message in messages for image in message.images]
+        inputs = partial(self._process, text, images, add_special_tokens) if images else None
+        if inputs:
+            tokens = tuple(inputs()["input_ids"][0].tolist())
+        else:
+            tokens = self._tokens(text, add_special_tokens=add_special_tokens)
+        left_out = unrendered(messages, options, text)
+        return Request(conversation, turn, tokens, images=len(images), inputs=inputs, unrendered=left_out)
+
+    @cached_property
+    def _end_of_turn(self) -> int | None:
+        """The stop token with which the template closes an answer, or else the tokenizer's."""
+        closing: tuple[int, ...] = ()
+        if self._chat.has_template({}):
+            written = self._chat.written([Message("user", "a")], Message("assistant", "b"), {})
+            closing = self._tokens(written.text, add_special_tokens=False)
+        return next((token for token in closing if token in self.stops), self.tokenizer.eos_token_id)
+
+    def _with_logged_answer(self, request: Request, messages: Sequence[Message], options: Json) -> Request:
+        """A text ends with the stop token that ended it, unless the log says that it was cut off."""
+        answer = request.conversation.messages[request.conversation.asked[request.turn] + 1]
+        tokens = answer.token_ids
+        left_out: tuple[str, ...] = ()
+        if not tokens:
+            if self._is_templated(messages, options) and not options.get("continue_final_message"):
+                written = self._chat.written(messages, answer, options)
+            else:
+                written = Written.plainly(answer)
+            tokens, left_out = self._tokens(written.text, add_special_tokens=False), written.left_out
+            end = next((index for index, token in enumerate(tokens) if token in self.stops), None)
+            stop = self._end_of_turn if end is None else tokens[end]
+            tokens = tokens[:end]
+            if stop is not None and not (answer.is_cut_off and tokens):
+                tokens += (stop,)
+        if limit := self.settings.max_new_tokens:
+            tokens = tokens[: limit + _PAST_A_CUT]
+        return replace(request, logged=tokens, unrendered=tuple(dict.fromkeys(request.unrendered + left_out)))
+
+    def _fits(self, request: Request) -> bool:
+        """Raises instead of saying no, unless long prompts are to be skipped."""
+        number, vocab_size = request.conversation.index + 1, self.target.vocab_size
+        tokens = (*request.tokens, *request.logged)
+        if not request.tokens or max(tokens) >= vocab_size or (self.settings.is_logged and not request.logged):
+            message = f"Prompt {number} or its answer has no tokens, or an id that is not below {vocab_size}."
+            raise EaglekitError(Code.BAD_OPTION, message, "Check that the prompts were made for this target.")
+        new_tokens = len(request.logged) or self.settings.max_new_tokens
         room = (self.target.context_length or 1 << 20) - new_tokens
-        if not 0 < len(tokens) <= room or max(tokens) >= vocab_size:
+        if len(request.tokens) > room and not self.settings.skip_long_prompts:
             raise EaglekitError(
                 Code.BAD_OPTION,
-                f"Prompt {conversation.index + 1} has {len(tokens)} tokens; beside {new_tokens} new ones, "
-                f"the target's context takes 1 to {max(room, 0)}, with ids below {vocab_size}.",
-                "Shorten the prompt or --max-new-tokens, or extend the context with --rope-scaling.",
+                f"Prompt {number} has {len(request.tokens)} tokens; beside {new_tokens} new ones, "
+                f"the target's context takes 1 to {max(room, 0)}.",
+                "Pass --skip-long-prompts to leave out and count such prompts. "
+                "Or lower --max-new-tokens, or extend the context with --rope-scaling.",
             )
+        return len(request.tokens) <= room
 
-    def request(self, conversation: Conversation, turn: int, answers: Sequence[Sequence[int]]) -> Request:
-        """`answers` holds the target's tokens for the earlier turns."""
+    def request(self, conversation: Conversation, turn: int, answers: Sequence[Sequence[int]]) -> Request | None:
+        """`answers` holds the target's tokens for the earlier turns. None for a prompt that is skipped."""
         messages = self._messages(conversation, turn, answers)
-        text = self._render(messages)
-        images = [image for message in messages for image in message.images]
-        inputs = partial(self._process, text, images) if images else None
-        if inputs:
-            tokens = inputs()["input_ids"][0].tolist()
-        else:
-            tokens = self.tokenizer(text, add_special_tokens=not self._template, verbose=False)["input_ids"]
-        self._check_fits(conversation, tokens)
-        return Request(conversation, turn, tuple(tokens), images=len(images), inputs=inputs)
+        options = conversation.template_options | self.settings.template_options
+        request = self._prompt(conversation, turn, messages, options)
+        if conversation.is_logged:
+            request = self._with_logged_answer(request, messages, options)
+        return request if self._fits(request) else None
 
     def answer_length(self, tokens: Sequence[int]) -> int | None:
         """How many of these output tokens an engine would emit, or None while the answer goes on."""
         limit = self.settings.max_new_tokens
+        if self.settings.is_logged:  # its server may have been told to ignore stop tokens
+            return min(len(tokens), limit or len(tokens))
         for count, token in enumerate(tokens[:limit], 1):
             if token in self.stops:
                 return count
@@ -163,8 +204,11 @@ class Encoder:
             images=request.images,
             prompt_tokens=len(request.tokens),
             output_tokens=len(output),
+            unused_fields=conversation.unused_fields,
+            unrendered=request.unrendered,
+            escapes_options=conversation.messages[0].role == RAW and self.settings.shapes_prompts,
         )
         if conversation.index >= _SAMPLES or request.turn:
             return answer
-        question = conversation.messages[conversation.asked[0]].text or ""
+        question = conversation.messages[conversation.asked[0]].text or self.tokenizer.decode(request.tokens)
         return replace(answer, question=question[:_SAMPLE_CHARACTERS], pieces=self._pieces(output))

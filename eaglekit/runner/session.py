@@ -1,22 +1,21 @@
 """A loaded target, and the loop that takes conversations through it turn by turn and batch by batch."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from eaglekit.files import libc
 from eaglekit.models.device import Placement
 from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
-from eaglekit.recipe.options import Runtime
+from eaglekit.recipe.options import Options
 from eaglekit.runner.answers import Recording
+from eaglekit.runner.assignment import Assignment
 from eaglekit.runner.batching import plan_batches, run_halving
 from eaglekit.runner.generate import Advanced, Generator
-from eaglekit.runner.loading import load_config, load_model
+from eaglekit.runner.logged import LoggedReader
+from eaglekit.runner.opening import OpenFiles, load_target, open_files
 from eaglekit.runner.requests import Encoder, Request
 from eaglekit.runner.settings import Settings
-from eaglekit.runner.target_files import target_files
 from eaglekit.runner.target_model import TargetModel
 from eaglekit.spec.target import Target
 
@@ -28,7 +27,7 @@ class Session:
     model: TargetModel
     encoder: Encoder
     batch_size: int | None
-    links: tempfile.TemporaryDirectory[str]  # to the target's files; removed with the session
+    files: OpenFiles
 
     def generator(self, boundaries: tuple[int, ...], lookahead: int) -> Generator:
         return Generator(model=self.model, encoder=self.encoder, boundaries=boundaries, lookahead=lookahead)
@@ -61,14 +60,16 @@ class Session:
             answers.update({each.answer.key: each.output_ids() for each in answer_batch(batch, advanced)})
             libc.trim_heap()
 
-        def request_for(conversation: Conversation, turn: int) -> Request:
-            earlier = [answers[conversation.index, before] for before in range(turn)]
-            return self.encoder.request(conversation, turn, earlier)
+        def request_for(conversation: Conversation, turn: int) -> Request | None:
+            earlier = [answers.get((conversation.index, before)) for before in range(turn)]
+            if turn >= len(conversation.asked) or None in earlier:
+                return None
+            return self.encoder.request(conversation, turn, list(filter(None, earlier)))
 
         for turn in range(max(turn_counts, default=0)):
             # Planned with the finished requests too, so that a resumed run forms the batches of an unbroken one.
             batches = plan_batches(
-                [request_for(conversation, turn) for conversation in conversations if turn < len(conversation.asked)],
+                list(filter(None, (request_for(conversation, turn) for conversation in conversations))),
                 lambda request: len(request.tokens) + room,
                 cell_bytes=self._cell_bytes(boundary_count),
                 placement=self.model.placement,
@@ -77,16 +78,53 @@ class Session:
             unanswered = ([request for request in batch if request.key not in answers] for batch in batches)
             run_halving(unanswered, run_batch, self.model.placement)
 
+    def _read_logged(self, assignment: Assignment) -> None:
+        reader = LoggedReader(
+            model=self.model, encoder=self.encoder, boundaries=assignment.boundaries, lookahead=assignment.max_k
+        )
+        keys = [(each, turn) for each in assignment.conversations for turn in range(len(each.asked))]
+        requests = list(filter(None, (self.encoder.request(each, turn, ()) for each, turn in keys)))
+        done = {recording.answer.key for recording in assignment.done}
 
-def open_session(target: Target, settings: Settings, *, placement: Placement, runtime: Runtime) -> Session:
-    links = tempfile.TemporaryDirectory(prefix="eaglekit-target-")
-    folder = target_files(target).link_into(Path(links.name))
-    config = load_config(target, folder, runtime)
-    encoder = Encoder(target, folder, config=config, settings=settings, trusted=runtime.trust_remote_code)
-    model = load_model(target, folder, config=config, placement=placement, runtime=runtime)
+        def advanced(finished: float) -> None:
+            assignment.progress("Reading the answers", len(done) + finished, len(requests))
+
+        def read_sweep(sweep: Sequence[Request]) -> None:
+            assignment.keep(reader.read(sweep, advanced))
+            done.update(request.key for request in sweep)
+            libc.trim_heap()
+
+        unread = [request for request in requests if request.key not in done]
+        run_halving(reader.sweeps(unread, self.batch_size), read_sweep, self.model.placement)
+
+    def record(self, assignment: Assignment) -> None:
+        if self.encoder.settings.is_logged:
+            self._read_logged(assignment)
+            return
+        generator = self.generator(assignment.boundaries, assignment.max_k)
+
+        def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
+            recordings = generator.generate(requests, advanced)
+            assignment.keep(recordings)
+            return recordings
+
+        self.run(
+            assignment.conversations,
+            answer_batch,
+            room=generator.steps,
+            boundary_count=len(assignment.boundaries),
+            label="Recording",
+            progress=assignment.progress,
+            done=assignment.done,
+        )
+
+
+def open_session(target: Target, settings: Settings, *, placement: Placement, options: Options) -> Session:
+    files = open_files(target, settings, options, with_weights=True)
+    trusted = options.runtime.trust_remote_code
     return Session(
-        model=TargetModel(model, target, placement),
-        encoder=encoder,
-        batch_size=runtime.batch_size,
-        links=links,
+        model=load_target(target, files, placement, trusted=trusted, is_read_once=settings.is_logged),
+        encoder=files.encoder,
+        batch_size=options.runtime.batch_size,
+        files=files,
     )

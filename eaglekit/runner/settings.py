@@ -1,14 +1,18 @@
 """The settings that a target's answers depend on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from eaglekit.recipe.options import Options
+from eaglekit.files import limits
+from eaglekit.files.text import digest, read_text
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.recipe.options import Options, require
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    max_new_tokens: int = 128
+    max_new_tokens: int = 128  # 0 takes logged answers whole
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -18,10 +22,30 @@ class Settings:
     template_options: dict[str, Any] = field(default_factory=dict)
     all_turns: bool = False
     hf_overrides: dict[str, Any] = field(default_factory=dict)
+    # None unless asked for, so that reports from before these settings still compare equal.
+    answers: str | None = None
+    chat_template: str | None = None  # its fingerprint
+    skip_long_prompts: bool | None = None
+
+    @property
+    def shapes_prompts(self) -> bool:
+        return self.system is not None or bool(self.template_options or self.chat_template)
+
+    @property
+    def is_logged(self) -> bool:
+        return self.answers == "logged"
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5  # vLLM's threshold
+
+
+def read_template(path: Path) -> str:
+    require(not Path(path).is_fifo(), "--chat-template takes a file, not a pipe.")
+    text = read_text(Path(path), limits.RECIPE_BYTES)
+    if "{{" not in text:
+        raise EaglekitError(Code.BAD_FILE, f"{path} is not a chat template.", "Give a Jinja template.")
+    return text
 
 
 def stated_settings(options: Options) -> dict[str, Any]:
@@ -38,8 +62,16 @@ def stated_settings(options: Options) -> dict[str, Any]:
         "template_options": prompts.template_options or None,
         "all_turns": prompts.all_turns or None,
         "hf_overrides": options.serving.hf_overrides or None,
+        "answers": "logged" if prompts.is_logged else None,
+        "chat_template": prompts.chat_template and digest(read_template(prompts.chat_template)),
+        "skip_long_prompts": prompts.skip_long_prompts or None,
     }
     stated: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     for name in stated.keys() & {"temperature", "top_p"}:
         stated[name] = float(stated[name])  # 1 and 1.0 must give one fingerprint
     return stated
+
+
+def settings_for(options: Options, dtype: str) -> Settings:
+    defaults: dict[str, Any] = {"max_new_tokens": 0} if options.prompts.is_logged else {}
+    return replace(Settings(**defaults | stated_settings(options)), dtype=dtype)

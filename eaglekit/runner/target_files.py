@@ -1,7 +1,7 @@
 """The files of a target that loading it reads. Its fingerprints cover this one list, and the loader sees no other."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from eaglekit.files.checkpoint import MODELOPT_FILE, optional_object
 from eaglekit.files.source import Source, open_source
 from eaglekit.files.text import Json, digest
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.spec.target import Target
+from eaglekit.spec.target import ADAPTER_CONFIG, Target
 
 GENERATION = "generation_config.json"
+ADAPTER_FOLDER = ".adapter"
+_ADAPTER_FILES = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
 # Stored traces and baselines hold a fingerprint of exactly these names, so new ones go in _OTHER_FILES.
 _TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|merges|chat_template|tekken|spiece"
@@ -52,15 +54,29 @@ class TargetFiles:
     tokenizer: tuple[str, ...]
     others: tuple[str, ...]  # an index, more templates and vocabularies, and its own code with what that may open
     own_classes: tuple[str, ...]  # that its configs name
+    adapter: Source | None = None
+
+    @property
+    def _adapter_files(self) -> list[str]:
+        return [file for file in self.adapter.files if _ADAPTER_FILES.fullmatch(file)] if self.adapter else []
+
+    @property
+    def _tokenizer_source(self) -> Source:
+        return _tokenizer_source(self.source, self.adapter)
 
     def target_fingerprint(self, sha256: Callable[[str], str] | None = None) -> str:
         """By content, so that a folder and the Hub repository that it was copied from agree."""
         config = _stable(optional_object(self.source, "config.json"))
         stops = (optional_object(self.source, GENERATION) or {}).get("eos_token_id")
-        return digest([config, stops, list(map(sha256 or self.source.sha256, self.weights))])
+        described = [config, stops, list(map(sha256 or self.source.sha256, self.weights))]
+        if self.adapter:
+            stated = (optional_object(self.adapter, ADAPTER_CONFIG) or {}) | {"base_model_name_or_path": None}
+            weights = [self.adapter.sha256(file) for file in self._adapter_files if file != ADAPTER_CONFIG]
+            described.append([stated, weights])
+        return digest(described)
 
     def tokenizer_fingerprint(self, sha256: Callable[[str], str] | None = None) -> str:
-        return digest({file: (sha256 or self.source.sha256)(file) for file in self.tokenizer})
+        return digest({file: (sha256 or self._tokenizer_source.sha256)(file) for file in self.tokenizer})
 
     def other_fingerprints(self) -> dict[str, str]:
         """By file, so that a mismatch can be named."""
@@ -82,7 +98,7 @@ class TargetFiles:
         def name_in_cache(file: str) -> str:
             return self.source.xet_hash(file) or self.source.sha256(file)
 
-        if not any(map(self.source.xet_hash, (*self.weights, *self.tokenizer))):
+        if self.adapter or not any(map(self.source.xet_hash, (*self.weights, *self.tokenizer))):
             return {}
         return {
             "target": self.target_fingerprint(name_in_cache),
@@ -95,13 +111,25 @@ class TargetFiles:
         covered = [GENERATION] if states_stops else []
         return [file for file in self.others if file not in covered and not file.endswith(".index.json")]
 
-    def link_into(self, parent: Path) -> Path:
-        """A folder of links to these files alone, for transformers to load."""
+    def link_into(self, parent: Path, *, with_weights: bool) -> Path:
+        """A folder of links to these files alone, for transformers to load. An adapter's lie in one beside it."""
         folder = parent / (self.source.fetch("config.json").parent.resolve().name or "target")
-        for file in ("config.json", *self.tokenizer, *self.others, *self.weights):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).symlink_to(self.source.fetch(file).absolute())
+        _link(self.source, ("config.json", *self.others, *(self.weights if with_weights else ())), folder)
+        _link(self._tokenizer_source, self.tokenizer, folder)
+        if self.adapter and with_weights:
+            _link(self.adapter, self._adapter_files, parent / ADAPTER_FOLDER)
         return folder
+
+
+def _link(source: Source, files: Iterable[str], folder: Path) -> None:
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).symlink_to(source.fetch(file).absolute())
+
+
+def _tokenizer_source(base: Source, adapter: Source | None) -> Source:
+    """An adapter that was saved with a tokenizer was trained with that one."""
+    return adapter if adapter and "tokenizer.json" in adapter.files else base
 
 
 def target_files(target: Target) -> TargetFiles:
@@ -116,7 +144,11 @@ def target_files(target: Target) -> TargetFiles:
         )
     configs = [target.config.values, *(optional_object(source, file) or {} for file in _NAME_CODE)]
     own_classes = _class_names([config.get("auto_map") for config in configs])
-    tokenizer = [file for file in source.files if _TOKENIZER_FILES.fullmatch(file)]
+    adapter = target.adapter.source if target.adapter else None
+    if adapter and not {"adapter_model.safetensors", "adapter_model.bin"} & set(adapter.files):
+        adapter.raise_if_unlisted()
+        raise EaglekitError(Code.BAD_FILE, f"The adapter {target.name} has no weights.", "Give its full folder.")
+    tokenizer = [file for file in _tokenizer_source(source, adapter).files if _TOKENIZER_FILES.fullmatch(file)]
     others = [
         file
         for file in source.files
@@ -125,4 +157,4 @@ def target_files(target: Target) -> TargetFiles:
         or (own_classes and not _NOT_FOR_CODE.fullmatch(file))
     ]
     others = [file for file in others if file not in ("config.json", *tokenizer, *weights)]
-    return TargetFiles(source, tuple(weights), tuple(tokenizer), tuple(others), tuple(own_classes))
+    return TargetFiles(source, tuple(weights), tuple(tokenizer), tuple(others), tuple(own_classes), adapter)

@@ -1,8 +1,10 @@
 """Any transformers decoder, run on our caches: its layers are its own, and only its attention call is replaced."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +12,11 @@ from torch import Tensor, nn
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.models.device import Placement
-from eaglekit.models.packing import PackedLinear
-from eaglekit.runner.attention import LayerAttention, attend
+from eaglekit.runner.attention import LayerAttention, attend, attend_whole
 from eaglekit.runner.caches import Segment
+from eaglekit.runner.latent import LatentAttention, has_latents
 from eaglekit.runner.requests import Request
+from eaglekit.runner.residency import settle
 from eaglekit.spec.attention import AttentionPattern
 from eaglekit.spec.method import FINAL
 from eaglekit.spec.target import Target
@@ -29,24 +32,42 @@ class _Captured(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    embeds: Tensor  # [P, size], with its images merged in
+    tokens: Tensor  # [P]
+    embeds: Tensor | None = None  # [P, size], if there are images to merge in
     positions: Tensor | None = None  # [3, P], if they are multimodal
+
+
+@dataclass(frozen=True, slots=True)
+class _Adopted:
+    """What our attention needs to know of one of the target's layers."""
+
+    segments: list[Segment]  # of the current pass; none for whole sequences
+    layer: int
+    pattern: AttentionPattern
+    latent: LatentAttention | None
 
 
 def _attention(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface, for a pass of one row: the tensors are [1, heads, T, d]."""
-    segments, layer, pattern = module.eaglekit_pass
+    """transformers' attention interface. The tensors are [B, heads, T, d]; a pass over caches has one row."""
+    adopted: _Adopted = module.eaglekit_layer
     how = LayerAttention(
-        layer=layer,
-        pattern=pattern,
-        scale=options.get("scaling"),
+        layer=adopted.layer,
+        pattern=adopted.pattern,
+        scale=options.get("scaling") or queries.shape[-1] ** -0.5,
         sinks=options.get("s_aux"),
         softcap=options.get("softcap"),
     )
+    if not adopted.segments:
+        return attend_whole(how, queries=queries, keys=keys, values=values).transpose(1, 2), None
+
+    def over_caches(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return attend(adopted.segments, how, queries=queries, keys=keys, values=values)
+
     queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    return attend(segments, how, queries=queries, keys=keys, values=values)[None], None
+    mixed = adopted.latent.attend(over_caches, queries, keys) if adopted.latent else over_caches(queries, keys, values)
+    return mixed[None], None
 
 
 def _language_model(model: Any, target: Target) -> Any:
@@ -55,23 +76,32 @@ def _language_model(model: Any, target: Target) -> Any:
         layers = getattr(module, "layers", None)
         hidden_size = getattr(getattr(module, "config", None), "hidden_size", None)
         has_layers = isinstance(layers, nn.ModuleList) and len(layers) == target.num_layers
-        has_embedding = any(isinstance(child, nn.Embedding) for child in module.children())
+        has_embedding = any(isinstance(each, nn.Embedding) for each in module.modules())
         if has_layers and has_embedding and hidden_size == target.hidden_size:
             return module
     message = f"No decoder layers were found in this {target.model_type} target."
     raise EaglekitError(Code.UNSUPPORTED, message, "Use a target whose language model keeps them in `layers`.")
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
-    """Neither offloaded, quantized nor hooked, so that only its weights matter."""
-    if type(module) is not nn.Linear or module.weight.is_meta:
-        return False
-    has_hooks = module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook")
-    return not has_hooks and not hasattr(module, "quantization_scheme")
+def final_norm(model: Any, target: Target) -> Any:
+    text = _language_model(model, target)
+    return next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
+
+
+def scaled_logits(logits: Tensor, config: Any) -> Tensor:
+    """What a family does to the head's output. `config` is the language model's."""
+    scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+    if scale != 1:
+        logits = logits * scale
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
 
 
 class TargetModel:
-    def __init__(self, model: Any, target: Target, placement: Placement) -> None:
+    """A target that `is_read_once` serves one pass over logged answers, and generates nothing."""
+
+    def __init__(self, model: Any, target: Target, placement: Placement, *, is_read_once: bool = False) -> None:
         from transformers import AttentionInterface
 
         self.model = model
@@ -79,22 +109,31 @@ class TargetModel:
         self.placement = placement
         self._text = _language_model(model, target)
         self._config = self._text.config
+        self._final_norm = final_norm(model, target)
         self._head = model.get_output_embeddings()
         self._segments: list[Segment] = []
+        self._found: ContextVar[dict[int, Tensor]] = ContextVar("found")  # passes that are paused each have their own
+        self._attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in self._text.layers]
         kinds = set(getattr(self._config, "layer_types", None) or ())
-        attentions = [getattr(layer, "self_attn", None) for layer in self._text.layers]
         self.rewinds = bool(
             kinds <= _REWINDABLE
-            and all(attentions)
+            and all(module and not getattr(module, "indexer", None) for module in self._attentions)  # sparse attention
             and getattr(self._text, "_supports_attention_backend", False)
             and not getattr(model, "_is_stateful", False)
         )
         if self.rewinds:
             AttentionInterface.register(_ATTENTION, _attention)
-            for layer, module in enumerate(attentions):
+            for layer, module in enumerate(self._attentions):
                 self._adopt(layer, module)
-            if placement.on_cpu:
-                self._pack_weights()
+        embeddings = [module for module in self._text.modules() if isinstance(module, nn.Embedding)]
+        self.layers = settle(
+            model, self._text.layers, tables=[self._head, *embeddings], free=placement.free(), is_read_once=is_read_once
+        )
+
+    @property
+    def is_held(self) -> bool:
+        """Whether every layer's weights stay in memory, ready for use."""
+        return all(layer.is_loaded for layer in self.layers)
 
     def _adopt(self, layer: int, module: Any) -> None:
         config = self._config
@@ -108,42 +147,68 @@ class TargetModel:
         )
         if tuned:  # its own version counts positions along the pass, which here holds many requests
             module.attn_temperature_tuning = False
-        module.eaglekit_pass = (self._segments, layer, pattern)
+        latent = LatentAttention(module) if has_latents(module) else None
+        module.eaglekit_layer = _Adopted(self._segments, layer, pattern, latent)
 
-    def _pack_weights(self) -> None:
-        if _is_plain_linear(self._head):
-            self._head = PackedLinear(self._head.weight, self._head.bias)
-        if hasattr(self.model, "_hf_hook"):  # accelerate moves its layers' weights by name
-            return
-        for parent in list(self._text.layers.modules()):
-            for name, child in list(parent.named_children()):
-                if name.endswith("_proj") and _is_plain_linear(child):
-                    setattr(parent, name, PackedLinear(child.weight, child.bias))
+    def _cell_size(self, attention: Any) -> int:
+        """Families may differ from their config, and from layer to layer."""
+        if self.rewinds and attention.eaglekit_layer.latent:
+            return int(attention.eaglekit_layer.latent.cell_size)
+        if hasattr(attention, "qk_head_dim"):
+            return int(self.target.num_heads * (attention.qk_head_dim + attention.v_head_dim))
+        if hasattr(attention, "num_key_value_groups") and hasattr(attention, "head_dim"):
+            return int(2 * self.target.num_heads // attention.num_key_value_groups * attention.head_dim)
+        return 2 * self.target.kv_size
 
     @property
     def cell_bytes(self) -> int:
         """Of the KV cache, for one token."""
-        return 2 * self.target.num_layers * self.target.kv_size * self.placement.dtype.itemsize
+        return sum(map(self._cell_size, self._attentions)) * self.placement.dtype.itemsize
 
     @contextmanager
     def tapping(self, boundaries: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-        """Collects the residual stream, [1, T, size], at these boundaries of the next pass."""
+        """Collects the residual stream, [B, T, size], at these boundaries of the next pass."""
         found: dict[int, Tensor] = {}
-        norm = next((getattr(self._text, name) for name in _FINAL_NORMS if hasattr(self._text, name)), None)
-        entered: list[Any] = [*self._text.layers, norm]
-        hooks = []
-        for boundary in (boundary for boundary in boundaries if boundary != FINAL):
+        entered: list[Any] = [*self._text.layers, self._final_norm]
 
-            def keep(_: Any, args: Any, kwargs: Any, boundary: int = boundary) -> None:
-                found[boundary] = args[0] if args else kwargs["hidden_states"]
+        def keep_input(boundary: int, _: Any, args: Any, kwargs: Any) -> None:
+            self._found.get()[boundary] = args[0] if args else kwargs["hidden_states"]
 
-            hooks.append(entered[boundary].register_forward_pre_hook(keep, with_kwargs=True))
-        hooks.append(self._text.register_forward_hook(lambda _, __, output: found.__setitem__(FINAL, output[0])))
-        try:
+        def keep_output(_: Any, __: Any, output: Any) -> None:
+            self._found.get()[FINAL] = output[0]
+
+        with ExitStack() as stack:
+            stack.callback(self._found.reset, self._found.set(found))
+            for boundary in set(boundaries) - {FINAL}:
+                hook = entered[boundary].register_forward_pre_hook(partial(keep_input, boundary), with_kwargs=True)
+                stack.enter_context(hook)
+            stack.enter_context(self._text.register_forward_hook(keep_output))
             yield found
+
+    @contextmanager
+    def attending(self, *, ours: bool, segments: Sequence[Segment] = ()) -> Iterator[None]:
+        """With our attention over these caches, or with none over whole sequences; or else with the model's own."""
+        own_attention = self._config._attn_implementation
+        self._config._attn_implementation = _ATTENTION if ours else own_attention
+        self._segments[:] = segments
+        try:
+            yield
         finally:
-            for hook in hooks:
-                hook.remove()
+            self._config._attn_implementation = own_attention
+            self._segments.clear()
+
+    def read_whole(self, inputs: Mapping[str, Any]) -> dict[int, Tensor]:
+        """One pass of the language model, inside `tapping` and `attending`. Gives what that collects."""
+        found: dict[int, Tensor] = {}
+        token = self._found.set(found)
+        self._text(**{**inputs, "use_cache": False})
+        self._found.reset(token)
+        return found
+
+    def check_finite(self, states: Tensor) -> None:
+        if not states.isfinite().all():
+            message = f"The target computes NaN or infinite values in {self.placement.dtype_name}."
+            raise EaglekitError(Code.NOT_FINITE, message, "Check its weights, or use --dtype float32.")
 
     def stack(self, found: dict[int, Tensor], boundaries: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The final states, [T, size], and the features, [T, boundaries, size]."""
@@ -160,28 +225,18 @@ class TargetModel:
         return embeds.to(self.placement.device)
 
     def forward(
-        self, embeds: Tensor, positions: Tensor, *, segments: Sequence[Segment], boundaries: Sequence[int]
+        self, inputs: Tensor, positions: Tensor, *, segments: Sequence[Segment], boundaries: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
-        """One pass over T flat tokens at `positions`, [T] or [3, T]. Gives what `stack` does."""
-        own_attention = self._config._attn_implementation
-        self._config._attn_implementation = _ATTENTION
-        self._segments[:] = segments
-        try:
-            with self.tapping(boundaries) as found:
-                self._text(inputs_embeds=embeds[None], position_ids=positions.unsqueeze(-2), use_cache=False)
-        finally:
-            self._config._attn_implementation = own_attention
-            self._segments.clear()
+        """One pass over T flat tokens at `positions`, [T] or [3, T]. Gives what `stack` does.
+
+        `inputs` holds their ids, or for images their embeddings. Gemma 4 needs the ids, to look up more tables."""
+        name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
+        with self.attending(ours=True, segments=segments), self.tapping(boundaries) as found:
+            self._text(**{name: inputs[None]}, position_ids=positions.unsqueeze(-2), use_cache=False)
         return self.stack(found, boundaries)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits: Tensor = self._head(states).to(self.placement.device)
-        scale = (getattr(self._config, "logit_scale", 1) or 1) / (getattr(self._config, "logits_scaling", 1) or 1)
-        if scale != 1:
-            logits = logits * scale
-        if cap := getattr(self._config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        return scaled_logits(self._head(states).to(self.placement.device), self._config)
 
     def model_inputs(self, request: Request) -> dict[str, Any]:
         inputs = request.inputs() if request.inputs else {"input_ids": self.placement.integers([request.tokens])}
@@ -208,11 +263,12 @@ class TargetModel:
             yield seen
 
     def prompt(self, request: Request) -> Prompt:
+        tokens = self.placement.integers(request.tokens)
         if not request.inputs:
-            return Prompt(self.embed(self.placement.integers(request.tokens)))
+            return Prompt(tokens)
         with self.watching_inputs(stop=True) as seen:
             self.model(**self.model_inputs(request), use_cache=False)
-        return Prompt(seen["inputs_embeds"][0].to(self.placement.device), multimodal_positions(seen))
+        return Prompt(tokens, seen["inputs_embeds"][0].to(self.placement.device), multimodal_positions(seen))
 
     def can_batch(self, request: Request) -> bool:
         """Whether our caches can run this request. Some families let an image's tokens see each other, or add

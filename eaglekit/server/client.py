@@ -15,6 +15,19 @@ from eaglekit.server.connection import Connection, Served, TokenIds
 _PROTOCOLS = {"vllm": vllm, "sglang": sglang}
 
 
+def sampling_of(settings: Settings) -> Json:
+    """Everything is stated, or the server would take defaults from the target's generation config. No seed is sent:
+    vLLM's CPU build crashes on one when a drafter is loaded."""
+    return {
+        "max_tokens": settings.max_new_tokens,
+        "temperature": settings.temperature,
+        "top_p": settings.top_p,
+        "top_k": settings.top_k or -1,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+    }
+
+
 @dataclass(frozen=True, slots=True)
 class Server:
     engine: str
@@ -33,17 +46,7 @@ class Server:
         return f"{self.engine}@{number}" if number[:1].isdigit() else self.engine
 
     def ask(self, prompts: Sequence[TokenIds], settings: Settings, progress: Progress) -> Served:
-        # Everything is stated, or the server would take defaults from the target's generation config. No seed is
-        # sent: vLLM's CPU build crashes on one when a drafter is loaded.
-        sampling = {
-            "max_tokens": settings.max_new_tokens,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "top_k": settings.top_k or -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-        }
-        return self.protocol(self.connection, self.info, prompts, sampling, progress)
+        return self.protocol(self.connection, self.info, prompts, sampling_of(settings), progress)
 
 
 def _identify(connection: Connection) -> Server:

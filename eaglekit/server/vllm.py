@@ -17,10 +17,18 @@ INFO_PAGES = ("/version",)
 _PAUSES = (0.0, 0.2, 0.5, 1.0, 2.0, 5.0)  # vLLM publishes a request's counts a moment after answering it
 
 
-def _first(answer: Fields, key: str) -> Fields:
+def first_item(answer: Fields, key: str) -> Fields:
     items = answer.values.get(key)
     first = items[0] if isinstance(items, list) and items else None
     return Fields({key: first}, answer.name).section(key)
+
+
+def listed_models(connection: Connection) -> list[Fields]:
+    answer = connection.json("/v1/models")
+    items = answer.values.get("data")
+    if not isinstance(items, list) or not items:
+        raise EaglekitError(Code.RUN_FAILED, f"{connection.url} lists no model.", "Give the server's root address.")
+    return [Fields({"data": item}, answer.name).section("data") for item in items]
 
 
 def _metrics(connection: Connection) -> Counter[str]:
@@ -55,7 +63,7 @@ def _is_busy(metrics: Counter[str]) -> bool:
 def ask(
     connection: Connection, _info: Fields, prompts: Sequence[TokenIds], sampling: Json, progress: Progress
 ) -> Served:
-    model = _first(connection.json("/v1/models"), "data").text("id")
+    model = first_item(connection.json("/v1/models"), "data").text("id")
     body = sampling | {"model": model, "return_token_ids": True}
     before = _metrics(connection)
     answers = ask_each(lambda ids: connection.json("/v1/completions", body | {"prompt": ids}), prompts, progress)
@@ -72,6 +80,6 @@ def ask(
         drafts=drafts,
         accepted=rise["spec_decode_num_accepted_tokens"],
         k=k,
-        outputs=[_first(answer, "choices").integers("token_ids") for answer in answers],
+        outputs=[first_item(answer, "choices").integers("token_ids") for answer in answers],
         other_traffic=others_finished or others_generated or _is_busy(before) or _is_busy(after),
     )

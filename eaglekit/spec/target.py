@@ -17,6 +17,8 @@ from eaglekit.files.tensors import Equality, Tensor, compare, with_rows
 from eaglekit.files.text import Json, read_object
 from eaglekit.findings import Code, EaglekitError, naming
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 Table = Literal["embedding", "head"]
 
 _TABLES: dict[Table, re.Pattern[str]] = {
@@ -38,8 +40,18 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A PEFT adapter. An engine is given its base model, and the adapter beside that."""
+
+    base: str
+    rank: int
+    source: Source | None = None  # None in a trace
+
+
+@dataclass(frozen=True, slots=True)
 class Target:
-    """Geometry is the language model's, also inside a multimodal target."""
+    """Geometry is the language model's, also inside a multimodal target. With an adapter, all but the name is the base
+    model's: engines lend a drafter those tables."""
 
     name: str
     config: Fields
@@ -55,6 +67,7 @@ class Target:
     quantization: Quantization | None
     tensors: Callable[[], Mapping[str, Tensor]]  # headers are read on first use; empty for a bare config
     source: Source | None = None
+    adapter: Adapter | None = None
     bare: bool = False  # only a config was given, whatever lies beside it
     idle_overrides: frozenset[str] = frozenset()  # the keys of those that only repeat what its files say
     _compared: dict[tuple[Tensor, Table, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
@@ -78,7 +91,8 @@ class Target:
 
     @property
     def revision(self) -> str | None:
-        return self.source.revision if self.source else None
+        source = self.adapter.source if self.adapter else self.source
+        return source.revision if source else None
 
     @property
     def multimodal(self) -> bool:
@@ -183,6 +197,15 @@ def _context(text: Fields) -> int | None:
     return context
 
 
+def _num_layers(text: Fields) -> int:
+    """Nemotron-H states only the kind of each layer."""
+    if not text.values.get("num_hidden_layers"):
+        kinds = text.texts("layers_block_type") or text.texts("layer_types") or text.text("hybrid_override_pattern")
+        if 0 < len(kinds or ()) <= limits.LAYERS:
+            return len(kinds or ())
+    return text.required_size("num_hidden_layers", limits.LAYERS)
+
+
 def describe_target(
     name: str,
     config: Fields,
@@ -199,7 +222,7 @@ def describe_target(
         config=config,
         text=text,
         model_type=text.text("model_type") or "",
-        num_layers=text.required_size("num_hidden_layers", limits.LAYERS),
+        num_layers=_num_layers(text),
         hidden_size=hidden_size,
         vocab_size=text.size("vocab_size") or config.required_size("vocab_size"),
         num_heads=num_heads,
@@ -237,9 +260,32 @@ def _rescaled(config: Fields, scaling: Json) -> Json:
     return {"rope_scaling": kept | scaling, "rope_parameters": kept | scaling}
 
 
+def _open_adapter(source: Source, overrides: Mapping[str, Any] | None) -> Target:
+    config = Fields(read_object(source.fetch(ADAPTER_CONFIG)), f"{source.name}/{ADAPTER_CONFIG}")
+    name = config.text("base_model_name_or_path")
+    if not name:
+        raise EaglekitError(Code.BAD_FILE, f"{config.name} names no base model.", "Set base_model_name_or_path there.")
+    if not source.revision and os.path.isdir(beside := os.path.join(source.name, name)):
+        name = beside
+    elif (revision := config.text("revision")) and not os.path.exists(name):
+        name = f"{name}@{revision}"
+    with naming(f"The base model of {source.name}"):
+        base = _open_model(*open_source(name), overrides)
+    ranks = config.section("rank_pattern")
+    rank = max(config.size("r") or 8, *(ranks.size(module) or 0 for module in ranks.values), 1)
+    return replace(base, name=source.name, adapter=Adapter(base.name, rank, source))
+
+
 def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Target:
     """Open a folder, a bare config file or a Hub id, reading only its config."""
     source, chosen = open_source(name)
+    has_model = "config.json" in source.files and weights_entry(source)
+    if ADAPTER_CONFIG in source.files and not has_model and chosen in (None, ADAPTER_CONFIG):
+        return _open_adapter(source, overrides)
+    return _open_model(source, chosen, overrides)
+
+
+def _open_model(source: Source, chosen: str | None, overrides: Mapping[str, Any] | None) -> Target:
     file = chosen if chosen and chosen.endswith(".json") else "config.json"
     if file not in source.files:
         fix = subfolder_remedy(source) or "Give a model in transformers' format."

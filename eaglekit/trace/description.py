@@ -1,5 +1,6 @@
 """The JSON in a trace's metadata, which describes its tensors."""
 
+import math
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt, field_validator
@@ -9,10 +10,16 @@ from eaglekit.runner.answers import Answer
 from eaglekit.trace.identity import Identity
 
 
+class StoredAdapter(BaseModel):
+    base: str
+    rank: PositiveInt
+
+
 class StoredTarget(BaseModel):
     name: str
     config: dict[str, Any]
     modelopt: dict[str, Any] | None = None
+    adapter: StoredAdapter | None = None
 
 
 class PartDescription(BaseModel):
@@ -26,6 +33,8 @@ class PartDescription(BaseModel):
         for answer in answers:
             if min(answer.prompt_tokens, answer.output_tokens) < 1 or min(answer.conversation, answer.turn) < 0:
                 raise ValueError("a request has an impossible number or length")
+            if (answer.known_tokens or math.inf) < answer.output_tokens or (answer.fit and answer.fit.tokens < 1):
+                raise ValueError("a logged answer has an impossible length")
         return answers
 
 
@@ -34,6 +43,7 @@ class Description(PartDescription):
     boundaries: tuple[int, ...]
     max_k: PositiveInt
     target: StoredTarget
+    skipped: tuple[tuple[int, int], ...] = ()
     details: dict[str, Any] = {}
 
     @field_validator("identity")

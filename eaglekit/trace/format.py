@@ -14,9 +14,9 @@ from eaglekit.files.source import Folder
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json, digest, parse_json
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.runner.answers import Answer, Recording
+from eaglekit.runner.answers import Answer, Recording, RequestKey
 from eaglekit.spec.method import FINAL
-from eaglekit.spec.target import Target, describe_target
+from eaglekit.spec.target import Adapter, Target, describe_target
 from eaglekit.trace.checks import DAMAGE_FIX, checked, checksums_of, damaged_trace
 from eaglekit.trace.description import Description, PartDescription
 from eaglekit.trace.identity import Identity
@@ -41,8 +41,15 @@ class Trace:
     max_k: int
     target: Target
     recordings: tuple[Recording, ...]
+    skipped: tuple[RequestKey, ...] = ()  # as too long
     details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
     name: str = ""  # its file, for messages
+
+    @property
+    def has_probabilities(self) -> bool:
+        """They are known only for answers that were sampled here."""
+        settings = self.identity.settings
+        return not (settings.greedy or settings.is_logged or "server" in self.details)
 
     def lacking(self, boundaries: Iterable[int]) -> list[int]:
         return sorted(set(boundaries) - set(self.boundaries))
@@ -68,7 +75,8 @@ class Trace:
     def first(self, conversations: int) -> "Trace":
         identity = replace(self.identity, prompts=self.identity.prompts[:conversations])
         kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
-        return replace(self, identity=identity, recordings=kept)
+        skipped = tuple(key for key in self.skipped if key[0] < conversations)
+        return replace(self, identity=identity, recordings=kept, skipped=skipped)
 
 
 def _request_name(answer: Answer) -> str:
@@ -103,11 +111,13 @@ def write_trace(path: Path, trace: Trace) -> None:
         "identity": asdict(trace.identity),
         "boundaries": trace.boundaries,
         "max_k": trace.max_k,
+        "skipped": trace.skipped,
         "details": trace.details,
         "target": {
             "name": target.name,
             "config": target.config.values,
             "modelopt": target.quantization.modelopt if target.quantization else None,
+            "adapter": {"base": target.adapter.base, "rank": target.adapter.rank} if target.adapter else None,
         },
     }
     _write(path, trace.recordings, described=described, tables=tables)
@@ -184,7 +194,7 @@ def _fits(recording: Recording, trace: Trace) -> bool:
     has_forms = (
         _has_form(recording.tokens, ["I32"], (prompt + generated,))
         and _has_form(recording.features, FLOATS, features)
-        and (trace.identity.settings.greedy or _has_form(recording.probabilities, ["F32"], (generated,)))
+        and (not trace.has_probabilities or _has_form(recording.probabilities, ["F32"], (generated,)))
         and (recording.positions is None or _has_form(recording.positions, ["I32"], (3, prompt)))
     )
     if not has_forms:
@@ -195,7 +205,8 @@ def _fits(recording: Recording, trace: Trace) -> bool:
 
 def _is_whole(trace: Trace) -> bool:
     conversations = {recording.answer.conversation for recording in trace.recordings}
-    if not conversations or conversations != set(range(len(trace.identity.prompts))):
+    skipped = {conversation for conversation, _ in trace.skipped if trace.identity.settings.skip_long_prompts}
+    if not conversations or conversations | skipped != set(range(len(trace.identity.prompts))):
         return False
     return bool(trace.target.table("embedding")) and all(_fits(recording, trace) for recording in trace.recordings)
 
@@ -207,12 +218,14 @@ def read_trace(path: Path) -> Trace:
     stored = description.target
     tables = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
     config = Fields(stored.config, f"the target's config in {path}")
+    target = describe_target(stored.name, config, lambda: tables, modelopt=stored.modelopt or None)
     trace = Trace(
         identity=description.identity,
         boundaries=description.boundaries,
         max_k=description.max_k,
-        target=describe_target(stored.name, config, lambda: tables, modelopt=stored.modelopt or None),
+        target=replace(target, adapter=Adapter(stored.adapter.base, stored.adapter.rank)) if stored.adapter else target,
         recordings=tuple(_recording(answer, tensors, path) for answer in description.requests),
+        skipped=description.skipped,
         details=description.details,
         name=str(path),
     )

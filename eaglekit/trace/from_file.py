@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from eaglekit.findings import Finding, naming
 from eaglekit.prompts.read import read_prompts
@@ -20,6 +21,8 @@ from eaglekit.trace.source import OpenTrace, TraceSource
 
 
 def _check_settings(trace: Trace, options: Options) -> None:
+    if options.prompts.answers == "generated" and trace.identity.settings.is_logged:
+        raise mismatch("setting answers", "logged answers", "generated ones")
     for name, stated in stated_settings(options).items():
         recorded = getattr(trace.identity.settings, name)
         if recorded != stated:
@@ -29,7 +32,8 @@ def _check_settings(trace: Trace, options: Options) -> None:
 def _check_prompts(trace: Trace, prompts: Prompts) -> None:
     recorded = trace.identity.prompts
     if prompts.file is not None:
-        given = read_prompts(replace(prompts, all_turns=trace.identity.settings.all_turns))
+        answers: Any = trace.identity.settings.answers
+        given = read_prompts(replace(prompts, all_turns=trace.identity.settings.all_turns, answers=answers))
         if tuple(conversation.fingerprint() for conversation in given) != recorded[: prompts.limit]:
             raise mismatch("prompts", f"{len(recorded)} from {trace.details.get('prompts')}", f"these {len(given)}")
     elif prompts.limit and prompts.limit > len(recorded):

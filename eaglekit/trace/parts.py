@@ -1,16 +1,11 @@
 """Record answers into part files, a batch each, so that memory stays flat and an interrupted run resumes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from eaglekit.files.atomic import remove
 from eaglekit.findings import EaglekitError
-from eaglekit.progress import Progress
-from eaglekit.prompts.conversation import Conversation
 from eaglekit.runner.answers import Recording
-from eaglekit.runner.generate import Advanced
-from eaglekit.runner.requests import Request
-from eaglekit.runner.session import Session
 from eaglekit.trace.format import read_part, write_part
 
 
@@ -40,44 +35,17 @@ def _remove_damaged_parts(folder: Path) -> None:
             path.unlink()
 
 
-def _add_part(folder: Path, recordings: Sequence[Recording]) -> None:
-    unfinished = folder / "unfinished"
+def add_part(folder: Path, recordings: Sequence[Recording]) -> None:
+    """Several threads may add parts at once."""
+    conversation, turn = recordings[0].answer.key
+    unfinished = folder / f"{conversation}-{turn}.unfinished"
     folder.mkdir(parents=True, exist_ok=True)
     remove(unfinished)
     write_part(unfinished, recordings)
-    conversation, turn = recordings[0].answer.key
-    unfinished.rename(folder / f"{conversation}-{turn}.part")
+    unfinished.rename(unfinished.with_suffix(".part"))
 
 
-def record_parts(
-    folder: Path,
-    conversations: Sequence[Conversation],
-    *,
-    load_target: Callable[[], Session],
-    boundaries: tuple[int, ...],
-    max_k: int,
-    progress: Progress,
-) -> list[Recording]:
-    """The target is loaded only if something is left to record."""
+def sound_parts(folder: Path) -> list[Recording]:
+    """What an interrupted run has left."""
     _remove_damaged_parts(folder)
-    done = read_parts(folder)
-    if len(done) == sum(len(conversation.asked) for conversation in conversations):
-        return done
-    session = load_target()
-    generator = session.generator(boundaries, max_k)
-
-    def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
-        recordings = generator.generate(requests, advanced)
-        _add_part(folder, recordings)
-        return recordings
-
-    session.run(
-        conversations,
-        answer_batch,
-        room=generator.steps,
-        boundary_count=len(boundaries),
-        label="Recording",
-        progress=progress,
-        done=done,
-    )
     return read_parts(folder)

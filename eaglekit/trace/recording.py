@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +15,8 @@ from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.method import FINAL
 from eaglekit.spec.target import Target
 from eaglekit.trace.format import read_trace, write_trace
-from eaglekit.trace.from_target import LocalTarget
 from eaglekit.trace.parts import part_files, read_parts
+from eaglekit.trace.recorder import Recorder
 from eaglekit.trace.source import OpenTrace
 
 Taps = Sequence[int] | Literal["all"] | None
@@ -35,7 +36,7 @@ def boundaries_to_record(target: Target, taps: Taps, drafters: Iterable[Drafter]
     return tuple(sorted(wanted or valid & {FINAL, *target.default_taps}))
 
 
-def _is_current(path: Path, source: LocalTarget, boundaries: tuple[int, ...]) -> bool:
+def _is_current(path: Path, source: Recorder, boundaries: tuple[int, ...]) -> bool:
     with suppress(EaglekitError):  # absent or damaged
         held = read_trace(path)
         for table in held.target.tensors().values():
@@ -45,7 +46,7 @@ def _is_current(path: Path, source: LocalTarget, boundaries: tuple[int, ...]) ->
 
 
 def record_to_file(
-    source: LocalTarget,
+    source: Recorder,
     path: Path,
     *,
     boundaries: tuple[int, ...],
@@ -62,8 +63,10 @@ def record_to_file(
             received = stage.work / "received"
             received.mkdir()
             workers.collect(part_files(own_parts), received)
+            skipped = tuple(sorted(chain.from_iterable(workers.gather(share.skipped))))
             if is_first:
-                write_trace(stage.path, replace(share, recordings=(*share.recordings, *read_parts(received))))
+                recordings = (*share.recordings, *read_parts(received))
+                write_trace(stage.path, replace(share, recordings=recordings, skipped=skipped))
                 read_trace(stage.path)  # refuses a trace that lacks a prompt
                 before_replacing()
                 stage.commit()

@@ -7,6 +7,7 @@ from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.progress import Progress
 from eaglekit.recipe.options import Options
+from eaglekit.spec.target import open_target
 from eaglekit.trace.from_cache import CachedTarget
 from eaglekit.trace.from_file import TraceFile
 from eaglekit.trace.from_target import LocalTarget
@@ -17,7 +18,7 @@ def _local_target(target: ModelName | None, options: Options, progress: Progress
     if target is None:
         raise EaglekitError(Code.BAD_OPTION, "There is nothing to measure on.", "Give --target, or a --trace.")
     source = CachedTarget if options.runtime.cache else LocalTarget
-    return source(target, options, progress)
+    return source(open_target(target, options.serving.hf_overrides), options, progress)
 
 
 def trace_source(

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 import eaglekit
 from eaglekit import Decoding, Gates, Prompts
 from tests.support.drafters import random_drafter, save
+from tests.support.feature_server import Features, serving_features
 from tests.support.layouts import contents
 from tests.support.paths import RELEASE
 from tests.support.servers import listening
@@ -142,6 +143,17 @@ def test_only_needed_files_are_downloaded_and_then_work_offline(hub, zoo, pair, 
     assert counters(zoo.validate(remote)) == counters(local)
     with pytest.raises(eaglekit.EaglekitError, match="offline mode"):
         eaglekit.inspect("org/never-seen")
+
+
+def test_recording_through_a_server_fetches_no_layer(hub, zoo, pair, tmp_path):
+    with serving_features(Features(pair.model, tmp_path / "saved", root="org/target")) as url:
+        options = {"prompts": Prompts(file=zoo.prompts, limit=2), "decoding": Decoding(max_new_tokens=8)}
+        report = eaglekit.record("org/target", tmp_path / "trace", server=url, **options)
+    weights = (pair.target / "model.safetensors").read_bytes()
+    header, tables = int.from_bytes(weights[:8], "little"), 2 * pair.model.lm_head.weight.nbytes
+    assert hub.sent["model.safetensors"] < header + tables + 1000 < len(weights) / 5
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
+    assert report.fingerprints.items() <= eaglekit.validate(pair.target, pair.draft, **options).fingerprints.items()
 
 
 def test_revisions(hub):

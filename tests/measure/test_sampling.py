@@ -12,6 +12,7 @@ from eaglekit.measure import rejection
 from eaglekit.measure.live import Speculator
 from eaglekit.models.loading import ModelLoader
 from eaglekit.prompts.conversation import Conversation, Message
+from eaglekit.recipe.options import Options
 from eaglekit.rules.drafter import open_drafter
 from eaglekit.runner.sampling import distribution, draw
 from eaglekit.runner.session import open_session
@@ -61,7 +62,7 @@ def second_tokens(pair):
 def misfit(pair, **decoding):
     """How many standard deviations the chi-squared statistic of live's first two tokens lies above its mean."""
     target, settings = open_target(pair.target), Settings(max_new_tokens=2, **SAMPLING)
-    session = open_session(target, settings, placement=CPU, runtime=runtime())
+    session = open_session(target, settings, placement=CPU, options=Options())
     model = ModelLoader(target, CPU).load(open_drafter(pair.draft, eaglekit.Overrides(), target)[0].drafter)
     requests = [
         session.encoder.request(Conversation(i, "", (Message("user", "why"),), (0,)), 0, []) for i in range(SAMPLES)

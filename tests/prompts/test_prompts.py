@@ -5,12 +5,13 @@ from collections import Counter
 
 import pytest
 
-from eaglekit import EaglekitError, Prompts
+import eaglekit
+from eaglekit import Code, EaglekitError, Prompts
 from eaglekit.prompts.read import read_prompts
 from eaglekit.trace.format import read_trace
 from tests.support.prompts import QUESTIONS, SHAPES
 from tests.support.targets import TOKENS
-from tests.support.zoo import counters, write_prompts
+from tests.support.zoo import counters, finding, recorded, write_prompts
 
 SAVINGS = {
     "plain": lambda text: text.encode(),
@@ -36,12 +37,18 @@ def test_shapes_and_savings_give_the_same_prompts(tmp_path, name, saving):
         (b"", "no prompts"),
         (b'{"prompt": "a"}\n{"prompt": ', "Line 2"),
         (b'{"prompt": "a"}\n{"answer": "b"}', "Line 2 .* has no prompt"),
-        ('{"prompt": "é"}'.encode("cp1252"), r"not UTF-8 text \(line 1\)"),
+        ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8 text .after '{.prompt"),
         (b'{"prompt": "a", "image": "gone.png"}', "gone.png, which does not exist"),
         (b'{"prompt": "a", "image": "http://127.0.0.1/a.png"}', "never fetched"),
         (b'{"prompt": "a", "image": {"bytes": true}}', "not a local file"),
         (b'{"messages": [{"role": "system", "content": "a"}]}', "no user message"),
         (b'{"prompt": "\\ud800"}', "not a whole character"),
+        (b'{"messages": [{"role": "user", "content": ""}]}', "an empty prompt"),
+        (b'{"prompt": "a", "truncate_prompt_tokens": 5}', "truncate_prompt_tokens, which would change the prompt"),
+        (b'{"prompt": "a", "tools": [{"type": "web_search"}]}', "a tool that is not a function"),
+        (b'{"prompt_token_ids": [1, -2]}', "not a list of token ids"),
+        (b'{"body": {"prompt": ["a", "b"]}}', "other than one prompt"),
+        (b'{"turns": ["FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"]}', "SPEED-Bench's placeholder"),
     ],
 )
 def test_bad_prompts_are_named(tmp_path, content, said):
@@ -124,6 +131,18 @@ def test_several_turns_live_and_broken_down(zoo, pair, tmp_path):
     assert acceptance.by_category["short"] == acceptance.by_context["0-127"]
 
 
-def test_a_prompt_beyond_the_context_is_refused(zoo, pair, tmp_path):
-    with pytest.raises(EaglekitError, match="Prompt 2 has 2106 tokens"):
-        zoo.validate(pair, prompts=Prompts(file=write_prompts(tmp_path / "p.jsonl", ["a", "a" * 2100])))
+def test_a_prompt_beyond_the_context_stops_the_run_or_is_counted(cli, zoo, pair, tmp_path):
+    file = write_prompts(tmp_path / "p.jsonl", ["a", {"turns": ["a" * 2100, "b"]}, "b"])
+    with pytest.raises(EaglekitError, match=r"Prompt 2 has 2106 tokens.*--skip-long-prompts"):
+        zoo.validate(pair, prompts=Prompts(file=file))
+    prompts = Prompts(file=file, all_turns=True, skip_long_prompts=True)
+    recorded(pair.target, tmp_path / "t", prompts)
+    for report in (
+        zoo.validate(pair, prompts=prompts),
+        zoo.validate(pair, prompts=prompts, live=True),
+        eaglekit.validate(None, pair.draft, trace=tmp_path / "t"),
+    ):
+        assert [request.conversation for request in report.acceptance.requests] == [0, 2]
+        assert (report.answers.skipped, finding(report, Code.PROMPTS_SKIPPED).message[:6]) == (2, "2 of 4")
+    with pytest.raises(EaglekitError, match="Every prompt is too long"):
+        zoo.validate(pair, prompts=prompts, max_new_tokens=2047)

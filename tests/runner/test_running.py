@@ -10,7 +10,6 @@ import transformers
 import eaglekit
 from eaglekit import EaglekitError
 from eaglekit.runner.generate import Generator
-from eaglekit.runner.target_model import TargetModel
 from eaglekit.trace.format import read_trace
 from tests.support import oracle, targets
 from tests.support.zoo import (
@@ -20,7 +19,6 @@ from tests.support.zoo import (
     counters,
     oracle_counters,
     prompt_tokens,
-    runtime,
 )
 
 
@@ -40,19 +38,6 @@ def test_a_batch_is_halved_when_memory_runs_out(zoo, pair, monkeypatch):
     limit = 0
     with pytest.raises(EaglekitError, match="Out of memory with a single request"):
         zoo.validate(pair)
-
-
-def test_an_offloaded_target_gives_the_same_counters(zoo, pair, monkeypatch):
-    expected, places, build = counters(zoo.validate(pair)), set(), TargetModel.__init__
-
-    def watched(self, model, *others):
-        places.update(model.hf_device_map.values())
-        build(self, model, *others)
-
-    monkeypatch.setattr(TargetModel, "__init__", watched)
-    report = zoo.validate(pair, live=True, options={"runtime": runtime(max_memory={"cpu": "150KB"})})
-    assert places == {"cpu", "disk"}
-    assert counters(report) == expected
 
 
 def test_a_hybrid_target_replays_and_refuses_live(zoo):

@@ -117,8 +117,12 @@ def draft(config, weights, head, embeds, x, positions=None):
 
 def target_pass(model, tokens, **inputs):
     """Logits, and the states that `first_states` takes."""
-    text = next(m for m in model.modules() if hasattr(m, "embed_tokens") and hasattr(m, "layers"))
-    norm = next(getattr(text, name) for name in ("norm", "final_layernorm", "embedding_norm") if hasattr(text, name))
+    text = next(
+        m for m in model.modules() if {"embed_tokens", "embeddings"} & m._modules.keys() and hasattr(m, "layers")
+    )
+    norm = next(
+        getattr(text, name) for name in ("norm", "final_layernorm", "embedding_norm", "norm_f") if hasattr(text, name)
+    )
     hidden = []
     hooks = [
         module.register_forward_pre_hook(lambda _, args: hidden.append(args[0])) for module in (*text.layers, norm)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import eaglekit
 from eaglekit.engines.catalogue import releases_of
-from eaglekit.engines.release_file import known_faults
+from eaglekit.engines.facts import Fact
+from eaglekit.engines.release_file import known_faults, parse_version
 from eaglekit.methods import METHODS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -16,6 +17,9 @@ _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 
 def _fault_row(engine, fault):
     releases = [release.label for release in releases_of(engine) if fault.covers(release.version)]
+    if fault.runner == "older":
+        last = max(release.version for release in releases_of(engine) if release.fact(Fact.OLDER_TAP_FIELDS))
+        releases = [label for label in releases if parse_version(label) <= last]
     span = " to ".join(dict.fromkeys((releases[0], releases[-1])))
     limits = [f"{fault.runner} runner"] if fault.runner else []
     limits += [METHODS[method].title for method in fault.methods if method != "*"]

@@ -5,22 +5,36 @@ import shutil
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
+_FP4 = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FORMATS = {"W8A8": "int-quantized", "W4A16": "pack-quantized", "FP8_DYNAMIC": "float-quantized"}
 METHODS = (*_FORMATS, "gptq", "awq", "fp8", "modelopt")
+_FORMATS["NVFP4A16"] = "nvfp4-pack-quantized"
 
 
 def _scheme(name, group):
     scheme = preset_name_to_scheme(name, ["Linear"])
-    scheme.weights.group_size = group if name == "W4A16" else None
+    scheme.weights.group_size = {"W4A16": group, "NVFP4A16": 16}.get(name)
     scheme.format = _FORMATS[name]
     return scheme
 
 
+def _nvfp4(weight):
+    grouped, overall = weight.unflatten(1, (-1, 16)), torch.tensor([448 * 6 / weight.abs().max()])
+    stored_scale = (grouped.abs().amax(-1) / 6 * overall).to(torch.float8_e4m3fn)
+    scale = stored_scale.float()[..., None] / overall
+    values = _FP4[((grouped / scale)[..., None] - _FP4).abs().argmin(-1)]
+    parts = {"weight_packed": pack_fp4_to_uint8(values.flatten(1)), "weight_scale": stored_scale}
+    return parts | {"weight_global_scale": overall}, (values * scale).flatten(1)
+
+
 def _compressed(weight, name, group):
+    if name == "NVFP4A16":
+        return _nvfp4(weight)
     scheme = _scheme(name, group)
     grouped = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1]))
     scale, zero = calculate_qparams(grouped.amin(-1), grouped.amax(-1), scheme.weights)

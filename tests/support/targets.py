@@ -40,6 +40,42 @@ _LLAMA4 = {
     "attn_scale": 0.5,
 }
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 6,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_GEMMA4 = {
+    "sliding_window": 7,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 4,
+}
+_NEMOTRON_H = {
+    "layers_block_type": ["mamba", "attention", "mlp", "mamba"] * 2,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 8,
+    "n_groups": 1,
+    "chunk_size": 8,
+}
+# Families that only the tests of loading use.
+LARGE_FAMILIES = {
+    "deepseek": ("deepseek_v3", _LATENT),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H),
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 4}),
@@ -107,7 +143,7 @@ def make_target(family, folder, seed=0, **changes):
     if family in MULTIMODAL:
         model = transformers.AutoModelForImageTextToText.from_config(MULTIMODAL[family]())
     else:
-        model_type, options = FAMILIES[family]
+        model_type, options = (FAMILIES | LARGE_FAMILIES)[family]
         config = transformers.AutoConfig.for_model(model_type, **BASE | options | changes)
         model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

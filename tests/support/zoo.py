@@ -126,6 +126,32 @@ class Zoo:
         )
 
 
+def write_log(path, trace):
+    """A trace's prompts and answers, as token ids."""
+    recordings = read_trace(trace).recordings
+    return write_prompts(path, ({"prompt_token_ids": r.prompt_ids(), "token_ids": r.output_ids()} for r in recordings))
+
+
+def recorded(target, path, prompts, **options):
+    """Every boundary."""
+    options = {"decoding": eaglekit.Decoding(max_new_tokens=NEW_TOKENS), "runtime": runtime()} | options
+    eaglekit.record(target, path, taps="all", prompts=prompts, **options)
+    return read_trace(path)
+
+
+def assert_is_what_transformers_computes(trace, model, tolerance=2e-4):
+    """Its features, and for answers that were generated here its tokens."""
+    for recording in trace.recordings:
+        answer, tokens = recording.answer, torch.tensor([recording.prompt_ids() + recording.output_ids()])
+        logits, (*boundaries, final) = oracle.target_pass(model, tokens)
+        expected = torch.cat([final, *boundaries])[:, : recording.slot_count]
+        torch.testing.assert_close(
+            torch.from_numpy(recording.features.array()), expected, atol=tolerance, rtol=tolerance
+        )
+        if not answer.known_tokens:
+            assert logits[0, answer.prompt_tokens - 1 : -1].argmax(-1).tolist() == recording.output_ids()
+
+
 def runtime(**options):
     return eaglekit.Runtime(**{"device": "cpu", "cache": False} | options)
 

@@ -54,6 +54,7 @@ VLLM = {
         class Tapped(SupportsEagle3, SupportsPP):
             def __init__(self):
                 self.model = Decoder()
+                self.lm_head = None
         class Heir(Tapped): ...
     """,
     "vllm/model_executor/models/plain.py": """
@@ -106,6 +107,7 @@ def test_vllms_facts():
     assert facts[Fact.TARGETS] == able | {"PlainForCausalLM"}
     for fact in (Fact.TAPPABLE, Fact.LENDING, Fact.PIPELINED, Fact.TAPPED_ACROSS_STAGES):
         assert facts[fact] == able, fact
+    assert facts[Fact.HEADLESS] == {"PlainForCausalLM"}
     assert facts["drafters.llama_eagle3"] == {"Eagle3LlamaForCausalLM"}
     assert facts["fields.llama_eagle3"] == {"eagle_config", "fc_norm", "eagle_config.norm_before_fc"}
     assert facts[Fact.YARN_FIELDS] == {"beta_fast", "truncate"}

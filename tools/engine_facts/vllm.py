@@ -40,6 +40,12 @@ def _lends_embedding(package: Package, target: Class) -> bool:
     return any(package.sets(each, "self.embed_tokens", "self.embedding") for each in held)
 
 
+def _is_headless(package: Package, target: Class) -> bool:
+    """Some compute their logits from the embedding itself."""
+    has_head = any(package.sets(each, "self.lm_head") for each in package.nesting(target))
+    return not has_head and not package.holds_unnamed_model(target) and len(package.nesting(target)) > 1
+
+
 def _taps_across_stages(package: Package, target: Class) -> bool:
     flags = (package.attribute(each, "supports_aux_hidden_states_over_pp") for each in package.nesting(target))
     return any(flag and ast.unparse(flag[1]) == "True" for flag in flags)
@@ -57,6 +63,7 @@ def _target_facts(package: Package, target: Class) -> dict[str, bool]:
         Fact.WRAPPERS: package.holds_unnamed_model(target) and package.sets(target, "self.language_model"),
         Fact.TAPPABLE: _is_tappable(package, target),
         Fact.LENDING: _lends_embedding(package, target),
+        Fact.HEADLESS: _is_headless(package, target),
         Fact.PIPELINED: package.inherits(target, "SupportsPP"),
         Fact.EMBEDDING_ON_LAST_STAGE: _keeps_embedding(package, target),
         Fact.TAPPED_ACROSS_STAGES: _taps_across_stages(package, target),

@@ -48,6 +48,8 @@ def launch_command(release: Release, deployment: Deployment, launch: Launch) -> 
         words += ["--pp-size", "2"]
     if launch.target_revision:
         words += ["--revision", launch.target_revision]
+    if launch.adapter:
+        words += ["--enable-lora", "--lora-paths", f"adapter={launch.adapter}"]
     if launch.draft_revision:
         words += ["--speculative-draft-model-revision", launch.draft_revision]
     return shlex.join(words)

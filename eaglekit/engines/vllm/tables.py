@@ -41,9 +41,22 @@ def settle_embedding(loading: Loading, drafter: Drafter) -> Drafter:
     return weights.share_embedding(loading, drafter)
 
 
+def _without_head(loading: Loading, drafter: Drafter) -> Drafter:
+    """Only a class that can load a head has built one."""
+    if drafter.method.keeps_head:
+        return weights.leave_uninitialised(loading, drafter, [HEAD])
+    predicate = f"finds no head to give the drafter in its class for a {loading.target.family} target."
+    loading.fails_to_start(Code.NO_SHARED_TABLES, predicate)
+    return drafter
+
+
 def settle_head(loading: Loading, drafter: Drafter) -> Drafter:
     target = loading.target
     is_full = drafter.draft_vocab_size == target.vocab_size
+    if HEAD not in drafter.weights and decoder_family_of(loading.release, target) in loading.release.fact(
+        Fact.HEADLESS
+    ):
+        return _without_head(loading, drafter)
     if loading.has(Fault.ALWAYS_SHARES_HEAD):
         return weights.share_head(loading, drafter)
     if loading.has(Fault.SHARES_TABLES_BY_SHAPE):

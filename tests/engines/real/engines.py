@@ -16,6 +16,7 @@ _VLLM = _QUIET | {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONPATH": str(PROGRAMS / "vllm_connector"),
 }
 _VLLM_FLAGS = "--enforce-eager --max-num-seqs 4 --max-num-batched-tokens 128 --kv-cache-memory-bytes 500000000"
 _SGLANG = _QUIET | {

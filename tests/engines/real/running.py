@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -45,3 +46,17 @@ def serving(command, environment=None):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def started(engine, command, scratch):
+    """Serve a printed command, in float32."""
+    program, *arguments = engine.words(command, dtype="float32")
+    return serving(
+        [Path(interpreter(engine.variable)).with_name(program), *arguments], engine.server_environment(scratch)
+    )
+
+
+def for_a_cpu(features_command, folder):
+    """With the stand-in for the connector's CUDA streams, and saving into this folder."""
+    command = features_command.replace("/dev/shm/eaglekit-features", str(folder))
+    return command.replace('"kv_role"', '"kv_connector_module_path": "cpu_connector", "kv_role"')

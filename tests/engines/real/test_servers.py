@@ -1,13 +1,16 @@
 """The printed launch command starts the engine's own server, which then counts what `validate` does."""
 
-from pathlib import Path
+import json
 
 import pytest
 
 import eaglekit
 from eaglekit import Code, Conversion, Decoding, Prompts, Runtime
 from tests.engines.real.engines import SGLANG, VLLM_CPU
-from tests.engines.real.running import LIMIT, NEW_TOKENS, interpreter, serving
+from tests.engines.real.running import LIMIT, NEW_TOKENS, for_a_cpu, started
+from tests.references import cases
+from tests.references.tokenized import STORED, tokenized
+from tests.references.vllm import stored_runs
 from tests.support.paths import EXAMPLE
 from tests.support.zoo import codes
 
@@ -17,9 +20,7 @@ pytestmark = pytest.mark.engine
 def served(engine, draft, target, folder):
     """Convert the drafter, and run the command that is printed for it."""
     report = eaglekit.convert(draft, folder / "out", target, options=Conversion(engines=(engine.name,)))
-    program, *arguments = engine.words(report.engines[0].launch, dtype="float32")
-    program = Path(interpreter(engine.variable)).with_name(program)
-    return serving([program, *arguments], engine.server_environment(folder))
+    return started(engine, report.engines[0].launch, folder)
 
 
 def beside(url, target, *, limit=LIMIT, temperature=0):
@@ -52,3 +53,28 @@ def test_vllm(smollm2, tmp_path):
     # The CPU build samples wrongly with a drafter on some processors. Where it does, it must get the blame.
     faulty = sampled.server.acceptance_length < 1 + (sampled.acceptance.acceptance_length - 1) / 2
     assert (sampled.server.blame, codes(sampled)) == (("engine", {Code.SERVER_DIFFERS}) if faulty else (None, set()))
+
+
+def test_vllm_tokenizes_as_stored(smollm2, tmp_path):
+    with started(VLLM_CPU, f"vllm serve {smollm2} --trust-request-chat-template", tmp_path) as url:
+        assert tokenized(url) == json.loads(STORED.read_text())
+
+
+def test_recording_through_vllm(smollm2, tmp_path):
+    """On a CPU, its connector needs a stand-in for CUDA's streams."""
+    options = {"prompts": Prompts(limit=LIMIT), "decoding": Decoding(max_new_tokens=NEW_TOKENS)}
+    with pytest.raises(eaglekit.EaglekitError) as raised:
+        eaglekit.record(smollm2, tmp_path / "t", server="http://127.0.0.1:1", **options)
+    command = raised.value.finding.fix.removeprefix("Start it with: ")
+    with started(VLLM_CPU, for_a_cpu(command, tmp_path / "saved"), tmp_path) as url:
+        assert eaglekit.record(smollm2, tmp_path / "t", server=url, **options).findings == ()
+        with pytest.raises(eaglekit.EaglekitError, match="other boundaries"):
+            eaglekit.record(smollm2, tmp_path / "other", server=url, taps=(3, 14, 26), **options)
+    assert list((tmp_path / "saved").iterdir()) == []
+    for name in ("eagle3", "eagle1"):
+        acceptance = eaglekit.validate(None, cases.DRAFTERS[name], trace=tmp_path / "t").acceptance
+        theirs = stored_runs()[name, 3]
+        assert (acceptance.drafts, list(acceptance.accepted_per_position)) == (
+            theirs["drafts"],
+            theirs["accepted_tokens_per_pos"],
+        )

@@ -73,7 +73,7 @@ def _fingerprint(command, target, draft):
     checkpoint = open_checkpoint(draft)
     config = {key: value for key, value in checkpoint.config.values.items() if key != "eaglekit"}
     tensors = {name: [tensor.dtype, tensor.shape] for name, tensor in checkpoint.tensors.items()}
-    text = json.dumps([command, config, tensors], sort_keys=True)
+    text = json.dumps([command, config, tensors, target.name], sort_keys=True)
     return hashlib.sha256(text.replace(str(draft), "DRAFT").replace(str(target), "TARGET").encode()).hexdigest()[:12]
 
 

@@ -1,0 +1,200 @@
+"""Quantized weights as the floats that they stand for, computed on the device that holds their parts."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eaglekit.files.quantized import Quantization, compressed_scheme
+
+_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of eight neighbouring columns
+_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_CPU_BLOCK = 1 << 18  # weights at a time, so that each step finds the last one's result in the processor's cache
+_ACCELERATOR_BLOCK = 1 << 26
+
+Rows = Callable[[slice], Tensor]  # these rows of a matrix, in float32
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """One module's stored tensors."""
+
+    module: str
+    parts: Mapping[str, Tensor]
+    quantization: Quantization
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # to unpack to
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parts.values())).device
+
+    def _blocks(self, rows: int, columns: int) -> Iterator[slice]:
+        weights = _CPU_BLOCK if self.device.type == "cpu" else _ACCELERATOR_BLOCK
+        step = max(16, weights // columns // 16 * 16)  # whole words, even of 2-bit fields
+        return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+    def matrix(self, rows: int, columns: int, compute: Rows) -> Tensor:
+        whole = torch.empty(rows, columns, dtype=self.dtype, device=self.device)
+        for block in self._blocks(rows, columns):
+            whole[block] = compute(block).reshape(block.stop - block.start, columns)
+        return whole
+
+
+def _fields(words: Tensor, bits: int, order: tuple[int, ...] = ()) -> Tensor:
+    """Spread each int32 of the last axis into its fields, lowest bits first."""
+    shifts = words.new_tensor(order or range(32 // bits)) * bits
+    return (words[..., None] >> shifts).bitwise_and_((1 << bits) - 1).flatten(-2)
+
+
+def _looked_up(table: Tensor, packed: Tensor, *, high_first: bool = False) -> Tensor:
+    """The table's value for each half of each byte. One look-up of 64 bits gives both."""
+    pairs = torch.cartesian_prod(table, table)
+    pairs = (pairs if high_first else pairs.flip(1)).contiguous().view(torch.int64)[:, 0]
+    return pairs.index_select(0, packed.flatten().int()).view(torch.float32).view(*packed.shape[:-1], -1)
+
+
+def _scaled_groups(values: Tensor, scales: Tensor) -> Tensor:
+    """Each scale covers as many neighbouring columns."""
+    return torch.unflatten(values, -1, (scales.shape[-1], -1)).mul_(scales[..., None])
+
+
+def _gptq(packed: Packed) -> Tensor:
+    parts, fields = packed.parts, packed.quantization.fields
+    outputs, inputs = packed.shape
+    scales = parts["scales"].float()  # [groups, out]
+    bits = parts["qzeros"].shape[1] * 32 // outputs  # per module, since `dynamic` may override the config
+    mask, per_word = (1 << bits) - 1, 32 // bits
+    zeros = _fields(parts["qzeros"], bits)
+    if fields.text("checkpoint_format") != "gptq_v2":
+        zeros = (zeros + 1) & mask  # the first format stores each zero point less one
+    group_size = max(fields.integer("group_size") or 0, 0) or inputs
+    group = parts.get("g_idx", torch.arange(inputs, device=packed.device) // group_size)
+    shifts = zeros.new_tensor(range(0, 32, bits))[:, None]
+
+    def compute(rows: slice) -> Tensor:
+        words = parts["qweight"][rows.start // per_word : rows.stop // per_word]
+        values = (words[:, None] >> shifts).bitwise_and_(mask).flatten(0, 1)
+        values = values.sub_(zeros.index_select(0, group[rows])).float()
+        return values.mul_(scales.index_select(0, group[rows]))
+
+    return packed.matrix(inputs, outputs, compute).T
+
+
+def _awq(packed: Packed) -> Tensor:
+    outputs, inputs = packed.shape
+    scales = packed.parts["scales"].float()  # [groups, out]
+    zeros = _fields(packed.parts["qzeros"], 4, _AWQ_ORDER)
+    group = torch.arange(inputs, device=packed.device) // (inputs // len(scales))
+
+    def compute(rows: slice) -> Tensor:
+        values = _fields(packed.parts["qweight"][rows], 4, _AWQ_ORDER)
+        values = values.sub_(zeros.index_select(0, group[rows])).float()
+        return values.mul_(scales.index_select(0, group[rows]))
+
+    return packed.matrix(inputs, outputs, compute).T
+
+
+def _fp4(packed: Packed, values: Tensor, scales: Tensor) -> Tensor:
+    table = scales.new_tensor(_FP4)
+    rows, columns = len(values), 2 * values.shape[1]
+    return packed.matrix(rows, columns, lambda block: _scaled_groups(_looked_up(table, values[block]), scales[block]))
+
+
+def _scaled(packed: Packed) -> Tensor:
+    """FP8 by tensor, row or block, and ModelOpt's NVFP4."""
+    parts = packed.parts
+    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
+    if "weight_scale_2" in parts:
+        return _fp4(packed, parts["weight"], scales * parts["weight_scale_2"].float())
+    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
+    block = packed.quantization.fields.integers("weight_block_size") or [
+        math.ceil(size / count) for size, count in zip(packed.shape, scales.shape, strict=True)
+    ]
+    by_row, by_column = (
+        torch.arange(size, device=packed.device) // step for size, step in zip(packed.shape, block, strict=True)
+    )
+    if scales.shape[1] > 1:
+        scales = scales.index_select(1, by_column)
+    return packed.matrix(len(by_row), len(by_column), lambda rows: parts["weight"][rows].float() * scales[by_row[rows]])
+
+
+def _mxfp4(packed: Packed) -> Tensor:
+    """gpt-oss's experts, as transformers holds them: [experts, inputs, outputs]."""
+    experts, inputs, outputs = packed.shape
+    scales = torch.exp2(packed.parts["scales"].float() - 127).flatten(0, 1)
+    values = packed.parts["blocks"].reshape(experts * outputs, inputs // 2)
+    return _fp4(packed, values, scales).view(experts, outputs, inputs).transpose(1, 2)
+
+
+def _bitsandbytes(packed: Packed) -> Tensor:
+    parts = packed.parts
+    if "SCB" in parts:
+        scales = parts["SCB"].float()[:, None] / 127
+        return packed.matrix(len(scales), packed.shape[1], lambda rows: parts["weight"][rows].float() * scales[rows])
+    stored_state = next(part for name, part in parts.items() if ".quant_state." in name)
+    state = json.loads(bytes(stored_state.tolist()))
+    scales = parts["weight.absmax"]
+    if "weight.nested_absmax" in parts:  # the scales are quantized too
+        outer = parts["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(scales)]
+        scales = parts["weight.nested_quant_map"][scales.int()] * outer + state["nested_offset"]
+    values, table = parts["weight"].view(torch.uint8).view(len(scales), -1), parts["weight.quant_map"].float()
+
+    def compute(blocks: slice) -> Tensor:
+        return _looked_up(table, values[blocks], high_first=True).mul_(scales[blocks, None])
+
+    return packed.matrix(len(scales), state["blocksize"], compute).view(packed.shape)
+
+
+def _packed_integers(packed: Packed) -> Tensor:
+    """compressed-tensors' symmetric W4A16 and W8A16, its commonest formats, which the library unpacks slowly."""
+    words, scales = packed.parts["weight_packed"], packed.parts["weight_scale"].float()
+    bits = 32 * words.shape[1] // packed.shape[1]
+
+    def compute(rows: slice) -> Tensor:
+        return _scaled_groups(_fields(words[rows], bits).sub_(1 << bits - 1).float(), scales[rows])
+
+    return packed.matrix(packed.shape[0], packed.shape[1], compute)
+
+
+def _compressed(packed: Packed) -> Tensor:
+    from compressed_tensors.compressors import BaseCompressor
+
+    parts, scheme = dict(packed.parts), compressed_scheme(packed.module, packed.quantization)
+    form = getattr(scheme.format, "value", scheme.format)
+    if form == "nvfp4-pack-quantized":  # the library would round to bfloat16
+        return _fp4(
+            packed, parts["weight_packed"], parts["weight_scale"].float() / parts["weight_global_scale"].float()
+        )
+    is_plain = parts.keys() == {"weight_packed", "weight_scale", "weight_shape"} and form == "pack-quantized"
+    is_grouped = scheme.weights.strategy in ("group", "channel") and not packed.shape[1] % (
+        scheme.weights.group_size or 8
+    )
+    if is_plain and is_grouped and scheme.weights.num_bits in (4, 8):
+        return _packed_integers(packed)
+    if parts["weight_scale"].is_floating_point():
+        parts["weight_scale"] = parts["weight_scale"].float()
+    weight: Tensor = BaseCompressor.get_value_from_registry(form).decompress(parts, scheme)["weight"]
+    return weight.to(packed.dtype)
+
+
+_DECODERS: dict[str, Callable[[Packed], Tensor]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _scaled,
+    "modelopt": _scaled,
+    "mxfp4": _mxfp4,
+    "bitsandbytes": _bitsandbytes,
+    "compressed-tensors": _compressed,
+}
+
+
+def unpack(packed: Packed) -> Tensor:
+    """The result may be a transposed view."""
+    weight = _DECODERS[packed.quantization.method](packed)
+    if weight.shape != packed.shape:
+        raise ValueError("its parts disagree on the shape")
+    return weight

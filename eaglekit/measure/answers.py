@@ -1,0 +1,87 @@
+"""What there is to say of the answers that were measured on, whatever the drafter. It needs no torch."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from eaglekit.findings import Code, Finding, listing
+from eaglekit.runner.answers import Answer, Fit
+
+_MOST_EXCESS = 0.05  # nats for each token, and three standard errors; tokenizing a text anew costs a little
+_LEAST_GREEDY_SHARE = 0.9  # rounding decides some near-ties the other way
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerFit:
+    """How likely the target finds a sample of the logged tokens. Surprise is in nats for each token."""
+
+    tokens: int
+    likeliest_share: float
+    surprise: float
+    expected_surprise: float  # of its own samples at temperature 1; colder ones have less
+    seems_foreign: bool
+
+
+@dataclass(frozen=True, slots=True)
+class AnswersSummary:
+    logged: bool
+    requests: int
+    skipped: int
+    fit: AnswerFit | None
+
+
+def _is_too_surprising(fits: Sequence[Fit]) -> bool:
+    tokens = sum(fit.tokens for fit in fits)
+    mean = sum(fit.excess for fit in fits) / tokens
+    variance = max(0.0, sum(fit.excess_squares for fit in fits) / tokens - mean * mean)
+    return mean > max(_MOST_EXCESS, 3 * math.sqrt(variance / tokens))
+
+
+def _is_not_its_greedy_text(fits: Sequence[Fit]) -> bool:
+    greedy = [fit for fit in fits if fit.is_greedy]
+    misses = sum(fit.tokens - fit.likeliest for fit in greedy)
+    return misses > max(3, (1 - _LEAST_GREEDY_SHARE) * sum(fit.tokens for fit in greedy))
+
+
+def _pooled(fits: Sequence[Fit]) -> AnswerFit:
+    tokens = sum(fit.tokens for fit in fits)
+    return AnswerFit(
+        tokens=tokens,
+        likeliest_share=sum(fit.likeliest for fit in fits) / tokens,
+        surprise=sum(fit.surprise for fit in fits) / tokens,
+        expected_surprise=sum(fit.surprise - fit.excess for fit in fits) / tokens,
+        seems_foreign=_is_too_surprising(fits) or _is_not_its_greedy_text(fits),
+    )
+
+
+def summarise_answers(answers: Sequence[Answer], skipped: int) -> AnswersSummary:
+    fits = [answer.fit for answer in answers if answer.fit]
+    is_logged = any(answer.known_tokens for answer in answers)
+    return AnswersSummary(logged=is_logged, requests=len(answers), skipped=skipped, fit=_pooled(fits) if fits else None)
+
+
+def _counted(names: Counter[str]) -> str:
+    return listing(f"{name} (in {count})" for name, count in names.most_common())
+
+
+def answer_findings(answers: Sequence[Answer], summary: AnswersSummary) -> Iterator[Finding]:
+    if summary.skipped:
+        message = f"{summary.skipped} of {summary.skipped + summary.requests} prompts were skipped as too long."
+        yield Finding(Code.PROMPTS_SKIPPED, message, "warning")
+    if raw := sum(answer.escapes_options for answer in answers):
+        message = f"The system prompt and the template are not used for {raw} prompts that are token ids or raw text."
+        yield Finding(Code.OPTION_UNUSED, message, "warning")
+    if unused := Counter(name for answer in answers for name in answer.unused_fields):
+        message = f"These fields of the prompts' records hold text that the target is not given: {_counted(unused)}."
+        yield Finding(Code.FIELD_UNUSED, message, "warning")
+    if unrendered := Counter(name for answer in answers for name in answer.unrendered):
+        message = f"The chat template leaves these out, so they are not measured: {_counted(unrendered)}."
+        yield Finding(Code.FIELD_UNUSED, message, "warning", fix="Pass the server's template with --chat-template.")
+    if (fit := summary.fit) and fit.seems_foreign:
+        message = (
+            f"Another model seems to have written these answers: {fit.likeliest_share:.0%} of their tokens are the "
+            f"target's likeliest, with a surprise of {fit.surprise:.2f} nats where its own would have at most "
+            f"{fit.expected_surprise:.2f}."
+        )
+        yield Finding(Code.FOREIGN_ANSWERS, message, "warning")

@@ -1,0 +1,46 @@
+"""From a target's files to its encoder and its model."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eaglekit.models.device import Placement
+from eaglekit.recipe.options import Options
+from eaglekit.runner.adapter import apply_adapter
+from eaglekit.runner.config import load_config
+from eaglekit.runner.loading import load_model
+from eaglekit.runner.requests import Encoder
+from eaglekit.runner.settings import Settings, read_template
+from eaglekit.runner.target_files import ADAPTER_FOLDER, target_files
+from eaglekit.runner.target_model import TargetModel
+from eaglekit.spec.target import Target
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpenFiles:
+    """A target's config and tokenizer, from a folder of links that is removed with this."""
+
+    links: tempfile.TemporaryDirectory[str]
+    folder: Path
+    config: Any
+    encoder: Encoder
+
+
+def open_files(target: Target, settings: Settings, options: Options, *, with_weights: bool) -> OpenFiles:
+    trusted, template_file = options.runtime.trust_remote_code, options.prompts.chat_template
+    links = tempfile.TemporaryDirectory(prefix="eaglekit-target-")
+    folder = target_files(target).link_into(Path(links.name), with_weights=with_weights)
+    config = load_config(target, folder, trusted=trusted)
+    template = read_template(template_file) if template_file else None
+    encoder = Encoder(target, folder, config=config, settings=settings, template=template, trusted=trusted)
+    return OpenFiles(links=links, folder=folder, config=config, encoder=encoder)
+
+
+def load_target(
+    target: Target, files: OpenFiles, placement: Placement, *, trusted: bool, is_read_once: bool
+) -> TargetModel:
+    model = load_model(target, files.folder, config=files.config, placement=placement, trusted=trusted)
+    if target.adapter:
+        apply_adapter(model, target, files.folder.with_name(ADAPTER_FOLDER))
+    return TargetModel(model, target, placement, is_read_once=is_read_once)

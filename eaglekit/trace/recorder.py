@@ -1,0 +1,121 @@
+"""A source that records its trace, in parts, so that memory stays flat and an interrupted run resumes."""
+
+import os
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+
+from eaglekit.files.atomic import Stage, staged
+from eaglekit.files.text import digest
+from eaglekit.findings import EaglekitError
+from eaglekit.models.device import choose_device
+from eaglekit.progress import Progress
+from eaglekit.prompts.conversation import Conversation
+from eaglekit.prompts.read import read_prompts
+from eaglekit.recipe.options import Options
+from eaglekit.runner.answers import Recording
+from eaglekit.runner.assignment import Assignment, require_answers, unanswered
+from eaglekit.runner.settings import settings_for
+from eaglekit.runner.target_files import target_files
+from eaglekit.runner.workers import Workers
+from eaglekit.spec.target import Target
+from eaglekit.trace.format import Trace
+from eaglekit.trace.identity import Identity, holds_same_answers, identify
+from eaglekit.trace.parts import add_part, parts_folder, read_parts, sound_parts
+from eaglekit.trace.source import OpenTrace, TraceSource
+from eaglekit.version import versions
+
+
+class Recorder(TraceSource):
+    """It records anew each time, and keeps nothing."""
+
+    def __init__(self, target: Target, options: Options, progress: Progress) -> None:
+        self.target = target
+        self.options = options
+        self.progress = progress
+
+    @cached_property
+    def conversations(self) -> list[Conversation]:
+        return read_prompts(self.options.prompts)
+
+    @property
+    @abstractmethod
+    def dtype_name(self) -> str:
+        """That in which the target computes."""
+
+    @abstractmethod
+    def answer(self, assignment: Assignment) -> None: ...
+
+    @cached_property
+    def identity(self) -> Identity:
+        conversations = self.conversations
+        files = target_files(self.target)
+        settings = settings_for(self.options, self.dtype_name)
+        return identify(files, conversations, settings, trusted=self.options.runtime.trust_remote_code)
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        file = self.options.prompts.file
+        return {
+            "revision": self.target.revision,
+            "prompts": os.path.basename(file) if file and os.path.exists(file) else str(file or "built-in"),
+            "device": choose_device(self.options.runtime.device).type,
+            "versions": versions("torch", "transformers"),
+        }
+
+    def would_repeat(self, trace: Trace, boundaries: Sequence[int]) -> bool:
+        """Whether the trace holds, undamaged at these boundaries, the answers that recording would give."""
+        if trace.lacking(boundaries) or not holds_same_answers(
+            trace.identity, self.identity, target_files(self.target)
+        ):
+            return False
+        try:
+            trace.verify(boundaries)
+        except EaglekitError:
+            return False
+        return True
+
+    def parts_folder(self, stage: Stage, *, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Path:
+        return parts_folder(
+            stage.kept, digest([self.identity.key, "server" in self.details, boundaries, max_k, asdict(workers)])
+        )
+
+    def record(self, stage: Stage, *, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
+        """This worker's share. Its tensors lie in parts, in the stage's kept folder."""
+        folder = self.parts_folder(stage, boundaries=boundaries, max_k=max_k, workers=workers)
+        conversations, recordings = workers.share(self.conversations), sound_parts(folder)
+        if unanswered(conversations, (recording.answer for recording in recordings)):
+            assignment = Assignment(
+                conversations=conversations,
+                boundaries=boundaries,
+                max_k=max_k,
+                done=recordings,
+                keep=partial(add_part, folder),
+                progress=self.progress,
+            )
+            self.answer(assignment)
+            recordings = read_parts(folder)
+        require_answers(sum(workers.gather(len(recordings))))
+        return Trace(
+            identity=self.identity,
+            boundaries=boundaries,
+            max_k=max_k,
+            target=self.target,
+            recordings=_in_order(recordings),
+            skipped=unanswered(conversations, (recording.answer for recording in recordings)),
+            details=self.details,
+        )
+
+    @contextmanager
+    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+        with tempfile.TemporaryDirectory() as scratch, staged(Path(scratch, "trace")) as stage:
+            trace = self.record(stage, boundaries=tuple(sorted(set(boundaries))), max_k=max_k, workers=workers)
+            yield OpenTrace(trace=trace, path=None, requests=len(trace.recordings), reused=False)
+
+
+def _in_order(recordings: Sequence[Recording]) -> tuple[Recording, ...]:
+    return tuple(sorted(recordings, key=lambda recording: recording.answer.key))
