@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer, models
 
 from eaglekit.files.dtypes import cast
 from eaglekit.files.safetensors import write_safetensors
@@ -32,6 +33,58 @@ def noise(*shape: int) -> Tensor:
     return Tensor("BF16", shape, lambda start, stop: np.resize(_POOL, (stop - start, *shape[1:])))
 
 
+_WORDS = np.random.default_rng(0).integers(-(1 << 31), 1 << 31, 1_000_003, np.int32)
+_GROUP = 128
+_INTEGERS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": _GROUP}
+_QUANTIZATION = {
+    "gptq": {"bits": 4, "group_size": _GROUP},
+    "awq": {"bits": 4, "group_size": _GROUP},
+    "compressed-tensors": {
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INTEGERS}},
+        "ignore": ["lm_head"],
+    },
+}
+
+
+def _words(rows: int, columns: int) -> Tensor:
+    return Tensor("I32", (rows, columns), lambda start, stop: np.resize(_WORDS, (stop - start, columns)))
+
+
+def _four_bits(outputs: int, inputs: int, method: str) -> dict[str, Tensor]:
+    groups = inputs // _GROUP
+    if method == "compressed-tensors":
+        parts = {"weight_packed": _words(outputs, inputs // 8), "weight_scale": filled((outputs, groups), "F16", 0.001)}
+        return parts | {"weight_shape": from_array(np.array([outputs, inputs]))}
+    weight = _words(inputs // 8, outputs) if method == "gptq" else _words(inputs, outputs // 8)
+    return {
+        "qweight": weight,
+        "qzeros": _words(groups, outputs // 8),
+        "scales": filled((groups, outputs), "F16", 0.001),
+    }
+
+
+def write_quantized_target(folder: Path, config: dict, method: str) -> None:
+    """With a tokenizer of one token, which serves prompts that are given as ids."""
+    width, inner, kv = config["hidden_size"], config["intermediate_size"], 128 * config["num_key_value_heads"]
+    shapes = {"self_attn.q": (width, width), "self_attn.k": (kv, width), "self_attn.v": (kv, width)}
+    shapes |= {"self_attn.o": (width, width), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
+    shapes |= {"mlp.down": (width, inner)}
+    ones = filled((width,), "BF16", 1)
+    tensors = {f"{name}.weight": noise(config["vocab_size"], width) for name in ("model.embed_tokens", "lm_head")}
+    tensors["model.norm.weight"] = ones
+    for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        tensors |= {f"{layer}.{name}_layernorm.weight": ones for name in ("input", "post_attention")}
+        for name, shape in shapes.items():
+            tensors |= {f"{layer}.{name}_proj.{part}": each for part, each in _four_bits(*shape, method).items()}
+    folder.mkdir(parents=True)
+    write_safetensors(folder / "model.safetensors", tensors)
+    quantization = _QUANTIZATION[method] | {"quant_method": method}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    Tokenizer(models.WordLevel({"?": 0}, unk_token="?")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
 def write_eagle3(folder: Path, target: dict, *, embedding: bool) -> Path:
     width, inner, vocabulary = target["hidden_size"], target["intermediate_size"], target["vocab_size"]
     rows, kv = min(32000, vocabulary // 2), 128 * target["num_key_value_heads"]
@@ -49,7 +102,7 @@ def write_eagle3(folder: Path, target: dict, *, embedding: bool) -> Path:
         **({"embed_tokens.weight": noise(vocabulary, width)} if embedding else {}),
         "fc.weight": noise(width, 3 * width),
         "lm_head.weight": noise(rows, width),
-        "d2t": from_array(np.zeros(rows, np.int64)),
+        "d2t": from_array(np.ones(rows, np.int64)),
     }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(target | {"num_hidden_layers": 1, "draft_vocab_size": rows}))

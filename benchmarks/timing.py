@@ -1,5 +1,6 @@
 """What the benchmarks share: whole processes, timed from outside."""
 
+import json
 import os
 import subprocess
 import sys
@@ -39,6 +40,13 @@ def timed(*words: object, allowed: tuple[int, ...] = (0,), **environment: str) -
 
 def eaglekit(*arguments: object, allowed: tuple[int, ...] = (0,), **environment: str) -> Run:
     return timed(sys.executable, "-m", "eaglekit", *arguments, allowed=allowed, **environment)
+
+
+def vllm_counts(python: str, prompts: Path, folder: Path) -> tuple[Run, dict]:
+    """Real vLLM with the example drafter on all the prompts: float32, k=3, 128 new tokens."""
+    script, count = ROOT / "tests/engines/real/vllm_counts.py", len(prompts.read_text().splitlines())
+    run = timed(python, script, TARGET, EXAMPLE, "eagle3", 3, prompts, count, 128, "float32", folder / "counts.json")
+    return run, json.loads((folder / "counts.json").read_text())
 
 
 def median(runs: list[Run]) -> Run:

@@ -8,7 +8,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import EXAMPLE, ROOT, TARGET, eaglekit, median, show, timed
+from benchmarks.timing import EXAMPLE, TARGET, eaglekit, median, show, vllm_counts
 
 
 def main() -> None:
@@ -23,20 +23,11 @@ def main() -> None:
         folder = Path(scratch)
         common = ("validate", "--draft", EXAMPLE, "--device", "cpu", "--dtype", "float32", "--format", "json")
         cold = (*common, "--target", TARGET, "--prompts", arguments.prompts)
-        script = (
-            ROOT / "tests/engines/real/vllm_counts.py",
-            TARGET,
-            EXAMPLE,
-            "eagle3",
-            3,
-            arguments.prompts,
-            len(lines),
-            128,
-        )
         theirs, first, counts = [], [], []
         for turn in range(arguments.repeats):  # taking turns, since the machine's speed drifts
-            theirs.append(timed(arguments.vllm_python, *script, "float32", folder / "counts.json"))
-            counts.append(json.loads((folder / "counts.json").read_text()))
+            run, counted = vllm_counts(arguments.vllm_python, arguments.prompts, folder)
+            theirs.append(run)
+            counts.append(counted)
             first.append(eaglekit(*cold, EAGLEKIT_CACHE=str(folder / f"cache-{turn}")))
         vllm, ours = median(theirs), median(first)
         report = json.loads(ours.output)

@@ -12,7 +12,7 @@ from eaglekit.files.quantized import Quantization, compressed_scheme
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of eight neighbouring columns
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
-_CPU_BLOCK = 1 << 18  # weights at a time, so that each step finds the last one's result in the processor's cache
+_CPU_BLOCK = 1 << 19  # weights at a time, so that each step finds the last one's result in the processor's cache
 _ACCELERATOR_BLOCK = 1 << 26
 
 Rows = Callable[[slice], Tensor]  # these rows of a matrix, in float32
@@ -34,7 +34,7 @@ class Packed:
 
     def _blocks(self, rows: int, columns: int) -> Iterator[slice]:
         weights = _CPU_BLOCK if self.device.type == "cpu" else _ACCELERATOR_BLOCK
-        step = max(16, weights // columns // 16 * 16)  # whole words, even of 2-bit fields
+        step = max(8, weights // columns // 8 * 8)  # AWQ packs eight rows together
         return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
     def matrix(self, rows: int, columns: int, compute: Rows) -> Tensor:
@@ -62,40 +62,46 @@ def _scaled_groups(values: Tensor, scales: Tensor) -> Tensor:
     return torch.unflatten(values, -1, (scales.shape[-1], -1)).mul_(scales[..., None])
 
 
+def _from_integers(packed: Packed, integers: Rows, zeros: Tensor, group: Tensor) -> Tensor:
+    """`zeros` is [groups, outputs], as the scales are, and `group` gives each input's."""
+    outputs, inputs = packed.shape
+    zeros, scales = zeros.T.float().contiguous(), packed.parts["scales"].T.float().contiguous()
+    group_size = inputs // scales.shape[1]
+    is_in_order = torch.equal(group.long(), torch.arange(inputs, device=packed.device) // group_size)
+
+    def in_order(rows: slice) -> Tensor:
+        values = integers(rows).float().view(-1, scales.shape[1], group_size)
+        return values.sub_(zeros[rows, :, None]).mul_(scales[rows, :, None])
+
+    def in_any_order(rows: slice) -> Tensor:
+        return integers(rows).float().sub_(zeros[rows].index_select(1, group)).mul_(scales[rows].index_select(1, group))
+
+    return packed.matrix(outputs, inputs, in_order if is_in_order and not inputs % group_size else in_any_order)
+
+
 def _gptq(packed: Packed) -> Tensor:
     parts, fields = packed.parts, packed.quantization.fields
     outputs, inputs = packed.shape
-    scales = parts["scales"].float()  # [groups, out]
     bits = parts["qzeros"].shape[1] * 32 // outputs  # per module, since `dynamic` may override the config
-    mask, per_word = (1 << bits) - 1, 32 // bits
     zeros = _fields(parts["qzeros"], bits)
     if fields.text("checkpoint_format") != "gptq_v2":
-        zeros = (zeros + 1) & mask  # the first format stores each zero point less one
+        zeros = (zeros + 1) & ((1 << bits) - 1)  # the first format stores each zero point less one
     group_size = max(fields.integer("group_size") or 0, 0) or inputs
     group = parts.get("g_idx", torch.arange(inputs, device=packed.device) // group_size)
-    shifts = zeros.new_tensor(range(0, 32, bits))[:, None]
-
-    def compute(rows: slice) -> Tensor:
-        words = parts["qweight"][rows.start // per_word : rows.stop // per_word]
-        values = (words[:, None] >> shifts).bitwise_and_(mask).flatten(0, 1)
-        values = values.sub_(zeros.index_select(0, group[rows])).float()
-        return values.mul_(scales.index_select(0, group[rows]))
-
-    return packed.matrix(inputs, outputs, compute).T
+    words = parts["qweight"].T.contiguous()
+    return _from_integers(packed, lambda rows: _fields(words[rows], bits), zeros, group)
 
 
 def _awq(packed: Packed) -> Tensor:
-    outputs, inputs = packed.shape
-    scales = packed.parts["scales"].float()  # [groups, out]
-    zeros = _fields(packed.parts["qzeros"], 4, _AWQ_ORDER)
-    group = torch.arange(inputs, device=packed.device) // (inputs // len(scales))
+    inputs = packed.shape[1]
+    group = torch.arange(inputs, device=packed.device) // (inputs // len(packed.parts["scales"]))
+    words = packed.parts["qweight"].T.contiguous()  # each holds one input of eight outputs
+    shifts = 4 * words.new_tensor(_AWQ_ORDER)[:, None]
 
-    def compute(rows: slice) -> Tensor:
-        values = _fields(packed.parts["qweight"][rows], 4, _AWQ_ORDER)
-        values = values.sub_(zeros.index_select(0, group[rows])).float()
-        return values.mul_(scales.index_select(0, group[rows]))
+    def integers(rows: slice) -> Tensor:
+        return (words[rows.start // 8 : rows.stop // 8, None] >> shifts).bitwise_and_(15).flatten(0, 1)
 
-    return packed.matrix(inputs, outputs, compute).T
+    return _from_integers(packed, integers, _fields(packed.parts["qzeros"], 4, _AWQ_ORDER), group)
 
 
 def _fp4(packed: Packed, values: Tensor, scales: Tensor) -> Tensor:
@@ -193,7 +199,6 @@ _DECODERS: dict[str, Callable[[Packed], Tensor]] = {
 
 
 def unpack(packed: Packed) -> Tensor:
-    """The result may be a transposed view."""
     weight = _DECODERS[packed.quantization.method](packed)
     if weight.shape != packed.shape:
         raise ValueError("its parts disagree on the shape")

@@ -1,13 +1,15 @@
 """`pytest -m gpu`: the accelerator gives the CPU's counters. It needs no network."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
 import eaglekit
 from eaglekit import Tree
-from tests.support.zoo import assert_mixed, counters, runtime
+from tests.support.quantize import METHODS, quantize
+from tests.support.zoo import assert_mixed, counters, runtime, write_log
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
@@ -40,6 +42,19 @@ def test_the_default_dtype_agrees_statistically(zoo, pair, live):
     assert (report.passed, report.settings["device"]) == (True, DEVICE)
     assert_mixed(report.acceptance)
     assert low < report.acceptance.acceptance_length < high
+
+
+@pytest.mark.parametrize("limit", ["1KB", "1GB"], ids=["streamed", "held"])
+@pytest.mark.parametrize("method", METHODS)
+def test_logged_answers_on_a_quantized_target(zoo, pair, tmp_path, method, limit):
+    quantize(pair.target, tmp_path / "target", method)
+    log = eaglekit.Prompts(file=write_log(tmp_path / "log.jsonl", zoo.trace()), answers="logged")
+    quantized, limits = replace(pair, target=tmp_path / "target"), {"0" if DEVICE == "cuda" else "mps": limit}
+    report = zoo.validate(
+        quantized, prompts=log, options={"runtime": runtime(device=DEVICE, dtype="float32", max_memory=limits)}
+    )
+    expected = zoo.validate(quantized, prompts=log).acceptance
+    assert report.acceptance.acceptance_length == pytest.approx(expected.acceptance_length, rel=0.02)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")

@@ -46,6 +46,17 @@ def picture(path, seed=0):
     return path.name
 
 
+def assert_logged_answer_has_the_same_features(target, record, generated, folder):
+    log = write_prompts(folder / "log.jsonl", [record | {"token_ids": generated.output_ids()}])
+    streamed = runtime(max_memory={"cpu": "1KB"})
+    eaglekit.record(target, folder / "logged", prompts=eaglekit.Prompts(file=log, answers="logged"), runtime=streamed)
+    (logged,) = read_trace(folder / "logged").recordings
+    np.testing.assert_allclose(logged.features.array(), generated.features.array(), atol=2e-4, rtol=2e-4)
+    assert (logged.positions and logged.positions.array().tolist()) == (
+        generated.positions and generated.positions.array().tolist()
+    )
+
+
 @pytest.mark.parametrize(
     ("family", "variant"),
     [("llama4-vision", "llama4"), ("llama4-vision", "eagle3"), ("qwen2.5-vl", "mrope"), ("qwen2.5-vl", "eagle3")],
@@ -71,6 +82,7 @@ def test_images_live_in_replay_and_by_the_oracle(zoo, tmp_path, monkeypatch, fam
         runtime=runtime(),
     )
     recording = read_trace(tmp_path / "trace").recordings[0]
+    assert_logged_answer_has_the_same_features(pair.target, records[0], recording, tmp_path)
     inputs = processor(["<s>u:<image>see 0\na:"], [[Image.open(tmp_path / "0.png")]])
     prompt, tokens = inputs.pop("input_ids")[0].tolist(), recording.tokens.array().tolist()
     assert tokens[: len(prompt)] == prompt

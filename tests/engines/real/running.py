@@ -51,6 +51,15 @@ def serving(command, environment=None):
 def started(engine, command, scratch):
     """Serve a printed command, in float32."""
     program, *arguments = engine.words(command, dtype="float32")
+    if program == "vllm":  # more room than tiny cases need
+        arguments += [
+            "--max-num-seqs",
+            "64",
+            "--max-num-batched-tokens",
+            "2048",
+            "--kv-cache-memory-bytes",
+            "4000000000",
+        ]
     return serving(
         [Path(interpreter(engine.variable)).with_name(program), *arguments], engine.server_environment(scratch)
     )

@@ -1,4 +1,4 @@
-"""Run in vLLM's own environment: decode greedily with a drafter, and write vLLM's counters.
+"""Run in vLLM's own environment: decode greedily with a drafter, and write vLLM's counters and answers.
 
 usage: python vllm_counts.py TARGET DRAFT METHOD K PROMPTS LIMIT NEW_TOKENS DTYPE OUTPUT
 """
@@ -32,8 +32,11 @@ def main(target, draft, method, k, prompts, limit, new_tokens, dtype, output):
     records = map(json.loads, Path(prompts).read_text().splitlines()[: int(limit)])
     chats = [[{"role": "user", "content": record.get("prompt") or record["turns"][0]}] for record in records]
     began = time.perf_counter()
-    engine.chat(chats, vllm.SamplingParams(temperature=0, max_tokens=int(new_tokens)), use_tqdm=False)
+    answers = engine.chat(chats, vllm.SamplingParams(temperature=0, max_tokens=int(new_tokens)), use_tqdm=False)
     result = {"version": vllm.__version__, "seconds": time.perf_counter() - began}
+    result["log"] = [
+        {"prompt_token_ids": a.prompt_token_ids, "token_ids": list(a.outputs[0].token_ids)} for a in answers
+    ]
     for metric in engine.get_metrics():
         if (name := metric.name.removeprefix("vllm:spec_decode_num_")) != metric.name:
             result[name] = getattr(metric, "values", None) or metric.value
