@@ -75,7 +75,7 @@ def csv_records(lines: Iterable[str], path: Path, delimiter: str) -> Records:
     try:
         names = _header(rows, path)
         for row in rows:
-            where, cells = f"Line {rows.line_num} of {path}", [cell.strip() for cell in row]
+            where, cells = f"Line {rows.line_num} of {path}", [cell if cell.strip() else "" for cell in row]
             if any(cells[len(names) :]):
                 raise csv.Error("it has more cells than the header")
             if any(cells) and list(map(_column, cells)) != names:  # files that were joined repeat their header

@@ -28,7 +28,7 @@ def test_gzip(tmp_path, name):
     assert questions(tmp_path / f"{name}.GZ") == QUESTIONS
 
 
-TEXTS = st.text(st.sampled_from('ab ,;\t"\n{[é'), min_size=1).map(str.strip).filter(bool)
+TEXTS = st.text(st.sampled_from('ab ,;\t"\n{[é'), min_size=1).map(lambda text: text.lstrip(" ")).filter(str.strip)
 
 
 @given(texts=st.lists(TEXTS, min_size=1, max_size=4), delimiter=st.sampled_from(",;\t"))

@@ -135,6 +135,15 @@ def test_quantized_weights_are_unpacked_as_their_layer_runs(zoo, few, tmp_path, 
     assert_is_what_transformers_computes(trace, model)
 
 
+def test_nvfp4_rounds_its_inputs_in_float32(pair, few, tmp_path):
+    features = {}
+    for method in ("NVFP4", "NVFP4A16"):
+        quantize(pair.target, tmp_path / method, method)
+        trace = recorded(tmp_path / method, tmp_path / "t", few, decoding=eaglekit.Decoding(max_new_tokens=1))
+        features[method] = torch.from_numpy(trace.recordings[0].features.array()[0])
+    assert 0.01 < (features["NVFP4"] - features["NVFP4A16"]).norm() / features["NVFP4A16"].norm() < 0.5
+
+
 def test_a_limit_keeps_packed_weights_where_unpacked_ones_do_not_fit(pair, tmp_path, monkeypatch):
     quantize(pair.target, tmp_path / "target", "gptq", group=32)
     monkeypatch.setattr(Placement, "free_on", lambda *_: 250_000)

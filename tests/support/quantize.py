@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 _FP4 = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FORMATS = {"W8A8": "int-quantized", "W4A16": "pack-quantized", "FP8_DYNAMIC": "float-quantized"}
 METHODS = (*_FORMATS, "gptq", "awq", "fp8", "modelopt")
-_FORMATS["NVFP4A16"] = "nvfp4-pack-quantized"
+_FORMATS |= dict.fromkeys(("NVFP4A16", "NVFP4"), "nvfp4-pack-quantized")
 
 
 def _scheme(name, group):
     scheme = preset_name_to_scheme(name, ["Linear"])
-    scheme.weights.group_size = {"W4A16": group, "NVFP4A16": 16}.get(name)
+    scheme.weights.group_size = 16 if name.startswith("NVFP4") else {"W4A16": group}.get(name)
     scheme.format = _FORMATS[name]
     return scheme
 
@@ -33,8 +33,9 @@ def _nvfp4(weight):
 
 
 def _compressed(weight, name, group):
-    if name == "NVFP4A16":
-        return _nvfp4(weight)
+    if name.startswith("NVFP4"):
+        parts, rounded = _nvfp4(weight)
+        return parts | ({"input_global_scale": torch.tensor([400.0])} if name == "NVFP4" else {}), rounded
     scheme = _scheme(name, group)
     grouped = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1]))
     scale, zero = calculate_qparams(grouped.amin(-1), grouped.amax(-1), scheme.weights)
