@@ -9,6 +9,7 @@ from eaglekit.runner.failures import explained
 from eaglekit.spec.target import Target
 
 _UNSAFE = ("_implementation", "_implementation_internal", "transformers_weights")
+_RUNS_AS = {"kimi_k2": "deepseek_v3"}  # as in the engines
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}  # JSON has no words for them
 
 
@@ -23,17 +24,6 @@ def _prepared(value: Any) -> Any:
     return {key: _prepared(item) for key, item in value.items() if not key.endswith(_UNSAFE)}
 
 
-def _model_type(target: Target) -> str | None:
-    """Its own, or else that of the class that it names: Kimi-K2 names DeepSeek-V3's, and engines run it as that."""
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    if (stated := target.config.text("model_type")) in CONFIG_MAPPING_NAMES:
-        return stated
-    names = target.config.texts("architectures")
-    return next((each for each, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if name in names), None)
-
-
 def load_config(target: Target, folder: Path, *, trusted: bool) -> Any:
     import transformers
 
@@ -41,12 +31,12 @@ def load_config(target: Target, folder: Path, *, trusted: bool) -> Any:
     if target.quantization and target.quantization.can_be_unpacked:
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
-    stated = values.get("model_type")
+    stated = target.config.text("model_type") or ""
     has_own_code = "auto_map" in values and stated not in transformers.CONFIG_MAPPING
     with explained(f"transformers cannot read the config of {target.name}", "Check it, or upgrade transformers."):
         if has_own_code and trusted:
             return type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)).from_dict(values)
-        if model_type := _model_type(target):
+        if (model_type := _RUNS_AS.get(stated, stated)) in transformers.CONFIG_MAPPING:
             return transformers.CONFIG_MAPPING[model_type].from_dict(values | {"model_type": model_type})
     fix = "Pass --trust-remote-code if you trust it." if has_own_code else "Upgrade transformers."
     raise EaglekitError(Code.UNSUPPORTED, f"transformers has no code of its own for a {stated} target.", fix)

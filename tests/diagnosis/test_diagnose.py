@@ -133,7 +133,7 @@ def test_what_the_evidence_points_to(zoo, sound, tmp_path):
     untrained = diagnosed(zoo, tmp_path, *random_drafter())
     assert "untrained weights" in untrained.findings[0].message
 
-    few = {"lm_head.weight": weights["lm_head.weight"][:5], "d2t": weights["d2t"][:5]}
+    few = {"lm_head.weight": weights["lm_head.weight"][:5], "d2t": weights["d2t"][:5] + 1}
     assert Code.OUTSIDE_VOCABULARY in codes(
         diagnosed(zoo, tmp_path, config | {"draft_vocab_size": 5}, without(weights, "t2d") | few)
     )

@@ -53,7 +53,7 @@ def seeds(target, tmp_path_factory):
 
 def outcome(draft, target):
     """Of every static command."""
-    reports = [eaglekit.check(draft, target)]
+    reports = [eaglekit.check(draft, target, engines=ENGINES)]
     for engine in ("vllm@0.11", "sglang", "llamacpp"):
         options = Conversion(engines=(engine,), target_out=draft.with_name("overlay"))
         reports.append(eaglekit.convert(draft, draft.with_name("out"), target, options=options, dry_run=True))

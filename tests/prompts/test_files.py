@@ -78,7 +78,7 @@ def test_text_that_begins_like_json(tmp_path, lines):
         ("p.parquet", b"PAR1 and no more", "not a whole Parquet file"),
         ("p.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-9], "not a whole gzip file"),
         ("p.jsonl.gz", b'{"prompt": "a"}', "not a whole gzip file"),
-        ("p.json", b"[" + b'"a", ' * 300_000, "not valid JSON"),
+        ("p.json", b"[" + (b'"' + b"a" * 9000 + b'", ') * 200, "not valid JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

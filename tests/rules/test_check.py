@@ -116,7 +116,7 @@ def test_the_launch_command_names_the_method_and_keeps_paths_as_text(target, tmp
 
 
 def test_pipeline_parallelism_needs_the_embedding_where_the_last_stage_lacks_it(target, tmp_path):
-    theirs = target_config(tmp_path / "target", target, architectures=["Gemma2ForCausalLM"], model_type="gemma2")
+    theirs = target_config(tmp_path / "target", target, architectures=["GraniteForCausalLM"], model_type="granite")
     draft, serving = broken(tmp_path / "a", "eagle1"), Serving(pipeline_parallel=True)
     assert eaglekit.check(draft, target, engines=["vllm"], serving=serving).passed
     assert codes(eaglekit.check(draft, theirs, engines=["vllm"], serving=serving)) == {Code.EMBEDDING_MISSING}

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import eaglekit
-from eaglekit import Code, Conversion, EaglekitError, Serving
+from eaglekit import Code, Conversion, EaglekitError
 from eaglekit.runner.requests import Encoder
 from eaglekit.trace.format import read_trace
 from tests.support import oracle
@@ -110,10 +110,8 @@ def test_the_image_token_and_the_language_models_table(zoo, tmp_path):
     checked = eaglekit.check(eagle1, pair.target, engines=["vllm@0.11"])
     assert Code.IMAGE_TOKEN in codes(checked, "warning")
     assert '{"image_token_index": 2}' in checked.engines[0].launch
-    options = Conversion(engines=("vllm@0.11",), target_out=tmp_path / "target")
-    report = eaglekit.convert(
-        eagle1, tmp_path / "out", pair.target, options=options, serving=Serving(pipeline_parallel=True)
-    )
+    options = Conversion(engines=("vllm@0.11",), target_out=tmp_path / "target", embeddings="copy")
+    report = eaglekit.convert(eagle1, tmp_path / "out", pair.target, options=options)
     assert Code.IMAGE_TOKEN not in codes(report, "warning")
     for name in ("out", "target"):
         assert json.loads((tmp_path / name / "config.json").read_text())["image_token_index"] == IMAGE
