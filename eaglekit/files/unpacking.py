@@ -12,7 +12,7 @@ from eaglekit.files.quantized import Quantization, compressed_scheme
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of eight neighbouring columns
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
-_CPU_BLOCK = 1 << 19  # weights at a time, so that each step finds the last one's result in the processor's cache
+_CPU_BLOCK = 1 << 20  # weights at a time, so that each step finds the last one's result in the processor's cache
 _ACCELERATOR_BLOCK = 1 << 26
 
 Rows = Callable[[slice], Tensor]  # these rows of a matrix, in float32
@@ -44,10 +44,14 @@ class Packed:
         return whole
 
 
-def _fields(words: Tensor, bits: int, order: tuple[int, ...] = ()) -> Tensor:
-    """Spread each int32 of the last axis into its fields, lowest bits first."""
-    shifts = words.new_tensor(order or range(32 // bits)) * bits
-    return (words[..., None] >> shifts).bitwise_and_((1 << bits) - 1).flatten(-2)
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """Spread each word of the last axis into its fields, lowest bits first, as bytes."""
+    spread = words.contiguous().view(torch.uint8)
+    for width, mask in ((4, 0x0F0F), (2, 0x0303)):
+        if bits <= width:  # each byte becomes two, which hold its lower and its upper field
+            doubled = spread.to(torch.int16)
+            spread = doubled.bitwise_or_(doubled << (8 - width)).bitwise_and_(mask).view(torch.uint8)
+    return spread
 
 
 def _looked_up(table: Tensor, packed: Tensor, *, high_first: bool = False) -> Tensor:
@@ -62,19 +66,20 @@ def _scaled_groups(values: Tensor, scales: Tensor) -> Tensor:
     return torch.unflatten(values, -1, (scales.shape[-1], -1)).mul_(scales[..., None])
 
 
-def _from_integers(packed: Packed, integers: Rows, zeros: Tensor, group: Tensor) -> Tensor:
-    """`zeros` is [groups, outputs], as the scales are, and `group` gives each input's."""
+def _from_integers(packed: Packed, integers: Rows, *, zeros: Tensor, scales: Tensor, group: Tensor) -> Tensor:
+    """`zeros` and `scales` are [outputs, groups], and `group` gives each input's."""
     outputs, inputs = packed.shape
-    zeros, scales = zeros.T.float().contiguous(), packed.parts["scales"].T.float().contiguous()
+    scales = scales.float().contiguous()
+    offsets = -scales * zeros
     group_size = inputs // scales.shape[1]
     is_in_order = torch.equal(group.long(), torch.arange(inputs, device=packed.device) // group_size)
 
     def in_order(rows: slice) -> Tensor:
         values = integers(rows).float().view(-1, scales.shape[1], group_size)
-        return values.sub_(zeros[rows, :, None]).mul_(scales[rows, :, None])
+        return values.mul_(scales[rows, :, None]).add_(offsets[rows, :, None])
 
     def in_any_order(rows: slice) -> Tensor:
-        return integers(rows).float().sub_(zeros[rows].index_select(1, group)).mul_(scales[rows].index_select(1, group))
+        return torch.addcmul(offsets[rows].index_select(1, group), integers(rows), scales[rows].index_select(1, group))
 
     return packed.matrix(outputs, inputs, in_order if is_in_order and not inputs % group_size else in_any_order)
 
@@ -89,7 +94,9 @@ def _gptq(packed: Packed) -> Tensor:
     group_size = max(fields.integer("group_size") or 0, 0) or inputs
     group = parts.get("g_idx", torch.arange(inputs, device=packed.device) // group_size)
     words = parts["qweight"].T.contiguous()
-    return _from_integers(packed, lambda rows: _fields(words[rows], bits), zeros, group)
+    return _from_integers(
+        packed, lambda rows: _fields(words[rows], bits), zeros=zeros.T, scales=parts["scales"].T, group=group
+    )
 
 
 def _awq(packed: Packed) -> Tensor:
@@ -101,7 +108,8 @@ def _awq(packed: Packed) -> Tensor:
     def integers(rows: slice) -> Tensor:
         return (words[rows.start // 8 : rows.stop // 8, None] >> shifts).bitwise_and_(15).flatten(0, 1)
 
-    return _from_integers(packed, integers, _fields(packed.parts["qzeros"], 4, _AWQ_ORDER), group)
+    zeros = _fields(packed.parts["qzeros"], 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
+    return _from_integers(packed, integers, zeros=zeros.T, scales=packed.parts["scales"].T, group=group)
 
 
 def _fp4(packed: Packed, values: Tensor, scales: Tensor) -> Tensor:
@@ -161,7 +169,7 @@ def _packed_integers(packed: Packed) -> Tensor:
     bits = 32 * words.shape[1] // packed.shape[1]
 
     def compute(rows: slice) -> Tensor:
-        return _scaled_groups(_fields(words[rows], bits).sub_(1 << bits - 1).float(), scales[rows])
+        return _scaled_groups(_fields(words[rows], bits).float().sub_(1 << bits - 1), scales[rows])
 
     return packed.matrix(packed.shape[0], packed.shape[1], compute)
 

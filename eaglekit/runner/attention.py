@@ -11,7 +11,7 @@ from eaglekit.runner.caches import Segment, additive_mask, within_pattern
 from eaglekit.spec.attention import AttentionPattern
 
 _FEW_QUERIES = 8
-_QUERIES_AT_ONCE = 256
+_QUERIES_AT_ONCE = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,25 +96,43 @@ def attend(
 
 
 def attend_whole(how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """For whole sequences, with no cache. All are [B, heads, T, d]."""
-    rows, num_heads, length, _ = queries.shape
+    """For a whole sequence, with no cache. All are [1, heads, T, d]; the queries may be of only its last tokens."""
+    rows, num_heads, count, _ = queries.shape
+    length = keys.shape[2]
     indices = torch.arange(length, device=queries.device)
+    first = length - count
     if how.pattern.temperature:
-        queries = tempered_queries(queries.transpose(1, 2), indices, how.pattern).transpose(1, 2)
+        queries = tempered_queries(queries.transpose(1, 2), indices[first:], how.pattern).transpose(1, 2)
     is_narrowed = min(how.pattern.window or length, how.pattern.chunk or length) < length
-    if not is_narrowed and how.sinks is None and how.softcap is None and keys.shape == values.shape:
+    if not is_narrowed and how.sinks is None and how.softcap is None and queries.shape[2:] == values.shape[2:]:
         return functional.scaled_dot_product_attention(
             queries, keys, values, is_causal=True, scale=how.scale, enable_gqa=True
         )
     group = num_heads // keys.shape[1]
     outputs = []
-    for start in range(0, length, _QUERIES_AT_ONCE):
+    for start in range(first, length, _QUERIES_AT_ONCE):
         asking = slice(start, start + _QUERIES_AT_ONCE)
         seen = slice(max(0, start - (how.pattern.window or how.pattern.chunk or length)), asking.stop)
         places = {"queries": indices[asking, None], "keys": indices[None, seen]}
         visible = within_pattern(places["keys"] <= places["queries"], how.pattern, **places)
-        folded = queries[:, :, asking].reshape(rows, keys.shape[1], -1, queries.shape[-1])
+        folded = queries[:, :, start - first : asking.stop - first].reshape(rows, keys.shape[1], -1, queries.shape[-1])
         mask = additive_mask(visible, queries.dtype).repeat(group, 1)
         mixed = _mix(folded, [keys[:, :, seen], values[:, :, seen]], mask, how)
         outputs.append(mixed.reshape(rows, num_heads, len(visible), -1))
     return torch.cat(outputs, dim=2)
+
+
+def attend_shared(
+    spans: Sequence[tuple[Tensor, slice]], how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """Over a row of `sharing.py`. Each span gives a sequence's places in the row, and those that it added."""
+    outputs = [
+        attend_whole(
+            how,
+            queries=queries[:, :, own],
+            keys=keys[:, :, places.to(keys.device)],
+            values=values[:, :, places.to(keys.device)],
+        ).transpose(1, 2)
+        for places, own in spans
+    ]
+    return torch.cat(outputs, dim=1)

@@ -14,18 +14,30 @@ from eaglekit.runner.fit import Scored, logged_recordings, scored_positions
 from eaglekit.runner.generate import Advanced
 from eaglekit.runner.lockstep import run_in_lockstep
 from eaglekit.runner.requests import Encoder, Request
+from eaglekit.runner.sharing import SharedRow, Span, whole_span
 from eaglekit.runner.target_model import TargetModel, multimodal_positions
 from eaglekit.spec.method import FINAL
 
-_PASS_TOKENS = ByDevice(cpu=768, accelerator=16384)
+_PASS_TOKENS = ByDevice(cpu=1024, accelerator=16384)
 _MOST_PADDING = 1.1
 # A sweep is the requests that go through the layers together, and are stored together.
 _SWEEP_TOKENS_IF_HELD = ByDevice(cpu=24_576, accelerator=262_144)
 _STATES_IN_FLIGHT = 4  # for each token of a paused pass: its embedding, the residual stream and what rotates it
 
 
+def _tokens(request: Request) -> tuple[int, ...]:
+    return request.tokens + request.logged
+
+
 def _length(request: Request) -> int:
     return len(request.tokens) + len(request.logged)
+
+
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    requests: Sequence[Request]
+    inputs: dict[str, Any]  # for the language model
+    spans: Sequence[Span]  # each request's places among the tokens of all the rows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,11 +59,11 @@ class LoggedReader:
         return min(most, _SWEEP_TOKENS_IF_HELD.on(placement)) if model.is_held else most
 
     def sweeps(self, requests: Sequence[Request], most_rows: int | None) -> Iterator[list[Request]]:
-        """Shortest first."""
+        """Requests that begin alike stay together."""
         most_tokens = self._sweep_tokens()
         sweep: list[Request] = []
         tokens = 0
-        for request in sorted(requests, key=_length):
+        for request in sorted(requests, key=_tokens):
             if sweep and (tokens + _length(request) > most_tokens or len(sweep) == most_rows):
                 yield sweep
                 sweep, tokens = [], 0
@@ -60,64 +72,82 @@ class LoggedReader:
         if sweep:
             yield sweep
 
-    def _passes(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+    def _shared_passes(self, requests: Sequence[Request]) -> Iterator[_Pass]:
+        """A request that is mostly a repetition may overfill a pass, up to a few times."""
+        placement, most = self.model.placement, _PASS_TOKENS.on(self.model.placement)
+        rows: list[tuple[list[Request], SharedRow]] = []
+        for request in sorted(requests, key=_tokens):
+            tokens = _tokens(request)
+            shared = rows[-1][1].shared_length(tokens) if rows else 0
+            if not rows or len(rows[-1][1].tokens) + len(tokens) - shared > max(most, min(4 * most, 8 * shared)):
+                rows.append(([], SharedRow()))
+            rows[-1][0].append(request)
+            rows[-1][1].add(tokens)
+        for chosen, row in rows:
+            inputs = {
+                "input_ids": placement.integers([row.tokens]),
+                "position_ids": placement.integers([row.positions]),
+            }
+            yield _Pass(chosen, inputs, row.spans)
+
+    def _padded_passes(self, requests: Sequence[Request]) -> Iterator[_Pass]:
         """Rows are padded at the end, which changes nothing before it in any causal model, hybrid or not."""
-        rows: list[Request] = []
-        for request in requests:
-            is_full = (len(rows) + 1) * _length(request) > _PASS_TOKENS.on(self.model.placement)
-            if rows and (
-                is_full or request.images or rows[0].images or _length(request) > _MOST_PADDING * _length(rows[0])
-            ):
-                yield rows
-                rows = []
-            rows.append(request)
-        yield rows
+        batches: list[list[Request]] = []
+        for request in sorted(requests, key=_length):
+            is_full = batches and (len(batches[-1]) + 1) * _length(request) > _PASS_TOKENS.on(self.model.placement)
+            if not batches or is_full or _length(request) > _MOST_PADDING * _length(batches[-1][0]):
+                batches.append([])
+            batches[-1].append(request)
+        for batch in batches:
+            width = _length(batch[-1])
+            padded = [_tokens(each) + each.logged[-1:] * (width - _length(each)) for each in batch]
+            spans = [whole_span(_length(each), start=row * width) for row, each in enumerate(batch)]
+            yield _Pass(batch, {"input_ids": self.model.placement.integers(padded)}, spans)
 
-    def _inputs(self, rows: Sequence[Request]) -> dict[str, Any]:
-        """For the language model. With images, they are what the outer model would hand it."""
-        model = self.model
-        width = max(map(_length, rows))
-        padded = [[*row.tokens, *row.logged, *row.logged[-1:] * (width - _length(row))] for row in rows]
-        tokens = model.placement.integers(padded)
-        if not rows[0].images:
-            return {"input_ids": tokens}
-        inputs = model.model_inputs(rows[0])
+    def _image_pass(self, request: Request) -> _Pass:
+        """The language model gets what the outer model would hand it."""
+        model, inputs = self.model, self.model.model_inputs(request)
         for name, value in inputs.items():
-            if value.shape == (1, len(rows[0].tokens)) and not name.startswith(("pixel", "image")):
-                inputs[name] = torch.nn.functional.pad(value, (0, len(rows[0].logged)), value=name == "attention_mask")
+            if value.shape == (1, len(request.tokens)) and not name.startswith(("pixel", "image")):
+                inputs[name] = torch.nn.functional.pad(value, (0, len(request.logged)), value=name == "attention_mask")
         with model.watching_inputs(stop=True) as seen:
-            model.model(**inputs | {"input_ids": tokens}, use_cache=False)
-        return seen
+            model.model(**inputs | {"input_ids": model.placement.integers([_tokens(request)])}, use_cache=False)
+        return _Pass([request], seen, [whole_span(_length(request))])
 
-    def _read_pass(self, rows: Sequence[Request], inputs: dict[str, Any], scored: list[Scored]) -> None:
-        found = self.model.read_whole(inputs)
+    def _read_pass(self, given: _Pass, scored: list[Scored]) -> None:
+        found = {
+            boundary: states.flatten(0, 1)
+            for boundary, states in self.model.read_whole(given.inputs, given.spans).items()
+        }
         self.model.check_finite(found[FINAL])
-        for row, request in enumerate(rows):
-            states = [found[boundary][row, : _length(request)].cpu() for boundary in self.boundaries]
+        features = torch.stack([found[boundary].cpu() for boundary in self.boundaries]).to(self.model.placement.dtype)
+        for request, span in zip(given.requests, given.spans, strict=True):
             each = Scored(
                 request=request,
-                features=torch.stack(states).to(self.model.placement.dtype),
-                states=found[FINAL][row, scored_positions(request)],
-                positions=multimodal_positions(inputs) if request.images else None,
+                features=features[:, span.places],
+                states=found[FINAL][span.places[scored_positions(request)]],
+                positions=multimodal_positions(given.inputs) if request.images else None,
             )
             scored.append(each)
 
     def _read_together(self, requests: Sequence[Request], advanced: Advanced, *, ours: bool) -> list[Scored]:
-        model = self.model
+        """`ours` says whether our attention can take them."""
+        model, texts = self.model, [request for request in requests if not request.images]
+        passes = [self._image_pass(request) for request in requests if request.images]
+        passes += self._shared_passes(texts) if ours else self._padded_passes(texts)
         scored: list[Scored] = []
-        passes = [partial(self._read_pass, rows, self._inputs(rows), scored) for rows in self._passes(requests)]
         with model.tapping(self.boundaries), model.attending(ours=ours):
             if model.is_held:
                 for each in passes:
-                    each()
+                    self._read_pass(each, scored)
                     advanced(len(scored))
             else:
-                run_in_lockstep(passes, model.layers, lambda share: advanced(share * len(requests)))
+                calls = [partial(self._read_pass, each, scored) for each in passes]
+                run_in_lockstep(calls, model.layers, lambda share: advanced(share * len(requests)))
         return scored
 
     @torch.inference_mode()
     def read(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
-        """The requests come shortest first."""
         scored = []
         for ours, alike in groupby(sorted(requests, key=self.model.can_batch), key=self.model.can_batch):
             scored += self._read_together(list(alike), advanced, ours=ours)

@@ -10,6 +10,7 @@ from eaglekit.models.device import Placement, memory_limits
 from eaglekit.recipe.options import Options
 from eaglekit.runner.opening import load_target, open_files
 from eaglekit.runner.settings import Settings
+from eaglekit.runner.sharing import whole_span
 from eaglekit.spec.target import Target
 
 _MOST_BYTES = 40 << 30  # of weights; reading more would take minutes
@@ -34,5 +35,5 @@ def own_states(target: Target, settings: Settings, options: Options, tokens: Seq
     except EaglekitError:  # a server can run targets that transformers cannot
         return None
     with torch.inference_mode(), model.tapping(boundaries), model.attending(ours=model.rewinds):
-        found = model.read_whole({"input_ids": placement.integers([tokens])})
+        found = model.read_whole({"input_ids": placement.integers([tokens])}, [whole_span(len(tokens))])
     return torch.cat([found[boundary].float() for boundary in boundaries])

@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import nn
 
 from eaglekit.models.packing import PackedLinear
@@ -104,11 +103,14 @@ def move_loaded(module: nn.Module, device: torch.device) -> None:
                     store[name] = value.detach().to(device)
 
 
-def _receive_inputs(module: nn.Module, device: torch.device) -> None:
-    def move(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        return send_to_device((args, kwargs), device, skip_keys=_SHARED_BY_LAYERS)
+def _sent(values: Any, device: torch.device) -> Any:
+    from accelerate.utils import send_to_device
 
-    module.register_forward_pre_hook(move, with_kwargs=True)
+    return send_to_device(values, device, skip_keys=_SHARED_BY_LAYERS)
+
+
+def _receive_inputs(module: nn.Module, device: torch.device) -> None:
+    module.register_forward_pre_hook(lambda _, args, kwargs: _sent((args, kwargs), device), with_kwargs=True)
 
 
 def _spread(layers: Sequence[Weights], room: Mapping[torch.device, float]) -> None:
@@ -166,7 +168,7 @@ def settle(
         move_loaded(layer.module, layer.device)
         _receive_inputs(layer.module, layer.device)
     if is_spread:
-        layers[-1].register_forward_hook(lambda _, __, output: send_to_device(output, first))
+        layers[-1].register_forward_hook(lambda _, __, output: _sent(output, first))
 
     working = 2 * max(layer.bytes for layer in by_layer)  # a layer, and what unpacking or reordering it takes
     for device, size in room.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.models.device import Placement
-from eaglekit.runner.attention import LayerAttention, attend, attend_whole
+from eaglekit.runner.attention import LayerAttention, attend, attend_shared
 from eaglekit.runner.caches import Segment
 from eaglekit.runner.latent import LatentAttention, has_latents
 from eaglekit.runner.requests import Request
 from eaglekit.runner.residency import settle
+from eaglekit.runner.sharing import Span
 from eaglekit.spec.attention import AttentionPattern
 from eaglekit.spec.method import FINAL
 from eaglekit.spec.target import Target
@@ -24,6 +25,10 @@ from eaglekit.spec.target import Target
 _ATTENTION = "eaglekit"
 _REWINDABLE = {"full_attention", "sliding_attention", "chunked_attention"}
 _FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm")
+
+# Passes that are paused each have their own.
+_WHOLE_PASS: ContextVar[Sequence[tuple[Tensor, slice]]] = ContextVar("spans")
+_FOUND: ContextVar[dict[int, Tensor]] = ContextVar("found")
 
 
 class _Captured(Exception):
@@ -50,7 +55,7 @@ class _Adopted:
 def _attention(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface. The tensors are [B, heads, T, d]; a pass over caches has one row."""
+    """transformers' attention interface. A pass has one row, so the tensors are [1, heads, T, d]."""
     adopted: _Adopted = module.eaglekit_layer
     how = LayerAttention(
         layer=adopted.layer,
@@ -60,7 +65,7 @@ def _attention(
         softcap=options.get("softcap"),
     )
     if not adopted.segments:
-        return attend_whole(how, queries=queries, keys=keys, values=values).transpose(1, 2), None
+        return attend_shared(_WHOLE_PASS.get(), how, queries=queries, keys=keys, values=values), None
 
     def over_caches(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return attend(adopted.segments, how, queries=queries, keys=keys, values=values)
@@ -112,7 +117,6 @@ class TargetModel:
         self._final_norm = final_norm(model, target)
         self._head = model.get_output_embeddings()
         self._segments: list[Segment] = []
-        self._found: ContextVar[dict[int, Tensor]] = ContextVar("found")  # passes that are paused each have their own
         self._attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in self._text.layers]
         kinds = set(getattr(self._config, "layer_types", None) or ())
         self.rewinds = bool(
@@ -172,13 +176,13 @@ class TargetModel:
         entered: list[Any] = [*self._text.layers, self._final_norm]
 
         def keep_input(boundary: int, _: Any, args: Any, kwargs: Any) -> None:
-            self._found.get()[boundary] = args[0] if args else kwargs["hidden_states"]
+            _FOUND.get()[boundary] = args[0] if args else kwargs["hidden_states"]
 
         def keep_output(_: Any, __: Any, output: Any) -> None:
-            self._found.get()[FINAL] = output[0]
+            _FOUND.get()[FINAL] = output[0]
 
         with ExitStack() as stack:
-            stack.callback(self._found.reset, self._found.set(found))
+            stack.callback(_FOUND.reset, _FOUND.set(found))
             for boundary in set(boundaries) - {FINAL}:
                 hook = entered[boundary].register_forward_pre_hook(partial(keep_input, boundary), with_kwargs=True)
                 stack.enter_context(hook)
@@ -197,12 +201,17 @@ class TargetModel:
             self._config._attn_implementation = own_attention
             self._segments.clear()
 
-    def read_whole(self, inputs: Mapping[str, Any]) -> dict[int, Tensor]:
-        """One pass of the language model, inside `tapping` and `attending`. Gives what that collects."""
+    def read_whole(self, inputs: Mapping[str, Any], spans: Sequence[Span]) -> dict[int, Tensor]:
+        """One pass of the language model, inside `tapping` and `attending`. Gives what that collects. Only our
+        attention takes the `spans` of a shared row."""
         found: dict[int, Tensor] = {}
-        token = self._found.set(found)
-        self._text(**{**inputs, "use_cache": False})
-        self._found.reset(token)
+
+        def run() -> None:
+            _FOUND.set(found)
+            _WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
+            self._text(**{**inputs, "use_cache": False})
+
+        copy_context().run(run)
         return found
 
     def check_finite(self, states: Tensor) -> None:

@@ -28,6 +28,7 @@ from tests.support.fuzzing import (
 from tests.support.paths import RELEASE, ROOT
 from tests.support.prompts import SHAPES
 from tests.support.quantize import quantization_config, quantize
+from tests.support.zoo import ENGINES
 
 CONFIGS = "yarn yarn-in llama4 eagle1-qwen2 mixed-windows mrope speculators modelopt wrapper gptq W4A16 fp8".split()  # noqa: SIM905
 JSON_FILES = st.sampled_from([*(f"{name}/config.json" for name in CONFIGS), "sharded/model.safetensors.index.json"])

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import eaglekit
 from eaglekit import Code, Decoding, EaglekitError, Gates, Prompts
 from eaglekit.runner.residency import Weights
+from eaglekit.runner.sharing import SharedRow
 from eaglekit.trace.format import read_trace
 from tests.support import targets
 from tests.support.zoo import (
@@ -67,10 +70,24 @@ def test_the_features_are_transformers_own(zoo, log, tmp_path, family, placing):
     )
 
 
-def test_long_answers_under_a_window(zoo, tmp_path):
-    model, target = zoo.target("gpt-oss")
-    record = {"prompt_token_ids": [7 + n % 40 for n in range(400)], "token_ids": [9 + n % 31 for n in range(200)]}
-    prompts = Prompts(file=write_prompts(tmp_path / "log.jsonl", [record]), answers="logged")
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1, max_size=6))
+def test_a_shared_row_holds_each_sequence_and_each_beginning_once(sequences):
+    row = SharedRow()
+    for sequence in sorted(set(sequences)):
+        row.add(sequence)
+    for sequence, span in zip(sorted(set(sequences)), row.spans, strict=True):
+        assert [(row.positions[place], row.tokens[place]) for place in span.places] == list(enumerate(sequence))
+    assert len(row.tokens) == len({each[:end] for each in sequences for end in range(1, len(each) + 1)})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt-oss", "llama4"])
+def test_long_requests_that_begin_alike(zoo, tmp_path, family):
+    model, target = zoo.target(family)
+    prompt = [7 + n % 40 for n in range(400)]
+    records = [
+        {"prompt_token_ids": prompt[:end], "token_ids": [9 + n % 31 for n in range(200)]} for end in (400, 150, 400)
+    ]
+    prompts = Prompts(file=write_prompts(tmp_path / "log.jsonl", records), answers="logged")
     trace = recorded(target, tmp_path / "t", prompts, decoding=Decoding())
     assert trace.recordings[0].answer.output_tokens == 200
     assert_is_what_transformers_computes(trace, model, tolerance=2e-3)
