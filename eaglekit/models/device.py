@@ -137,6 +137,14 @@ def memory_limits(stated: Mapping[str, str]) -> dict[torch.device, int]:
     return limits
 
 
+def among_limited(device: torch.device, limits: Mapping[torch.device, int]) -> torch.device:
+    """Limits on some GPUs leave the others out."""
+    named = [each for each in limits if each.type == "cuda"]
+    if device.type != "cuda" or not named or device in named:
+        return device
+    return choose_device(str(named[device.index % len(named)]))
+
+
 def parameter_count(target: Target) -> int:
     """Packed integers are taken to hold 4-bit weights."""
     packed = {"I32": 8, "U8": 2}

@@ -119,16 +119,28 @@ class Encoder:
         return Request(conversation, turn, tokens, images=len(images), inputs=inputs, unrendered=left_out)
 
     @cached_property
-    def _end_of_turn(self) -> int | None:
-        """The stop token with which the template closes an answer, or else the tokenizer's."""
-        closing: tuple[int, ...] = ()
-        if self._chat.has_template({}):
-            written = self._chat.written([Message("user", "a")], Message("assistant", "b"), {})
-            closing = self._tokens(written.text, add_special_tokens=False)
-        return next((token for token in closing if token in self.stops), self.tokenizer.eos_token_id)
+    def _closing(self) -> str:
+        """What the template puts after an answer."""
+        if not self._chat.has_template({}):
+            return ""
+        return self._chat.written([Message("user", "a")], Message("assistant", "@"), {}).text.rpartition("@")[2]
+
+    def _first_stop(self, tokens: Sequence[int]) -> int | None:
+        return next((token for token in tokens if token in self.stops), None)
+
+    def _answer_tokens(self, text: str, *, is_cut_off: bool) -> tuple[int, ...]:
+        """They end with the stop token that ended the answer: its own, the template's, or else the tokenizer's."""
+        tokens = self._tokens(text, add_special_tokens=False)
+        stop = self._first_stop(tokens)
+        if stop is None:
+            tokens = self._tokens(text.removesuffix(self._closing), add_special_tokens=False)
+            stop = self._first_stop(self._tokens(self._closing, add_special_tokens=False))
+            stop = self.tokenizer.eos_token_id if stop is None else stop
+        else:
+            tokens = tokens[: tokens.index(stop)]
+        return tokens if stop is None or (is_cut_off and tokens) else (*tokens, stop)
 
     def _with_logged_answer(self, request: Request, messages: Sequence[Message], options: Json) -> Request:
-        """A text ends with the stop token that ended it, unless the log says that it was cut off."""
         answer = request.conversation.messages[request.conversation.asked[request.turn] + 1]
         tokens = answer.token_ids
         left_out: tuple[str, ...] = ()
@@ -137,12 +149,7 @@ class Encoder:
                 written = self._chat.written(messages, answer, options)
             else:
                 written = Written.plainly(answer)
-            tokens, left_out = self._tokens(written.text, add_special_tokens=False), written.left_out
-            end = next((index for index, token in enumerate(tokens) if token in self.stops), None)
-            stop = self._end_of_turn if end is None else tokens[end]
-            tokens = tokens[:end]
-            if stop is not None and not (answer.is_cut_off and tokens):
-                tokens += (stop,)
+            tokens, left_out = self._answer_tokens(written.text, is_cut_off=answer.is_cut_off), written.left_out
         if limit := self.settings.max_new_tokens:
             tokens = tokens[: limit + _PAST_A_CUT]
         return replace(request, logged=tokens, unrendered=tuple(dict.fromkeys(request.unrendered + left_out)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from eaglekit.findings import Code, Finding
-from eaglekit.models.device import Placement, choose_device, choose_dtype, memory_limits, parameter_count
+from eaglekit.models.device import Placement, among_limited, choose_device, choose_dtype, memory_limits, parameter_count
 from eaglekit.progress import Progress
 from eaglekit.recipe.options import Options
 from eaglekit.runner.assignment import Assignment
@@ -35,9 +35,10 @@ class LocalTarget(Recorder):
     @cached_property
     def placement(self) -> Placement:
         runtime = self.options.runtime
-        device = choose_device(runtime.device)
+        limits = memory_limits(runtime.max_memory)
+        device = among_limited(choose_device(runtime.device), limits)
         dtype = choose_dtype(runtime.dtype, device, self.target, must_fit=not self.options.prompts.is_logged)
-        return Placement(device, dtype, memory_limits(runtime.max_memory))
+        return Placement(device, dtype, limits)
 
     @property
     def dtype_name(self) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 import eaglekit
 from eaglekit import Code, EaglekitError, Serving
+from tests.references.generated.cases import Case
 from tests.support import reported, sparse
 from tests.support.zoo import CRASH, FINE, LOSS, STOP, codes, finding
 
@@ -138,6 +139,16 @@ def test_refused_as_what_it_is(tmp_path, make, named):
     with pytest.raises(EaglekitError, match=named) as raised:
         checked(make, tmp_path, "vllm")
     assert raised.value.finding.code is Code.UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    ("trait", "verdict", "code"),
+    [("added-tokens-own-embedding", CRASH, Code.ENGINE_VOCABULARY), ("unknown-model-type", STOP, Code.ENGINE_CONFIG)],
+)
+def test_what_real_vllm_did_with_a_generated_case(tmp_path, trait, verdict, code):
+    case = Case.alone(trait, "vllm")
+    report = eaglekit.check(case.save_drafter(tmp_path / "a"), case.save_target(tmp_path), engines=["vllm@0.32"])
+    assert (verdicts(report), codes(report)) == ({verdict}, {code})
 
 
 def on_target(architecture, model_type, **drafter_fields):

@@ -160,6 +160,11 @@ def test_logged_answers_as_the_target_wrote_them(smollm2, tmp_path, record, temp
     assert (decode(request.logged), request.unrendered) == (answer, left_out)
 
 
+def test_an_answer_ends_with_a_stop_token_where_the_template_has_none(target, tmp_path):
+    (request,), decode = encoded(target, tmp_path, [{"messages": chat("a", "b")}], answers="logged")
+    assert decode(request.logged) == "b</s>"
+
+
 def test_a_record_without_an_answer(target, tmp_path):
     with pytest.raises(EaglekitError, match=r"Line 2 .* has no answer"):
         encoded(target, tmp_path, [{"messages": chat("a", "b")}, {"messages": chat("a")}], answers="logged")

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from eaglekit import Code, EaglekitError, Prompts
-from eaglekit.models.device import Placement
+from eaglekit.models.device import Placement, among_limited, memory_limits
 from eaglekit.recipe.options import Options
 from eaglekit.runner import deferred
 from eaglekit.runner.prefill import prefill
@@ -212,6 +212,14 @@ def test_workers_share_no_gpu(monkeypatch, workers, own, limited, used):
     monkeypatch.setattr(Placement, "free_on", lambda *_: 1)
     limits = {torch.device("cuda", index): 1 for index in limited}
     assert [device.index for device in Placement(torch.device("cuda", own), torch.bfloat16, limits).free()] == used
+
+
+def test_limits_on_some_gpus_leave_the_others_out(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    limits = memory_limits({"2": "1GB", "cuda:3": "1GB", "cpu": "1GB"})
+    assert [among_limited(torch.device("cuda", index), limits).index for index in range(4)] == [2, 3, 2, 3]
+    with pytest.raises(EaglekitError, match="no device 'gpu'"):
+        memory_limits({"gpu": "1GB"})
 
 
 def test_layers_spread_over_devices(zoo, pair, monkeypatch):
