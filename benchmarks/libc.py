@@ -17,7 +17,7 @@ from eaglekit.files import libc
 from eaglekit.files.atomic import staged
 
 REPLACEMENTS = 1000
-WITHOUT = {"nothing": "", "mallopt": "keep_freed_memory", "malloc_trim": "trim_heap"}
+WITHOUT = {"nothing": "", "malloc_trim": "trim_heap"}
 
 
 def first_run(function: str, flags: list[object]) -> Run:
