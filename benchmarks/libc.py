@@ -1,6 +1,6 @@
 """What each call into the C library gains: the same work with it, and with it taken away.
 
-usage: python -m benchmarks.libc [--prompts FILE] [--repeats 3]
+usage: python -m benchmarks.libc [--prompts FILE | --log FILE] [--repeats 3]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from eaglekit.files import libc
 from eaglekit.files.atomic import staged
 
 REPLACEMENTS = 1000
-WITHOUT = {"nothing": "", "malloc_trim": "trim_heap"}
+WITHOUT = {"nothing": "", "mallopt": "keep_freed_memory", "malloc_trim": "trim_heap"}
 
 
 def first_run(function: str, flags: list[object]) -> Run:
@@ -62,6 +62,7 @@ def absences() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts")
+    parser.add_argument("--log", help="reads logged answers, in place of generating them")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
@@ -72,6 +73,8 @@ def main() -> None:
     flags: list[object] = ["--batch-size", 20]
     if arguments.prompts:
         flags += ["--prompts", arguments.prompts]
+    if arguments.log:
+        flags = ["--prompts", arguments.log, "--answers", "logged", "--dtype", "float32"]
     runs: dict[str, list[Run]] = {name: [] for name in WITHOUT}
     for _ in range(arguments.repeats):  # taking turns, since the machine's speed drifts
         for name, function in WITHOUT.items():

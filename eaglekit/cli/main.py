@@ -13,6 +13,7 @@ import typer
 from eaglekit.api.failures import explained_failures
 from eaglekit.cli import action, commands, reference
 from eaglekit.cli.command import fail
+from eaglekit.files import libc
 from eaglekit.findings import EaglekitError
 from eaglekit.version import __version__
 
@@ -68,6 +69,7 @@ def _options(
 def _tune_process() -> None:
     """Settings that only a program may make for itself. Each spares work that is a large share of a short run."""
     gc.set_threshold(200_000, 50, 100)  # importing torch makes millions of objects that never become garbage
+    libc.keep_freed_memory()
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 
 def _call(name: str, *arguments: int | bytes) -> int | None:
@@ -17,6 +19,12 @@ def _call(name: str, *arguments: int | bytes) -> int | None:
 def exchange(first: Path, second: Path) -> bool:
     """Swap two folders in one step, and say whether that was possible."""
     return _call("renameat2", _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed tensors back to the kernel, so that every pass faults their pages in again."""
+    _call("mallopt", _MMAP_THRESHOLD, 32 << 20)
+    _call("mallopt", _TRIM_THRESHOLD, 128 << 20)
 
 
 def trim_heap() -> None:
