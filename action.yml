@@ -1,5 +1,5 @@
 name: eaglekit
-description: Gate an EAGLE drafter on its measured acceptance, recording the target only when the cached trace is stale.
+description: Gate a drafter on its measured acceptance, recording the target only when the cached trace is stale.
 inputs:
   target:
     description: The target, as a folder or a Hub id. Pin it with @commit.

@@ -29,6 +29,13 @@ def llama_config(width: int, intermediate: int, layers: int, vocabulary: int = 1
     }
 
 
+def dimensions_of_8b(family: str, *, small: bool = False) -> dict:
+    """Llama-3.1-8B's or Qwen3-8B's. A `small` one keeps only the count of layers."""
+    intermediate, layers, vocabulary = {"llama": (14336, 32, 128256), "qwen3": (12288, 36, 151936)}[family]
+    config = llama_config(128, 128, layers, 512) if small else llama_config(4096, intermediate, layers, vocabulary)
+    return config | {"architectures": [f"{family.title()}ForCausalLM"], "model_type": family}
+
+
 def noise(*shape: int) -> Tensor:
     return Tensor("BF16", shape, lambda start, stop: np.resize(_POOL, (stop - start, *shape[1:])))
 
@@ -64,21 +71,29 @@ def _four_bits(outputs: int, inputs: int, method: str) -> dict[str, Tensor]:
     }
 
 
-def write_quantized_target(folder: Path, config: dict, method: str) -> None:
-    """With a tokenizer of one token, which serves prompts that are given as ids."""
+def target_tensors(config: dict, method: str | None = None) -> dict[str, Tensor]:
+    """In four bits, if a `method` is given."""
     width, inner, kv = config["hidden_size"], config["intermediate_size"], 128 * config["num_key_value_heads"]
     shapes = {"self_attn.q": (width, width), "self_attn.k": (kv, width), "self_attn.v": (kv, width)}
     shapes |= {"self_attn.o": (width, width), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
     shapes |= {"mlp.down": (width, inner)}
-    ones = filled((width,), "BF16", 1)
+    norms = {"input_layernorm": width, "post_attention_layernorm": width}
+    if config["model_type"] == "qwen3":
+        norms |= {"self_attn.q_norm": 128, "self_attn.k_norm": 128}
     tensors = {f"{name}.weight": noise(config["vocab_size"], width) for name in ("model.embed_tokens", "lm_head")}
-    tensors["model.norm.weight"] = ones
+    tensors["model.norm.weight"] = filled((width,), "BF16", 1)
     for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
-        tensors |= {f"{layer}.{name}_layernorm.weight": ones for name in ("input", "post_attention")}
+        tensors |= {f"{layer}.{name}.weight": filled((size,), "BF16", 1) for name, size in norms.items()}
         for name, shape in shapes.items():
-            tensors |= {f"{layer}.{name}_proj.{part}": each for part, each in _four_bits(*shape, method).items()}
+            parts = _four_bits(*shape, method) if method else {"weight": noise(*shape)}
+            tensors |= {f"{layer}.{name}_proj.{part}": each for part, each in parts.items()}
+    return tensors
+
+
+def write_quantized_target(folder: Path, config: dict, method: str) -> None:
+    """With a tokenizer of one token, which serves prompts that are given as ids."""
     folder.mkdir(parents=True)
-    write_safetensors(folder / "model.safetensors", tensors)
+    write_safetensors(folder / "model.safetensors", target_tensors(config, method))
     quantization = _QUANTIZATION[method] | {"quant_method": method}
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
     Tokenizer(models.WordLevel({"?": 0}, unk_token="?")).save(str(folder / "tokenizer.json"))
@@ -105,6 +120,7 @@ def write_eagle3(folder: Path, target: dict, *, embedding: bool) -> Path:
         "d2t": from_array(np.ones(rows, np.int64)),
     }
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(target | {"num_hidden_layers": 1, "draft_vocab_size": rows}))
+    own = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(target | own | {"draft_vocab_size": rows}))
     write_safetensors(folder / "model.safetensors", tensors)
     return folder

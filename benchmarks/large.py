@@ -1,21 +1,22 @@
-"""80 prompts of 256 new tokens at Llama-3.1-8B's dimensions, with generated weights and no network.
+"""80 prompts of 256 new tokens at Llama-3.1-8B's or Qwen3-8B's dimensions, with generated weights and no network.
 
 Generated weights are never accepted, so here, and only here, drafts survive at random, at a rate that gives an
 acceptance length near 2.8 at k=3. On a GPU the target is run too; on a CPU its features are generated.
 
-usage: python -m benchmarks.large [--device auto] [--small]
+usage: python -m benchmarks.large [--device auto] [--family llama]
 """
 
 import argparse
 import resource
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.generated import llama_config, noise, write_eagle3
+from benchmarks.generated import dimensions_of_8b, noise, target_tensors, write_eagle3
 from benchmarks.timing import show
 from eaglekit.files.fields import Fields
 from eaglekit.files.tensors import from_array
@@ -25,6 +26,7 @@ from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches
 from eaglekit.measure.replay_cache import observe_batch
 from eaglekit.measure.tally import walk
 from eaglekit.models.device import Placement, choose_device
+from eaglekit.models.inference import inference
 from eaglekit.models.loading import ModelLoader
 from eaglekit.models.packing import PackedLinear
 from eaglekit.models.proposer import Proposer
@@ -32,8 +34,10 @@ from eaglekit.prompts.conversation import Conversation
 from eaglekit.recipe.options import Overrides
 from eaglekit.rules.drafter import open_drafter
 from eaglekit.runner.answers import Answer, Recording
-from eaglekit.runner.generate import Generator
+from eaglekit.runner.config import load_config
+from eaglekit.runner.loading import load_model
 from eaglekit.runner.requests import Encoder, Request
+from eaglekit.runner.session import Session
 from eaglekit.runner.settings import Settings
 from eaglekit.runner.target_model import TargetModel
 from eaglekit.spec.target import Target, describe_target
@@ -41,22 +45,23 @@ from eaglekit.trace.format import Trace, read_trace, write_trace
 from eaglekit.trace.identity import Identity
 
 PROMPTS, NEW_TOKENS, K, SURVIVAL = 80, 256, 3, 0.767
+MOST_SECONDS, MOST_REPLAY_SECONDS = 10, 1  # the goals on an H100
 SETTINGS = Settings(max_new_tokens=NEW_TOKENS, dtype="bfloat16")
 
 
 class EndlessEncoder(Encoder):
     """No tokenizer, and no token that stops an answer."""
 
-    def __init__(self) -> None:
-        self.settings, self.stops = SETTINGS, frozenset()
+    def __init__(self, new_tokens: int = NEW_TOKENS) -> None:
+        self.settings, self.stops = Settings(max_new_tokens=new_tokens), frozenset()
 
     def answer(self, request: Request, output: list[int]) -> Answer:
         return Answer(*request.key, "", 0, len(request.tokens), len(output))
 
 
-def requests(vocabulary: int) -> list[Request]:
+def requests(vocabulary: int, count: int = PROMPTS) -> list[Request]:
     random = np.random.default_rng(0)
-    lengths = sorted(np.clip(random.lognormal(4.5, 0.5, PROMPTS), 40, 400).astype(int))  # about MT-Bench's
+    lengths = sorted(np.clip(random.lognormal(4.5, 0.5, count), 40, 400).astype(int))  # about MT-Bench's
     return [
         Request(Conversation(i, "", (), (0,)), 0, tuple(random.integers(0, vocabulary, n).tolist()))
         for i, n in enumerate(lengths)
@@ -69,18 +74,22 @@ def imagined(target: Target, request: Request) -> Recording:
     return Recording(answer, from_array(tokens), noise(3, len(request.tokens) + NEW_TOKENS - 2, target.hidden_size))
 
 
-def generated(target: Target, placement: Placement) -> tuple[list[Recording], float]:
-    import transformers
+def generated_target(config: dict) -> Target:
+    return describe_target("generated", Fields(config), lambda: target_tensors(config))
 
-    with placement.device:
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**target.config.values), dtype=placement.dtype
-        )
-    runner = TargetModel(model.eval(), target, placement)
-    generator = Generator(model=runner, encoder=EndlessEncoder(), boundaries=target.default_taps, lookahead=K)
-    placement.wait()
+
+def loaded(target: Target, placement: Placement) -> TargetModel:
+    config = load_config(target, Path(), trusted=False)
+    return TargetModel(load_model(target, Path(), config=config, placement=placement, trusted=False), target, placement)
+
+
+def record(model: TargetModel, asked: list[Request], new_tokens: int = NEW_TOKENS) -> tuple[list[Recording], float]:
+    """The recordings, and the seconds that they took."""
+    session = Session(model=model, encoder=EndlessEncoder(new_tokens), batch_size=None, files=None)
+    model.placement.wait()
     began = time.perf_counter()
-    return generator.generate(requests(target.vocab_size), lambda _: None), time.perf_counter() - began
+    recordings = session.generator(model.target.default_taps, K).generate(asked, lambda _: None)
+    return recordings, time.perf_counter() - began
 
 
 def peak(placement: Placement) -> float:
@@ -95,7 +104,7 @@ def peak(placement: Placement) -> float:
     return 2 * 4096**3 / min(times)
 
 
-@torch.inference_mode()
+@inference()
 def replayed(trace: Trace, model: Proposer, placement: Placement) -> tuple[float, float, float]:
     """Acceptance length, seconds, and the operations of the linear maps."""
     operations, rounds = [], []
@@ -117,26 +126,25 @@ def replayed(trace: Trace, model: Proposer, placement: Placement) -> tuple[float
     return summarise(rounds, K).acceptance_length, time.perf_counter() - began, sum(operations)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--small", action="store_true", help="tiny dimensions with the target run, to try the script")
-    arguments = parser.parse_args()
-    device = choose_device(arguments.device)
-    placement = Placement(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
-    config = llama_config(128, 128, 8, 512) if arguments.small else llama_config(4096, 14336, 32)
-    tables = {
-        name: noise(config["vocab_size"], config["hidden_size"]) for name in ("embed_tokens.weight", "lm_head.weight")
-    }
-    target = describe_target("generated", Fields(config), lambda: tables)
+@dataclass(frozen=True)
+class Figures:
+    recording_seconds: float | None
+    replay_seconds: float
+    acceptance_length: float
+    trace_bytes: int
+    operations: float
+
+
+def measure(config: dict, placement: Placement, *, prompts: int = PROMPTS, new_tokens: int = NEW_TOKENS) -> Figures:
+    target, asked = generated_target(config), requests(config["vocab_size"], prompts)
     torch.manual_seed(0)
-    if placement.on_cpu and not arguments.small:
-        recordings, generating = [imagined(target, request) for request in requests(target.vocab_size)], None
+    if placement.on_cpu:
+        recordings, recording_seconds = [imagined(target, request) for request in asked], None
     else:
-        recordings, generating = generated(target, placement)
+        recordings, recording_seconds = record(loaded(target, placement), asked, new_tokens)
     with tempfile.TemporaryDirectory() as scratch:
         path, draft = Path(scratch, "trace"), write_eagle3(Path(scratch, "draft"), config, embedding=False)
-        identity = Identity("", "", ("",) * PROMPTS, SETTINGS)
+        identity = Identity("", "", ("",) * prompts, SETTINGS)
         made = Trace(
             identity=identity, boundaries=target.default_taps, max_k=K, target=target, recordings=tuple(recordings)
         )
@@ -144,17 +152,28 @@ def main() -> None:
         trace = read_trace(path)
         trained, _ = open_drafter(draft, Overrides(), trace.target)
         model = ModelLoader(trace.target, placement).load(trained.drafter)
-        best = peak(placement)
         length, seconds, operations = replayed(trace, model, placement)
-        print(f"Trace: {path.stat().st_size / 1e9:.2f} GB. Forced acceptance length: {length:.2f}.")
+        return Figures(recording_seconds, seconds, length, path.stat().st_size, operations)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--family", choices=("llama", "qwen3"), default="llama")
+    arguments = parser.parse_args()
+    device = choose_device(arguments.device)
+    placement = Placement(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    figures, best = measure(dimensions_of_8b(arguments.family), placement), peak(placement)
+    seconds, operations = figures.replay_seconds, figures.operations
+    print(f"Trace: {figures.trace_bytes / 1e9:.2f} GB. Forced acceptance length: {figures.acceptance_length:.2f}.")
     print(
         f"Replay on {device} in {placement.dtype_name}: {seconds:.1f} s after loading, {operations / 1e12:.1f} TFLOP."
     )
     print(f"That is {operations / seconds / best:.0%} of this device's peak of {best / 1e9:.0f} GFLOP/s.")
     print(f"Peak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.")
-    if generating and not placement.on_cpu:
-        show("Record and replay, after loading: s", generating + seconds, at_most=10)
-        show("From a trace, after loading: s", seconds, at_most=1)
+    if figures.recording_seconds:
+        show("Record and replay, after loading: s", figures.recording_seconds + seconds, at_most=MOST_SECONDS)
+        show("From a trace, after loading: s", seconds, at_most=MOST_REPLAY_SECONDS)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def main() -> None:
         show(
             "Live generation: times faster",
             generating / seconds,
-            at_least=1,
+            at_least=1.2,
             detail=f"{seconds:.1f} s against {generating:.1f} s",
         )
         if not arguments.skip_scaling:

@@ -1,4 +1,4 @@
-"""Convert and validate EAGLE and EAGLE-3 drafters. Names load on first use, so that importing this costs nothing."""
+"""Convert and validate speculative drafters. Names load on first use, so that importing this costs nothing."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -43,6 +43,7 @@ class Code(StrEnum):
     NORM_MISSING = "EK110"
     TWO_SETS_OF_WEIGHTS = "EK111"
     SOURCE_DIFFERS = "EK112"
+    MTP_HEAD_MISSING = "EK113"
 
     HEAD_MISSING = "EK201"
     MAP_MISSING = "EK202"
@@ -56,6 +57,10 @@ class Code(StrEnum):
     TAPS_INVALID = "EK302"
     VOCABULARY_PADDED = "EK303"
     FOREIGN_ANSWERS = "EK304"
+    MASK_TOKEN = "EK305"
+    BLOCK_SIZE = "EK306"
+    WINDOW_EDGE = "EK307"
+    OTHER_TOKENIZER = "EK308"
 
     ARCHITECTURE = "EK401"
     ENGINE_TENSOR = "EK402"
@@ -81,6 +86,7 @@ class Code(StrEnum):
 
     CANNOT_CONVERT = "EK501"
     LOSSY = "EK502"
+    NOT_FOR_THE_HUB = "EK503"
 
     NOT_ACCEPTED = "EK601"
     BELOW_FLOOR = "EK602"
@@ -93,6 +99,9 @@ class Code(StrEnum):
     OUTSIDE_VOCABULARY = "EK702"
     MAP_STALE = "EK703"
     NO_READING_HELPS = "EK704"
+    NEVER_TRAINED = "EK705"
+    OTHER_TARGET = "EK706"
+    UNFAMILIAR_TEXT = "EK707"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from eaglekit.cli.main import main
 from tests.support.drafters import save
 from tests.support.paths import SHARED, SMOLLM2
+from tests.support.runs import training_run
 from tests.support.zoo import Zoo
 
 # EAGLEKIT_EXAMPLES turns the seeded property tests into a long, random fuzzing run.
@@ -28,6 +30,12 @@ settings.load_profile("eaglekit")
 torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """The collector would otherwise walk torch's and transformers' objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -38,7 +46,9 @@ def _isolated(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
-    return Zoo(tmp_path_factory.mktemp("zoo"))
+    own = tmp_path_factory.getbasetemp()
+    of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    return Zoo(tmp_path_factory.mktemp("zoo"), trained=of_all_workers / "trained")
 
 
 @pytest.fixture(scope="session")
@@ -49,6 +59,12 @@ def target(zoo):
 @pytest.fixture(scope="session")
 def pair(zoo):
     return zoo.pair("llama", "eagle3")
+
+
+@pytest.fixture(scope="session")
+def run(zoo, pair):
+    """A training run's folder, to be left as it is."""
+    return training_run(zoo.root / "run", pair)
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +108,11 @@ class Result:
     @property
     def text(self):
         return self.out + self.err
+
+    @property
+    def words(self):
+        """Stdout, wherever its lines were wrapped."""
+        return " ".join(self.out.split())
 
 
 @pytest.fixture

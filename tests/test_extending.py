@@ -117,7 +117,7 @@ def test_inspect(cli, toy):
     report = eaglekit.inspect(toy.draft)
     assert (report.passed, report.drafter.kind) == (True, "toy")
     assert report.to_dict()["drafter"]["values"]["state_first"] == {"value": True, "source": "config field state_first"}
-    assert "(Toy, original layout)" in cli("inspect", toy.draft).out
+    assert "(Toy, original layout)" in cli("inspect", toy.draft).words
 
 
 def test_a_wrong_shape_is_a_finding(toy, tmp_path):
@@ -156,7 +156,8 @@ def test_validate_as_each_release_reads_it(zoo, toy, eagle1, tmp_path):
 
 def test_each_k_gets_a_replay_of_its_own(zoo, toy, eagle1):
     ours, plain = zoo.validate(toy).acceptance.by_k, zoo.validate(eagle1).acceptance.by_k
-    assert [chain.k for chain, other in zip(ours, plain, strict=True) if chain != other] == [2]
+    pairs = zip(ours, plain, strict=True)
+    assert [chain.k for chain, other in pairs if chain.accepted_per_position != other.accepted_per_position] == [2]
     at_two = assert_live_equals_replay(zoo, toy, k=2).acceptance
     assert at_two.accepted_per_position == ours[1].accepted_per_position
 

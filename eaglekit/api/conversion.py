@@ -6,9 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from eaglekit.api.default_target import default_target
+from eaglekit.api.heads import repair_packaging
+from eaglekit.api.placing import put_in_place
 from eaglekit.conversion.advice import Adviser
 from eaglekit.conversion.builder import Refusal
-from eaglekit.conversion.plan import chosen_releases, outlasting, plan_conversion
+from eaglekit.conversion.plan import Plan, chosen_releases, outlasting, plan_conversion
 from eaglekit.conversion.spelling import is_only_gguf
 from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, EaglekitError
@@ -19,9 +22,11 @@ from eaglekit.progress import Progress, silent
 from eaglekit.recipe.options import Conversion, Decoding, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.recipe.unused import unused_in_converting
 from eaglekit.report.converted import manifest_of, with_plan
-from eaglekit.report.record import Report
+from eaglekit.report.next_steps import Given, serving_steps
+from eaglekit.report.record import NextStep, Report
 from eaglekit.report.summaries import drafter_summary, target_summary
 from eaglekit.rules.drafter import open_drafter
+from eaglekit.spec.mtp import find_head
 from eaglekit.spec.target import open_target
 from eaglekit.version import versions
 
@@ -30,19 +35,22 @@ from eaglekit.version import versions
 class Converted:
     report: Report
     staged: StagedOutput | None = None  # None when there is nothing to put in place
-
-
-def put_in_place(report: Report, staged: StagedOutput, *, overwrite: bool) -> Report:
-    kept = staged.put_in_place(overwrite=overwrite)
-    notes = [f"{file} is kept as it is: it is not as eaglekit wrote it." for file in kept]
-    conversion = report.conversion and replace(report.conversion, written=True)
-    return replace(report, conversion=conversion, notes=(*report.notes, *notes))
+    plan: Plan | None = None
 
 
 @contextmanager
 def staged_conversion(
-    draft: ModelName, out: Path, target: ModelName, *, options: Options, overwrite: bool, dry_run: bool = False
+    draft: ModelName,
+    out: Path,
+    target: ModelName,
+    *,
+    options: Options,
+    overwrite: bool,
+    dry_run: bool = False,
+    at_trained_k: bool = False,
+    published_target: str | None = None,
 ) -> Iterator[Converted]:
+    """With `at_trained_k`, the launch commands take the k of a block drafter in place of the options'."""
     selection = chosen_releases(options.convert)
     only_gguf = is_only_gguf(selection.releases, options.convert.layout)
     inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
@@ -64,19 +72,21 @@ def staged_conversion(
         return
 
     with ExitStack() as stack:
-        staged = None
+        staged = plan = None
         try:
-            plan = plan_conversion(trained, opened, options)
+            plan = plan_conversion(trained, opened, options, published_target=published_target)
+            if at_trained_k:
+                plan = replace(plan, k=trained.drafter.method.trained_k or plan.k)
             advised = Adviser(trained, opened, options.serving, findings).advised(plan.findings)
             report = with_plan(report, replace(plan, findings=tuple(advised)), out)
             if report.passed and not dry_run:
                 staged = stack.enter_context(staged_output(out, plan.overlay))
-                report = report.with_findings(staged.write(plan, manifest_of(plan, out, report.findings)))
+                report = report.with_findings(staged.write(plan, manifest_of(plan, report.findings)))
         except (Refusal, EaglekitError) as error:
             if isinstance(error, EaglekitError) and error.finding.code is not Code.NOT_FINITE:
                 raise
             report = replace(report.with_findings([error.finding]), engines=None)
-        yield Converted(report, staged if report.passed else None)
+        yield Converted(report, staged if report.passed else None, plan)
 
 
 def _with_lengths(report: Report, before: Report, after: Report) -> Report:
@@ -88,10 +98,19 @@ def _with_lengths(report: Report, before: Report, after: Report) -> Report:
     return replace(report, conversion=conversion)
 
 
+def _steps_after(report: Report, written: Given) -> tuple[NextStep, ...]:
+    """A folder's manifest names a target on the Hub."""
+    if report.conversion and report.conversion.target_out:
+        written = replace(written, target=report.conversion.target_out)
+    elif report.target and report.target.revision and os.path.isdir(written.draft):
+        written = replace(written, target=None)
+    return written.measuring(), *serving_steps(report.engines)
+
+
 def convert(
     draft: ModelName,
-    out: str | os.PathLike[str],
-    target: ModelName,
+    out: str | os.PathLike[str] | None,
+    target: ModelName | None,
     *,
     options: Conversion = Conversion(),
     overrides: Overrides = Overrides(),
@@ -105,19 +124,38 @@ def convert(
 ) -> Report:
     """Write a checkpoint that every chosen engine reads as the drafter that was trained, or nothing at all.
 
-    `prompts`, `decoding` and `runtime` serve the measurement around averaged kv heads."""
+    A `target` of None is the one that the drafter names. `prompts`, `decoding` and `runtime` serve the measurement
+    around averaged kv heads. A model with an MTP head needs no `out`: its repair goes to the options' `target_out`."""
+    if target is None:
+        target = default_target([draft], Options(overrides=overrides, runtime=runtime))
+    if head := find_head(draft):
+        overlay = None if out is None else Path(out)
+        return repair_packaging(
+            head, overlay, target, options=options, k=decoding.k, overwrite=overwrite, dry_run=dry_run
+        )
+    if out is None:
+        raise EaglekitError(Code.BAD_OPTION, "The output is not named.", "Give a new folder after the drafter.")
     given = Options(
         convert=options, overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime
     )
-    with staged_conversion(draft, Path(out), target, options=given, overwrite=overwrite, dry_run=dry_run) as converted:
+    with staged_conversion(
+        draft,
+        Path(out),
+        target,
+        options=given,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        at_trained_k=decoding == Decoding(),
+    ) as converted:
         report, staged = converted.report, converted.staged
         if not staged:
             return report
         if options.average_kv_heads and any(finding.code is Code.LOSSY for finding in report.findings):
-            from eaglekit.api.validation import validate_alone
+            from eaglekit.api.measuring import validate_alone
 
             before = validate_alone(target, draft, options=given, progress=progress)
             as_written = replace(given, overrides=Overrides())
             after = validate_alone(target, staged.drafter.path, options=as_written, progress=progress)
             report = _with_lengths(report, before, after)
-        return put_in_place(report, staged, overwrite=overwrite)
+        report = put_in_place(report, staged, overwrite=overwrite)
+    return replace(report, next_steps=_steps_after(report, Given(out, target, Options(serving=serving))))

@@ -2,23 +2,32 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from eaglekit.api.default_target import default_target
 from eaglekit.diagnosis.diagnose import Diagnoser, boundaries_to_search, can_diagnose
+from eaglekit.diagnosis.everyday import everyday_length
+from eaglekit.diagnosis.evidence import Cause
 from eaglekit.files.atomic import write_file
 from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, Finding
+from eaglekit.layouts.named_target import target_named_by
+from eaglekit.layouts.read import Trained
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe.file import Job, repair_text
 from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving
 from eaglekit.recipe.unused import unused_in_measuring
-from eaglekit.report.diagnosed import diagnosis_summary, repair_finding
-from eaglekit.report.measured import measured_settings, measured_versions, with_answers_of
+from eaglekit.report.diagnosed import diagnosis_summary, repair_finding, step_after
+from eaglekit.report.measured import measured_fingerprints, measured_settings, measured_versions, with_answers_of
+from eaglekit.report.next_steps import Given
 from eaglekit.report.record import Report
-from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_summary
+from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_as_recorded, target_summary
+from eaglekit.rules.blocks import refuse_tree_of_blocks
 from eaglekit.rules.drafter import open_drafter
 from eaglekit.runner.workers import Workers
+from eaglekit.spec.target import Target
 from eaglekit.trace.sources import trace_source
 from eaglekit.version import versions
 
@@ -29,6 +38,12 @@ def _write_repair(path: Path, job: Job, repairs: list[Finding]) -> None:
     status = repairs[0].message if repairs else "No reading is clearly better than the drafter's own."
     refuse_loss(Output(path, Kind.REPAIR))  # again: the search may have taken hours
     write_file(path, repair_text(path, job, status).encode(errors="backslashreplace"))
+
+
+def _other_named_target(trained: Trained, target: Target) -> str | None:
+    source = trained.checkpoint.source
+    named = target_named_by(source) if source else None
+    return named if named and named.partition("@")[0] != target.name else None
 
 
 def diagnose(
@@ -50,9 +65,11 @@ def diagnose(
     inputs = reading(models=(draft, target), files=(trace, *prompts.files, *overrides.files))
     permit(inputs + writing(recipe, Kind.REPAIR))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
-    source = trace_source(target, trace, options=options, progress=progress)
+    chosen = default_target([draft], options) if target is None and trace is None else target
+    source = trace_source(chosen, trace, options=options, progress=progress)
 
     trained, static = open_drafter(draft, overrides, source.target, download=True)
+    refuse_tree_of_blocks(trained.drafter, decoding)
     static += [*source.findings, *unused_in_measuring(options)]
     report = Report(
         command="diagnose",
@@ -70,24 +87,30 @@ def diagnose(
         diagnoser = Diagnoser(
             trained, opened.trace, options=options, placement=source.replay_placement, progress=progress
         )
-        outcome = diagnoser.diagnose(static)
+        outcome = diagnoser.diagnose(static, partial(everyday_length, source, progress=progress))
     diagnosis = diagnosis_summary(outcome, overrides, recipe)
     repairs = [repair_finding(diagnosis)] if outcome.is_repair else []
     if recipe:
-        target_name = os.fspath(target) if target else None
+        target_name = os.fspath(chosen) if chosen else None
         job = Job(draft=os.fspath(draft), target=target_name, overrides=outcome.overrides, serving=serving)
         _write_repair(recipe, job, repairs)
 
     unsettled = [finding for finding in static if finding.code is not Code.VALUE_ASSUMED]
     is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
+    given = Given(
+        draft, target_as_recorded(source.target, source.details) if trace and not target else target, source.options
+    )
+    next_step = step_after(outcome, given, named_target=_other_named_target(trained, source.target))
+    causes = (*repairs, *outcome.findings) if outcome.cause is Cause.MISREAD else (*outcome.findings, *repairs)
     report = replace(
         report,
-        findings=(*unsettled, *repairs, *outcome.findings),
+        findings=(*causes, *unsettled),
+        next_steps=(next_step,),
         acceptance=outcome.before,
         diagnosis=diagnosis,
         notes=(_NARROW_TRACE,) if is_narrow else (),
-        settings=measured_settings(source),
-        fingerprints=source.identity.fingerprints() | {"drafter": drafter_fingerprint(trained)},
+        settings=measured_settings(source, decoding),
+        fingerprints=measured_fingerprints(source, opened) | {"drafter": drafter_fingerprint(trained)},
         versions=measured_versions(source),
     )
     return with_answers_of(report, opened.trace)

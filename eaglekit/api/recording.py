@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from eaglekit.api.default_target import default_target
 from eaglekit.engines.vllm.launch import features_command
 from eaglekit.files.source import ModelName
+from eaglekit.files.training_run import drafters_in
 from eaglekit.findings import Code
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.progress import Progress, silent
-from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving
-from eaglekit.report.launch import Served, launch_of, served_model
-from eaglekit.report.measured import recorded_settings, trace_summary, with_answers_of
-from eaglekit.report.record import Report
+from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
+from eaglekit.report.launch import Served, launch_of, local, served_model
+from eaglekit.report.measured import measured_fingerprints, recorded_settings, trace_summary, with_answers_of
+from eaglekit.report.next_steps import Given
+from eaglekit.report.record import NextStep, Report
 from eaglekit.report.summaries import target_summary
 from eaglekit.rules.drafter import check_target, open_drafter, unmeasurable
 from eaglekit.runner.workers import join_workers
@@ -43,7 +46,7 @@ def _recorder(
 
 
 def record(
-    target: ModelName,
+    target: ModelName | None,
     out: str | os.PathLike[str],
     *,
     drafts: Sequence[ModelName] = (),
@@ -61,12 +64,16 @@ def record(
 
     `server` is the address of a vLLM that saves features. It then answers in place of the local target."""
     path = Path(out)
-    permit(reading(models=(target, *drafts), files=(*prompts.files, *overrides.files)) + writing(path, Kind.TRACE))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
+    checkpoints = [saved.name for draft in drafts for saved in drafters_in(draft)]
+    if target is None:
+        require(drafts, "Give --target, or a drafter that names one.")
+        target = default_target(checkpoints, options)
+    permit(reading(models=(target, *drafts), files=(*prompts.files, *overrides.files)) + writing(path, Kind.TRACE))
     opened_target = open_target(target, serving.hf_overrides)
     described = target_summary(opened_target)
 
-    opened = [open_drafter(draft, overrides, opened_target) for draft in drafts]
+    opened = [open_drafter(draft, overrides, opened_target) for draft in checkpoints]
     boundaries = boundaries_to_record(opened_target, taps, [trained.drafter for trained, _ in opened])
     obstacles = unmeasurable(finding for _, findings in opened for finding in findings)
     if taps:  # these may be the very ones to diagnose it on
@@ -83,6 +90,7 @@ def record(
             workers=workers,
             before_replacing=lambda: refuse_loss(Output(path, Kind.TRACE)),  # again: recording may have taken hours
         )
+    replay = Given(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides))
     report = Report(
         command="record",
         name=str(out),
@@ -90,7 +98,8 @@ def record(
         target=described,
         trace=trace_summary(recorded),
         settings=recorded_settings(source),
-        fingerprints=source.identity.fingerprints(),
+        fingerprints=measured_fingerprints(source, recorded) if recorded else source.identity.fingerprints(),
+        next_steps=(NextStep("measure a drafter on it", replay.command("validate", "--trace", local(out).name)),),
         versions=versions("torch", "transformers"),
     )
     return with_answers_of(report, recorded.trace) if recorded else report

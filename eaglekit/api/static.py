@@ -1,29 +1,44 @@
 """The commands that read only configs and headers: inspect, check and explain."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from eaglekit.api.default_target import default_target
+from eaglekit.api.heads import check_packaging, inspect_head
 from eaglekit.conversion.advice import Adviser
 from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.reading import Deployment
 from eaglekit.files.source import ModelName
-from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.findings import Code, EaglekitError, Finding, errors
+from eaglekit.layouts.named_target import target_named_by
 from eaglekit.layouts.read import Trained
-from eaglekit.recipe.options import Overrides, Serving
+from eaglekit.recipe.options import Decoding, Options, Overrides, Serving
 from eaglekit.report.launch import launch_as_given
+from eaglekit.report.next_steps import Given, after_check
 from eaglekit.report.record import Report
 from eaglekit.report.summaries import drafter_summary, engine_verdicts, target_summary
+from eaglekit.rules.blocks import check_k
 from eaglekit.rules.catalogue import Rule, find_rules
 from eaglekit.rules.drafter import open_drafter, unrepaired
-from eaglekit.rules.verdicts import is_any_fine, judge_for_check
+from eaglekit.rules.verdicts import Judgement, is_any_fine, judge_for_check
+from eaglekit.spec.mtp import find_head
 from eaglekit.spec.target import Target, open_target
 from eaglekit.version import versions
 
 
 def inspect(draft: ModelName, *, overrides: Overrides = Overrides()) -> Report:
     """Say what a checkpoint is, and where each value came from."""
+    if head := find_head(draft):
+        return replace(inspect_head(head), next_steps=(Given(draft, None).checking(),))
     trained, findings = open_drafter(draft, overrides, None)
     summary = drafter_summary(trained, draft)
-    return Report(command="inspect", name=summary.name, findings=tuple(findings), drafter=summary, versions=versions())
+    report = Report(
+        command="inspect", name=summary.name, findings=tuple(findings), drafter=summary, versions=versions()
+    )
+    source = trained.checkpoint.source
+    named = target_named_by(source, overrides.config) if source else None
+    given = Given(draft, None if named else "TARGET", Options(overrides=overrides))
+    return replace(report, drafter=replace(summary, target=named), next_steps=(given.checking(),))
 
 
 def _open_either(name: ModelName, overrides: Overrides, target: Target) -> tuple[Trained, list[Finding]]:
@@ -36,34 +51,49 @@ def _open_either(name: ModelName, overrides: Overrides, target: Target) -> tuple
         return open_drafter(name, Overrides(layout=overrides.layout), target)
 
 
-def _source_findings(source: ModelName, overrides: Overrides, made: Trained, target: Target) -> list[Finding]:
-    from eaglekit.conversion.comparison import compare_with_source
+def _source_findings(
+    source: ModelName, overrides: Overrides, made: Trained, *, deployment: Deployment, judgement: Judgement
+) -> list[Finding]:
+    from eaglekit.conversion.comparison import compare_with_source, newly_misread
 
-    original, findings = open_drafter(source, overrides, target)
+    original, findings = open_drafter(source, overrides, deployment.target)
     if faults := unrepaired(findings):
         raise EaglekitError(
             Code.BAD_FILE, f"The source {source} cannot be compared: {faults[0].message}", faults[0].fix
         )
-    differences = compare_with_source(original, made, target)
+    differences = compare_with_source(original, made, deployment.target)
+    is_served = not errors(judgement.findings) and all(each.code is not Code.NO_ENGINE for each in judgement.findings)
+    differences += newly_misread(original, judgement.readings, deployment, "warning" if is_served else "error")
     return differences or [Finding(Code.SOURCE_DIFFERS, f"It computes what {source} does.", "info")]
 
 
 def check(
     draft: ModelName,
-    target: ModelName,
+    target: ModelName | None,
     *,
     engines: Sequence[str] = (),
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
     source: ModelName | None = None,
+    k: int | None = None,
 ) -> Report:
     """Compare the drafter as trained with each engine's reading. Without `engines`, every one is shown, and the
     report fails only if none is fine.
 
-    `source` is the drafter that this one was made from. The two are compared, and `overrides` then describe it."""
-    selection = select_releases([engines] if isinstance(engines, str) else engines)
+    A `target` of None is the one that the drafter names. `source` is the drafter that this one was made from.
+    The two are compared, and `overrides` then describe it. `k` is the number of drafts in a round that it is to be
+    served with; by default a block drafter's own, or 3."""
+    engines = [engines] if isinstance(engines, str) else engines
+    selection = select_releases(engines)
+    given = Given(draft, target, Options(overrides=Overrides() if source else overrides, serving=serving))
+    if target is None:
+        target = default_target([draft], Options(overrides=overrides))
+    if find_head(draft):
+        return check_packaging(target, engines, Decoding(k=k or Decoding.k).k)
     opened = open_target(target, serving.hf_overrides)
     trained, general = (_open_either if source else open_drafter)(draft, overrides, opened)
+    general += check_k(trained.drafter, Decoding(k=k).k) if k is not None else []
+    launch = launch_as_given(opened, trained, draft, k=k or trained.drafter.method.trained_k or Decoding().k)
     deployment = Deployment(trained.drafter, opened, serving)
     judgement = judge_for_check(trained.checkpoint, deployment, chosen=selection.releases, general=general)
     findings = [*selection.findings, *Adviser(trained, opened, serving, general).advised(judgement.findings)]
@@ -72,19 +102,20 @@ def check(
     if source and unrepaired(general):
         notes.append("It is not compared with its source until its own errors are mended.")
     elif source:
-        findings += _source_findings(source, overrides, trained, opened)
+        findings += _source_findings(source, overrides, trained, deployment=deployment, judgement=judgement)
     if not selection.releases and not is_any_fine(judgement.readings):
         notes.append("No engine reads these files correctly as they are.")
-    return Report(
+    report = Report(
         command="check",
         name=str(draft),
         findings=tuple(findings),
         drafter=drafter_summary(trained, draft),
         target=target_summary(opened),
-        engines=engine_verdicts(judgement.readings, deployment, launch_as_given(opened, trained, draft)),
+        engines=engine_verdicts(judgement.readings, deployment, launch),
         notes=tuple(notes),
         versions=versions(),
     )
+    return replace(report, next_steps=after_check(report, given, engines) or None)
 
 
 def explain(code: str = "") -> list[Rule]:

@@ -1,119 +1,95 @@
-"""The validate command."""
+"""The validate command. It measures one drafter, or compares several drafters, checkpoints, targets or trees."""
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from dataclasses import astuple, replace
+from functools import cache
 
-from eaglekit.api.candidates import Candidate, Examiner, open_candidates
+from eaglekit.api.candidates import Candidate, open_candidates
+from eaglekit.api.default_target import default_target
+from eaglekit.api.measuring import Validation, engine_choice, read_baseline_of
+from eaglekit.api.targets import open_sources, tokenizer_findings
 from eaglekit.files.source import ModelName
-from eaglekit.gate.baseline import Baseline, require_comparable
-from eaglekit.measure.meters import Meter, live_meter, replay_meter
-from eaglekit.models.device import choose_device
+from eaglekit.files.training_run import Saved, checkpoints_under, drafters_in
 from eaglekit.progress import Progress, silent
-from eaglekit.recipe.options import Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, require
-from eaglekit.report.measured import measured_settings, measured_versions
+from eaglekit.recipe.options import Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, Tree, require
+from eaglekit.report.next_steps import Given, after_validate, new_folder
 from eaglekit.report.record import Report
-from eaglekit.report.several import ranked
-from eaglekit.report.summaries import target_summary
-from eaglekit.rules.verdicts import EngineChoice, choose_engines
-from eaglekit.runner.workers import Workers, join_workers
+from eaglekit.report.several import compared
+from eaglekit.report.summaries import target_as_recorded
+from eaglekit.runner.workers import join_workers
 from eaglekit.trace.source import TraceSource
-from eaglekit.trace.sources import trace_source
-from eaglekit.version import versions
-
-if TYPE_CHECKING:
-    from eaglekit.server.client import Server
 
 
-def _read_baseline(gates: Gates) -> Baseline | None:
-    if not gates.baseline:
-        return None
-    from eaglekit.gate.stored_report import read_baseline
-
-    return read_baseline(Path(gates.baseline))
+def _listed(names: ModelName | Sequence[ModelName] | None) -> list[ModelName]:
+    return [names] if isinstance(names, str | os.PathLike) else list(names or ())
 
 
-def _connect(url: str | None) -> AbstractContextManager["Server | None"]:
-    if url is None:
-        return nullcontext()
-    from eaglekit.server.client import connect
-
-    return connect(url)
+def _decodings(decoding: Decoding, trees: Sequence[Tree]) -> list[Decoding]:
+    shapes = dict.fromkeys(filter(None, (decoding.tree, *trees)))
+    return [replace(decoding, tree=shape) for shape in shapes] or [decoding]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Validation:
-    options: Options
-    progress: Progress
-    trace: str | os.PathLike[str] | None = None
-    engine: str | None = None
-    live: bool = False
-    server: str | None = None
-    is_served: bool = False  # the engines were asked already
-    shares_work: bool = True  # among the processes that `torchrun` started
+def _with_next_steps(
+    report: Report,
+    candidate: Candidate,
+    source: TraceSource,
+    *,
+    target: ModelName | None,
+    trace: ModelName | None,
+    run: str | None,
+) -> Report:
+    if not report.drafter:
+        return report
+    given = Given(report.drafter.name, target, source.options, trace)
+    if run and report.passed:
+        step = given.converting("convert it", out=new_folder(run, "converted"))
+        return replace(report, next_steps=(step,))
+    best_k = report.acceptance and report.acceptance.best_k
+    verdicts = candidate.verdicts(source, best_k or candidate.decoding.depth)
+    steps = after_validate(report, given, at_best_k=verdicts, engine=report.settings.get("engine"))
+    return replace(report, next_steps=steps or None)
 
-    def _engines(self) -> EngineChoice:
-        runner = "cpu" if choose_device(self.options.runtime.device).type == "cpu" else "gpu"
-        engines = choose_engines(self.engine, runner=runner, required=self.options.gates.require_engine)
-        return replace(engines, if_unserved=None) if self.is_served else engines
 
-    def _meter(
-        self, source: TraceSource, candidates: Sequence[Candidate], workers: Workers
-    ) -> AbstractContextManager[Meter]:
-        if self.live:
-            return live_meter(source, workers)
-        drafters = [candidate.to_measure for candidate in candidates if candidate.to_measure]
-        return replay_meter(source, drafters, workers=workers, progress=self.progress)
+def _with_note_on_subfolders(report: Report, draft: ModelName) -> Report:
+    """transformers' Trainer saves its last model in the run's own folder."""
+    count = len(checkpoints_under(draft)) if os.path.isdir(draft) else 0
+    if not count:
+        return report
+    note = f"{draft} is a drafter itself. To compare the {count} in its subfolders too, name each of them."
+    return replace(report, notes=(*report.notes, note))
 
-    def _measure(self, source: TraceSource, candidates: Sequence[Candidate], baseline: Baseline | None) -> list[Report]:
-        with join_workers() if self.shares_work else nullcontext(Workers()) as workers:
-            is_logged = source.identity.settings.is_logged
-            require(not (self.server and is_logged), "--server generates its own answers, so it takes no logged ones.")
-            require(not self.server or workers.size == 1, "--server runs in one process.")
-            fingerprints = [candidate.report.fingerprints for candidate in candidates]
-            workers.agree("drafters, target, prompts and settings", (source.identity.key, source.max_k, fingerprints))
-            with _connect(self.server) as server, self._meter(source, candidates, workers) as meter:
-                examiner = Examiner(
-                    source=source, meter=meter, baseline=baseline, server=server, progress=self.progress
-                )
-                return [examiner.examine(each, is_one_of_several=len(candidates) > 1) for each in candidates]
 
-    def run(self, target: ModelName | None, drafts: Sequence[ModelName]) -> Report:
-        engines = self._engines()
-        baseline = _read_baseline(self.options.gates)
-        source = trace_source(target, self.trace, options=self.options, progress=self.progress)
-        candidates = open_candidates(drafts, source, engines)
-        described = target_summary(source.target, source.details.get("revision"))
-        shared = Report(command="validate", target=described, versions=versions())
-        if not any(candidate.to_measure for candidate in candidates):
-            return ranked([candidate.report for candidate in candidates], shared)
+def _of_one_target(reports: Sequence[Report], saved: Sequence[Saved], decodings: Sequence[Decoding]) -> Report:
+    if len(decodings) > 1:
+        names = [",".join(map(str, astuple(each.tree))) for each in decodings if each.tree]
+        named = [replace(report, name=name) for report, name in zip(reports, names, strict=True)]
+        return compared(named, "trees", str(saved[0].name))
+    runs = {each.run for each in saved}
+    if runs == {None}:
+        return _with_note_on_subfolders(reports[0], saved[0].name) if len(saved) == 1 else compared(reports, "drafters")
+    return compared(reports, "checkpoints", runs.pop() if len(runs) == 1 else None)
 
-        settings = measured_settings(
-            source,
-            engine=self.engine,
-            mode="live" if self.live else "replay",
-            prompts=source.details.get("prompts"),
-            max_k=source.max_k,
-        )
-        if baseline:
-            require_comparable(baseline, settings, source.identity)
-        reports = self._measure(source, candidates, baseline)
-        fingerprints = source.identity.fingerprints()
-        shared = replace(shared, settings=settings, fingerprints=fingerprints, versions=measured_versions(source))
-        return ranked(reports, shared)
+
+def _of_several_targets(
+    reports: Sequence[Report], sources: Sequence[TraceSource], names: Sequence[ModelName]
+) -> Report:
+    named = [replace(report, name=os.fspath(name)) for report, name in zip(reports, names, strict=True)]
+    whole = compared(named, "targets", reports[0].name).with_findings(tokenizer_findings(sources, named))
+    failed = [report for report in named if not report.passed]
+    return replace(whole, next_steps=(failed[0] if failed else named[-1]).next_steps)
 
 
 def validate(
-    target: ModelName | None,
+    target: ModelName | Sequence[ModelName] | None,
     draft: ModelName | Sequence[ModelName],
     *,
     engine: str | None = None,
     live: bool = False,
-    trace: str | os.PathLike[str] | None = None,
+    trace: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     server: str | None = None,
+    trees: Sequence[Tree] = (),
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
     prompts: Prompts = Prompts(),
@@ -124,30 +100,41 @@ def validate(
 ) -> Report:
     """Check the drafter, measure its acceptance as trained or as `engine` reads it, and apply the gates.
 
-    With a `trace` the target may be None. Several drafters give one report that ranks them."""
-    drafts = [draft] if isinstance(draft, str | os.PathLike) else list(draft)
-    require(drafts, "Give at least one --draft.")
-    if live:
-        require(not trace and not server, "--live runs the target itself, so it takes neither --trace nor --server.")
-    require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
-    if server:
-        require(len(drafts) == 1, "A server runs one drafter, so --server takes one --draft.")
-    options = Options(
-        overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime, gates=gates
+    A `target` of None is the trace's, or else the one that the drafter names. Several drafters, a training run's
+    folder, several targets or traces, or several `trees` give one report that compares them."""
+    targets, traces, decodings = _listed(target), _listed(trace), _decodings(decoding, trees)
+    require(_listed(draft), "Give at least one drafter.")
+    require(
+        not live or not (traces or server), "--live runs the target itself, so it takes neither --trace nor --server."
     )
-    validation = _Validation(options=options, progress=progress, trace=trace, engine=engine, live=live, server=server)
-    return validation.run(target, drafts)
+    require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
+    saved = [each for name in _listed(draft) for each in drafters_in(name)]
+    several = [count > 1 for count in (len(saved), len(traces or targets), len(decodings))]
+    require(sum(several) <= 1, "Compare one thing at a time: several drafters, several targets or several trees.")
+    require(not (server and any(several)), "A server runs one drafter, so --server takes one --draft, target and tree.")
+    deepest = max(decodings, key=lambda each: each.depth)
+    options = Options(
+        overrides=overrides, serving=serving, prompts=prompts, decoding=deepest, runtime=runtime, gates=gates
+    )
 
-
-def validate_alone(
-    target: ModelName,
-    draft: ModelName,
-    *,
-    options: Options,
-    progress: Progress,
-    trace: Path | None = None,
-    is_served: bool = False,
-) -> Report:
-    """For a command that shares no work among processes. `is_served` says that the engines were asked already."""
-    validation = _Validation(options=options, progress=progress, trace=trace, is_served=is_served, shares_work=False)
-    return validation.run(target, [draft])
+    engines, baseline = engine_choice(engine, options), read_baseline_of(gates)
+    chosen = targets if targets or traces else [default_target([each.name for each in saved], options)]
+    sources = open_sources(chosen, traces, options=options, progress=progress)
+    by_source = [open_candidates(saved, decodings, source=source, engines=engines) for source in sources]
+    run = saved[0].run
+    reports = []
+    with ExitStack() as stack:
+        workers = cache(lambda: stack.enter_context(join_workers()))
+        validation = Validation(
+            progress=progress, baseline=baseline, workers=workers, engine=engine, live=live, server=server
+        )
+        for index, (source, candidates) in enumerate(zip(sources, by_source, strict=True)):
+            stated = targets[index] if targets else None
+            its_trace = traces[index] if traces else None
+            if traces and not targets:
+                stated = target_as_recorded(source.target, source.details)
+            for report, candidate in zip(validation.run(source, candidates), candidates, strict=True):
+                reports.append(_with_next_steps(report, candidate, source, target=stated, trace=its_trace, run=run))
+    if len(sources) > 1:
+        return _of_several_targets(reports, sources, targets or traces)
+    return _of_one_target(reports, saved, decodings)

@@ -96,7 +96,7 @@ def _read_kv_heads(stored: Stored, num_heads: int, head_dim: int) -> int:
     return num_kv_heads
 
 
-def _read_rope(stored: Stored, context_length: int) -> Rope:
+def read_trained_rope(stored: Stored, context_length: int) -> Rope:
     nested_theta = stored.config.section("rope_parameters").positive("rope_theta")
     rope, is_stated = read_rope(stored.config, context_length, nested_theta or stored.conventions.rope_theta)
     stored.sources["rope"] = "config fields rope_*" if is_stated or nested_theta else FROM_DEFAULT
@@ -108,7 +108,8 @@ def _read_rope(stored: Stored, context_length: int) -> Rope:
 
 def _read_patterns(stored: Stored, method: Method) -> tuple[AttentionPattern, ...]:
     full = full_attention(stored.num_layers)
-    patterns = method.read_patterns(stored.config, stored.num_layers) if stored.conventions.applies_windows else full
+    is_read = stored.conventions.applies_windows or method.drafts_blocks
+    patterns = method.read_patterns(stored.config, stored.num_layers) if is_read else full
     stored.sources["attention"] = FROM_DEFAULT if patterns == full else "config field layer_types"
     return patterns
 
@@ -121,9 +122,9 @@ def read_attention(stored: Stored, method: Method, context_length: int) -> Group
         num_heads=num_heads,
         num_kv_heads=_read_kv_heads(stored, num_heads, head_dim),
         head_dim=head_dim,
-        rope=_read_rope(stored, context_length),
+        rope=read_trained_rope(stored, context_length),
         patterns=_read_patterns(stored, method),
-        qk_norm="layers.0.self_attn.q_norm.weight" in stored.tensors,
+        qk_norm=method.drafts_blocks or "layers.0.self_attn.q_norm.weight" in stored.tensors,
         qkv_bias=promises_qkv_bias or stored.has_bias(*QKV_MODULES),
         o_bias=stored.has_bias(OUTPUT_MODULE),
     )

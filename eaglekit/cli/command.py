@@ -1,5 +1,6 @@
 """What every command shares: option groups, progress on stderr, the report on stdout, and the exit code."""
 
+import copy
 import inspect
 import os
 import sys
@@ -32,6 +33,7 @@ def _output_options(
         list[Path] | None,
         flag(help="Also write .json, .md, .xml, .sarif or .html. Repeatable.", panel=_PANEL, metavar="FILE"),
     ] = None,
+    verbose: Annotated[bool, flag("--verbose", "-v", help="Print the whole report.", panel=_PANEL)] = False,
 ) -> None:
     """Only its signature is used."""
 
@@ -65,22 +67,26 @@ def _progress(*, silent: bool) -> Iterator[Callable[[str, float, float], None]]:
         yield update
 
 
-def _print(report: "Report", format: str, *, to_file: bool) -> None:
+def _print(report: "Report", format: str, *, to_file: bool, verbose: bool) -> None:
     """With --output, stdout keeps the JSON object or gets the text."""
     from rich.console import Console
 
     from eaglekit.report.formats import render
-    from eaglekit.report.text import print_report
+    from eaglekit.report.text import SCREEN_COLUMNS, print_brief, print_whole
 
     if format == "json" or (format != "text" and not to_file):
         sys.stdout.buffer.write(render(report, format).encode())
         sys.stdout.flush()
     elif report.versions:
-        print_report(Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 160), report)
+        has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
+        if verbose:
+            print_whole(Console(width=None if has_width else 160), report)
+        else:
+            print_brief(Console(width=None if has_width else SCREEN_COLUMNS), report)
 
 
 def fail(error: EaglekitError) -> None:
-    from eaglekit.report.document import visible
+    from eaglekit.report.blocks import visible
     from eaglekit.rules.catalogue import completed
 
     finding = completed(error.finding)
@@ -108,12 +114,19 @@ def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[An
         try:
             destinations.write(report)
         finally:  # a disk that has filled up must not cost the measurement
-            _print(report, format, to_file=bool(arguments.get("output")))
+            _print(report, format, to_file=bool(arguments.get("output")), verbose=any(arguments.get("verbose", ())))
     return report
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(function).parameters)
+
+
+def _value_name(kind: type) -> str:
+    """For the help, which would otherwise show a list."""
+    if issubclass(kind, StrEnum):
+        return "|".join(kind)
+    return {int: "N", float: "X"}.get(kind, "TEXT")
 
 
 def _collecting(parameter: inspect.Parameter) -> inspect.Parameter:
@@ -122,6 +135,8 @@ def _collecting(parameter: inspect.Parameter) -> inspect.Parameter:
     single = get_args(kind)[0] if NoneType in get_args(kind) else kind
     if single is bool or get_origin(single) is list or isinstance(info, typer.models.ArgumentInfo):
         return parameter
+    info = copy.copy(info)
+    info.metavar = info.metavar or _value_name(single)
     default = parameter.empty if parameter.default is parameter.empty else None
     return parameter.replace(annotation=Annotated[GenericAlias(list, single), info], default=default)
 

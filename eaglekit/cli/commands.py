@@ -1,8 +1,9 @@
 """The commands that give a report. Each only hands its arguments to the function of the same name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from eaglekit.progress import Progress
     from eaglekit.report.record import Report
 
+T = TypeVar("T")
+
 _MODEL = "A folder or a Hub id, optionally /subfolder and @revision."
 _MEASURING: dict[str, Callable[..., object]] = {
     "serving": options.serving,
@@ -26,41 +29,76 @@ _MEASURING: dict[str, Callable[..., object]] = {
     "runtime": options.runtime,
 }
 
-Draft = Annotated[str, typer.Argument(help=_MODEL, metavar="DRAFT", show_default=False)]
-Target = Annotated[str, flag("--target", help=_MODEL, metavar="TARGET")]
-OptionalTarget = Annotated[str | None, flag("--target", help=_MODEL, metavar="TARGET")]
-Trace = Annotated[Path | None, flag(help="Replay this trace; needs no target.", metavar="FILE")]
+_TARGET = "A folder or a Hub id. Default: the one that the drafter names."
+
+Draft = Annotated[str | None, typer.Argument(help=_MODEL, metavar="DRAFT", show_default=False)]
+Drafts = Annotated[
+    list[str] | None, typer.Argument(help=f"{_MODEL} Or a training run's folder.", metavar="DRAFT", show_default=False)
+]
+DraftFlag = Annotated[str | None, flag("--draft", help="The drafter, if not given by position.", metavar="DRAFT")]
+DraftFlags = Annotated[list[str] | None, flag("--draft", help="The same, as a flag. Repeatable.", metavar="DRAFT")]
+Target = Annotated[str | None, flag("--target", help=_TARGET, metavar="TARGET")]
+OneTree = Annotated[str | None, options.tree_flag("")]
+
+
+def _either(by_position: T | None, by_flag: T | None, name: str) -> T | None:
+    given = {each for each in (by_position, by_flag) if each is not None}
+    require(len(given) < 2, f"Two are given, {by_position} and {name} {by_flag}, but this command takes one.")
+    return given.pop() if given else None
+
+
+def _drafter(by_position: str | None, by_flag: str | None) -> str:
+    draft = _either(by_position, by_flag, "--draft")
+    if draft is None:
+        raise EaglekitError(Code.BAD_OPTION, "The drafter is not named.", "Give its folder or Hub id, or --draft.")
+    return draft
+
+
+def _with_tree(decoding: Decoding, tree: str | None) -> Decoding:
+    return decoding if tree is None else replace(decoding, tree=options.tree_of(tree))
 
 
 @reporting(overrides=options.overrides)
-def inspect(draft: Draft, overrides: Overrides) -> "Report":
+def inspect(overrides: Overrides, draft: Draft = None, draft_flag: DraftFlag = None) -> "Report":
     """Say what a checkpoint is, and where each value came from."""
-    return eaglekit.inspect(draft, overrides=overrides)
+    return eaglekit.inspect(_drafter(draft, draft_flag), overrides=overrides)
 
 
 @reporting(overrides=options.overrides, serving=options.serving)
 def check(
-    draft: Draft,
-    target: Target,
     overrides: Overrides,
     serving: Serving,
+    draft: Draft = None,
+    draft_flag: DraftFlag = None,
+    target: Target = None,
     engines: Engines = None,
     source: Annotated[str | None, flag(help="The drafter that it was made from, to compare.", metavar="DRAFT")] = None,
+    k: Annotated[int | None, flag("-k", help="Drafts in a round. By default a block drafter's own, or 3.")] = None,
 ) -> "Report":
     """Say what each engine would get wrong, from configs and tensor headers."""
-    return eaglekit.check(draft, target, engines=engines or (), overrides=overrides, serving=serving, source=source)
+    return eaglekit.check(
+        _drafter(draft, draft_flag),
+        target,
+        engines=engines or (),
+        overrides=overrides,
+        serving=serving,
+        source=source,
+        k=k,
+    )
 
 
 @reporting(conversion=options.conversion, overrides=options.overrides, serving=options.serving, prompts=options.prompts)
 def convert(
-    draft: Draft,
-    out: Annotated[Path, typer.Argument(help="A new folder, or FILE.gguf.", metavar="OUT", show_default=False)],
     conversion: Conversion,
     overrides: Overrides,
     serving: Serving,
     prompts: Prompts,
     progress: "Progress",
-    target: OptionalTarget = None,
+    draft: Draft = None,
+    out: Annotated[Path | None, typer.Argument(help="A new folder, or FILE.gguf.", metavar="OUT")] = None,
+    draft_flag: DraftFlag = None,
+    out_flag: Annotated[Path | None, flag("--out", help="The output, if not given by position.", metavar="OUT")] = None,
+    target: Target = None,
     recipe: Annotated[Path | None, flag(help="Take options from a recipe; flags win.", metavar="FILE")] = None,
     overwrite: Annotated[bool, flag("--overwrite", help="Replace an earlier output of eaglekit.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", help="Print the plan and write nothing.")] = False,
@@ -70,13 +108,14 @@ def convert(
 
     job, *others = read_recipe(recipe) if recipe else [Job()]
     require(not others, "convert takes a recipe of one drafter; `eaglekit run` takes a fleet.")
-    if not (target := target or job.target):
-        raise EaglekitError(Code.BAD_OPTION, "The target is not named.", "Pass --target.")
+    if draft_flag and draft and not (out or out_flag):  # the one word that is given by position
+        out = Path(draft)
+        draft = None
     averaging = job.convert.average_kv_heads or conversion.average_kv_heads
     report = eaglekit.convert(
-        draft,
-        out,
-        target,
+        _drafter(draft, draft_flag),
+        _either(out, out_flag, "--out"),
+        job.target if target is None else target,
         options=overlaid(job.convert, conversion),
         overrides=overlaid(job.overrides, overrides),
         serving=overlaid(job.serving, serving),
@@ -87,6 +126,8 @@ def convert(
         runtime=job.runtime,
         progress=progress,
     )
+    if dry_run and report.passed:
+        report = replace(report, notes=(*report.notes, "To write it, run this again without --dry-run."))
     if job.gates != Gates():
         return report.with_findings([unused("The recipe's gates are not applied: `eaglekit run` does that.")])
     return report
@@ -94,7 +135,6 @@ def convert(
 
 @reporting(gates=options.gates, **_MEASURING, overrides=options.overrides)
 def validate(
-    drafts: Annotated[list[str], flag("--draft", help=f"{_MODEL} Repeat it to rank several.", metavar="DRAFT")],
     overrides: Overrides,
     serving: Serving,
     prompts: Prompts,
@@ -102,19 +142,25 @@ def validate(
     runtime: Runtime,
     gates: Gates,
     progress: "Progress",
-    target: OptionalTarget = None,
+    drafts: Drafts = None,
+    draft_flags: DraftFlags = None,
+    target: Annotated[list[str] | None, flag(help=f"{_TARGET} Repeat it to compare.", metavar="TARGET")] = None,
     engine: Annotated[str | None, flag("--engine", help="Measure this engine's reading.", metavar="ENGINE")] = None,
     live: Annotated[bool, flag("--live", help="Really decode, with and without the drafter.")] = False,
-    trace: Trace = None,
+    trace: Annotated[
+        list[Path] | None, flag(help="Replay this trace; needs no target. Repeat it to compare.", metavar="FILE")
+    ] = None,
+    trees: Annotated[list[str] | None, options.tree_flag("Repeat it to compare.")] = None,
     server: Annotated[str | None, flag(help="Compare with a running vLLM or SGLang.", metavar="URL")] = None,
 ) -> "Report":
-    """Measure acceptance with the reference decoder, and gate on it."""
+    """Measure acceptance and gate on it, or compare checkpoints, targets or trees."""
     return eaglekit.validate(
-        target,
-        drafts,
+        list(dict.fromkeys(target or ())) if len(trace or ()) < 2 else target,
+        [*(drafts or ()), *(draft_flags or ())],
         engine=engine,
         live=live,
-        trace=trace,
+        trace=list(dict.fromkeys(trace or ())),
+        trees=[options.tree_of(tree) for tree in trees or ()],
         server=server,
         overrides=overrides,
         serving=serving,
@@ -128,7 +174,6 @@ def validate(
 
 @reporting(**_MEASURING, overrides=options.overrides_but_taps)
 def record(
-    target: Target,
     out: Annotated[Path, flag(help="The trace to write.", metavar="FILE")],
     overrides: Overrides,
     serving: Serving,
@@ -136,23 +181,26 @@ def record(
     decoding: Decoding,
     runtime: Runtime,
     progress: "Progress",
-    drafts: Annotated[list[str] | None, flag("--draft", help="Keep what this drafter reads.", metavar="DRAFT")] = None,
+    drafts: Drafts = None,
+    draft_flags: DraftFlags = None,
+    target: Target = None,
+    tree: OneTree = None,
     taps: Annotated[str | None, flag(help="Boundaries to keep; `final` is EAGLE-1's.", metavar="IDS|all")] = None,
     server: Annotated[
         str | None, flag(help="Record through vLLM; if none runs, print its command.", metavar="URL")
     ] = None,
 ) -> "Report":
-    """Record the target once, for any number of replays without it."""
+    """Record the target once, for any number of replays without it. It keeps what the drafters read."""
     return eaglekit.record(
         target,
         out,
-        drafts=drafts or (),
+        drafts=[*(drafts or ()), *(draft_flags or ())],
         taps=recorded_taps(taps),
         server=server,
         overrides=overrides,
         serving=serving,
         prompts=prompts,
-        decoding=decoding,
+        decoding=_with_tree(decoding, tree),
         runtime=runtime,
         progress=progress,
     )
@@ -160,27 +208,29 @@ def record(
 
 @reporting(**_MEASURING, overrides=options.overrides)
 def diagnose(
-    draft: Annotated[str, flag("--draft", help=_MODEL, metavar="DRAFT")],
     overrides: Overrides,
     serving: Serving,
     prompts: Prompts,
     decoding: Decoding,
     runtime: Runtime,
     progress: "Progress",
-    target: OptionalTarget = None,
-    trace: Trace = None,
+    draft: Draft = None,
+    draft_flag: DraftFlag = None,
+    target: Target = None,
+    trace: Annotated[Path | None, flag(help="Replay this trace; needs no target.", metavar="FILE")] = None,
+    tree: OneTree = None,
     write_recipe: Annotated[Path | None, flag(help="Write the repair, for convert --recipe.", metavar="FILE")] = None,
 ) -> "Report":
     """Find out why acceptance is low, by replaying other readings of the same weights."""
     return eaglekit.diagnose(
         target,
-        draft,
+        _drafter(draft, draft_flag),
         trace=trace,
         write_recipe=write_recipe,
         overrides=overrides,
         serving=serving,
         prompts=prompts,
-        decoding=decoding,
+        decoding=_with_tree(decoding, tree),
         runtime=runtime,
         progress=progress,
     )
@@ -190,7 +240,13 @@ def diagnose(
 def run(
     recipe: Annotated[Path, typer.Argument(help="A YAML recipe.", metavar="RECIPE", show_default=False)],
     progress: "Progress",
+    draft: Annotated[
+        str | None, typer.Argument(help="In place of the recipe's.", metavar="DRAFT", show_default=False)
+    ] = None,
+    draft_flag: DraftFlag = None,
+    target: Annotated[str | None, flag(help="In place of the recipe's.", metavar="TARGET")] = None,
     trust_remote_code: Trust = False,
 ) -> "Report":
-    """Convert, check, validate and gate; put the output in place only if all pass."""
-    return eaglekit.run(recipe, trust_remote_code=trust_remote_code, progress=progress)
+    """Convert, check, validate and gate; if all pass, leave a folder that is ready for the Hub."""
+    draft = _either(draft, draft_flag, "--draft")
+    return eaglekit.run(recipe, draft=draft, target=target, trust_remote_code=trust_remote_code, progress=progress)

@@ -18,9 +18,9 @@ from eaglekit.report.formats import format_of, render
 from eaglekit.report.record import Report
 
 # The role of every parameter that names a path.
-MODELS = ("draft", "drafts", "source", "target")
+MODELS = ("draft", "drafts", "draft_flag", "draft_flags", "source", "target")
 FILES = ("trace", "recipe", "prompt_file", "chat_template", "draft_config", "baseline")
-OUTPUTS = ("out", "target_out", "write_recipe")
+OUTPUTS = ("out", "out_flag", "target_out", "write_recipe")
 
 Arguments = Mapping[str, list[Any]]  # by parameter, every value that was given
 
@@ -43,6 +43,9 @@ def _recipe_access(command: str, recipe: Path, reports: list[Path]) -> Access:
 
 
 def command_access(command: str, arguments: Arguments, reports: list[Path]) -> Access:
+    if command == "convert" and arguments.get("draft_flag") and not (arguments.get("out") or arguments.get("out_flag")):
+        arguments = {**arguments, "draft": [], "out": arguments.get("draft", [])}  # the one word is the output
+
     def given(names: tuple[str, ...]) -> list[Any]:
         return [value for name in names for value in arguments.get(name, ())]
 

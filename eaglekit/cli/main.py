@@ -13,6 +13,7 @@ import typer
 from eaglekit.api.failures import explained_failures
 from eaglekit.cli import action, commands, reference
 from eaglekit.cli.command import fail
+from eaglekit.cli.help import Command, Group
 from eaglekit.files import libc
 from eaglekit.findings import EaglekitError
 from eaglekit.version import __version__
@@ -23,11 +24,12 @@ _EXAMPLES: dict[Callable[..., None], tuple[str, ...]] = {
     commands.check: (f"check examples/smollm2-eagle3 --target {_TARGET} --engine sglang",),
     commands.convert: (f"convert examples/smollm2-eagle3 out/vllm --target {_TARGET}",),
     commands.validate: (
-        f"validate --target {_TARGET} --draft examples/smollm2-eagle3",
-        "validate --trace trace.safetensors --draft out/vllm --min-acceptance-length 1.3",
+        f"validate examples/smollm2-eagle3 --target {_TARGET}",
+        "validate out/vllm --trace trace.safetensors --min-acceptance-length 1.3",
+        "validate checkpoints --report checkpoints.html",
     ),
     commands.record: (f"record --target {_TARGET} --out trace.safetensors",),
-    commands.diagnose: (f"diagnose --target {_TARGET} --draft examples/smollm2-eagle3 --write-recipe repair.yaml",),
+    commands.diagnose: (f"diagnose examples/smollm2-eagle3 --target {_TARGET}",),
     commands.run: ("run recipes/smollm2-eagle3.yaml",),
     reference.explain: ("explain EK404",),
     reference.schema: ("schema recipe",),
@@ -39,15 +41,16 @@ def _examples(*lines: str) -> str:
 
 
 app = typer.Typer(
-    help="Convert and validate EAGLE and EAGLE-3 drafters. Exit 0: passed. 1: failed. 2: could not run or decide.",
+    cls=Group,
+    help="Convert and validate speculative drafters. Exit 0: passed. 1: failed. 2: could not run or decide.",
     epilog=_examples(*_EXAMPLES[commands.convert], _EXAMPLES[commands.validate][0]),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command, _lines in _EXAMPLES.items():
-    app.command(epilog=_examples(*_lines))(_command)
-app.command(hidden=True)(action.action)
+    app.command(cls=Command, epilog=_examples(*_lines))(_command)
+app.command(cls=Command, hidden=True)(action.action)
 app.add_typer(reference.cache, name="cache", epilog=_examples("cache list"))
 
 

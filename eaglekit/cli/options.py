@@ -1,6 +1,7 @@
 """Option groups. Each function's parameters are flags, and its result is the record that they spell."""
 
 import json
+import re
 from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
@@ -83,7 +84,7 @@ def _token_map(text: str) -> str | Path:
 def _set_values(items: list[str] | None) -> dict[str, Any]:
     parts = (item.partition("=") for item in items or ())
     values = _pairs([key.replace("-", "_") + sign + text for key, sign, text in parts], "--set")
-    choices = {"embedding": ("own", "target"), "head": ("own", "target")}
+    choices = {"embedding": ("own", "target"), "head": ("own", "target"), "causal": ("true", "false", "sliding")}
     parsed: dict[str, Any] = {}
     for key, text in values.items():
         require(key in _SETTABLE, f"--set takes {', '.join(_SETTABLE)}, not {key!r}.")
@@ -91,6 +92,9 @@ def _set_values(items: list[str] | None) -> dict[str, Any]:
             parsed[key] = numbers(text, key) if key == "fc_order" else _object(text, key)
         elif key == "token_map":
             parsed[key] = _token_map(text)
+        elif key == "mask_token_id":
+            require(re.fullmatch("[0-9]{1,9}", text), f"mask_token_id must be a token's id, not {text!r}.")
+            parsed[key] = int(text)
         else:
             allowed = choices.get(key, ("true", "false"))
             require(text.lower() in allowed, f"{key} must be {' or '.join(allowed)}, not {text!r}.")
@@ -229,18 +233,29 @@ def prompts(
     )
 
 
+def tree_of(text: str) -> Tree:
+    shape = _EAGLE2_TREE if text == "eagle2" else numbers(text, "--tree")
+    require(len(shape) == 3, "--tree takes STEPS,TOPK,TOKENS or eagle2.")
+    return Tree(*shape)
+
+
+def tree_flag(help: str) -> Any:
+    return flag(
+        "--tree",
+        help=f"Draft a tree, as SGLang sets it; or eagle2. {help}",
+        panel=_DRAFTING,
+        metavar="STEPS,TOPK,TOKENS",
+    )
+
+
 def decoding(
     k: Annotated[int, flag("-k", help="Tokens drafted in each round. Default: 3.", panel=_DRAFTING)] = 3,
     max_k: Annotated[int | None, flag(help="Report and record up to this k. Default: 5.", panel=_DRAFTING)] = None,
-    tree: Annotated[
-        str | None,
-        flag(help="Draft a tree, as SGLang sets it; or eagle2.", panel=_DRAFTING, metavar="STEPS,TOPK,TOKENS"),
-    ] = None,
     sample_drafts: Annotated[
         bool, flag("--sample-drafts", help="Sample drafts instead of taking the argmax.", panel=_DRAFTING)
     ] = False,
     draft_cost: Annotated[
-        float | None, flag(help="A draft step's share of a target pass, for the best k.", panel=_DRAFTING)
+        float | None, flag(help="A draft step's share of a target pass. Default: estimated.", panel=_DRAFTING)
     ] = None,
     max_new_tokens: Annotated[int | None, flag(help="Default: 128.", panel=_SAMPLING)] = None,
     temperature: Annotated[float | None, flag(help="Default: 0, greedy.", panel=_SAMPLING)] = None,
@@ -248,12 +263,9 @@ def decoding(
     top_k: Annotated[int | None, flag(help="Default: 0, all tokens.", panel=_SAMPLING)] = None,
     seed: Annotated[int | None, flag(help="Default: 0.", panel=_SAMPLING)] = None,
 ) -> Decoding:
-    shape = None if tree is None else _EAGLE2_TREE if tree == "eagle2" else numbers(tree, "--tree")
-    require(shape is None or len(shape) == 3, "--tree takes STEPS,TOPK,TOKENS or eagle2.")
     return Decoding(
         k=k,
         max_k=max_k,
-        tree=Tree(*shape) if shape else None,
         sample_drafts=sample_drafts,
         draft_cost=draft_cost,
         max_new_tokens=max_new_tokens,

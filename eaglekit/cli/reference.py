@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -12,17 +12,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import eaglekit
+from eaglekit.cli.help import Command, Group
 from eaglekit.cli.options import flag
 
 if TYPE_CHECKING:
-    from eaglekit.report.document import Block
+    from eaglekit.report.blocks import Block
+    from eaglekit.rules.catalogue import Rule
 
 Plain = StrEnum("Plain", ["text", "json"])
 SchemaName = StrEnum("SchemaName", ["recipe", "report"])
-Format = Annotated[Plain, flag(help="Default: text.")]
+Format = Annotated[Plain, flag(help="Default: text.", metavar="text|json")]
 Output = Annotated[Path | None, flag(help="Write to this file.", metavar="FILE")]
+Verbose = Annotated[bool, flag("--verbose", "-v", help="Print the whole list.")]
 
-cache = typer.Typer(help="List or clear cached traces.", no_args_is_help=True)
+_MOST_ROWS = 10  # of traces; each may take two lines
+_MOST_NAMES = 23
+
+cache = typer.Typer(cls=Group, help="List or clear cached traces.", no_args_is_help=True)
 
 
 def _show(format: Plain, output: Path | None, values: dict[str, object], content: Iterable["Block"] = ()) -> None:
@@ -31,13 +37,14 @@ def _show(format: Plain, output: Path | None, values: dict[str, object], content
     from rich.console import Console
 
     from eaglekit.files.atomic import write_file
-    from eaglekit.report.text import print_blocks
+    from eaglekit.report.text import SCREEN_COLUMNS, print_blocks
 
     stream = io.StringIO() if output else sys.stdout
     if format is Plain.json:
         stream.write(json.dumps(values, indent=2) + "\n")
     else:
-        print_blocks(Console(file=stream, width=None if stream.isatty() else 160), content)
+        width = 160 if output else None if stream.isatty() else SCREEN_COLUMNS
+        print_blocks(Console(file=stream, width=width), content, wraps=not output)
     if output and isinstance(stream, io.StringIO):
         write_file(output, stream.getvalue().encode())
 
@@ -53,19 +60,33 @@ def _passed(**values: object) -> dict[str, object]:
     return {"schema_version": 1, "passed": True, "findings": [], **values}
 
 
+def _by_topic(rules: list["Rule"]) -> Iterator["Block"]:
+    from eaglekit.report.blocks import Line
+    from eaglekit.rules.catalogue import TOPICS
+
+    for prefix, topic in TOPICS.items():
+        if codes := [rule.code for rule in rules if rule.code.startswith(prefix)]:
+            yield Line(f"{topic}: {' '.join(codes)}")
+    yield Line("Give one code to have it explained, or --verbose for all their meanings.")
+
+
 def explain(
     code: Annotated[str, typer.Argument(help="A code, a prefix such as EK4, or a name.", metavar="CODE")] = "",
     format: Format = Plain.text,
     output: Output = None,
+    verbose: Verbose = False,
 ) -> None:
     """Explain a finding's code, or list them all."""
-    from eaglekit.report.document import Line, Table
+    from eaglekit.report.blocks import Line, Table
 
     _permit(output)
     rules = eaglekit.explain(code)
     content: list[Block] = [
         Table(("Code", "Name", "Meaning"), [(rule.code, rule.name, rule.meaning) for rule in rules])
     ]
+    if not (verbose or output):
+        names = [Line(f"{rule.code} {rule.name}") for rule in rules]
+        content = list(names if len(rules) <= _MOST_NAMES else _by_topic(rules))
     if len(rules) == 1:
         (rule,) = rules
         lines = (rule.meaning, f"Consequence: {rule.consequence}", f"Fix: {rule.fix}")
@@ -79,23 +100,24 @@ def schema(name: Annotated[SchemaName, typer.Argument(metavar="recipe|report")],
     _show(Plain.json, output, eaglekit.schema("recipe" if name is SchemaName.recipe else "report"))
 
 
-@cache.command("list")
-def list_cache(format: Format = Plain.text, output: Output = None) -> None:
+@cache.command("list", cls=Command)
+def list_cache(format: Format = Plain.text, output: Output = None, verbose: Verbose = False) -> None:
     """List cached traces, the most recently used first."""
-    from eaglekit.report.document import Line, Table
+    from eaglekit.report.blocks import Line, Table
     from eaglekit.trace.cache import list_traces, size_limit, trace_folder
 
     _permit(output)
     traces, limit = list_traces(), size_limit()
+    is_whole = verbose or output
     rows = [
         (
-            Path(t.path).name,
+            Path(t.path).name if is_whole else Path(t.path).name[:8],
             t.target or "unfinished",
             str(t.prompts),
             f"{t.bytes / 1e6:.0f}",
             time.strftime("%F %R", time.localtime(t.last_used)),
         )
-        for t in traces
+        for t in (traces if is_whole else traces[:_MOST_ROWS])
     ]
     total = f"{len(traces)} traces in {trace_folder()}: {sum(t.bytes for t in traces) / 1e9:.2f} of {limit / 1e9:g} GB."
     content: list[Block] = [
@@ -105,10 +127,10 @@ def list_cache(format: Format = Plain.text, output: Output = None) -> None:
     _show(format, output, _passed(traces=[asdict(trace) for trace in traces], limit=limit), content)
 
 
-@cache.command("clear")
+@cache.command("clear", cls=Command)
 def clear_cache(format: Format = Plain.text, output: Output = None) -> None:
     """Remove every cached trace that is not in use."""
-    from eaglekit.report.document import Line
+    from eaglekit.report.blocks import Line
     from eaglekit.trace.cache import shrink
 
     _permit(output)

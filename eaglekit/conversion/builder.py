@@ -37,6 +37,7 @@ class PlanBuilder:
     releases: tuple[Release, ...]
     options: Conversion
     serving: Serving
+    published_target: str | None = None  # what a folder that is to be published calls a local target
     is_trial: bool = False  # only to learn whether it would succeed: large tables are sampled
     target_changes: TargetChanges = field(default_factory=TargetChanges)
     steps: list[Step] = field(default_factory=list)

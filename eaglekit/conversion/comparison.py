@@ -1,17 +1,23 @@
 """What differs between a drafter and the one that it was made from, apart from the safe transforms."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from eaglekit.conversion.biases import with_fc_bias_folded
+from eaglekit.conversion.blocks import lacks_markov_head, with_idle_markov_head
 from eaglekit.conversion.kv_heads import with_kv_heads
+from eaglekit.conversion.rope import with_latent_pairs_adjacent
 from eaglekit.conversion.vocabulary import with_vocabulary
+from eaglekit.engines.catalogue import spans
+from eaglekit.engines.reading import Deployment, EngineReading, Verdict
 from eaglekit.files.tensors import Tensor, compare, is_zero
-from eaglekit.findings import Code, Finding, listing
+from eaglekit.findings import Code, Finding, Severity, errors, listing
 from eaglekit.layouts.read import Trained
-from eaglekit.rules.engine import TABLES, computing_options, own_table_against_target, shown, shown_patterns
+from eaglekit.rules.engine import TABLES, computing_options, own_table_against_target, read_as, shown, shown_patterns
+from eaglekit.spec.attention import shown_causality
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import same_rotation
 from eaglekit.spec.target import Target
@@ -27,6 +33,7 @@ def _options(drafter: Drafter) -> dict[str, object]:
     return computing_options(drafter) | {
         "taps": list(drafter.method.boundaries),
         "attention": shown_patterns(drafter),
+        "causality": shown_causality(drafter.attention.patterns),
         "activation": drafter.mlp.activation,
         "rms_norm_eps": f"{drafter.rms_norm_eps:g}",
     }
@@ -49,7 +56,10 @@ def _alike(source: Drafter, drafter: Drafter, target: Target) -> tuple[Drafter, 
     folds = ("fc.bias" in source.weights) != ("fc.bias" in drafter.weights)
 
     def brought(each: Drafter) -> Drafter:
-        each = with_vocabulary(each.with_embedding_for(target), target.vocab_size)
+        each = with_vocabulary(each.with_embedding_for(target).with_mask_in_embedding(target), target.vocab_size)
+        each = with_latent_pairs_adjacent(each)
+        if lacks_markov_head(each) and lacks_markov_head(source) != lacks_markov_head(drafter):
+            each = with_idle_markov_head(each)
         if folds and "fc.bias" in each.weights and each.method.can_fold_fc_bias():
             each = with_fc_bias_folded(each)
         return with_kv_heads(each, kv_heads)
@@ -94,3 +104,19 @@ def compare_with_source(source: Trained, trained: Trained, target: Target) -> li
     """Both must be sound. Large tensors are sampled."""
     theirs, ours = _alike(source.drafter, trained.drafter, target)
     return [*_compare_options(theirs, ours), *_compare_weights(theirs, ours, target)]
+
+
+def newly_misread(
+    source: Trained, readings: Sequence[EngineReading], deployment: Deployment, severity: Severity
+) -> Iterator[Finding]:
+    """A copy can mean what its source does, and yet be read otherwise by an engine that reads the source rightly."""
+    of_source = replace(deployment, trained=source.drafter)
+    names_by_predicate: dict[str, list[str]] = {}
+    for reading in (each for each in readings if each.verdict is Verdict.SILENT_LOSS):
+        if read_as(reading.release, source.checkpoint, of_source).verdict is Verdict.FINE:
+            for finding in errors(reading.findings):
+                names_by_predicate.setdefault(finding.predicate or "", []).append(reading.release.name)
+    for predicate, names in names_by_predicate.items():
+        message = f"{listing(spans(names))} reads the source as it was trained. In these files it {predicate}"
+        fix = "Convert these files, or the source, with `eaglekit convert`."
+        yield Finding(Code.SOURCE_DIFFERS, message, severity, fix=fix)

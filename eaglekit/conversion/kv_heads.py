@@ -127,6 +127,10 @@ def _reason(plan: PlanBuilder) -> str | None:
 def normalise_kv_heads(plan: PlanBuilder) -> None:
     heads, target_heads = plan.drafter.attention.num_kv_heads, plan.target.num_kv_heads
     asked = plan.options.kv_heads
+    if plan.drafter.method.has_latents:
+        if asked:
+            raise Refusal("Latent attention has no kv heads to change.", "Leave out --kv-heads.", Code.KV_GEOMETRY)
+        return
     wanted = asked if isinstance(asked, int) else target_heads
     why = _reason(plan)
     if why is None:

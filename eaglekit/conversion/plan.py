@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eaglekit.conversion.account import describe_names, tensor_fates
 from eaglekit.conversion.biases import normalise_biases
+from eaglekit.conversion.blocks import add_markov_head_if_needed, merge_mask_embedding, warn_of_replaced_tables
 from eaglekit.conversion.builder import PlanBuilder, Step
 from eaglekit.conversion.dtype import cast_weights
 from eaglekit.conversion.ignore_list import normalise_ignore_list
@@ -18,6 +19,7 @@ from eaglekit.conversion.target_changes import TargetChanges
 from eaglekit.conversion.values import describe_reading, move_overrides_to_overlay, name_image_token, raise_context
 from eaglekit.conversion.vocabulary import normalise_vocabulary
 from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_releases
+from eaglekit.engines.faults import without_unable_runners
 from eaglekit.engines.reading import Deployment, EngineReading
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.findings import Code, Finding, errors, naming
@@ -42,6 +44,7 @@ class Plan:
     tensors: dict[str, str]  # what became of each stored tensor
     readings: tuple[EngineReading, ...]
     findings: tuple[Finding, ...]
+    k: int  # for the launch commands
 
     @property
     def overlay(self) -> Path | None:
@@ -72,8 +75,12 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
     normalise_rope(builder)
     move_overrides_to_overlay(builder)
     name_image_token(builder)
+    merge_mask_embedding(builder)
     normalise_vocabulary(builder)
+    add_markov_head_if_needed(builder)
+    builder.releases = without_unable_runners(builder.releases, builder.drafter)
     normalise_tables(builder)
+    warn_of_replaced_tables(builder)
     normalise_kv_heads(builder)
     normalise_biases(builder)
     dequantize_if_needed(builder, quantized_weights(trained.drafter))
@@ -81,7 +88,9 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
     cast_weights(builder)
 
 
-def plan_conversion(trained: Trained, target: Target, options: Options, *, is_trial: bool = False) -> Plan:
+def plan_conversion(
+    trained: Trained, target: Target, options: Options, *, is_trial: bool = False, published_target: str | None = None
+) -> Plan:
     """Raises `Refusal`, or gives a plan whose findings hold an error, when no files would do. A trial reads little,
     and must not be written."""
     builder = PlanBuilder(
@@ -90,6 +99,7 @@ def plan_conversion(trained: Trained, target: Target, options: Options, *, is_tr
         releases=chosen_releases(options.convert).releases,
         options=options.convert,
         serving=options.serving,
+        published_target=published_target,
         is_trial=is_trial,
     )
     with naming(trained.checkpoint.name, target.name):
@@ -109,6 +119,7 @@ def plan_conversion(trained: Trained, target: Target, options: Options, *, is_tr
         tensors=tensor_fates(trained, builder.drafter, spelled),
         readings=tuple(readings),
         findings=(*builder.findings, *_findings_of(readings)),
+        k=options.decoding.depth,
     )
 
 

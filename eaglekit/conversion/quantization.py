@@ -19,6 +19,8 @@ def _loads_as_it_is(plan: PlanBuilder, release: Release, method: str) -> bool:
     drafter_class = release.class_for(drafter)
     if not matches(method, release.loads_quantized):
         return False
+    if drafter_class and not drafter_class.is_quantization_known:
+        return False
     if drafter_class is None or drafter_class.quantizable is None:
         return True  # nothing more is known of it
     quantizable = {module.weight for module in runtime_modules(drafter_class, drafter, plan.target)}

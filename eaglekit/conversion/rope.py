@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from eaglekit.blocks.mla import LatentAttention
 from eaglekit.conversion.builder import PlanBuilder
 from eaglekit.engines.release import Fault
 from eaglekit.engines.rope import rope_as_applied
 from eaglekit.files.text import Json
+from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import frequencies, same_rotation, yarn_gain
 
 _NAME = "rope"
@@ -32,7 +34,18 @@ def _state_longrope(plan: PlanBuilder, scaling: Json, gain: float, why: str) -> 
         )
 
 
+def with_latent_pairs_adjacent(drafter: Drafter) -> Drafter:
+    attention = drafter.attention
+    if not isinstance(attention, LatentAttention) or attention.rope_interleave:
+        return drafter
+    reordered = {name: attention.with_adjacent_pairs(name, tensor) for name, tensor in drafter.weights.items()}
+    return drafter.with_weights(reordered).with_options(rope_interleave=True)
+
+
 def normalise_rope(plan: PlanBuilder) -> None:
+    if (reordered := with_latent_pairs_adjacent(plan.drafter)) is not plan.drafter:
+        plan.drafter = reordered
+        plan.did(_NAME, "reordered the rotated rows into adjacent pairs", "vLLM does not read rope_interleave")
     rope, head_dim = plan.drafter.attention.rope, plan.drafter.attention.head_dim
     applied = {release: rope_as_applied(release, plan.drafter, plan.target) for release in plan.releases}
     unable = [release for release, theirs in applied.items() if not same_rotation(theirs, rope, head_dim)]

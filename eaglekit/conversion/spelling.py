@@ -9,8 +9,10 @@ from eaglekit.engines.release import DrafterClass, Release
 from eaglekit.engines.requirements import unshifted_taps
 from eaglekit.files.checkpoint import TOKEN_LIST_FILE, Checkpoint
 from eaglekit.files.fields import Fields
+from eaglekit.files.mask import MaskFile
+from eaglekit.files.public_names import in_hub_cache, is_local, public_name
 from eaglekit.files.text import Json
-from eaglekit.findings import listing
+from eaglekit.findings import Code, Finding, listing
 from eaglekit.layouts import write
 from eaglekit.layouts.canonical import canonical_values
 from eaglekit.layouts.gguf import TENSOR_NAMES, spell_gguf
@@ -18,6 +20,7 @@ from eaglekit.layouts.read import Trained
 from eaglekit.layouts.table import OUR_KEY
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.method import Spelling
+from eaglekit.spec.weights import HEAD, MASK_EMBEDDING
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +42,35 @@ def architectures(drafter: Drafter, classes: Collection[DrafterClass]) -> tuple[
     return tuple(dict.fromkeys(names))
 
 
+def _own_head_field(drafter_class: DrafterClass, drafter: Drafter) -> str:
+    has_whole_head = HEAD in drafter.weights and drafter.draft_vocab_size == drafter.vocab_size
+    return drafter_class.block.own_head_field if drafter_class.block and has_whole_head else ""
+
+
+def _target_name(plan: PlanBuilder) -> str:
+    """speculators loads the target by this name, so only a folder that is published gives up a local path."""
+    name = plan.target.name
+    if not is_local(name) or in_hub_cache(name):
+        return public_name(name)
+    if plan.published_target:
+        return plan.published_target
+    message = "The speculators layout must name its target, so config.json holds the path of that folder."
+    fix = "Before you share it, convert with the target's Hub id, or use `eaglekit run`."
+    plan.findings.append(Finding(Code.NOT_FOR_THE_HUB, message, "warning", fix=fix))
+    return name
+
+
 def _spelling(plan: PlanBuilder) -> Spelling:
     layout, classes = plan.options.layout, plan.classes().values()
     names = architectures(plan.drafter, classes)
+    if layout == "speculators":
+        return Spelling(layout, names, target_name=_target_name(plan))
     if layout or not classes:
         return Spelling(layout, names)
     return Spelling(
         layout,
         names,
+        own_head_field=max(_own_head_field(each, plan.drafter) for each in classes),
         later_norms=frozenset(each.later_norm for each in classes),
         nested_taps=max(unshifted_taps(release, plan.drafter, plan.target) for release in plan.releases),
     )
@@ -80,11 +104,13 @@ def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
 
     _refuse_inexpressible(plan)
     spelling = _spelling(plan)
+    mask = drafter.weights.get(MASK_EMBEDDING)
     checkpoint = Checkpoint(
         Fields(_config(plan, spelling, trained)),
-        write.stored_tensors(drafter, spelling),
+        write.stored_tensors(drafter.without(MASK_EMBEDDING), spelling),
         modelopt=drafter.quantization.modelopt if drafter.quantization else None,
         gguf=gguf,
         token_list=TOKEN_LIST_FILE if drafter.has_token_list else None,
+        mask_file=MaskFile(mask, drafter.options["mask_token_id"]) if mask else None,
     )
     return Spelled(checkpoint, write.stored_names(drafter, spelling))

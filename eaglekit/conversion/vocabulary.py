@@ -17,16 +17,18 @@ _NAME = "vocabulary"
 def with_vocabulary(drafter: Drafter, size: int) -> Drafter:
     """Rows for ids that the target lacks are padding, which can never be accepted."""
     weights = dict(drafter.weights)
-    if EMBEDDING in weights:
-        weights[EMBEDDING] = with_rows(weights[EMBEDDING], size)
+    for name in weights.keys() & {EMBEDDING, *drafter.weights_by("tokens")}:
+        weights[name] = with_rows(weights[name], size)
+    by_head_row = weights.keys() & {HEAD, *drafter.weights_by("head")}
     if HEAD not in weights and not drafter.has_token_list:
+        weights |= {name: with_rows(weights[name], size) for name in by_head_row}
         return replace(drafter, weights=weights, vocab_size=size, draft_vocab_size=size)
 
     ids = drafter.token_ids()
     kept = np.flatnonzero(ids < size)
     kept = kept[np.argsort(ids[kept], kind="stable")]
-    if HEAD in weights and not np.array_equal(kept, np.arange(len(ids))):
-        weights[HEAD] = take_rows(weights[HEAD], kept)
+    if not np.array_equal(kept, np.arange(len(ids))):
+        weights |= {name: take_rows(weights[name], kept) for name in by_head_row}
     weights.pop(TOKEN_MAP, None)
     if len(kept) < size:
         weights[TOKEN_MAP] = offsets(ids[kept])

@@ -1,5 +1,6 @@
 """Write a plan's files into a folder that the caller will put in place."""
 
+import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from eaglekit.conversion.target_changes import TargetChanges
-from eaglekit.files.checkpoint import MODELOPT_FILE, Checkpoint, read_weights
+from eaglekit.files.checkpoint import MANIFEST, MASK_FILE, MODELOPT_FILE, Checkpoint, read_weights
 from eaglekit.files.gguf import write_gguf
 from eaglekit.files.safetensors import write_safetensors
 from eaglekit.files.source import Source
@@ -18,7 +19,6 @@ from eaglekit.files.token_list import token_list_bytes
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.spec.target import Target
 
-MANIFEST = "eaglekit-manifest.json"
 PAPERS = re.compile(r"(readme|model_?card|licen[cs]e|notice|copying|use_policy)[\w.-]*", re.IGNORECASE)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
 
@@ -74,6 +74,8 @@ def write_drafter(
         (folder / "config.json").write_bytes(json_bytes(output.config.values))
     if output.modelopt:
         (folder / MODELOPT_FILE).write_bytes(json_bytes(output.modelopt))
+    if output.mask_file:
+        (folder / MASK_FILE).write_bytes(output.mask_file.to_bytes())
     if output.token_list:
         ids = np.flatnonzero(output.tensors["t2d"].array())
         (folder / output.token_list).write_bytes(token_list_bytes(ids))
@@ -116,15 +118,22 @@ def _write_or_link_weights(source: Source, file: str, folder: Path, *, changed: 
     write_safetensors(folder / file, {name: changed.get(name, tensor) for name, tensor in stored.tensors.items()})
 
 
+def write_changed_configs(folder: Path, source: Source, changes: TargetChanges) -> None:
+    for file, values in _changed_configs(source, changes).items():
+        (folder / file).write_bytes(json_bytes(values))
+
+
+def link_other_files(folder: Path, source: Source, *, index: str | None) -> None:
+    """Those beside the weights that the folder does not hold yet."""
+    for file in _files_beside_weights(source, index):
+        if file != MANIFEST and not os.path.lexists(folder / file):
+            _link(source, file, folder)
+
+
 def write_overlay(folder: Path, source: Source, *, target: Target, changes: TargetChanges) -> None:
     """The target again: changed files are written, and the rest are links to the originals."""
     folder.mkdir()
-    configs = _changed_configs(source, changes)
-    weights = target.weight_files()
-    for file, values in configs.items():
-        (folder / file).write_bytes(json_bytes(values))
-    for file in weights:
+    write_changed_configs(folder, source, changes)
+    for file in target.weight_files():
         _write_or_link_weights(source, file, folder, changed=changes.tensors)
-    for file in _files_beside_weights(source, target.weight_index()):
-        if file not in (*configs, *weights, MANIFEST):
-            _link(source, file, folder)
+    link_other_files(folder, source, index=target.weight_index())

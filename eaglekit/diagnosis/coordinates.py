@@ -9,7 +9,9 @@ from typing import Any
 
 from eaglekit.diagnosis.hypotheses import Hypotheses, Hypothesis, without
 from eaglekit.files.text import Json
+from eaglekit.rules.blocks import check_mask_token
 from eaglekit.rules.engine import TABLES
+from eaglekit.spec.attention import with_causality
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import DEFAULT_THETA, LLAMA3_SCALING, Rope, read_rope
 
@@ -17,7 +19,9 @@ Coordinate = Callable[[Hypothesis], list[Hypothesis]]
 
 _THETAS = (1e2, 1e3, 5e3, 1e4, 2.5e4, 5e4, 1e5, 2.5e5, 5e5, 1e6, 5e6, 1e7, 1e8)
 _MOST_ORDERS = 24
-_NEAR = 2  # boundaries
+_NEAR = 2  # boundaries, or tokens
+_MASKS_IN_A_RUN = 32
+_MOST_RUNS = 6
 
 
 def _choices(name: str, values: Sequence[Any]) -> Coordinate:
@@ -62,6 +66,10 @@ class Coordinates:
         rope, _ = read_rope(target.text, target.context_length or self._drafter.context_length)
         return rope
 
+    @property
+    def _default_taps(self) -> tuple[int, ...]:
+        return self._drafter.method.default_taps(self.hypotheses.target)
+
     def _with_taps(self, hypothesis: Hypothesis, candidates: Iterable[Sequence[int]]) -> list[Hypothesis]:
         current = self.hypotheses.taps(hypothesis)
         own = without(hypothesis, "taps")
@@ -77,7 +85,7 @@ class Coordinates:
         taps = self.hypotheses.taps(hypothesis)
         shifted = [[tap + shift for tap in taps] for shift in (-2, -1, 1, 2)]
         orders = islice(permutations(taps), _MOST_ORDERS)
-        usual = [self.hypotheses.target.default_taps, self._drafter.method.taps]
+        usual = [self._default_taps, self._drafter.method.taps]
         return self._with_taps(hypothesis, [*shifted, *orders, *usual])
 
     def _one_tap(self, hypothesis: Hypothesis, *, index: int, distance: float = math.inf) -> list[Hypothesis]:
@@ -93,7 +101,7 @@ class Coordinates:
         """In place of changed taps, the default and the stated ones, in the same order."""
         taps = hypothesis.get("taps", ())
         ranks = [sorted(taps).index(tap) for tap in taps]
-        usual = (self.hypotheses.target.default_taps, sorted(self._drafter.method.taps))
+        usual = (self._default_taps, sorted(self._drafter.method.taps))
         return self._with_taps(
             hypothesis, [[ids[rank] for rank in ranks] for ids in usual if len(ids) == len(taps) > 0]
         )
@@ -128,6 +136,29 @@ class Coordinates:
             if name in self._drafter.weights and not (keep_head and table == "head"):
                 yield _choices(table, ["target"])
 
+    def _causalities(self) -> Coordinate:
+        patterns = self._drafter.attention.patterns
+        distinct = {with_causality(patterns, causal): causal for causal in ("sliding", True, False)}
+        return _choices("causal", [causal for each, causal in distinct.items() if each != patterns])
+
+    @property
+    def has_valid_mask(self) -> bool:
+        return not any(check_mask_token(self._drafter, self.hypotheses.target))
+
+    def mask_tokens(self) -> Coordinate:
+        """Trainers take a special token, or the first id that the tokenizer leaves unused. Those lie at the start of
+        the vocabulary, or from the target's special tokens on."""
+        target, stated = self.hypotheses.target, self._drafter.options["mask_token_id"]
+        special = [target.text.values.get(f"{name}_token_id") for name in ("bos", "eos", "pad")]
+        listed = [token for each in special for token in (each if isinstance(each, list) else [each])]
+        starts = [0, target.vocab_size - _MASKS_IN_A_RUN, *(token for token in listed if type(token) is int)]
+        tokens = {token for start in starts[:_MOST_RUNS] for token in range(start, start + _MASKS_IN_A_RUN)}
+        for near in (stated or 0, target.token_count() or 0):
+            tokens.update(range(near - _NEAR, near + _NEAR + 1))
+        return _choices(
+            "mask_token_id", [token for token in sorted(tokens - {stated}) if 0 <= token < target.vocab_size]
+        )
+
     def token_map(self) -> Coordinate:
         return _choices("token_map", list(self.hypotheses.token_maps))
 
@@ -144,6 +175,10 @@ class Coordinates:
         for option, is_held in _switched_norms(self._drafter).items():
             if is_held:  # it needs its weight, so it can only be switched off
                 yield _choices(option, [False])
+        if method.drafts_blocks:
+            yield flags.pop(0)  # the anchor's row
+            yield self.mask_tokens()
+            yield self._causalities()
         if method.tap_count:
             yield self._all_taps
         yield from flags[:1]

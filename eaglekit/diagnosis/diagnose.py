@@ -1,10 +1,10 @@
 """Why is acceptance low? Pick the best hypothesis on half of the prompts, and confirm it on the other half."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from eaglekit.diagnosis.coordinates import Coordinates
-from eaglekit.diagnosis.evidence import LOW_LENGTH, Evidence, explain_evidence
+from eaglekit.diagnosis.evidence import LOW_LENGTH, Cause, Evidence, explain_evidence, likeliest_cause
 from eaglekit.diagnosis.guesses import gather_evidence
 from eaglekit.diagnosis.hypotheses import Hypotheses, Hypothesis
 from eaglekit.diagnosis.likelihood import Slots, gain, log_likelihoods, sample_slots
@@ -13,11 +13,13 @@ from eaglekit.diagnosis.search import Search
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.read import Trained
 from eaglekit.measure.counters import Acceptance, length_of, summarise
+from eaglekit.measure.measurement import Measurement
 from eaglekit.measure.replay import replayer_for
+from eaglekit.measure.speedup import acceptance_with_speedups
 from eaglekit.models.device import Placement
 from eaglekit.models.loading import ModelLoader
 from eaglekit.progress import Progress
-from eaglekit.recipe.options import Decoding, Options
+from eaglekit.recipe.options import BUILT_IN, Decoding, Options
 from eaglekit.rules.drafter import spread_taps, unmeasurable
 from eaglekit.runner.answers import Answer, Recording
 from eaglekit.spec.drafter import Drafter
@@ -25,7 +27,9 @@ from eaglekit.spec.target import Target
 from eaglekit.trace.format import Trace
 from eaglekit.trace.recording import every_boundary
 
-_SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING)
+Control = Callable[[Drafter], float | None]  # its acceptance length on everyday text
+
+_SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING, Code.MASK_TOKEN)
 _LEAST_CONFIRMED_GAIN = 0.015  # nats for each token, and three standard errors, on the held-out prompts
 _LEAST_SLOTS = 32
 _MOST_SLOTS = 2560
@@ -70,6 +74,8 @@ def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -
         start["taps"] = _runnable_taps(drafter, trace)
     if Code.HEAD_MISSING in codes:
         start["head"] = "target"
+    if Code.MASK_TOKEN in codes:
+        start["mask_token_id"] = 0
     return start
 
 
@@ -126,9 +132,16 @@ class Diagnoser:
 
     def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> _Result:
         decoding = self._replayer.decoding
-        tally = self._replayer.replay(self._search.model(hypothesis), recordings)
+        model = self._search.model(hypothesis)
+        tally = self._replayer.replay(model, recordings)
         held_out = [rounds for rounds in tally.rounds(decoding.depth) if _is_held_out(rounds.answer)]
-        return _Result(tally.acceptance(decoding), length_of(summarise(held_out, decoding.depth)) or 1.0)
+        acceptance = acceptance_with_speedups(
+            Measurement(tally=tally), model.drafter, target=self._trace.target, decoding=decoding
+        )
+        return _Result(acceptance, length_of(summarise(held_out, decoding.depth)) or 1.0)
+
+    def _picking_length(self, hypothesis: Hypothesis) -> float:
+        return self._measure(hypothesis, self._picking).length
 
     def _evidence(self, hypothesis: Hypothesis) -> Evidence:
         return gather_evidence(self._search.model(hypothesis), self._search.samples[-1], self._held_out)
@@ -142,7 +155,8 @@ class Diagnoser:
         # The target's head would hide a stale map without restoring the drafter.
         best = search.climb(list(coordinates.in_order(keep_head=evidence.stale_map)), best)
         best = search.polished(best)
-        best = search.settled(best, lambda hypothesis: self._measure(hypothesis, self._picking).length)
+        best = search.settled(best, self._picking_length)
+        best = search.with_settled_mask(best, self._picking_length)
         return search.pruned(best, required), evidence
 
     def _confirmed_gain(self, best: Hypothesis, start: Hypothesis) -> float | None:
@@ -153,7 +167,15 @@ class Diagnoser:
         )
         return found.mean if found.mean > max(_LEAST_CONFIRMED_GAIN, 3 * found.error) else None
 
-    def diagnose(self, static: Sequence[Finding]) -> Outcome:
+    def _with_control(self, evidence: Evidence, best: Hypothesis, length: float, control: Control) -> Evidence:
+        """It is run only where it can change the verdict."""
+        if self._trace.details.get("prompts") == BUILT_IN:
+            return replace(evidence, is_everyday_text=True)
+        if likeliest_cause(evidence, length) in (None, Cause.UNTRAINED, Cause.STALE_MAP):
+            return evidence
+        return replace(evidence, everyday_length=control(self._hypotheses.drafter(best)))
+
+    def diagnose(self, static: Sequence[Finding], control: Control) -> Outcome:
         start = _starting_point(self._hypotheses.trained.drafter, self._trace, static)
         boundaries = self._hypotheses.drafter(start).needed_boundaries(self._trace.target)
         self._trace.require(boundaries, self._replayer.max_k)
@@ -167,8 +189,13 @@ class Diagnoser:
             evidence = self._evidence(best)
         else:
             best, after, likelihood_gain = start, before, None
+        evidence = self._with_control(evidence, best, after.length, control)
 
+        # The least change that lets a drafter run is not the cause if it then stays useless.
+        cause = likeliest_cause(evidence, after.length)
+        is_misread = bool(best) and (likelihood_gain is not None or cause is None)
         return Outcome(
+            cause=Cause.MISREAD if is_misread else cause,
             is_repair=bool(best),
             overrides=self._hypotheses.overrides(best),
             before=None if start else before.acceptance,

@@ -1,15 +1,15 @@
 """Measure the drafter's first guesses against the recorded tokens."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from eaglekit.diagnosis.evidence import Evidence
-from eaglekit.diagnosis.likelihood import Slots
-from eaglekit.measure.replay_cache import observe_batch
+from eaglekit.diagnosis.likelihood import Slots, follow_the_truth, log_likelihoods
+from eaglekit.diagnosis.noise import random_weights
+from eaglekit.models.inference import inference
 from eaglekit.models.proposer import Proposer
 
 
@@ -21,15 +21,18 @@ class _Guess(NamedTuple):
     can_draft_truth: bool
 
 
-@torch.inference_mode()
-def _guesses(model: Proposer, slots: Slots) -> Iterator[_Guess]:
-    for batch in slots:
-        state, _ = observe_batch(model, batch)
-        truth = batch.true_tokens(batch.round_slots, 0)
-        for part, logits in model.logits_in_parts(state.outputs):
+def _guesses(model: Proposer, slots: Slots) -> list[_Guess]:
+    guesses: list[_Guess] = []
+
+    def note(truth: Tensor, outputs: Tensor) -> None:
+        for part, logits in model.logits_in_parts(outputs):
             probability, row = logits.float().softmax(-1).nan_to_num(0).max(-1)
             columns = (row, probability, model.token_ids[row], truth[part], model.head_rows[truth[part]] >= 0)
-            yield from map(_Guess, *(column.tolist() for column in columns))
+            guesses.extend(map(_Guess, *(column.tolist() for column in columns)))
+
+    for batch in slots:
+        follow_the_truth(model, batch, 1, note)
+    return guesses
 
 
 def _learn_labels(model: Proposer, slots: Slots) -> dict[int, int]:
@@ -40,12 +43,23 @@ def _learn_labels(model: Proposer, slots: Slots) -> dict[int, int]:
     return {row: counts.most_common(1)[0][0] for row, counts in followers.items()}
 
 
+def _state_gain(model: Proposer, slots: Slots, guesses: list[_Guess]) -> float:
+    """Over the tokens that it can draft."""
+    can_draft = [guess.can_draft_truth for guess in guesses]
+    as_recorded = log_likelihoods(model, slots, 1)
+    shuffled = log_likelihoods(model, [batch.with_shuffled_features() for batch in slots], 1)
+    return float((as_recorded - shuffled)[can_draft].mean()) if any(can_draft) else 0.0
+
+
+@inference()
 def gather_evidence(model: Proposer, picking: Slots, held_out: Slots) -> Evidence:
     labels = _learn_labels(model, picking)
-    guesses = list(_guesses(model, held_out))
+    guesses = _guesses(model, held_out)
     return Evidence(
         in_vocabulary=fmean(guess.can_draft_truth for guess in guesses),
         confidence=fmean(guess.probability for guess in guesses),
         accuracy=fmean(guess.token == guess.truth for guess in guesses),
         relabelled_accuracy=fmean(labels.get(guess.row, guess.token) == guess.truth for guess in guesses),
+        state_gain=_state_gain(model, held_out, guesses),
+        random_weights=random_weights(model.drafter),
     )

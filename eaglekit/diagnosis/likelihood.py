@@ -1,7 +1,7 @@
 """The drafter's likelihood of the recorded tokens: a far finer signal than whether its argmax was right."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from eaglekit.files.tensors import map_blocks
 from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches
 from eaglekit.measure.replay_cache import ReplayCache, observe_batch
 from eaglekit.models.device import Placement
+from eaglekit.models.inference import inference
 from eaglekit.models.proposer import Nodes, Proposer
 from eaglekit.runner.answers import Recording
 
@@ -51,23 +52,33 @@ def sample_slots(
     return [ReplayBatch(batch, boundaries, placement) for batch in plan_replay_batches(chosen, placement)]
 
 
+def follow_the_truth(model: Proposer, batch: ReplayBatch, steps: int, see: Callable[[Tensor, Tensor], None]) -> None:
+    """`see` gets each step's true tokens and the head's inputs. A block is as long as it was in training."""
+
+    def choose(level: int, outputs: Tensor) -> Nodes | None:
+        truth = batch.true_tokens(batch.round_slots, level)
+        see(truth, outputs)
+        return Nodes(truth[:, None]) if level + 1 < steps else None
+
+    state, keys = observe_batch(model, batch)
+    k = max(steps, model.drafter.method.trained_k or 0)
+    model.propose(state, k, choose, ReplayCache(keys, batch.round_slots))
+
+
 def _batch_log_likelihoods(model: Proposer, batch: ReplayBatch, steps: int) -> Tensor:
     total = torch.zeros_like(batch.round_slots, dtype=torch.float32)
 
-    def score_and_follow_the_truth(level: int, outputs: Tensor) -> Nodes:
-        truth = batch.true_tokens(batch.round_slots, level)
+    def score(truth: Tensor, outputs: Tensor) -> None:
         rows = model.head_rows[truth]
         for part, logits in model.logits_in_parts(outputs):
             probability = logits.float().softmax(-1).gather(1, rows[part].clamp(min=0)[:, None])[:, 0]
             total[part] += (probability.nan_to_num(0) * (rows[part] >= 0) + _FLOOR).log()
-        return Nodes(truth[:, None])
 
-    state, keys = observe_batch(model, batch)
-    model.propose(state, steps, score_and_follow_the_truth, ReplayCache(keys, batch.round_slots))
+    follow_the_truth(model, batch, steps, score)
     return total
 
 
-@torch.inference_mode()
+@inference()
 def log_likelihoods(model: Proposer, slots: Slots, steps: int) -> Array:
     """For each slot, the mean over teacher-forced steps. Only a second step sees the state that is fed back."""
     return np.concatenate([_batch_log_likelihoods(model, batch, steps).cpu().numpy() / steps for batch in slots])

@@ -17,6 +17,7 @@ _LEAST_GAIN = 0.004  # nats for each token; and a gain must also be twice its st
 _NEARLY = 0.1  # nats for each token
 _CROWD = 6  # a race of more is first thinned on the first draft step alone
 _FINALISTS = 2
+_LEAST_RISE = 1.01  # of the acceptance length
 
 
 @dataclass(slots=True, kw_only=True)
@@ -100,6 +101,18 @@ class Search:
         if not rivals:
             return hypothesis
         return max([hypothesis, *rivals], key=acceptance_length)
+
+    def with_settled_mask(self, hypothesis: Hypothesis, acceptance_length: Callable[[Hypothesis], float]) -> Hypothesis:
+        """A wrong mask token, too, can be likelier only by making the drafter less sure."""
+        if "mask_token_id" not in hypothesis:
+            return hypothesis
+        own = without(hypothesis, "mask_token_id")
+        rivals = [other for other in self.coordinates.mask_tokens()(hypothesis) if other != own]
+        likeliest = sorted(rivals, key=lambda other: -self._scores(other, 0, 1).mean())[:_CROWD]
+        best = max([hypothesis, *likeliest], key=acceptance_length)
+        if not self.coordinates.has_valid_mask:
+            return best
+        return best if acceptance_length(best) > acceptance_length(own) * _LEAST_RISE else own
 
     def pruned(self, hypothesis: Hypothesis, required: Hypothesis) -> Hypothesis:
         """Without the changes that earn nothing now that the others are made."""

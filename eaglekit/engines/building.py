@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from eaglekit.blocks.gqa import GroupedQueryAttention
+from eaglekit.blocks.mla import LatentAttention, latent_attention
 from eaglekit.blocks.mlp import Mlp
+from eaglekit.engines.blocks import with_block_options
 from eaglekit.engines.config import default_theta
 from eaglekit.engines.reading import Loading
 from eaglekit.engines.release import DrafterClass
@@ -16,7 +18,7 @@ from eaglekit.methods import METHODS
 from eaglekit.spec.attention import full_attention
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.method import Method
-from eaglekit.spec.rope import Rope, read_rope
+from eaglekit.spec.rope import Rope, read_rope, read_scaling
 
 
 def _read_flag(config: Fields, entries: tuple[str, ...]) -> bool:
@@ -56,9 +58,23 @@ def _rope(loading: Loading, config: Fields) -> Rope:
     return replace(rope, sections=(), interleaved_sections=False)
 
 
+def _latent_attention(loading: Loading, config: Fields, num_layers: int) -> LatentAttention:
+    """The engines take any scaling of its RoPE for YaRN."""
+    rope = _rope(loading, config)
+    if rope.scaling and rope.kind != "yarn":
+        as_yarn = Fields({**rope.scaling, "rope_type": "yarn"}, config.name, "rope_scaling.")
+        rope = replace(rope, scaling=read_scaling(as_yarn, config.required_size("max_position_embeddings")))
+    attention = latent_attention(config, rope, num_layers)
+    if not attention.q_lora_rank:
+        loading.fails_to_start(Code.ENGINE_OPTION, "loads latent attention only with q_lora_rank.")
+    return attention
+
+
 def _attention(loading: Loading, config: Fields, drafter_class: DrafterClass, method: Method) -> GroupedQueryAttention:
     num_layers = config.required_size("num_hidden_layers", limits.LAYERS)
     num_layers = min(num_layers, drafter_class.max_layers or num_layers)
+    if method.has_latents:
+        return _latent_attention(loading, config, num_layers)
     num_heads = config.required_size("num_attention_heads")
     return GroupedQueryAttention(
         num_heads=num_heads,
@@ -98,6 +114,7 @@ def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) 
         if key not in config:
             loading.fails_to_start(Code.ENGINE_CONFIG, f"needs {key} in the config, even if it is null.")
     options = {option: _read_flag(config, entries) for option, entries in drafter_class.all_reads.items()}
-    tap_count = _tap_count(config, drafter_class, default=method.tap_count)
+    tap_count = _tap_count(config, drafter_class, drafter.num_layers if method.drafts_blocks else method.tap_count)
     rope = rope_as_applied(loading.release, drafter, loading.target)
-    return drafter.with_options(**options, **drafter_class.always, tap_count=tap_count, rope=rope)
+    drafter = drafter.with_options(**options, **drafter_class.always, tap_count=tap_count, rope=rope)
+    return with_block_options(loading, config, drafter, drafter_class)

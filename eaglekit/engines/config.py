@@ -2,6 +2,7 @@
 
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.reading import Loading
+from eaglekit.engines.release import DrafterClass
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
@@ -21,7 +22,16 @@ _LLAMA: Json = {
 }
 _QWEN: Json = {"vocab_size": 151936, "num_key_value_heads": 32, "max_position_embeddings": 32768}
 _MISTRAL: Json = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "intermediate_size": 14336}
+_DEEPSEEK: Json = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "max_position_embeddings": 4096,
+}
 _DEFAULTS: dict[str, Json] = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), _DEEPSEEK),
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
     "mistral": _MISTRAL,
@@ -42,7 +52,7 @@ def require_transformers_files(loading: Loading) -> None:
     fix = f"Convert it with --engine {loading.release.engine}."
     if checkpoint.container in ("gguf", "training state"):
         raise loading.out_of_scope(f"does not load a drafter from a {checkpoint.container} file.", fix)
-    if checkpoint.source and "config.json" not in checkpoint.source.files:
+    if checkpoint.source and "config.json" not in checkpoint.source.files and not checkpoint.is_mistrals:
         raise loading.stop(Code.ENGINE_CONFIG, "needs a config.json beside the weights.", fix=fix)
 
 
@@ -65,11 +75,14 @@ def _is_loadable(loading: Loading, model_type: str) -> bool:
     return model_type in CONFIG_MAPPING_NAMES
 
 
-def with_defaults(loading: Loading, config: Fields) -> Fields:
+def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Fields:
     model_type = config.text("model_type")
     if not model_type:
         raise loading.stop(Code.ENGINE_CONFIG, "cannot load a config without model_type.")
-    if not _is_loadable(loading, model_type):
+    if model_type in drafter_class.refused_model_types:
+        predicate = f"takes a drafter of model_type {model_type} for an MTP head."
+        raise loading.stop(Code.ENGINE_CONFIG, predicate, expected=drafter_class.model_types[0], found=model_type)
+    if model_type not in drafter_class.model_types and not _is_loadable(loading, model_type):
         predicate = f"cannot load a config of model_type {model_type}, which transformers does not know."
         raise loading.stop(Code.ENGINE_CONFIG, predicate, expected="llama", found=model_type)
     config = Fields(_LLAMA | _DEFAULTS.get(model_type, {}) | dict(config.values), config.name, config.prefix)

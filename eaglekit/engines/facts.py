@@ -12,6 +12,7 @@ class Fact(StrEnum):
     TARGETS = "targets"  # every one; of any other, nothing is known
     WRAPPERS = "wrappers"  # those whose language model is chosen by its own config
     TAPPABLE = "tappable"
+    TAPPABLE_FOR_BLOCKS = "tappable-for-blocks"  # where block drafters take their features by other means
     TAPPED_AT_LAST_BOUNDARY = "tapped-at-last-boundary"
     LENDING = "lending"  # a drafter can be given their embedding and head
     HEADLESS = "headless"  # they have no module `lm_head`, which is where vLLM looks for the head to lend

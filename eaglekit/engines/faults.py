@@ -1,5 +1,7 @@
 """Whether a known fault strikes, which in vLLM also depends on the model runner that a target gets."""
 
+from collections.abc import Sequence
+
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
 from eaglekit.engines.release import Fault, Release, matches
@@ -7,10 +9,27 @@ from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 
 
-def runs_older_runner(release: Release, target: Target) -> bool:
-    if release.runner == "cpu":
+def _has_mixed_blocks(drafter: Drafter) -> bool:
+    return drafter.method.drafts_blocks and len(set(drafter.attention.windows)) > 1
+
+
+def _fault_names(release: Release, drafter: Drafter) -> set[Fault | None]:
+    return {fault.name for fault in release.faults if matches(drafter.method.name, fault.methods)}
+
+
+def needs_newer_runner(release: Release, drafter: Drafter) -> bool:
+    """A GPU then gets that runner, whatever the target."""
+    names = _fault_names(release, drafter)
+    is_for_windows = Fault.NEWER_RUNNER_FOR_MIXED_WINDOWS in names and _has_mixed_blocks(drafter)
+    return is_for_windows or Fault.NEEDS_NEWER_RUNNER in names
+
+
+def runs_older_runner(release: Release, drafter: Drafter, target: Target) -> bool:
+    names = _fault_names(release, drafter)
+    if release.runner == "cpu" or Fault.OLDER_RUNNER_ALWAYS in names:
         return True
-    names = {fault.name for fault in release.faults}
+    if needs_newer_runner(release, drafter):
+        return False
     if Fault.OLDER_RUNNER_IF_QUANTIZED in names and target.quantization:
         return True
     if Fault.OLDER_RUNNER_UNLESS_LISTED in names or (Fault.OLDER_RUNNER_FOR_EXPERTS in names and target.has_experts):
@@ -18,8 +37,19 @@ def runs_older_runner(release: Release, target: Target) -> bool:
     return False
 
 
+def without_unable_runners(releases: Sequence[Release], drafter: Drafter) -> tuple[Release, ...]:
+    """A release that was named without a runner is judged on a GPU alone, if only that has the method."""
+    on_gpu = {release.number for release in releases if release.runner == "gpu"}
+
+    def is_unable(release: Release) -> bool:
+        return release.runner == "cpu" and release.number in on_gpu and needs_newer_runner(release, drafter)
+
+    return tuple(release for release in releases if not is_unable(release))
+
+
 def strikes(name: Fault, release: Release, drafter: Drafter, target: Target) -> bool:
-    for fault in release.faults:
-        if fault.name is name and matches(drafter.method.name, fault.methods):
-            return fault.runner is None or (fault.runner == "older") == runs_older_runner(release, target)
-    return False
+    faults = [fault for fault in release.faults if fault.name is name and matches(drafter.method.name, fault.methods)]
+    return any(
+        fault.runner is None or (fault.runner == "older") == runs_older_runner(release, drafter, target)
+        for fault in faults
+    )

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -60,24 +61,31 @@ def runtime_modules(drafter_class: DrafterClass | None, drafter: Drafter, target
     return modules + [Module(name, weight) for name, weight in naming.others.items()]
 
 
-def _modelopt_entries(quantization: Quantization) -> tuple[str, ...]:
+def modelopt_entries(quantization: Quantization) -> tuple[str, ...]:
     side = Fields(quantization.modelopt or {}, "hf_quant_config.json").section("quantization")
     fields = quantization.fields
     return (*side.texts("exclude_modules"), *fields.texts("ignore"), *fields.texts("exclude_modules"))
 
 
-def _gptq_quantizes(fields: Fields, name: str, stored: Sequence[str] | None) -> bool:
-    for pattern in fields.section("dynamic").values:
-        if re.match(re.sub(r"^[-+]:", "", pattern), name):
-            if pattern.startswith("-:"):
-                return False
-            break
+def gptq_excludes(fields: Fields, name: str) -> bool:
+    """The first pattern that matches decides."""
+    matching = (each for each in fields.section("dynamic").values if re.match(re.sub(r"^[-+]:", "", each), name))
+    return next(matching, "").startswith("-:")
+
+
+def gptq_allow_list(fields: Fields) -> list[str]:
     listed = fields.values.get("modules_in_block_to_quantize") or []
-    allowed = [str(item) for entry in listed for item in (entry if isinstance(entry, list) else [entry])] or stored
+    return [str(item) for entry in listed for item in (entry if isinstance(entry, list) else [entry])]
+
+
+def _gptq_quantizes(fields: Fields, name: str, stored: Sequence[str] | None) -> bool:
+    if gptq_excludes(fields, name):
+        return False
+    allowed = gptq_allow_list(fields) or stored
     return allowed is None or any(entry in name for entry in allowed)
 
 
-def _is_named(name: str, entry: str) -> bool:
+def is_named(name: str, entry: str) -> bool:
     """compressed-tensors' rule. Importing that package would load torch and transformers."""
     return bool(re.match(entry.removeprefix("re:"), name)) if entry.startswith("re:") else entry == name
 
@@ -93,8 +101,8 @@ def quantizes(quantization: Quantization, name: str, stored: Sequence[str] | Non
         case "compressed-tensors":
             groups = fields.section("config_groups")
             targets = [target for group in groups.values for target in groups.section(group).texts("targets")]
-            chosen = ("Linear" in targets and name != "lm_head") or any(_is_named(name, item) for item in targets)
-            return chosen and not any(_is_named(name, entry) for entry in fields.texts("ignore"))
+            chosen = ("Linear" in targets and name != "lm_head") or any(is_named(name, item) for item in targets)
+            return chosen and not any(is_named(name, entry) for entry in fields.texts("ignore"))
         case "gptq":
             return (name != "lm_head" or bool(fields.flag("lm_head"))) and _gptq_quantizes(fields, name, stored)
         case "fp8" | "awq" if name == "lm_head":
@@ -104,17 +112,28 @@ def quantizes(quantization: Quantization, name: str, stored: Sequence[str] | Non
         case "awq":
             return not any(entry in name for entry in fields.texts("modules_to_not_convert"))
         case "modelopt":
-            return not any(entry in name or fnmatchcase(name, entry) for entry in _modelopt_entries(quantization))
+            return not any(entry in name or fnmatchcase(name, entry) for entry in modelopt_entries(quantization))
     return False  # other methods, such as gpt-oss's mxfp4, leave dense layers alone or quantize them as they load
+
+
+@contextmanager
+def explained_patterns(quantization: Quantization) -> Iterator[None]:
+    try:
+        yield
+    except (re.error, OverflowError, RecursionError) as error:
+        message = f"In {quantization.file}, quantization_config has a bad regular expression: {error}."
+        raise EaglekitError(Code.BAD_FILE, message, "Correct that entry.") from error
 
 
 def _module_quantized(quantization: Quantization, module: Module, stored: Sequence[str] | None) -> bool:
     """Whether a fused module is matched by its own name or by its shards' varies, so both must exempt it."""
-    try:
+    with explained_patterns(quantization):
         return any(quantizes(quantization, name, stored) for name in module.names)
-    except (re.error, OverflowError, RecursionError) as error:
-        message = f"In {quantization.file}, quantization_config has a bad regular expression: {error}."
-        raise EaglekitError(Code.BAD_FILE, message, "Correct that entry.") from error
+
+
+def is_packed(quantization: Quantization) -> bool:
+    """A packed format has no `weight` parameter to load a plain one into."""
+    return quantization.method in ("gptq", "awq") or "pack" in (quantization.fields.text("format") or "")
 
 
 def _check_packed_weights(
@@ -135,8 +154,7 @@ def _report_mangled(loading: Loading, mangled: Sequence[Module], quantization: Q
     names = listing(module.name for module in mangled)
     predicate = f"applies the {owner}'s {quantization.method} quantization to the drafter's plain {names}."
     details = {"expected": "these modules on the ignore list", "found": "not ignored"}
-    if quantization.method in ("gptq", "awq") or "pack" in (quantization.fields.text("format") or ""):
-        # A packed format has no `weight` parameter to load into.
+    if is_packed(quantization):
         loading.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, **details)
     else:  # it takes the floats for integers
         loading.loses_acceptance(Code.QUANTIZATION_SCOPE, predicate, **details)
@@ -166,6 +184,13 @@ def check_scope(
     return mangled
 
 
+def warn_of_unknown_scope(loading: Loading, drafter: Drafter) -> None:
+    if drafter.quantization:
+        predicate = f"may or may not load this method's weights in {drafter.quantization.method}: that is not known."
+        fix = "Try it on the engine itself, or convert it, which dequantizes them."
+        loading.warn(Code.QUANTIZATION_SCOPE, predicate, fix=fix)
+
+
 def plain_modules(drafter: Drafter, modules: Iterable[Module]) -> list[Module]:
     return [module for module in modules if not (tensor := drafter.weights.get(module.weight)) or not tensor.parts]
 
@@ -191,5 +216,5 @@ def with_ignored(quantization: Quantization, modules: Iterable[Module]) -> Quant
             if modelopt:
                 extend(modelopt.setdefault("quantization", {}), "exclude_modules")
             for key in ("ignore", "exclude_modules") if config else ():  # vLLM 0.11 reads the second
-                extend(config, key, _modelopt_entries(quantization))
+                extend(config, key, modelopt_entries(quantization))
     return replace(quantization, config=config, modelopt=modelopt)

@@ -18,6 +18,7 @@ _COMMANDS = {
     "trtllm": trtllm.launch_command,
     "llamacpp": llamacpp.launch_command,
 }
+DRAFTING_TREES = ("sglang",)
 
 
 def build_drafter(loading: Loading) -> Drafter:

@@ -1,6 +1,6 @@
 """An engine as a reader: what it is asked, what happens as it loads, and what it answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 from eaglekit.engines.faults import strikes
@@ -8,7 +8,7 @@ from eaglekit.engines.release import Fault, Release
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, Finding
-from eaglekit.recipe.options import Serving
+from eaglekit.recipe.options import Serving, Tree
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 
@@ -58,6 +58,7 @@ class Launch:
     draft_revision: str | None = None
     adapter: str | None = None  # on the target
     token_list: str | None = None  # a file of the ids that the drafter may draft
+    tree: Tree | None = None  # for an engine that drafts them; the others draft a chain of k
     before: tuple[str, ...] = ()  # commands that fetch what an engine cannot
 
 
@@ -77,23 +78,13 @@ class Stop(Exception):
 
 
 @dataclass(slots=True)
-class Loading:
-    """One release loading one checkpoint. Each thing that goes wrong is said with the engine as its subject."""
+class Attempt:
+    """One release's attempt to serve something. Each thing that goes wrong is said with the engine as its subject."""
 
     release: Release
-    checkpoint: Checkpoint
-    deployment: Deployment
+    _: KW_ONLY
     findings: list[Finding] = field(default_factory=list)
     verdict: Verdict = Verdict.FINE
-    applicable: bool = True
-    misread: list[str] = field(default_factory=list)
-
-    @property
-    def target(self) -> Target:
-        return self.deployment.target
-
-    def has(self, fault: Fault) -> bool:
-        return strikes(fault, self.release, self.deployment.trained, self.target)
 
     def _note(self, verdict: Verdict, code: Code, predicate: str, details: dict[str, str]) -> None:
         name, is_fine = self.release.name, verdict is Verdict.FINE
@@ -122,12 +113,29 @@ class Loading:
     def crashes(self, code: Code, predicate: str, **details: str) -> None:
         self._note(Verdict.CRASHES, code, predicate, details)
 
+    def fails_to_start(self, code: Code, predicate: str, **details: str) -> None:
+        self._note(Verdict.NO_START, code, predicate, details)
+
+
+@dataclass(slots=True)
+class Loading(Attempt):
+    """One release loading one checkpoint."""
+
+    checkpoint: Checkpoint
+    deployment: Deployment
+    applicable: bool = True
+    misread: list[str] = field(default_factory=list)
+
+    @property
+    def target(self) -> Target:
+        return self.deployment.target
+
+    def has(self, fault: Fault) -> bool:
+        return strikes(fault, self.release, self.deployment.trained, self.target)
+
     def fails_to_draft(self, code: Code, predicate: str, **details: str) -> None:
         """Its first pass through the drafter fails, whatever the tokens."""
         self._note(Verdict.NO_START if self.has(Fault.DRAFTS_AT_START) else Verdict.CRASHES, code, predicate, details)
-
-    def fails_to_start(self, code: Code, predicate: str, **details: str) -> None:
-        self._note(Verdict.NO_START, code, predicate, details)
 
     def stop(self, code: Code, predicate: str, **details: str) -> Stop:
         """It fails to start. Raise the result."""

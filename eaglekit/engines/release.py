@@ -22,20 +22,35 @@ class Fault(StrEnum):
     BUILDS_NARROW_EMBEDDING = "builds-narrow-embedding"
     DRAFTS_AT_START = "drafts-at-start"
     EQUAL_CACHE_PAGES = "equal-cache-pages"
+    FORCES_CAUSAL_BLOCKS = "forces-causal-blocks"
     GUESSES_METHOD = "guesses-method"
     GUESSES_MISTRAL_FORMAT = "guesses-mistral-format"
+    IGNORES_SPECULATORS_ANCHOR = "ignores-speculators-anchor"
     IGNORES_STORED_EMBEDDING = "ignores-stored-embedding"
     INDEXES_LAYER_TYPES = "indexes-layer-types"
     LONG_FACTORS_THROUGHOUT = "long-factors-throughout"
     LOWERS_CONTEXT = "lowers-context"
     MISSES_LAST_BOUNDARY = "misses-last-boundary"
+    MTP_CHECKS_LAYERS = "mtp-checks-layers"
+    MTP_FC_QUANTIZED = "mtp-fc-quantized"
+    MTP_FC_QUANTIZED_TO_NVFP4 = "mtp-fc-quantized-to-nvfp4"
+    MTP_IGNORES_FUSED_NAMES = "mtp-ignores-fused-names"
+    MTP_IGNORES_SHARD_NAMES = "mtp-ignores-shard-names"
+    MTP_MATCHES_SUBSTRINGS = "mtp-matches-substrings"
+    MTP_NO_CLASS = "mtp-no-class"
+    MTP_PLAIN_IF_EXCLUDED = "mtp-plain-if-excluded"
+    MTP_RENAMES_LAYER_61 = "mtp-renames-layer-61"
     NEEDS_DENSE_LLAMA4 = "needs-dense-llama4"
     NEEDS_IMAGE_TOKEN_INDEX = "needs-image-token-index"
+    NEEDS_MISTRAL_IN_PATH = "needs-mistral-in-path"
+    NEEDS_NEWER_RUNNER = "needs-newer-runner"
+    NEWER_RUNNER_FOR_MIXED_WINDOWS = "newer-runner-for-mixed-windows"
     NO_ADAPTER = "no-adapter"
     NO_DRAFT_QUANTIZATION_OPTION = "no-draft-quantization-option"
     NO_MAP_FOR_FULL_VOCABULARY = "no-map-for-full-vocabulary"
     NO_PIPELINE = "no-pipeline"
     NO_WINDOW = "no-window"
+    OLDER_RUNNER_ALWAYS = "older-runner-always"
     OLDER_RUNNER_FOR_EXPERTS = "older-runner-for-experts"
     OLDER_RUNNER_IF_QUANTIZED = "older-runner-if-quantized"
     OLDER_RUNNER_UNLESS_LISTED = "older-runner-unless-listed"
@@ -43,6 +58,9 @@ class Fault(StrEnum):
     ONE_LAYER = "one-layer"
     OVERRIDES_REACH_DRAFTER = "overrides-reach-drafter"
     OVERRUNS_CONTEXT = "overruns-context"
+    REFUSES_ANCHOR_ROW = "refuses-anchor-row"
+    SHARES_FIRST_KEY_NORM = "shares-first-key-norm"
+    SHARES_LATENT_SCALE = "shares-latent-scale"
     SHARES_TABLES_BY_SHAPE = "shares-tables-by-shape"
     STOPS_DRAFTING_AT_CONTEXT = "stops-drafting-at-context"
     STRETCHES_DYNAMIC_ROPE = "stretches-dynamic-rope"
@@ -62,7 +80,8 @@ class KnownFault:
 
     # One that needs code has a name. It may strike only some methods, or one of vLLM's two model runners.
     name: Fault | None = None
-    methods: tuple[str, ...] = ("*",)
+    methods: tuple[str, ...] = ("*",)  # an MTP head's is `mtp-` and its family
+    quantizations: tuple[str, ...] = ("*",)  # of the model that holds an MTP head
     runner: Literal["older", "newer"] | None = None
 
     # Any other changes keys of the release, or of its classes.
@@ -95,6 +114,25 @@ class Quantizable:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class BlockFields:
+    """Where a class of block drafters looks for each option. The first field that the config states decides."""
+
+    anchor: tuple[str, ...] = ()  # true if the anchor's row drafts
+    bonus_anchor: tuple[str, ...] = ()  # true if it does not
+    causal: tuple[str, ...] = ()  # without one, the sliding layers are
+    half_split: tuple[str, ...] = ()  # false for RoPE on adjacent pairs
+    mask_token: tuple[str, ...] = ()
+    draft_top_k: tuple[str, ...] = ()
+    takes_use_swa: bool = False  # a window for all layers, though none is marked as sliding
+    keeps_embedding: bool = True
+    takes_mask_file: bool = False
+    is_strict_with_mask_file: bool = False  # it must lie in a local folder, and name its token
+    markov_heads: tuple[str, ...] = ()  # the types that it has; with one, it builds that whatever the config says
+    needs_markov_head: bool = False
+    own_head_field: str = ""  # one that makes SGLang keep the drafter's head
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class DrafterClass:
     """One of the engine's model classes. A field of the config is named by its path, as in `eagle_config.layer_ids`."""
 
@@ -120,6 +158,12 @@ class DrafterClass:
     needs_every_weight: bool = False  # a missing tensor stops it
     later_norm: str = "input_layernorm"  # the name of the norm before attention, after the first layer
     quantizable: Quantizable | None = None
+    is_quantization_known: bool = True  # if not, `check` says so of a quantized drafter, and `convert` dequantizes it
+    only_names: tuple[str, ...] = ("*",)  # of those that its module registers, where that has several classes
+    other_names: tuple[str, ...] = ()  # architectures that the engine rewrites to this class's
+    model_types: tuple[str, ...] = ()  # that it loads beside transformers' own
+    refused_model_types: tuple[str, ...] = ()
+    block: BlockFields | None = None
 
     @property
     def kind(self) -> str:
@@ -157,6 +201,7 @@ class Release:
     takes_adapter: bool = True  # whether its launch command can name one
     loads_quantized: tuple[str, ...] = ()  # the methods of quantization that a drafter's weights may use
     image_token_field: str | None = None  # what it calls the image token in a target's config
+    speculators_types: tuple[str, ...] = ()  # those that it translates
     speculators_layers: Mapping[str, str] = field(default_factory=dict)  # the class for each inner `model_type`
     classes: tuple[DrafterClass, ...]
     facts: Mapping[str, frozenset[str]] = field(default_factory=dict)

@@ -13,10 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from eaglekit.engines.facts import Fact
-from eaglekit.engines.release import DrafterClass, Fault, KnownFault, Quantizable, Release, Version
+from eaglekit.engines.release import (
+    BlockFields,
+    DrafterClass,
+    Fault,
+    KnownFault,
+    Quantizable,
+    Release,
+    Version,
+    matches,
+)
 from eaglekit.files.text import Json
 
 ENGINES_FOLDER = Path(__file__).parent
+
+_TABLES = {"quantizable": Quantizable, "block": BlockFields}  # in a class; a change to one keeps its other keys
 
 Facts = dict[str, frozenset[str]]
 
@@ -68,6 +79,10 @@ def _facts(path: Path) -> Facts:
 
 def _narrowed(values: Json, facts: Facts) -> Json:
     """A class with only the names that its module is registered under, and the fields that it reads."""
+    registered = sorted(facts.get(f"{Fact.DRAFTERS}.{values['module']}", ()))
+    architectures = tuple(name for name in registered if matches(name, values.get("only_names", ("*",))))
+    if "block" in values:  # faults.toml says what each release reads of these
+        return values | {"architectures": architectures}
     fields = facts.get(f"{Fact.FIELDS}.{values['module']}", frozenset())
     reads = {}
     for option, entries in values.get("reads", {}).items():
@@ -75,16 +90,15 @@ def _narrowed(values: Json, facts: Facts) -> Json:
         if any(paths):
             reads[option] = tuple(" | ".join(each) for each in paths if each)
     return values | {
-        "architectures": tuple(sorted(facts.get(f"{Fact.DRAFTERS}.{values['module']}", ()))),
+        "architectures": architectures,
         "reads": reads,
         "tap_count": tuple(path for path in values.get("tap_count", ()) if path in fields),
     }
 
 
 def _changed(values: Json, changes: Json) -> Json:
-    if "quantizable" in changes:
-        changes = changes | {"quantizable": values["quantizable"] | changes["quantizable"]}
-    return values | changes
+    tables = {key: values.get(key, {}) | changes[key] for key in _TABLES if key in changes}
+    return values | changes | tables
 
 
 def _classes(described: Json, faults: list[KnownFault], facts: Facts) -> tuple[DrafterClass, ...]:
@@ -94,14 +108,15 @@ def _classes(described: Json, faults: list[KnownFault], facts: Facts) -> tuple[D
     classes = []
     for own in described.values():
         values = described.get(own.get("like"), {}) | own
+        if "block" in own and "like" in own:
+            values["block"] = described[own["like"]]["block"] | own["block"]
         values.pop("like", None)
         if "module" in values:
             values = _narrowed(values, facts)
             if not values["architectures"]:
                 continue
-        if "quantizable" in values:
-            values["quantizable"] = Quantizable(**values["quantizable"])
-        classes.append(DrafterClass(**values))
+        tables = {key: kind(**values[key]) for key, kind in _TABLES.items() if key in values}
+        classes.append(DrafterClass(**values | tables))
     return tuple(classes)
 
 

@@ -52,7 +52,7 @@ def _longrope(rope: Rope, *, context_length: int, long_from: int | None) -> Rope
 
 def rope_as_applied(release: Release, drafter: Drafter, target: Target) -> Rope:
     rope, head_dim = drafter.attention.rope, drafter.attention.head_dim
-    if release.container == "gguf":  # its converter computes the rotation
+    if release.container == "gguf" or drafter.method.has_latents:  # each computes the rotation in its own way
         return rope
     if rope.kind == "yarn":
         return _yarn(release, rope, head_dim)

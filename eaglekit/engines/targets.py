@@ -1,5 +1,7 @@
 """What an engine needs of the target's class: to give features, to lend its tables, and to be split into stages."""
 
+from functools import partial
+
 from eaglekit.engines.catalogue import RELEASES, is_newest
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import decoder_family_of, family_of
@@ -11,24 +13,27 @@ from eaglekit.spec.target import Target
 _WITHOUT_PIPELINE = "Serve it without pipeline parallelism: leave out --pipeline-parallel."
 
 
-def can_tap(release: Release, target: Target) -> bool | None:
+def can_tap(release: Release, target: Target, *, for_blocks: bool = False) -> bool | None:
     """None if that is not known."""
+    able = (for_blocks and release.fact(Fact.TAPPABLE_FOR_BLOCKS)) or release.fact(Fact.TAPPABLE)
     model_types = release.fact(Fact.TAPPABLE_MODEL_TYPES)
     if model_types and not any(model_type in target.model_type for model_type in model_types):
         return False
     family = family_of(release, target)
-    return None if family is None else family in release.fact(Fact.TAPPABLE)
+    return None if family is None else family in able
 
 
 def _check_taps(loading: Loading) -> None:
     release, target = loading.release, loading.target
-    features = f"{loading.deployment.trained.method.title} features from a {target.family} target"
-    match can_tap(release, target):
+    method = loading.deployment.trained.method
+    features = f"{method.title} features from a {target.family} target"
+    can_tap_it = partial(can_tap, target=target, for_blocks=method.drafts_blocks)
+    match can_tap_it(release):
         case None:
             predicate = f"has no class of its own to take {features}, so whether it can is not known."
             loading.warn(Code.UNTAPPABLE, predicate, fix="Try it on the engine itself.")
         case False:
-            able = [other.number for other in RELEASES if is_newest(other) and can_tap(other, target)]
+            able = [other.number for other in RELEASES if is_newest(other) and can_tap_it(other)]
             fix = (
                 f"Serve it with {' or '.join(able)}."
                 if able
@@ -73,5 +78,6 @@ def check_adapter(loading: Loading) -> None:
 def check_target_class(loading: Loading, *, takes_taps: bool) -> None:
     if takes_taps:
         _check_taps(loading)
-    _check_lending(loading)
+    if not (loading.deployment.trained.method.drafts_blocks and loading.release.fact(Fact.TAPPABLE_FOR_BLOCKS)):
+        _check_lending(loading)  # which such a release does by other means too
     check_pipeline(loading, takes_taps=takes_taps)

@@ -9,11 +9,12 @@ import numpy as np
 
 from eaglekit.engines.reading import Loading
 from eaglekit.engines.release import DrafterClass
+from eaglekit.files.checkpoint import MASK_FILE
 from eaglekit.files.dtypes import Array
 from eaglekit.files.tensors import Tensor, filled, with_rows
 from eaglekit.findings import Code, listing
 from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role
+from eaglekit.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING, TOKEN_MAP, Role
 
 _LATER_NORM = re.compile(r"^(layers\.[1-9]\d*)\.(hidden_norm|input_layernorm)\.")
 _MOST_SHAPES_NAMED = 3
@@ -142,3 +143,15 @@ def check_token_map(loading: Loading, drafter: Drafter) -> None:
             expected=f"ids below {drafter.vocab_size}",
             found=f"ids from {ids.min()} to {ids.max()}",
         )
+
+
+def with_mask_file(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+    file, block, source = loading.checkpoint.mask_file, drafter_class.block, loading.checkpoint.source
+    if not (file and block and block.takes_mask_file):
+        return drafter
+    if block.is_strict_with_mask_file and source and source.revision:
+        return drafter
+    token = drafter.options["mask_token_id"]
+    if file.token != token and (file.token is not None or block.is_strict_with_mask_file):
+        loading.fails_to_start(Code.ENGINE_CONFIG, f"needs {MASK_FILE} to state mask_token_id as {token}.")
+    return drafter.with_weights({MASK_EMBEDDING: file.vector})

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from typing import Any, Literal
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.gguf import MAGIC, read_gguf
+from eaglekit.files.mask import MaskFile, read_mask_file
 from eaglekit.files.safetensors import read_safetensors
 from eaglekit.files.source import Source, open_source, subfolder_remedy
 from eaglekit.files.tensors import Tensor
@@ -19,6 +20,10 @@ from eaglekit.findings import Code, EaglekitError, listing
 Container = Literal["safetensors", "pickle", "training state", "gguf"]
 
 MODELOPT_FILE = "hf_quant_config.json"
+MISTRAL_FILE = "params.json"  # in place of config.json
+MASK_FILE = "mask_embedding.pt"
+MANIFEST = "eaglekit-manifest.json"
+CARD_FILE = "README.md"
 _TRAINING_KEY = "draft_state_dict"
 _INDEX = ".index.json"
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "training_state.pt")
@@ -27,7 +32,7 @@ MAP_ARRAYS = ("d2t.npy", "t2d.npy")  # and speculators
 NEMO_FILE = "eagle_meta.pt"  # and NeMo Automodel, as a list of ids
 TOKEN_LIST_FILE = "token_map.pt"  # what `convert` writes for an engine that takes such a list
 # These are read from beside the weights.
-COMPANION_FILES = ("config.json", MODELOPT_FILE, *MAP_PICKLES, *MAP_ARRAYS, NEMO_FILE)
+COMPANION_FILES = ("config.json", MISTRAL_FILE, MASK_FILE, MODELOPT_FILE, *MAP_PICKLES, *MAP_ARRAYS, NEMO_FILE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,28 +46,38 @@ class Checkpoint:
     files: tuple[str, ...] = ()
     gguf: "Checkpoint | None" = None  # the copy for llama.cpp, in a folder written for several engines
     token_list: str | None = None  # the path of a file with the ids that it may draft
+    mask_file: MaskFile | None = None
+
+    @property
+    def is_mistrals(self) -> bool:
+        return "dim" in self.config and "hidden_size" not in self.config
 
     @property
     def name(self) -> str:
         return self.source.name if self.source else "The converted drafter"
 
 
-def _shards(source: Source, index: str) -> list[str]:
+def _weight_map(source: Source, index: str) -> dict[str, str]:
     listed = Fields(read_object(source.fetch(index)), f"{source.name}/{index}").section("weight_map")
     if not 0 < len(listed.values) <= limits.TENSORS:
         raise EaglekitError(Code.BAD_FILE, f"{listed.name} must list 1 to {limits.TENSORS} tensors.", "Export again.")
-    shards = sorted({listed.text(name) or "" for name in listed.values})
-    for shard in shards:
+    shards = {name: listed.text(name) or "" for name in listed.values}
+    plain = {}
+    for shard in sorted(set(shards.values())):
         if shard.startswith("/") or ".." in PurePosixPath(shard).parts or re.search(r"[\\:]", shard):
             raise EaglekitError(
                 Code.BAD_FILE, f"{listed.name} points outside its folder, to {shard}.", "Do not trust this checkpoint."
             )
-    shards = [PurePosixPath(shard).as_posix() for shard in shards]
+        plain[shard] = PurePosixPath(shard).as_posix()
+    return {name: plain[shard] for name, shard in shards.items()}
+
+
+def require_shards(source: Source, shards: Iterable[str]) -> list[str]:
+    shards = sorted(set(shards))
     if missing := [shard for shard in shards if shard not in source.files]:
         source.raise_if_unlisted()
-        raise EaglekitError(
-            Code.BAD_FILE, f"{listed.name} lists a missing shard: {listing(missing)}.", "Download or copy every shard."
-        )
+        message = f"The index of {source.name} lists a missing shard: {listing(missing)}."
+        raise EaglekitError(Code.BAD_FILE, message, "Download or copy every shard.")
     return shards
 
 
@@ -87,7 +102,7 @@ def has_two_sets_of_weights(source: Source) -> bool:
 def weight_files(source: Source, *, whole_first: bool = False) -> list[str]:
     """The files that hold the weights; none for a bare config."""
     if entry := weights_entry(source, whole_first=whole_first):
-        return _shards(source, entry) if entry.endswith(_INDEX) else [entry]
+        return require_shards(source, _weight_map(source, entry).values()) if entry.endswith(_INDEX) else [entry]
     top = [file for file in source.files if "/" not in file]
     loose = [file for file in top if file.endswith(".safetensors")]
     for file in loose:
@@ -132,6 +147,14 @@ def read_weights(source: Source, files: list[str]) -> Checkpoint:
     return Checkpoint(Fields({}), tensors, container, metadata, source=source, files=tuple(files))
 
 
+def tensor_files(source: Source) -> dict[str, str]:
+    """The file of each tensor that engines would load. With an index, no shard is opened."""
+    entry = weights_entry(source)
+    if entry and entry.endswith(_INDEX):
+        return _weight_map(source, entry)
+    return {name: file for file in weight_files(source) for name in read_weights(source, [file]).tensors}
+
+
 def optional_object(source: Source, file: str) -> Json | None:
     return read_object(source.fetch(file)) if file in source.files else None
 
@@ -148,17 +171,15 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
         for file in files:
             source.fetch(file)
     weights = read_weights(source, files)
-    values = read_object(Path(config)) if config else optional_object(source, "config.json")
-    if values is None and "params.json" in source.files:
-        message = f"{source.name} is in Mistral's own format, with params.json, which eaglekit does not support."
-        raise EaglekitError(Code.UNSUPPORTED, message, "Give a drafter with a config.json.")
+    config_file = MISTRAL_FILE if MISTRAL_FILE in source.files and "config.json" not in source.files else "config.json"
+    values = read_object(Path(config)) if config else optional_object(source, config_file)
     if values is None and weights.container != "gguf":
         raise EaglekitError(
             Code.BAD_FILE, f"{source.name} has no config.json.", "Give the drafter's config with --draft-config FILE."
         )
     companion = not chosen and weights.container != "gguf" and "model.gguf" in source.files
     return Checkpoint(
-        Fields(values or {}, str(config or f"{source.name}/config.json")),
+        Fields(values or {}, str(config or f"{source.name}/{config_file}")),
         weights.tensors,
         weights.container,
         weights.metadata,
@@ -167,4 +188,5 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
         weights.files,
         read_weights(source, ["model.gguf"]) if companion else None,
         f"{source.name}/{TOKEN_LIST_FILE}" if TOKEN_LIST_FILE in source.files else None,
+        read_mask_file(source.fetch(MASK_FILE)) if MASK_FILE in source.files else None,
     )

@@ -1,7 +1,7 @@
 """Typed access to an untrusted JSON object."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +88,11 @@ class Fields:
         for name in sections:
             home = home.section(name)
         return home, key
+
+    def first_stated(self, paths: Iterable[str]) -> tuple["Fields", str]:
+        """What `locate` gives for the first of these paths that has a value, or else for a field that is absent."""
+        places = (self.locate(path) for path in paths)
+        return next(((home, key) for home, key in places if home.values.get(key) is not None), (Fields({}), ""))
 
     def with_values(self, values: Mapping[str, Any]) -> "Fields":
         return Fields({**self.values, **values}, self.name, self.prefix)

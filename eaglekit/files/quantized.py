@@ -59,6 +59,18 @@ class Quantization:
         return self.method in _PARTS and not is_sparse and not self.config.get("transform_config")
 
     @property
+    def bits(self) -> int:
+        """Of most of its weights. Formats that do not state it are known by their names."""
+        groups = self.fields.section("config_groups")
+        stated = [groups.section(name).section("weights").values.get("num_bits") for name in groups.values]
+        for bits in (self.config.get("bits"), *stated):
+            if isinstance(bits, int) and 0 < bits <= 16:
+                return bits
+        exported = Fields(self.modelopt or {}).section("quantization").values
+        names = f"{self.method} {self.config.get('quant_algo')} {exported.get('quant_algo')}"
+        return 4 if "4" in names or self.config.get("load_in_4bit") else 8
+
+    @property
     def rounds_activations(self) -> bool:
         groups = self.fields.section("config_groups")
         return any(groups.section(name).values.get("input_activations") for name in groups.values)

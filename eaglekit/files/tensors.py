@@ -113,6 +113,17 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
     return Tensor(tensor.dtype, (rows, *tensor.shape[1:]), read, tensor.remote)
 
 
+def with_row(tensor: Tensor, index: int, row: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> Array:
+        block = tensor.read(start, stop)
+        if start <= index < stop:
+            block = block.copy()
+            block[index - start] = cast(row.array(), tensor.dtype)
+        return block
+
+    return Tensor(tensor.dtype, tensor.shape, read, tensor.remote)
+
+
 def extended(tensor: Tensor, longer: Tensor) -> Tensor:
     """The tensor, followed by the rows that only `longer` has."""
 

@@ -85,6 +85,19 @@ def unpickle(path: Path) -> Any:
         raise damaged(path, f"torch cannot read it ({type(error).__name__})") from error
 
 
+def _require_plain(path: Path, name: object, value: Any) -> None:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.device.type == "cpu"
+    if not (isinstance(name, str) and dense and str(value.dtype).removeprefix("torch.") in BY_NAME):
+        raise damaged(path, f"its entry {name!r:.80} is not a plain tensor")
+    if value.nbytes > value.untyped_storage().nbytes():
+        raise damaged(path, f"{name} is larger than its storage")
+
+
+def plain_vector(path: Path, key: str, value: Any) -> Tensor:
+    _require_plain(path, key, value)
+    return from_torch(value.reshape(-1))
+
+
 def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, at the top or under the first of `keys` present, and the plain values stored beside them."""
     stored = unpickle(path)
@@ -93,10 +106,6 @@ def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], d
     if not isinstance(state, dict) or len(state) > limits.TENSORS:
         raise damaged(path, f"it does not hold a dictionary of at most {limits.TENSORS} tensors")
     for name, value in state.items():
-        dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.device.type == "cpu"
-        if not (isinstance(name, str) and dense and str(value.dtype).removeprefix("torch.") in BY_NAME):
-            raise damaged(path, f"its entry {name!r:.80} is not a plain tensor")
-        if value.nbytes > value.untyped_storage().nbytes():
-            raise damaged(path, f"{name} is larger than its storage")
+        _require_plain(path, name, value)
     beside = {name: value for name, value in stored.items() if isinstance(value, str | int)} if key else {}
     return {name: from_torch(value) for name, value in state.items()}, {**beside, "key": key}

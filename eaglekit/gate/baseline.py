@@ -11,7 +11,7 @@ from eaglekit.measure.counters import Acceptance
 from eaglekit.measure.statistics import by_conversation, influences, margin
 
 if TYPE_CHECKING:
-    from eaglekit.trace.identity import Identity
+    from eaglekit.trace.source import TraceSource
 
 Pairs = Mapping[int, tuple[int, int]]  # drafts and accepted, by conversation
 Outcome = Literal["passed", "failed", "undecided"]
@@ -46,7 +46,8 @@ class BaselineComparison:
     by_context: dict[str, float | None] | None = None
 
 
-def require_comparable(baseline: Baseline, settings: Mapping[str, Any], identity: "Identity") -> None:
+def require_comparable(baseline: Baseline, settings: Mapping[str, Any], source: "TraceSource") -> None:
+    identity = source.identity
     differing = [
         f"{name} ({baseline.settings.get(name)} there, {value} here)"
         for name, value in settings.items()
@@ -56,11 +57,15 @@ def require_comparable(baseline: Baseline, settings: Mapping[str, Any], identity
         stored = baseline.fingerprints.get(name)
         if name == "target_files" and stored is None:
             continue  # 0.1.0 stored none
-        if not identity.goes_by(name, stored):
+        is_same = source.has_tokenizer(baseline.fingerprints) if name == "tokenizer" else identity.goes_by(name, stored)
+        if not is_same:
             differing.append(f"the {name.replace('_files', ' (its other files)')}")
     if differing:
         message = f"The baseline {baseline.path} was measured with other settings: {', '.join(differing)}."
-        raise EaglekitError(Code.UNDECIDED, message, "Use its settings, or store a new baseline.")
+        fix = "Use its settings, or store a new baseline."
+        if "the target" in differing:
+            fix += " To compare two targets, give --target or --trace twice."
+        raise EaglekitError(Code.UNDECIDED, message, fix)
 
 
 def _length(pairs: list[tuple[int, int]]) -> float:

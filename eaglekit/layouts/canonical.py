@@ -15,7 +15,7 @@ from eaglekit.spec.rope import read_rope, rope_fields, same_rotation
 VERSION = 1
 FROM_KEY = "the config's eaglekit key"
 FROM_GUESS = "a default or a guess, from before it was converted"
-GUESSABLE = ("taps", "rope", "eps", "norm_before_residual", "token_map")
+GUESSABLE = ("taps", "rope", "eps", "norm_before_residual", "token_map", "sample_from_anchor")
 # Version 1 states these whatever the method.
 _ALWAYS_STATED = ("norm_before_residual", "norm_before_fc", "fc_norm", "final_norm", "norm_output")
 _OPTIONS = {"eps": "rms_norm_eps", "attention": "patterns"}  # where an option's name is not the one in reports
@@ -35,13 +35,22 @@ def canonical_values(drafter: Drafter, guesses: Collection[str]) -> Json:
         "windows": [window or 0 for window in drafter.attention.windows],
         "guesses": sorted(guesses),
     }
+    if drafter.method.drafts_blocks:
+        values["mask_token_id"] = drafter.options["mask_token_id"]
+        values["bidirectional"] = [int(pattern.bidirectional) for pattern in drafter.attention.patterns]
     plain: Json = json.loads(json.dumps(values))
     return plain
 
 
-def _with_windows(drafter: Drafter, windows: tuple[int, ...]) -> tuple[AttentionPattern, ...]:
-    pairs = zip(drafter.attention.patterns, windows, strict=True)
-    return tuple(replace(pattern, window=max(window, 0) or None) for pattern, window in pairs)
+def _stated_patterns(drafter: Drafter, key: Fields) -> tuple[AttentionPattern, ...]:
+    patterns = list(drafter.attention.patterns)
+    for layer, window in enumerate(key.integers("windows")):
+        patterns[layer] = replace(patterns[layer], window=max(window, 0) or None)
+    for layer, is_bidirectional in enumerate(key.integers("bidirectional")[: len(patterns)]):
+        patterns[layer] = replace(
+            patterns[layer], bidirectional=drafter.method.drafts_blocks and bool(is_bidirectional)
+        )
+    return tuple(patterns)
 
 
 def _stated_values(drafter: Drafter, key: Fields) -> dict[str, Any]:
@@ -53,7 +62,9 @@ def _stated_values(drafter: Drafter, key: Fields) -> dict[str, Any]:
     if "rope_parameters" in key:
         stated["rope"], _ = read_rope(key, drafter.context_length)
     if len(key.integers("windows")) == drafter.num_layers:
-        stated["attention"] = _with_windows(drafter, key.integers("windows"))
+        stated["attention"] = _stated_patterns(drafter, key)
+    if drafter.method.drafts_blocks:
+        stated["mask_token_id"] = key.integer("mask_token_id")
     return {name: value for name, value in stated.items() if value is not None}
 
 

@@ -1,6 +1,7 @@
 """From a flat config and canonically named tensors to a drafter, as yet without its weights."""
 
-from eaglekit.blocks.gqa import read_attention
+from eaglekit.blocks.gqa import GroupedQueryAttention, read_attention
+from eaglekit.blocks.mla import read_latent_attention
 from eaglekit.blocks.mlp import read_mlp
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.methods import METHODS
@@ -16,7 +17,7 @@ def _read_method(stored: Stored) -> Method:
             return method.read(stored)
     raise EaglekitError(
         Code.UNSUPPORTED,
-        "This checkpoint is not an EAGLE drafter: it has neither EAGLE-3's hidden_norm nor EAGLE-1's fc.weight.",
+        "This checkpoint is not an EAGLE drafter, nor a block drafter: it has neither hidden_norm nor fc.weight.",
         "Check that the drafter and the target are not swapped.",
     )
 
@@ -39,6 +40,12 @@ def _read_context_length(stored: Stored) -> int:
     return stored.size("context", key, default=2048)
 
 
+def _read_attention(stored: Stored, method: Method, context_length: int) -> GroupedQueryAttention:
+    if method.has_latents:
+        return read_latent_attention(stored, context_length)
+    return read_attention(stored, method, context_length)
+
+
 def describe(stored: Stored) -> Drafter:
     config = stored.config
     method = _read_method(stored)
@@ -46,7 +53,7 @@ def describe(stored: Stored) -> Drafter:
     context_length = _read_context_length(stored)
     return Drafter(
         method=method,
-        attention=read_attention(stored, method, context_length),
+        attention=_read_attention(stored, method, context_length),
         mlp=read_mlp(stored),
         hidden_size=stored.hidden_size,
         target_hidden_size=method.read_target_hidden_size(stored),

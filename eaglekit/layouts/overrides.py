@@ -5,6 +5,7 @@ from typing import Any
 
 from eaglekit.files.fields import Fields
 from eaglekit.recipe.options import Overrides, require
+from eaglekit.spec.attention import with_causality
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import read_scaling
 from eaglekit.spec.stored import FROM_USER
@@ -16,10 +17,16 @@ def _changed_options(drafter: Drafter, overrides: Overrides) -> dict[str, Any]:
     method, rope = drafter.method, drafter.attention.rope
     changes: dict[str, Any] = {}
     for name, value in asdict(overrides).items():
-        if isinstance(value, bool):
+        if isinstance(value, bool) and name != "causal":
             require(name in method.flags or not value, f"{name} is not an option of {method.title}.")
             if name in method.flags:
                 changes[name] = value
+    if overrides.causal is not None:
+        require(method.drafts_blocks, f"causal is not an option of {method.title}.")
+        changes["patterns"] = with_causality(drafter.attention.patterns, overrides.causal)
+    if overrides.mask_token_id is not None:
+        require(method.drafts_blocks, f"mask_token_id is not an option of {method.title}.")
+        changes["mask_token_id"] = overrides.mask_token_id
     if overrides.taps is not None:
         require(method.tap_count, "This drafter reads the target's final state, so it has no taps to set.")
         changes["taps"] = tuple(sorted(overrides.taps))
@@ -60,7 +67,8 @@ def _with_tables(drafter: Drafter, overrides: Overrides, target: Target | None) 
 def apply_overrides(drafter: Drafter, overrides: Overrides, target: Target | None) -> Drafter:
     options = _changed_options(drafter, overrides)
     tables = [table for table in ("embedding", "head") if getattr(overrides, table)]
-    sources = {**drafter.sources, **dict.fromkeys((*options, *tables), FROM_USER)}
+    names = ["attention" if name == "patterns" else name for name in (*options, *tables)]
+    sources = {**drafter.sources, **dict.fromkeys(names, FROM_USER)}
     changed = drafter.with_options(**options, sources=sources)
     if overrides.fc_order:
         changed = _with_fc_order(changed, overrides.fc_order)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from eaglekit.files import limits
-from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.checkpoint import MASK_FILE, Checkpoint
 from eaglekit.files.dtypes import Array
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import Quantization, fold_quantized, read_quantization
@@ -21,6 +21,7 @@ from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import frequencies
 from eaglekit.spec.stored import FROM_DEFAULT, FROM_USER, Stored
 from eaglekit.spec.target import Target
+from eaglekit.spec.weights import MASK_EMBEDDING
 
 _TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _RISKY_DEFAULTS = ("taps", "rope", "eps")  # trainers often use other values, and do not say so
@@ -45,7 +46,7 @@ class Trained:
 
 def _with_stored_weights(drafter: Drafter, stored: Stored, quantization: Quantization | None) -> Drafter:
     weights = stored.tensors
-    if drafter.method.interleaves_rotation:
+    if drafter.method.interleaves_rotation or stored.conventions.interleaves_rotation:
         weights = reorder_pairs(weights, drafter.attention.head_dim, interleave=False)
     is_quantized = any(tensor.parts for tensor in weights.values())
     return replace(drafter, weights=weights, quantization=quantization if is_quantized else None)
@@ -54,7 +55,7 @@ def _with_stored_weights(drafter: Drafter, stored: Stored, quantization: Quantiz
 def _with_default_taps(drafter: Drafter, target: Target | None) -> Drafter:
     if drafter.method.taps or not drafter.method.tap_count:
         return drafter
-    taps = target.default_taps if target else ()
+    taps = drafter.method.default_taps(target) if target else ()
     return drafter.with_options(taps=taps, sources={**drafter.sources, "taps": FROM_DEFAULT})
 
 
@@ -82,6 +83,9 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     add_tensors(stored, fold_quantized(flat.tensors, quantization))
 
     drafter, marked_ids = settle_map(describe(stored), stored, source=checkpoint.source, overrides=overrides)
+    if checkpoint.mask_file and drafter.method.drafts_blocks:
+        stored.tensors[MASK_EMBEDDING] = checkpoint.mask_file.vector
+        stored.stored_names[MASK_EMBEDDING] = MASK_FILE
     drafter = _with_stored_weights(drafter, stored, quantization)
     if OUR_KEY in config:
         drafter, edits = apply_canonical(drafter, config.section(OUR_KEY))

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.fields import Fields
+from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.layouts.gguf import flatten_gguf
-from eaglekit.layouts.unsupported import refuse_other_methods
+from eaglekit.layouts.mistral import flatten_mistral
+from eaglekit.layouts.unsupported import is_block_drafter, refuse_other_methods
 from eaglekit.spec.stored import Conventions
 
 OUR_KEY = "eaglekit"
@@ -17,6 +19,16 @@ def _flatten_speculators(checkpoint: Checkpoint) -> Checkpoint:
     top = checkpoint.config
     outer = {key: value for key, value in top.values.items() if value is not None and key != "model_type"}
     return replace(checkpoint, config=top.with_values({**outer, **top.section("transformer_layer_config").values}))
+
+
+def _flatten_speculators_blocks(checkpoint: Checkpoint) -> Checkpoint:
+    """Its one field for causality concerns only the sliding layers. The others are always bidirectional."""
+    flat = _flatten_speculators(checkpoint)
+    stated = flat.config.flag("sliding_window_non_causal")
+    is_non_causal = flat.config.text("speculators_model_type") == "dflash2" if stated is None else stated
+    kind = flat.config.text("speculators_model_type")
+    changes: Json = {"dflash_config": {"causal": False if is_non_causal else None, "projector_type": kind}}
+    return replace(flat, config=flat.config.with_values(changes))
 
 
 def flatten_wrapper(checkpoint: Checkpoint) -> Checkpoint:
@@ -37,6 +49,7 @@ class Layout:
     flatten: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
     conventions: Conventions = field(default_factory=Conventions)
     is_catch_all: bool = False  # it also fits the files of trainers that are not known
+    is_for_blocks: bool = False  # a trainer that writes both kinds of drafter has a row for each
     # For options that some engines lack, how to train without them.
     training_options: Mapping[str, str] = field(default_factory=dict)
 
@@ -69,6 +82,11 @@ def _is_hass(checkpoint: Checkpoint) -> bool:
     return any(f"{norm}_layernorm.weight" in checkpoint.tensors for norm in ("embed", "hidden", "lm_head"))
 
 
+def _is_modelopt_block(checkpoint: Checkpoint) -> bool:
+    nested = checkpoint.config.section("dflash_config")
+    return any(key in nested for key in ("use_swa", "use_confidence_head"))
+
+
 def _named(test: Callable[[str], bool]) -> Callable[[Checkpoint], bool]:
     return lambda checkpoint: any(map(test, _architectures(checkpoint.config)))
 
@@ -79,10 +97,26 @@ _SPECFORGE = Conventions(nested_taps_first=True, norm_output_is_final_norm=True,
 LAYOUTS = (
     Layout("gguf", "GGUF", lambda checkpoint: checkpoint.container == "gguf", flatten=flatten_gguf),
     Layout(
+        "mistral",
+        "Mistral's own format",
+        lambda checkpoint: checkpoint.is_mistrals,
+        flatten=flatten_mistral,
+        conventions=Conventions(method="mistral-eagle", interleaves_rotation=True),
+    ),
+    Layout(
         "specforge-checkpoint",
         "SpecForge training checkpoint",
         lambda checkpoint: checkpoint.container == "training state",
         conventions=_SPECFORGE,
+    ),
+    Layout(
+        "speculators",
+        "speculators",
+        lambda checkpoint: checkpoint.config.text("speculators_model_type") in ("dflash", "dflash2", "dspark"),
+        flatten=_flatten_speculators_blocks,
+        conventions=Conventions(anchor_is_in_doubt=True, windows_start_at_anchor=True),
+        training_options={"causality": "--sliding-window-non-causal", "sample_from_anchor": "--no-sample-from-anchor"},
+        is_for_blocks=True,
     ),
     Layout(
         "speculators",
@@ -119,6 +153,17 @@ LAYOUTS = (
         lambda checkpoint: OUR_KEY in checkpoint.config,
         conventions=Conventions(may_repeat_boundaries=True),
     ),
+    Layout(
+        "torchspec",
+        "TorchSpec",
+        lambda checkpoint: checkpoint.config.text("model_type") == "dflash",
+        conventions=Conventions(target_depth_field="target_num_hidden_layers"),
+        is_for_blocks=True,
+    ),
+    Layout("modelopt", "ModelOpt export", _is_modelopt_block, is_for_blocks=True),
+    Layout("specforge", "SpecForge export", _named(lambda name: name == "DSparkDraftModel"), is_for_blocks=True),
+    Layout("deepspec", "DeepSpec", _named(lambda name: name == "Qwen3DSparkModel"), is_for_blocks=True),
+    Layout("z-lab", "z-lab, which SpecForge and ModelOpt follow", is_block_drafter, is_for_blocks=True),
     Layout(
         "modelopt",
         "ModelOpt export",
@@ -165,17 +210,19 @@ LAYOUTS = (
 def choose_layout(checkpoint: Checkpoint, name: str | None) -> Layout:
     """The named layout, or the one that the content shows."""
     refuse_other_methods(checkpoint)
-    detected = next(layout for layout in LAYOUTS if layout.fits(checkpoint))
+    is_block = is_block_drafter(checkpoint)
+    detected = next(layout for layout in LAYOUTS if (is_block or not layout.is_for_blocks) and layout.fits(checkpoint))
     if name:
-        chosen = next((layout for layout in LAYOUTS if layout.name == name.lower()), None)
-        if not chosen:
-            known = ", ".join(layout.name for layout in LAYOUTS)
+        named = [layout for layout in LAYOUTS if layout.name == name.lower()]
+        if not named:
+            known = ", ".join(dict.fromkeys(layout.name for layout in LAYOUTS))
             raise EaglekitError(Code.BAD_OPTION, f"There is no layout {name!r}.", f"Choose from: {known}.")
+        chosen = max(named, key=lambda layout: layout.is_for_blocks == is_block)
         if (chosen.name == "gguf") != (checkpoint.container == "gguf"):
             raise EaglekitError(Code.BAD_OPTION, f"These files are not in the {name} layout.", "Leave out --from.")
         return chosen
     stated = checkpoint.config.flag("norm_output")
-    if detected.name == "specforge" and stated is not None:
+    if detected.name == "specforge" and not is_block and stated is not None:
         raise EaglekitError(
             Code.AMBIGUOUS_LAYOUT,
             f"Two layouts fit these files, and read norm_output: {str(stated).lower()} differently. SpecForge "

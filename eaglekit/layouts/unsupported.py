@@ -1,15 +1,32 @@
 """Checkpoints that eaglekit cannot read, each refused as what it is and never as a lost or stray tensor."""
 
+import re
 from collections.abc import Collection
 
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.layouts.names import without_prefixes
+from eaglekit.methods.dflash import own_fields
 
 # A drafter under one of these has Llama's layers, with at most the options that eaglekit knows.
 FAMILIAR_MODEL_TYPES = ("llama", "llama4", "llama4_text", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "gpt_oss")
-_SPECULATORS_TYPES = (None, "eagle", "eagle3")
-_SUPPORTED = "Give an EAGLE-1, EAGLE-2 or EAGLE-3 drafter with dense layers and ordinary attention."
+_SPECULATORS_TYPES = (None, "eagle", "eagle3", "dflash", "dflash2", "dspark")
+_SUPPORTED = "Give a dense EAGLE or EAGLE-3 drafter, or DFlash, DFlash2 or DSpark on Qwen3's layers."
+_RELATIVES = ("Laguna", "Domino", "XPress", "DSpine", "LiLiCorr", "DFly")  # of DFlash
+_BLOCK_CLASSES = re.compile(r"(Qwen3|Qwen3Omni|Ling)?(DFlash2?|DSpark)(DraftModel|Model|Speculator)")
+_BLOCK_MODEL_TYPES = (None, "qwen3", "dflash")
+# Options of some block drafters, each with the value that leaves it off.
+_BLOCK_EXTRAS = {
+    "attention_sink_bias": False,
+    "add_swa_attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "input_embedding_scale": 1,
+    "output_multiplier": 1,
+    "final_logit_softcapping": 0,
+    "use_gemma_norm": False,
+    "use_aux_hidden_state": True,
+    "hc_count": 0,
+}
 
 
 def _labels(checkpoint: Checkpoint) -> str:
@@ -31,20 +48,50 @@ def _joins_in_every_layer(checkpoint: Checkpoint) -> bool:
     return bool(inputs) and shapes.get("layers.1.post_attention_layernorm.weight") == (inputs[0] / 2,)
 
 
+def is_block_drafter(checkpoint: Checkpoint) -> bool:
+    labels = _labels(checkpoint)
+    is_marked = "dflash" in labels or "dspark" in labels or "dflash_config" in checkpoint.config
+    return is_marked or "hidden_norm.weight" in map(without_prefixes, checkpoint.tensors)
+
+
+def _relative_of_dflash(checkpoint: Checkpoint) -> str | None:
+    labels = f"{_labels(checkpoint)} {own_fields(checkpoint.config).text('projector_type')}".lower()
+    return next((name for name in _RELATIVES if name.lower() in labels), None)
+
+
+def _other_block_drafter(checkpoint: Checkpoint, names: str) -> str | None:
+    inner = checkpoint.config.section("transformer_layer_config")
+    own = own_fields(checkpoint.config.with_values(inner.values) if inner.values else checkpoint.config)
+    method = "DSpark" if "dspark" in _labels(checkpoint) else "DFlash"
+    classes = [name for name in checkpoint.config.texts("architectures") if re.search("DFlash|DSpark", name)]
+    has_qwens_layers = "self_attn.q_norm." in names and "feedforward_layernorm" not in names
+    extras = [key for key, off in _BLOCK_EXTRAS.items() if own.values.get(key) not in (None, off)]
+    if own.text("attention_mode") == "mla" or "kv_a_proj" in names:
+        return f"{method} (with latent attention, attention_mode: mla)"
+    if others := [name for name in classes if not _BLOCK_CLASSES.fullmatch(name)]:
+        return f"{method} (on the backbone of {others[0]}, not Qwen3's)"
+    if own.text("model_type") not in _BLOCK_MODEL_TYPES and not has_qwens_layers:
+        return f"{method} (on a {own.text('model_type')} backbone, not Qwen3's)"
+    return f"{method} (with {listing(extras)})" if extras else None
+
+
 def _other_method(checkpoint: Checkpoint) -> str | None:
     config, labels = checkpoint.config, _labels(checkpoint)
     names = " ".join(map(without_prefixes, checkpoint.tensors))
+    if is_block_drafter(checkpoint) and (
+        other := _relative_of_dflash(checkpoint) or _other_block_drafter(checkpoint, names)
+    ):
+        return other
     steps = config.section("eagle_config").integer("parallel_draft_step") or 1
     speculators_type = config.text("speculators_model_type")
+    has_latents = config.values.get("kv_lora_rank") or "kv_a_proj" in names
     marks = {
-        "DFlash": "dflash" in labels or "dflash_config" in config,
-        "DSpark": "dspark" in labels,
         "Medusa": "medusa" in labels or "medusa_num_heads" in config or "medusa_head" in names,
         "parallel drafting (P-EAGLE)": "mask_hidden" in names or "peagle" in labels or steps > 1,
         "MTP (multi-token prediction)": "mtp" in labels or any(mark in names for mark in ("eh_proj", "mtp.", "hnorm")),
         f"speculators {speculators_type}": speculators_type not in _SPECULATORS_TYPES,
-        "DeepSeek MLA (latent attention)": config.values.get("kv_lora_rank") or "kv_a_proj" in names,
         "mixture-of-experts": ".experts." in names,
+        "DeepSeek MLA (latent attention) EAGLE-1": has_latents and "layers.0.hidden_norm." not in names,
         "Gemma-layer EAGLE": "feedforward_layernorm" in names,
         "several-layer EAGLE-3 (with the embedding in every layer)": _joins_in_every_layer(checkpoint),
     }

@@ -38,23 +38,25 @@ def _layer_fields(drafter: Drafter) -> Json:
         "tie_word_embeddings": False,
         **drafter.attention.config_fields(drafter.hidden_size),
         **drafter.mlp.config_fields(),
+        **drafter.method.layer_fields(drafter),
     }
     if drafter.logit_scale != 1:
         fields["logit_scale"] = drafter.logit_scale
     return fields
 
 
-def _speculators_fields(drafter: Drafter, target: Target) -> Json:
-    kind = drafter.method.kind
+def _speculators_fields(drafter: Drafter, target: Target, verifier: str) -> Json:
+    method = drafter.method
+    kind = method.speculators_type
     return {
-        "architectures": [f"{kind.capitalize()}DraftModel"],
+        "architectures": [method.architecture(drafter) if method.drafts_blocks else f"{kind.capitalize()}DraftModel"],
         "speculators_model_type": kind,
         "speculators_version": "0.9.0",
         "speculators_config": {
             "algorithm": kind,
             "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {"name_or_path": target.name, "architectures": list(target.config.texts("architectures"))},
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": method.trained_k or 3}],
+            "verifier": {"name_or_path": verifier, "architectures": list(target.config.texts("architectures"))},
         },
         # vLLM sizes fc from the inner config alone.
         "transformer_layer_config": _layer_fields(drafter) | {"num_aux_hidden_states": drafter.method.tap_count},
@@ -72,7 +74,7 @@ def _original_fields(drafter: Drafter) -> Json:
 
 def write_config(drafter: Drafter, spelling: Spelling, target: Target) -> Json:
     if spelling.layout == "speculators":
-        config = _speculators_fields(drafter, target)
+        config = _speculators_fields(drafter, target, spelling.target_name)
     elif spelling.layout == "original":
         config = _original_fields(drafter)
     else:

@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-import torch
+from dataclasses import dataclass, field, replace
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.measure.counters import Rounds, length_of, summarise
@@ -13,12 +11,12 @@ from eaglekit.measure.live import Speculator
 from eaglekit.measure.measurement import LiveSummary, Measurement
 from eaglekit.measure.replay import Replayer
 from eaglekit.measure.tally import Tally, combined
+from eaglekit.models.inference import inference
 from eaglekit.models.proposer import Proposer
-from eaglekit.progress import Progress
+from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recipe.options import Decoding
 from eaglekit.runner.answers import Recording
-from eaglekit.runner.generate import Advanced
 from eaglekit.runner.prefill import prefill
 from eaglekit.runner.requests import Request
 from eaglekit.runner.session import Session
@@ -51,7 +49,7 @@ def _require_rewinding(model: TargetModel, requests: Sequence[Request]) -> None:
         raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live: replay needs no rewinding.")
 
 
-@torch.inference_mode()
+@inference()
 def _warm_up(model: TargetModel, request: Request) -> None:
     """The first pass loads kernels and weights, which neither side should pay for."""
     prefill(model, [request], boundaries=(), room=1)
@@ -63,8 +61,8 @@ class Comparer:
         model, encoder = session.model, session.encoder
         boundaries = tuple(dict.fromkeys(proposer.drafter.needed_boundaries(model.target)))
         self._session = session
-        self._generator = session.generator(boundaries, max_k)
         self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, decoding=decoding)
+        self._generator = session.generator(boundaries, max_k, least_room=self._speculator.room)
         self._replayer = Replayer(
             boundaries=boundaries,
             settings=encoder.settings,
@@ -109,8 +107,7 @@ class Comparer:
         self._session.run(
             conversations,
             self._compare_batch,
-            room=self._speculator.room,
-            boundary_count=len(self._generator.boundaries),
+            limits=replace(self._generator.limits, refills=0),  # the live loop keeps to one batch, so both sides do
             label="Decoding",
             progress=progress,
         )
@@ -124,9 +121,9 @@ def _side_by_side(speeds: Sequence[Speed]) -> Speed:
     return Speed(sum(speed.tokens for speed in speeds), max(speed.seconds for speed in speeds))
 
 
-def _draft_cost(shares: Sequence[Comparison], depth: int) -> float | None:
+def _drafting_cost(shares: Sequence[Comparison]) -> float | None:
     verifying = sum(share.verify_seconds for share in shares)
-    return sum(share.draft_seconds for share in shares) / depth / verifying if verifying else None
+    return sum(share.draft_seconds for share in shares) / verifying if verifying else None
 
 
 def live_measurement(shares: Sequence[Comparison], depth: int) -> Measurement:
@@ -151,5 +148,5 @@ def live_measurement(shares: Sequence[Comparison], depth: int) -> Measurement:
         tally=tally,
         findings=tuple(difference_findings(differences)),
         live=summary,
-        draft_cost=_draft_cost(shares, depth),
+        drafting_cost=_drafting_cost(shares),
     )

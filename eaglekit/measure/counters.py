@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 from eaglekit.measure.statistics import Pair, by_conversation, influences, margin
 from eaglekit.runner.answers import Answer
@@ -70,7 +71,13 @@ class Acceptance:
     requests: tuple[RequestCounts, ...]
     by_k: tuple[ChainLength, ...] = ()
     draft_cost: float | None = None
-    best_k: int | None = None
+    best_k: int | None = None  # None also when no k pays
+    speedup: float | None = None  # at this k or tree
+    speedup_source: Literal["estimated", "stated", "measured"] | None = None
+
+    @property
+    def is_worth_serving(self) -> bool:
+        return self.best_k is not None or (self.speedup or 0) > 1
 
 
 def length_of(acceptance: Acceptance | None) -> float | None:
@@ -140,7 +147,7 @@ def _by_context(requests: Sequence[Rounds]) -> dict[str, Counts]:
     return {_span_name(span): _counts(accepted) for span, accepted in sorted(spans.items())}
 
 
-def chain_length(requests: Sequence[Rounds], k: int, draft_cost: float | None = None) -> ChainLength:
+def chain_length(requests: Sequence[Rounds], k: int) -> ChainLength:
     accepted = [count for request in requests for count in request.accepted]
     length = 1 + sum(accepted) / len(accepted)
     return ChainLength(
@@ -149,7 +156,6 @@ def chain_length(requests: Sequence[Rounds], k: int, draft_cost: float | None = 
         accepted=sum(accepted),
         accepted_per_position=_per_position(accepted, k),
         acceptance_length=length,
-        speedup=None if draft_cost is None else length / (1 + k * draft_cost),
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eaglekit.findings import Code, Finding, listing
+from eaglekit.models.inference import inference
 from eaglekit.runner.prefill import prefill
 from eaglekit.runner.requests import Request
 from eaglekit.runner.target_model import TargetModel
@@ -48,7 +49,7 @@ def _tolerance(model: TargetModel) -> float:
     return _NEAR_TIE[model.placement.dtype]
 
 
-@torch.inference_mode()
+@inference()
 def first_difference(model: TargetModel, request: Request, *, plain: Sequence[int], live: Sequence[int]) -> Difference:
     conversation = request.conversation.index
     shared_length = min(len(plain), len(live))

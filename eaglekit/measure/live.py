@@ -10,11 +10,14 @@ from torch import Tensor
 from eaglekit.measure.live_cache import LiveCache, following_tokens, observe_prompts
 from eaglekit.measure.rejection import accept_sampled
 from eaglekit.measure.tree import Drafts, grow_tree
+from eaglekit.models.inference import inference
 from eaglekit.models.proposer import Nodes, Proposer, State
+from eaglekit.progress import Advanced
 from eaglekit.recipe.options import Decoding
-from eaglekit.runner.caches import Caches
-from eaglekit.runner.generate import STEPS_BETWEEN_LOOKS, Advanced
-from eaglekit.runner.prefill import new_caches, prefill
+from eaglekit.runner.buckets import filled_to_bucket
+from eaglekit.runner.caches import Caches, new_caches
+from eaglekit.runner.generate import STEPS_BETWEEN_LOOKS
+from eaglekit.runner.prefill import prefill
 from eaglekit.runner.requests import Encoder, Request
 from eaglekit.runner.sampling import Stream, choose, distribution, draw, tempered, uniforms
 from eaglekit.runner.target_model import TargetModel
@@ -98,7 +101,7 @@ class Speculator:
         placement, settings = self.target.placement, self.encoder.settings
         lengths = [len(request.tokens) for request in requests]
         keys = [request.key for request in requests]
-        streams = [uniforms(settings, stream, keys, count=self.room, device=placement.device) for stream in Stream]
+        streams = [uniforms(settings, stream, keys, count=self.room, placement=placement) for stream in Stream]
         start = prefill(self.target, requests, boundaries=self._boundaries, room=self.room)
         first, _ = choose(self.target.logits(start.states), settings, streams[Stream.TARGET][:, 0])
 
@@ -125,6 +128,7 @@ class Speculator:
             drafter=self.proposer.drafter,
             caches=batch.draft_caches,
             last=batch.rows.last,
+            token=batch.rows.token,
             shift=batch.rows.shift,
             bounds=batch.bounds,
         )
@@ -240,13 +244,14 @@ class Speculator:
         rows = batch.rows
         done, last, produced = torch.stack([rows.done.long(), rows.last, rows.produced]).tolist()
         running = {row for row, is_done in enumerate(done) if not is_done}
-        batch.draft_caches.keep(running)
-        order = batch.target_caches.keep(running)
+        kept = filled_to_bucket(running, len(done), self.target.placement)
+        batch.draft_caches.keep(kept)
+        order = batch.target_caches.keep(kept)
         batch.rows = rows.select(self.target.placement.integers(order))
         batch.bounds = [last[row] + 1 for row in order]
         return float(sum(1 - produced[row] / self.encoder.settings.max_new_tokens for row in running))
 
-    @torch.inference_mode()
+    @inference()
     def run(self, requests: Sequence[Request], advanced: Advanced) -> list[Speculated]:
         """The requests come shortest first."""
         batch = self._start(requests)

@@ -3,6 +3,7 @@ cache, so that each checks the other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from eaglekit.models.device import Placement
 from eaglekit.models.layers import DraftStep
 from eaglekit.models.proposer import Images, Nodes, Proposer, State
-from eaglekit.runner.attention import LayerAttention, attend
+from eaglekit.runner.attention import LayerAttention, attend, store_only
 from eaglekit.runner.caches import Caches, Segment
 from eaglekit.runner.prefill import Prefilled, plan_passes
 from eaglekit.spec.drafter import Drafter
@@ -21,7 +22,7 @@ def _step(drafter: Drafter, segments: Sequence[Segment], positions: Tensor) -> D
         how = LayerAttention(layer, drafter.attention.patterns[layer])
         return attend(segments, how, queries=queries, keys=keys, values=values)
 
-    return DraftStep(positions, attend_in_layer)
+    return DraftStep(positions, attend_in_layer, store=partial(store_only, segments))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +32,7 @@ class LiveCache:
     drafter: Drafter
     caches: Caches
     last: Tensor  # [B]: the index of the token that the target chose last; the slot before it has been observed
+    token: Tensor  # [B]: that token
     shift: Tensor  # [B]: see `Prefilled.shifts`
     bounds: Sequence[int]  # for each row, a number above `last` that the host knows
 
@@ -47,6 +49,9 @@ class LiveCache:
         return self._step_at(
             self.caches.tree(self.last, depth=depth, lineage=nodes.lineage, bounds=self.bounds), indices
         )
+
+    def block(self, rows: int) -> tuple[Tensor, DraftStep]:
+        return self.token, self.rewind(rows)
 
     def rewind(self, count: int) -> DraftStep:
         """For observing `count` slots from `last`. Their keys take the place of the drafts'."""
@@ -74,7 +79,7 @@ def observe_prompts(
     if model.image_token is not None:
         by_row = [_prompt_images(model.image_token, *row) for row in zip(tokens, start.features, strict=True)]
     ends: dict[int, Tensor] = {}
-    for each in plan_passes(caches, list(map(len, tokens)), placement):
+    for each in plan_passes(caches, list(map(len, tokens))):
         images = None
         if by_row:
             images = Images(each.gather([row.is_image for row in by_row]), each.gather([row.embeds for row in by_row]))

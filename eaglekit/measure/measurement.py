@@ -26,4 +26,4 @@ class Measurement:
     skipped: int = 0  # requests that were too long
     findings: tuple[Finding, ...] = ()
     live: LiveSummary | None = None
-    draft_cost: float | None = None  # as timed
+    drafting_cost: float | None = None  # of a whole round, as timed against its verification

@@ -11,6 +11,7 @@ from eaglekit.measure.replay import replayer_for
 from eaglekit.measure.tally import combined
 from eaglekit.models.loading import ModelLoader
 from eaglekit.progress import Progress
+from eaglekit.recipe.options import Decoding
 from eaglekit.runner.assignment import require_answers, unanswered
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.drafter import Drafter
@@ -23,7 +24,8 @@ class Meter(Protocol):
     def opened(self) -> OpenTrace | None:
         """The trace that it replays, if any."""
 
-    def measure(self, drafter: Drafter) -> Measurement: ...
+    def measure(self, drafter: Drafter, decoding: Decoding) -> Measurement:
+        """It keeps none of the drafter's weights: a training run has many drafters."""
 
 
 class ReplayMeter:
@@ -31,14 +33,15 @@ class ReplayMeter:
         placement = source.replay_placement
         self.opened = opened
         self._replayer = replayer_for(opened.trace, source.options, max_k=source.max_k, placement=placement)
-        self._loader = ModelLoader(source.target, placement)
+        self._target = source.target
         self._workers = workers
         self._progress = progress
 
-    def measure(self, drafter: Drafter) -> Measurement:
-        trace = self.opened.trace
-        trace.require(drafter.needed_boundaries(trace.target), self._replayer.max_k)
-        share = self._replayer.replay(self._loader.load(drafter), trace.recordings, self._progress)
+    def measure(self, drafter: Drafter, decoding: Decoding) -> Measurement:
+        trace, replayer = self.opened.trace, replace(self._replayer, decoding=decoding)
+        trace.require(drafter.needed_boundaries(trace.target), replayer.max_k)
+        model = ModelLoader(self._target, replayer.placement).load(drafter)
+        share = replayer.replay(model, trace.recordings, self._progress)
         skipped = {key for keys in self._workers.gather(trace.skipped) for key in keys}
         return Measurement(tally=combined(self._workers.gather(share)), skipped=len(skipped))
 
@@ -49,12 +52,12 @@ class LiveMeter:
     def __init__(self, source: LocalTarget, workers: Workers) -> None:
         self._source = source
         self._session = source.load()
-        self._loader = ModelLoader(source.target, source.placement)
         self._workers = workers
 
-    def measure(self, drafter: Drafter) -> Measurement:
-        source, decoding = self._source, self._source.options.decoding
-        comparer = Comparer(self._session, self._loader.load(drafter), decoding=decoding, max_k=source.max_k)
+    def measure(self, drafter: Drafter, decoding: Decoding) -> Measurement:
+        source = self._source
+        model = ModelLoader(source.target, source.placement).load(drafter)
+        comparer = Comparer(self._session, model, decoding=decoding, max_k=source.max_k)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)
         answers = [answer for each in shares for answer in each.tally.answers]

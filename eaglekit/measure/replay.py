@@ -3,17 +3,20 @@ stand in for the drafter's own, and no target is needed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.measure.reached import reached_runs
 from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches, within_known
 from eaglekit.measure.replay_cache import ObservedKeys, ReplayCache, observe_batch
 from eaglekit.measure.tally import Tally
 from eaglekit.measure.tree import grow_tree, tree_width
 from eaglekit.models.device import ByDevice, Placement
+from eaglekit.models.inference import inference
 from eaglekit.models.proposer import Nodes, Proposer, State
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe.options import Decoding, Options, Tree
@@ -35,12 +38,11 @@ def _argmax_judge(model: Proposer, batch: ReplayBatch) -> Judge:
 
 def _sampled_judge(model: Proposer, batch: ReplayBatch, settings: Settings) -> Judge:
     """Given that the output is y, a sampled draft was accepted with probability min(1, q(y) / p(y))."""
-    device = batch.placement.device
     by_request = [recording.probabilities.array() for recording in batch.recordings if recording.probabilities]
     longest = max(map(len, by_request))
-    p = torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row))) for row in by_request])).to(device)
+    p = batch.placement.sent(torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row))) for row in by_request])))
     keys = [recording.answer.key for recording in batch.recordings]
-    least_q = uniforms(settings, Stream.ACCEPT, keys, count=longest, device=device) * p
+    least_q = uniforms(settings, Stream.ACCEPT, keys, count=longest, placement=batch.placement) * p
 
     def judge(logits: Tensor, slots: Tensor, level: int) -> Tensor:
         rows = model.head_rows[batch.true_tokens(slots, level)]
@@ -59,11 +61,12 @@ class Observation:
     state: State
     keys: ObservedKeys
 
-    def chain_runs(self, k: int, judge: Judge) -> Tensor:
-        """Only the slots that are still right draft another token."""
+    def chain_runs(self, k: int, judge: Judge, rounds: Tensor | None = None) -> Tensor:
+        """Only the slots that are still right draft another token. `rounds` chooses some of the `round_slots`."""
         batch = self.batch
         runs = torch.zeros_like(batch.index)
-        slots = batch.round_slots
+        state = self.state if rounds is None else self.state.select(rounds)
+        slots = first_slots = batch.round_slots if rounds is None else batch.round_slots[rounds]
 
         def follow_while_right(level: int, outputs: Tensor) -> Nodes | None:
             nonlocal slots
@@ -75,8 +78,8 @@ class Observation:
             runs[slots] += 1
             return Nodes(batch.true_tokens(slots, level)[:, None], parents=kept, kept=kept)
 
-        self.model.propose(self.state, k, follow_while_right, ReplayCache(self.keys, slots))
-        return runs[batch.round_slots]
+        self.model.propose(state, k, follow_while_right, ReplayCache(self.keys, slots))
+        return runs[first_slots]
 
     def _hopeful(self, width: int) -> Tensor:
         """The rounds whose first level holds the true token. No other's tree need be grown."""
@@ -122,7 +125,7 @@ class Replayer:
     def _depths(self, model: Proposer) -> Sequence[int]:
         if self.decoding.tree:
             return [self.decoding.tree.steps]
-        if model.drafter.method.one_replay_gives_every_k:
+        if model.drafter.one_replay_gives_every_k:
             return [self.max_k]
         return range(1, self.max_k + 1)
 
@@ -135,9 +138,15 @@ class Replayer:
             judge = _sampled_judge(model, batch, self.settings)
         else:
             judge = _argmax_judge(model, batch)
-        return {k: observation.chain_runs(k, judge) for k in self._depths(model)}
+        if not model.drafter.method.drafts_blocks:
+            return {k: observation.chain_runs(k, judge) for k in self._depths(model)}
+        gives_every_k = model.drafter.one_replay_gives_every_k
+        return {
+            k: reached_runs(batch, range(1, k + 1) if gives_every_k else [k], partial(observation.chain_runs, k, judge))
+            for k in self._depths(model)
+        }
 
-    @torch.inference_mode()
+    @inference()
     def replay(self, model: Proposer, recordings: Sequence[Recording], progress: Progress = silent) -> Tally:
         answers = [recording.answer for recording in recordings]
         tally = Tally(answers, {depth: {answer.key: [] for answer in answers} for depth in self._depths(model)})
@@ -151,7 +160,9 @@ class Replayer:
             done += len(chosen)
             progress("Replaying", done, len(recordings))
 
-        run_halving(plan_replay_batches(recordings, self.placement, self.batch_size), replay_batch, self.placement)
+        by_round = model.drafter.method.drafts_blocks
+        batches = plan_replay_batches(recordings, self.placement, self.batch_size, round_by_round=by_round)
+        run_halving(batches, replay_batch, self.placement)
         return tally
 
 

@@ -1,8 +1,11 @@
 """Recordings on the device, in batches. Slot t of a request pairs its features at t with its token t + 1."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from eaglekit.files.dtypes import Array
@@ -10,19 +13,22 @@ from eaglekit.files.tensors import from_array
 from eaglekit.files.torch import to_torch
 from eaglekit.models.device import ByDevice, Placement
 from eaglekit.runner.answers import Recording
+from eaglekit.runner.buckets import key_length
 
 _SLOTS_AT_ONCE = ByDevice(cpu=2048, accelerator=32768)
+_SLOTS_ROUND_BY_ROUND = ByDevice(cpu=16384, accelerator=131072)  # a pass then has one slot of each request
 
 
 def plan_replay_batches(
-    recordings: Sequence[Recording], placement: Placement, most_rows: int | None = None
+    recordings: Sequence[Recording], placement: Placement, most_rows: int | None = None, *, round_by_round: bool = False
 ) -> Iterator[list[Recording]]:
     """By length, so that little is padded. An answer of one token has no round, and is left out."""
     with_rounds = [recording for recording in recordings if recording.answer.output_tokens > 1]
+    most_slots = (_SLOTS_ROUND_BY_ROUND if round_by_round else _SLOTS_AT_ONCE).on(placement)
     batch: list[Recording] = []
     for recording in sorted(with_rounds, key=lambda recording: recording.slot_count):
         padded_slots = (len(batch) + 1) * recording.slot_count
-        if batch and (padded_slots > _SLOTS_AT_ONCE.on(placement) or len(batch) == most_rows):
+        if batch and (padded_slots > most_slots or len(batch) == most_rows):
             yield batch
             batch = []
         batch.append(recording)
@@ -53,7 +59,7 @@ class ReplayBatch:
         prompt_length = np.array([recording.answer.prompt_tokens for recording in recordings])[request]
         first_token = np.cumsum([0, *map(len, tokens)])[request]
 
-        self.longest = max(lengths)
+        self.longest = key_length(max(lengths), placement)
         self._tokens = placement.integers(np.concatenate(tokens))
         # For each slot:
         self.request = placement.integers(request)
@@ -71,11 +77,21 @@ class ReplayBatch:
         return self._tokens[self._token_index[slots] + 2 + level]
 
     def features(self, boundary: int) -> Tensor:
+        """The host only reads and checks each request's, several at a time. They are joined and cast on the device."""
         if boundary not in self._features:
             row = self._boundaries.index(boundary)
-            joined = np.concatenate([recording.features.read(row, row + 1)[0] for recording in self.recordings])
-            self._features[boundary] = to_torch(from_array(joined)).to(self.placement.device, self.placement.dtype)
+            with ThreadPoolExecutor(torch.get_num_threads()) as readers:
+                arrays = readers.map(lambda recording: recording.features.read(row, row + 1)[0], self.recordings)
+                parts = [self.placement.sent(to_torch(from_array(array))) for array in arrays]
+            self._features[boundary] = torch.cat(parts).to(self.placement.dtype)
         return self._features[boundary]
+
+    def with_shuffled_features(self) -> "ReplayBatch":
+        """Of the features that have been read, each slot gets those of another."""
+        shuffled = copy.copy(self)
+        order = self.placement.integers(np.random.default_rng(0).permutation(len(self.index)))
+        shuffled._features = {boundary: features[order] for boundary, features in self._features.items()}
+        return shuffled
 
     def positions(self, *, multimodal: bool) -> Tensor:
         if not multimodal or not any(recording.positions for recording in self.recordings):

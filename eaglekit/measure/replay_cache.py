@@ -16,6 +16,7 @@ from eaglekit.models.device import ByDevice
 from eaglekit.models.layers import DraftStep
 from eaglekit.models.proposer import Images, Nodes, Proposer, State
 from eaglekit.runner.attention import tempered_queries
+from eaglekit.runner.buckets import round_down, round_up
 from eaglekit.runner.caches import additive_mask, within_pattern
 from eaglekit.spec.drafter import Drafter
 
@@ -55,22 +56,30 @@ class ObservedKeys:
         store[batch.request, :, batch.index] = flat
         return store
 
-    def _mask(self, indices: Tensor, layer: int, level: int) -> Tensor:
-        keys = self.batch.placement.arange(self.batch.longest)
-        slots = indices[..., None]
-        visible = within_pattern(keys <= slots, self.patterns[layer], queries=slots + level, keys=keys)
-        return additive_mask(visible, self.batch.placement.dtype)
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Of all slots."""
+        self.layers[layer] = (self._padded(keys), self._padded(values))
 
-    def blocks(self, slots: Tensor, queries: Tensor, *, layer: int, level: int) -> Iterator[_Block]:
-        """Pad queries [S, w, kv heads, group, d] by request, a bounded number for each at a time."""
+    def _mask(self, indices: Tensor, layer: int, levels: Tensor, width: int) -> Tensor:
+        """[requests, count * w, longest]."""
+        keys = self.batch.placement.arange(self.batch.longest)
+        slots = indices[..., None, None]
+        visible = within_pattern(keys <= slots, self.patterns[layer], queries=slots + levels[:, None], keys=keys)
+        return additive_mask(visible, self.batch.placement.dtype).expand(-1, -1, width, -1).flatten(1, 2)
+
+    def blocks(self, slots: Tensor, queries: Tensor, *, layer: int, levels: Tensor) -> Iterator[_Block]:
+        """Pad queries [S, w, kv heads, group, d] by request, a bounded number for each at a time.
+
+        `levels` is [w], or [1] if they are alike: how far past its slot each query lies."""
         batch = self.batch
         _, width, num_kv_heads, group, _ = queries.shape
         requests = len(batch.recordings)
         request = batch.request[slots]
         rank = batch.placement.arange(len(slots)) - torch.searchsorted(request, request)
-        most = int(rank.max()) + 1
+        most = round_up(int(rank.max()) + 1, batch.placement)
         scores_for_a_rank = requests * batch.longest * width * num_kv_heads * group
         step = max(1, _SCORES_AT_ONCE.on(batch.placement) // scores_for_a_rank)
+        step = round_down(step, batch.placement)
         for start in range(0, most, step):
             chosen = ((rank >= start) & (rank < start + step)).nonzero()[:, 0]
             places = (request[chosen], rank[chosen] - start)
@@ -82,20 +91,20 @@ class ObservedKeys:
                 request=places[0],
                 rank=places[1],
                 queries=padded.movedim(3, 1).flatten(2, 4),
-                mask=self._mask(indices, layer, level).repeat_interleave(width * group, 1)[:, None],
+                mask=self._mask(indices, layer, levels, width).repeat_interleave(group, 1)[:, None],
                 slot_shape=(width, group),
             )
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the keys and values of all slots. The queries are those of all, or only of those that start rounds."""
         batch = self.batch
-        stores = self.layers[layer] = (self._padded(keys), self._padded(values))
+        self.store(layer, keys, values)
         slots = batch.placement.arange(len(keys)) if len(queries) == len(keys) else batch.round_slots
         queries = tempered_queries(queries, batch.index[slots], self.patterns[layer])
         grouped = queries[:, None].unflatten(2, (keys.shape[1], -1))
         mixed = torch.empty_like(grouped)
-        for block in self.blocks(slots, grouped, layer=layer, level=0):
-            results = torch.nn.functional.scaled_dot_product_attention(block.queries, *stores, block.mask)
+        for block in self.blocks(slots, grouped, layer=layer, levels=batch.placement.arange(1)):
+            results = torch.nn.functional.scaled_dot_product_attention(block.queries, *self.layers[layer], block.mask)
             mixed[block.chosen] = block.unpad(results)
         return mixed.flatten(1, 3)
 
@@ -109,7 +118,7 @@ def observe_batch(model: Proposer, batch: ReplayBatch) -> tuple[State, ObservedK
         is_in_prompt = batch.output_index <= 0
         images = Images((tokens == model.image_token) & is_in_prompt, batch.features(0).roll(-1, 0))
     features = torch.stack([batch.features(boundary) for boundary in model.drafter.method.boundaries], dim=1)
-    step = DraftStep(observed.positions, observed.attend, wanted=batch.round_slots)
+    step = DraftStep(observed.positions, observed.attend, wanted=batch.round_slots, store=observed.store)
     return model.observe(tokens, features, step, images), observed
 
 
@@ -121,6 +130,20 @@ def _attend_block(block: _Block, keys: Tensor, values: Tensor) -> tuple[Tensor, 
     total = weights.sum(-1, keepdim=True, dtype=torch.float32)
     mixed = weights @ values / total.clamp(min=1)
     return block.unpad(mixed), block.unpad(total.log() + peak)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Reach:
+    """Where the w new nodes of each slot lie, and which of its nodes they see."""
+
+    levels: Tensor  # [w], or [1] if they are alike: positions past the slot
+    node_levels: Tensor  # [nodes]: the same, for all its nodes so far
+    lineage: Tensor  # [S, w, nodes]
+
+    def past(self, of_slots: Tensor) -> Tensor:
+        """From the slots' positions, [..., S], to those of the new nodes, [..., S * w]."""
+        positions = of_slots[..., None] + self.levels
+        return positions.expand(*of_slots.shape, self.lineage.shape[1]).flatten(-2)
 
 
 class ReplayCache:
@@ -139,8 +162,18 @@ class ReplayCache:
         lineage = nodes.lineage
         if lineage is None:
             lineage = nodes.tokens.new_ones(count, 1, level, dtype=torch.bool)
-        positions = (self.observed.positions[..., self.slots] + level).repeat_interleave(width, -1)
-        return DraftStep(positions, partial(self._attend, level=level, lineage=lineage))
+        arange = self.observed.batch.placement.arange
+        levels, node_levels = arange(level, level + 1), 1 + arange(lineage.shape[2]) // width
+        return self._step(_Reach(levels=levels, node_levels=node_levels, lineage=lineage))
+
+    def block(self, rows: int) -> tuple[Tensor, DraftStep]:
+        levels = self.observed.batch.placement.arange(1, rows + 1)
+        lineage = (levels <= levels[:, None]).expand(len(self.slots), -1, -1)
+        anchors = self.observed.batch.true_tokens(self.slots, -1)
+        return anchors, self._step(_Reach(levels=levels, node_levels=levels, lineage=lineage))
+
+    def _step(self, reach: _Reach) -> DraftStep:
+        return DraftStep(reach.past(self.observed.positions[..., self.slots]), partial(self._attend, reach=reach))
 
     def _store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         keys = keys.unflatten(0, (len(self.slots), -1))
@@ -151,32 +184,27 @@ class ReplayCache:
             values = torch.cat([earlier_values, values], dim=1)
         self._own[layer] = (keys, values)
 
-    def _attend_own(self, layer: int, queries: Tensor, *, level: int, lineage: Tensor) -> tuple[Tensor, Tensor]:
+    def _attend_own(self, layer: int, queries: Tensor, reach: _Reach) -> tuple[Tensor, Tensor]:
         """Over each slot's own nodes. Gives what `_attend_block` does."""
-        batch = self.observed.batch
         keys, values = self._own[layer]
-        _, width, nodes = lineage.shape
-        index = batch.index[self.slots][:, None, None]
-        node_levels = 1 + batch.placement.arange(nodes) // width
+        pattern, index = self.observed.patterns[layer], self.observed.batch.index[self.slots][:, None, None]
+        lineage = torch.ones_like(reach.lineage) if pattern.bidirectional else reach.lineage
         visible = within_pattern(
-            lineage, self.observed.patterns[layer], queries=index + level, keys=index + node_levels
+            lineage, pattern, queries=index + reach.levels[:, None], keys=index + reach.node_levels
         )
         scores = torch.einsum("swkgd,snkd->swkgn", queries, keys).float()
         scores = scores + additive_mask(visible, torch.float32)[:, :, None, None]
         mixed = torch.einsum("swkgn,snkd->swkgd", scores.softmax(-1).to(values.dtype), values)
         return mixed, scores.logsumexp(-1, keepdim=True)
 
-    def _attend(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, *, level: int, lineage: Tensor
-    ) -> Tensor:
+    def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, *, reach: _Reach) -> Tensor:
         """In two parts, over the slot's own nodes and over the observed keys, joined by their total weights."""
-        count, width, _ = lineage.shape
         self._store(layer, keys, values)
-        indices = (self.observed.batch.index[self.slots] + level).repeat_interleave(width)
+        indices = reach.past(self.observed.batch.index[self.slots])
         queries = tempered_queries(queries, indices, self.observed.patterns[layer]) * queries.shape[-1] ** -0.5
-        grouped = queries.unflatten(1, (keys.shape[1], -1)).unflatten(0, (count, width))
-        mixed, own_total = self._attend_own(layer, grouped, level=level, lineage=lineage)
-        for block in self.observed.blocks(self.slots, grouped, layer=layer, level=level):
+        grouped = queries.unflatten(1, (keys.shape[1], -1)).unflatten(0, reach.lineage.shape[:2])
+        mixed, own_total = self._attend_own(layer, grouped, reach)
+        for block in self.observed.blocks(self.slots, grouped, layer=layer, levels=reach.levels):
             from_observed, observed_total = _attend_block(block, *self.observed.layers[layer])
             share = torch.sigmoid(observed_total - own_total[block.chosen])
             mixed[block.chosen] = (share * from_observed + (1 - share) * mixed[block.chosen]).to(mixed.dtype)

@@ -42,7 +42,7 @@ class Tally:
         """The live ones, if there are any."""
         return sorted(self.live_rounds, key=lambda request: request.answer.key) or self.replayed_rounds(k)
 
-    def acceptance(self, decoding: Decoding, measured_cost: float | None = None) -> Acceptance | None:
+    def acceptance(self, decoding: Decoding) -> Acceptance | None:
         """At the chosen k or tree, with every chain that was replayed beside it."""
         rounds = self.rounds(decoding.depth)
         if decoding.tree:
@@ -50,10 +50,8 @@ class Tally:
         acceptance = summarise(rounds, decoding.k)
         if not acceptance or all(answer.output_tokens == 1 for answer in self.answers):
             return acceptance
-        cost = measured_cost if decoding.draft_cost is None else decoding.draft_cost
-        chains = tuple(chain_length(self.replayed_rounds(k), k, cost) for k in range(1, max(self.runs) + 1))
-        best_k = None if cost is None else max(chains, key=lambda chain: chain.speedup or 0).k
-        return replace(acceptance, by_k=chains, draft_cost=cost, best_k=best_k)
+        chains = tuple(chain_length(self.replayed_rounds(k), k) for k in range(1, max(self.runs) + 1))
+        return replace(acceptance, by_k=chains)
 
 
 def combined(tallies: Iterable[Tally]) -> Tally:

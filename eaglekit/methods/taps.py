@@ -15,6 +15,12 @@ _TAP_FIELDS = {
     "eagle_config.layer_ids": 0,
     "eagle_config.eagle_aux_hidden_state_layer_ids": 1,
 }
+_BLOCK_TAP_FIELDS = {
+    "aux_hidden_state_layer_ids": 0,
+    "dflash_config.target_layer_ids": 1,
+    "target_layer_ids": 1,
+    _BOUNDARIES: 0,
+}
 _USUAL_COUNT = 3
 
 
@@ -33,21 +39,21 @@ def _are_boundaries(stored: Stored, ids: list[int]) -> bool:
     return stored.conventions.may_repeat_boundaries and tuple(ids) == stored.config.integers(_BOUNDARIES)
 
 
-def _stated_taps(stored: Stored) -> dict[str, tuple[int, ...]]:
+def _stated_taps(stored: Stored, *, of_blocks: bool) -> dict[str, tuple[int, ...]]:
     """By field, the one that counts first."""
-    paths = reversed(_TAP_FIELDS) if stored.conventions.nested_taps_first else _TAP_FIELDS
+    shifts = _BLOCK_TAP_FIELDS if of_blocks else _TAP_FIELDS
     found = {}
-    for path in paths:
+    for path in reversed(shifts) if stored.conventions.nested_taps_first else shifts:
         section, key = stored.config.locate(path)
         if ids := sorted(section.integers(key)):
-            shift = 0 if _are_boundaries(stored, ids) else _TAP_FIELDS[path]
+            shift = 0 if not of_blocks and _are_boundaries(stored, ids) else shifts[path]
             found[path] = tuple(index + shift for index in ids)
     return found
 
 
-def read_taps(stored: Stored) -> tuple[int, ...]:
+def read_taps(stored: Stored, *, of_blocks: bool = False) -> tuple[int, ...]:
     """Empty when the config states none."""
-    found = _stated_taps(stored)
+    found = _stated_taps(stored, of_blocks=of_blocks)
     if not found:
         return ()
     path, taps = next(iter(found.items()))
@@ -69,9 +75,17 @@ def _seen_feature_size(stored: Stored, inputs: int, count: int) -> int | None:
     return None
 
 
-def read_features(stored: Stored) -> Features:
-    taps = next(iter(_stated_taps(stored).values()), ())
-    count = len(taps) or stored.config.size("num_aux_hidden_states", limits.LAYERS) or _USUAL_COUNT
+def spread_by_layer(count: int, num_layers: int) -> tuple[int, ...]:
+    """DFlash's default: the outputs of layers 1 to N - 3, evenly."""
+    if count == 1:
+        return (num_layers // 2 + 1,)
+    return tuple(round(1 + index * (num_layers - 4) / (count - 1)) + 1 for index in range(count))
+
+
+def read_features(stored: Stored, *, of_blocks: bool = False) -> Features:
+    taps = next(iter(_stated_taps(stored, of_blocks=of_blocks).values()), ())
+    usual_count = stored.num_layers if of_blocks else _USUAL_COUNT
+    count = len(taps) or stored.config.size("num_aux_hidden_states", limits.LAYERS) or usual_count
     inputs = stored.axis("fc.weight", 1)
     seen = _seen_feature_size(stored, inputs, count) if inputs else None
     size = stored.size("target_width", "target_hidden_size", seen=seen, default=stored.hidden_size)

@@ -14,7 +14,7 @@ import torch
 
 from eaglekit.files import libc
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.recipe.options import parse_size, require
+from eaglekit.recipe.options import Runtime, parse_size, require
 from eaglekit.spec.target import Target
 
 T = TypeVar("T")
@@ -58,10 +58,15 @@ class Placement:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    def sent(self, values: torch.Tensor) -> torch.Tensor:
+        """From the host to the device, without making the host wait for a CUDA one."""
+        if self.device.type != "cuda":
+            return values.to(self.device)
+        with torch.cuda.device(self.device):  # or pinning would open a context on the first GPU
+            return values.pin_memory().to(self.device, non_blocking=True)
+
     def integers(self, values: object) -> torch.Tensor:
-        """Without making the host wait for a CUDA device."""
-        made = torch.as_tensor(values, dtype=torch.long, device="cpu")
-        return made.to(self.device, non_blocking=self.device.type == "cuda")
+        return self.sent(torch.as_tensor(values, dtype=torch.long, device="cpu"))
 
     def arange(self, *bounds: int) -> torch.Tensor:
         return torch.arange(*bounds, device=self.device)
@@ -137,7 +142,7 @@ def memory_limits(stated: Mapping[str, str]) -> dict[torch.device, int]:
     return limits
 
 
-def among_limited(device: torch.device, limits: Mapping[torch.device, int]) -> torch.device:
+def _among_limited(device: torch.device, limits: Mapping[torch.device, int]) -> torch.device:
     """Limits on some GPUs leave the others out."""
     named = [each for each in limits if each.type == "cuda"]
     if device.type != "cuda" or not named or device in named:
@@ -145,10 +150,23 @@ def among_limited(device: torch.device, limits: Mapping[torch.device, int]) -> t
     return choose_device(str(named[device.index % len(named)]))
 
 
+def device_for(runtime: Runtime) -> torch.device:
+    """Where the target begins, and where the drafter runs."""
+    return _among_limited(choose_device(runtime.device), memory_limits(runtime.max_memory))
+
+
 def parameter_count(target: Target) -> int:
     """Packed integers are taken to hold 4-bit weights."""
     packed = {"I32": 8, "U8": 2}
     return sum(math.prod(tensor.shape) * packed.get(tensor.dtype, 1) for tensor in target.tensors().values())
+
+
+def _has_native_bfloat16(device: torch.device) -> bool:
+    """Cards before Ampere only emulate it, slowly."""
+    if device.type != "cuda":
+        return True
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 def choose_dtype(name: str, device: torch.device, target: Target, *, must_fit: bool = True) -> torch.dtype:
@@ -159,7 +177,7 @@ def choose_dtype(name: str, device: torch.device, target: Target, *, must_fit: b
     if device.type == "cpu":
         total_bytes, _ = _host_memory()
         return torch.float32 if not must_fit or 4 * parameter_count(target) < 0.6 * total_bytes else torch.bfloat16
-    return torch.float16 if device.type == "cuda" and not torch.cuda.is_bf16_supported() else torch.bfloat16
+    return torch.bfloat16 if _has_native_bfloat16(device) else torch.float16
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import Rope, frequencies
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, then queries, keys and values [T, heads, d]
+Store = Callable[[int, Tensor, Tensor], object]  # the same without queries
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -34,6 +35,7 @@ class DraftStep:
     positions: Tensor  # [T], or [3, T] for multimodal ones
     attend: Attend
     wanted: Tensor | None = None  # the tokens whose results are used; the others only supply keys and values
+    store: Store | None = None  # for observing: it keeps keys and values, and attends to nothing
 
 
 class Linear(nn.Linear):
@@ -74,9 +76,11 @@ class Rotation:
     def select(self, tokens: Tensor) -> "Rotation":
         return Rotation(self.cos[tokens], self.sin[tokens])
 
-    def apply(self, heads: Tensor) -> Tensor:
+    def apply(self, heads: Tensor, *, adjacent_pairs: bool = False) -> Tensor:
+        """The result is always in two halves. Queries and keys are reordered alike, so no score changes."""
         pairs = self.cos.shape[-1]
-        first, second, unrotated = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+        rotated, unrotated = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+        first, second = (rotated[..., ::2], rotated[..., 1::2]) if adjacent_pairs else rotated.chunk(2, dim=-1)
         return torch.cat(
             [first * self.cos - second * self.sin, second * self.cos + first * self.sin, unrotated], dim=-1
         )
@@ -120,6 +124,7 @@ class SelfAttention(nn.Module):
         self.layer = layer
         self.head_dim = block.head_dim
         self.pattern = block.patterns[layer]
+        self.adjacent_pairs = drafter.method.flags.get("adjacent_pairs", False)
         self.eps = drafter.rms_norm_eps
         self.q_proj = Linear(inputs, query_size, bias=block.qkv_bias)
         self.k_proj = Linear(inputs, block.kv_size, bias=block.qkv_bias)
@@ -133,14 +138,17 @@ class SelfAttention(nn.Module):
 
     def _positioned(self, heads: Tensor, rotation: Rotation) -> Tensor:
         if self.pattern.rotates:
-            heads = rotation.apply(heads)
+            heads = rotation.apply(heads, adjacent_pairs=self.adjacent_pairs)
         if self.pattern.unit_qk:
             heads = torch.rms_norm(heads, (self.head_dim,), eps=self.eps)
         return heads
 
-    def forward(self, inputs: Tensor, rotation: Rotation, step: DraftStep) -> Tensor:
+    def keys_and_values(self, inputs: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         keys = self._positioned(self.k_norm(self._heads(self.k_proj(inputs))), rotation)
-        values = self._heads(self.v_proj(inputs))
+        return keys, self._heads(self.v_proj(inputs))
+
+    def forward(self, inputs: Tensor, rotation: Rotation, step: DraftStep) -> Tensor:
+        keys, values = self.keys_and_values(inputs, rotation)
         if step.wanted is not None:
             inputs = inputs[step.wanted]
             rotation = rotation.select(step.wanted)
@@ -173,9 +181,13 @@ class DecoderLayer(nn.Module):
         super().__init__()
         size, eps = drafter.hidden_size, drafter.rms_norm_eps
         self.input_layernorm = norm_if(f"layers.{layer}.input_layernorm.weight" in drafter.expected, size, eps)
-        self.self_attn = SelfAttention(drafter, layer)
+        self.self_attn = self.make_attention(drafter, layer)
         self.post_attention_layernorm = RmsNorm(size, eps)
         self.mlp = GatedMlp(drafter.mlp, size)
+
+    @staticmethod
+    def make_attention(drafter: Drafter, layer: int) -> nn.Module:
+        return SelfAttention(drafter, layer)
 
     def attention_inputs(self, _embeds: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """What attention reads, and what the residual carries."""

@@ -21,7 +21,7 @@ from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 
 def _with_every_weight(drafter: Drafter, target: Target) -> dict[str, lazy.Tensor]:
     """The target lends its tables. A norm that was switched on without a weight runs with ones, as in the engines."""
-    weights = dict(drafter.weights)
+    weights = drafter.used_weights
     if EMBEDDING not in weights:
         weights[EMBEDDING] = target.require("embedding")
     if HEAD not in weights:
@@ -81,7 +81,8 @@ class ModelLoader:
             model.set_submodule(name, packed)
 
     def load(self, drafter: Drafter) -> Proposer:
-        drafter = drafter.with_embedding_for(self.target)
+        drafter = drafter.with_embedding_for(self.target).with_mask_in_embedding(self.target)
+        drafter = drafter.with_own_rows_for(self.target)
         if drafter.has_token_list:
             drafter = drafter.with_listed_head(self.target)
         model = MODELS[drafter.method.name](drafter, self.target)

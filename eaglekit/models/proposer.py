@@ -58,6 +58,9 @@ class DraftCache(Protocol):
     def extend(self, level: int, nodes: Nodes) -> DraftStep:
         """Make room for these nodes, which lie `level` positions past their slots."""
 
+    def block(self, rows: int) -> tuple[Tensor, DraftStep]:
+        """Make room for so many rows after each slot. Also gives the slots' tokens, which are the blocks' anchors."""
+
 
 class Proposer(nn.Module, ABC):
     """It drafts one token a step. A method that drafts otherwise overrides `propose`."""

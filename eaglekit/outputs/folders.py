@@ -3,12 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from eaglekit.conversion.write import MANIFEST, PAPERS
-from eaglekit.files.checkpoint import open_checkpoint
+from eaglekit.conversion.write import PAPERS
+from eaglekit.files.checkpoint import CARD_FILE, MANIFEST, open_checkpoint
 from eaglekit.files.checksums import file_checksum
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json, digest, json_bytes, read_object
@@ -32,12 +32,20 @@ def _files_under(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
 
 
-def write_manifest(folder: Path, described: Json, checksums: Mapping[str, str]) -> None:
-    """List every file in the folder. `checksums` holds those that are known, which spares reading them again."""
-    names = [name for name in _files_under(folder) if name != MANIFEST]
+def write_manifest(folder: Path, described: Json, checksums: Mapping[str, str], without: Collection[str] = ()) -> None:
+    """List the folder's files. `checksums` holds those that are known, which spares reading them again."""
+    names = [name for name in _files_under(folder) if name not in (MANIFEST, *without)]
     files = {name: checksums.get(name) or _signature(folder / name) for name in names}
     values = json.loads(json_bytes({"version": MANIFEST_VERSION, **described, "files": files}))
     (folder / MANIFEST).write_bytes(json_bytes(values | {"checksum": digest(values)}))
+
+
+def list_again(folder: Path, *, without: Collection[str] = ()) -> None:
+    """After files were added or removed, or the model card was extended. What is not listed is the user's."""
+    described = read_object(folder / MANIFEST)
+    checksums = described.pop("files") | {CARD_FILE: None}
+    del described["checksum"]
+    write_manifest(folder, described, checksums, without)
 
 
 def _manifest(folder: Path) -> Fields | None:
@@ -126,20 +134,17 @@ def is_free_name(folder: Path, file: Path) -> bool:
     return name not in (".", MANIFEST, *listed) and not _MODEL_FILES.fullmatch(name)
 
 
-def make_way(new: Path, folder: Path) -> tuple[set[str], list[str]]:
+def make_way(new: Path, folder: Path, extended: Collection[str] = ()) -> tuple[set[str], list[str]]:
     """Get `new` ready to replace `folder`. Gives the files to replace there, and the user's model card and licence
-    files, which stay in place of ours."""
+    files, which stay in place of ours. Of the `extended` ones, `new` holds all the user's text."""
     if not folder.exists():
         return set(), []
-    ours = replaceable_files(folder)
-    clashes = [name for name in _files_under(new) if name not in ours and os.path.lexists(folder / name)]
+    replaced = replaceable_files(folder) | set(extended)
+    clashes = [name for name in _files_under(new) if name not in replaced and os.path.lexists(folder / name)]
     if blocking := [name for name in clashes if not PAPERS.fullmatch(name)]:
         raise _in_the_way(folder, blocking)
     if clashes:
         for name in clashes:
             (new / name).unlink()
-        described = read_object(new / MANIFEST)
-        checksums = described.pop("files")
-        del described["checksum"]
-        write_manifest(new, described, checksums)
-    return ours, clashes
+        list_again(new, without=extended)
+    return replaced, clashes

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eaglekit.conversion.plan import Plan, read_back
-from eaglekit.conversion.write import MANIFEST, write_drafter, write_overlay
+from eaglekit.conversion.write import write_drafter, write_overlay
 from eaglekit.files.atomic import Stage, real_path, remove, staged
+from eaglekit.files.checkpoint import MANIFEST
 from eaglekit.files.text import Json
 from eaglekit.findings import Finding
 from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, refuse_loss, writing
@@ -36,14 +37,14 @@ class _Way:
     kept: list[str]  # the user's files, which stay in place of ours
 
 
-def _make_way(stage: Stage, *, overwrite: bool) -> _Way:
+def _make_way(stage: Stage, *, overwrite: bool, extended: frozenset[str] = frozenset()) -> _Way:
     """Asked again, since another run or the user may have been there meanwhile."""
     if not stage.path.is_dir():
         refuse_loss(Output(stage.destination, Kind.GGUF, overwrite))
         return _Way(set(), [])
     if not overwrite:
         refuse_loss(Output(stage.destination, Kind.FOLDER, overwrite))
-    replaced, kept = make_way(stage.path, stage.destination)
+    replaced, kept = make_way(stage.path, stage.destination, extended)
     return _Way(replaced, [str(stage.destination / name) for name in kept])
 
 
@@ -51,6 +52,7 @@ def _make_way(stage: Stage, *, overwrite: bool) -> _Way:
 class StagedOutput:
     drafter: Stage
     overlay: Stage | None
+    extended: frozenset[str] = frozenset()  # the user's files, which the drafter's stage holds with something added
 
     def write(self, plan: Plan, manifest: Json) -> list[Finding]:
         """Gives whatever error reading the files back shows."""
@@ -68,7 +70,7 @@ class StagedOutput:
 
     def put_in_place(self, *, overwrite: bool) -> list[str]:
         """Gives the user's files that stay in place of ours."""
-        way = _make_way(self.drafter, overwrite=overwrite)
+        way = _make_way(self.drafter, overwrite=overwrite, extended=self.extended)
         kept = list(way.kept)
         if self.overlay:  # it goes first: once the drafter is there, so is its overlay
             was_left_by_a_kill = has_same_manifest(self.overlay.path, self.overlay.destination)

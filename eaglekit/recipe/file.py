@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -15,7 +15,18 @@ from eaglekit.files import limits
 from eaglekit.files.checksums import BLANK_SEAL, sealed
 from eaglekit.files.text import Json, check_structure, read_text, too_deep
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.recipe.options import Conversion, Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, Tree
+from eaglekit.recipe.options import (
+    Conversion,
+    Decoding,
+    Gates,
+    Options,
+    Overrides,
+    Prompts,
+    Publishing,
+    Runtime,
+    Serving,
+    Tree,
+)
 
 T = TypeVar("T")
 
@@ -30,6 +41,7 @@ _SECTIONS = {
     "tree": Tree,
     "runtime": Runtime,
     "gates": Gates,
+    "publish": Publishing,
 }
 
 
@@ -41,10 +53,12 @@ class Job(Options):
     draft: str | None = None
     """A folder, or a Hub id with @revision."""
     target: str | None = None
+    """By default, the one that the drafter names."""
     output: Path | None = None
     """Where the converted drafter goes if everything passes."""
     trace: Path | None = None
     """A recorded trace to measure on, instead of running the target."""
+    publish: Publishing = field(default_factory=Publishing)
 
     def unpinned(self) -> list[str]:
         """Its models on the Hub that may change."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from eaglekit.findings import Code, EaglekitError
 
 DEFAULT_MAX_K = 5
+BUILT_IN = "built-in"  # the name of the default prompts, in reports and traces
 DATASET_PREFIX = "hf:"
 MAP_CONVENTIONS = ("offsets", "absolute", "t2d")
 
@@ -30,6 +31,10 @@ def parse_size(text: str) -> int:
         raise EaglekitError(Code.BAD_OPTION, f"{text!r} is not a size.", "Write it as 500MB or 4GiB.")
     power = " kmgt".index(size[2] or " ")
     return round(float(size[1]) * math.pow(1024 if size[3] else 1000, power))
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and "--" not in name
 
 
 class Strict:
@@ -61,8 +66,16 @@ class Overrides(Strict):
     """What d2t holds; `t2d` to rebuild it from that; or a file that lists the target ids that it may draft."""
     embedding: Literal["own", "target"] | None = None
     head: Literal["own", "target"] | None = None
+    sample_from_anchor: bool | None = None
+    """Whether the first row of a block, the anchor's, drafts a token."""
+    causal: bool | Literal["sliding"] | None = None
+    """Whether a block's rows see only earlier ones; `sliding` if that holds just in layers with a window."""
+    mask_token_id: int | None = None
+    adjacent_pairs: bool | None = None
+    """Whether a block drafter's RoPE turns neighbouring channels together."""
 
     def __post_init__(self) -> None:
+        _within("mask_token_id", self.mask_token_id, 0)
         _within("rope_theta", self.rope_theta, 1, 1e30)
         require(self.taps is None or self.taps, "taps must name at least one boundary.")
 
@@ -182,7 +195,7 @@ class Decoding(Strict):
     sample_drafts: bool = False
     """Sample drafts from the drafter's distribution instead of taking its argmax."""
     draft_cost: float | None = None
-    """One draft step's cost as a share of a target pass, for choosing the best k."""
+    """One draft step's cost as a share of a target pass, for the speed-up. By default it is estimated."""
 
     def __post_init__(self) -> None:
         _within("k", self.k, 1, 64)
@@ -245,6 +258,20 @@ class Gates(Strict):
         for rate in self.min_position_rates:
             _within("A floor on a position's rate", rate, 0, 1)
         _within("tolerance", self.tolerance, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publishing(Strict):
+    """What the model card says of the Hub. eaglekit itself uploads nothing."""
+
+    repository: str | None = None
+    """The Hub id that the output is to be uploaded to."""
+    base_model: str | None = None
+    """The target's Hub id, where the target is given as a folder."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("repository", self.repository), ("base_model", self.base_model)):
+            require(value is None or is_hub_id(value), f"{name} must be a Hub id such as owner/name, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

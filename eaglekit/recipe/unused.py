@@ -17,8 +17,6 @@ def unused_in_measuring(options: Options) -> Iterator[Finding]:
             yield unused(f"k={decoding.k} is not used: the tree's steps set the depth.")
         if decoding.max_k:
             yield unused("max_k is not reported: a tree has no chains to compare.")
-        if decoding.draft_cost is not None:
-            yield unused("draft_cost is not used: it chooses among chains, not trees.")
     if gates.tolerance != Gates.tolerance and not gates.baseline:
         yield unused("tolerance is not used: there is no baseline.")
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from eaglekit.findings import Finding, errors
-from eaglekit.report.document import finding_details, visible
+from eaglekit.report.blocks import finding_details, visible
 from eaglekit.report.record import Report
 from eaglekit.rules.catalogue import rules
 from eaglekit.version import __version__
@@ -16,7 +16,7 @@ _LEVELS = {"error": "error", "warning": "warning", "info": "note"}
 
 
 def _leaves(report: Report) -> tuple[Report, ...]:
-    return report.reports or (report,)
+    return report.deciding or (report,)
 
 
 def _described(finding: Finding) -> str:

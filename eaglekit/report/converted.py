@@ -1,24 +1,23 @@
 """How a report, and the manifest beside the output, describe a conversion."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from eaglekit.conversion.plan import Plan
-from eaglekit.files.atomic import real_path
+from eaglekit.files.public_names import Scrubber
 from eaglekit.files.text import Json
 from eaglekit.findings import Finding
 from eaglekit.recipe.file import changed_values
-from eaglekit.report.launch import Served, launch_of, local, served, served_model
+from eaglekit.report.launch import Served, launch_of, local, public_launch, served_model
 from eaglekit.report.record import ConversionSummary, Report
-from eaglekit.report.summaries import engine_verdicts, target_summary
+from eaglekit.report.summaries import engine_verdicts, public_target
 from eaglekit.version import __version__
 
 
 def with_plan(report: Report, plan: Plan, out: Path) -> Report:
     target = local(plan.overlay) if plan.overlay else served_model(plan.target)
-    launch = launch_of(plan.target, target, local(out), plan.options.decoding.depth)
+    launch = launch_of(plan.target, target, local(out), plan.k)
     notes = list(report.notes)
     if plan.options.convert.target_out and not plan.overlay:
         notes.append("The target needs no change, so no overlay is written.")
@@ -37,26 +36,25 @@ def with_plan(report: Report, plan: Plan, out: Path) -> Report:
     )
 
 
-def _target_as_seen_from(out: Path, plan: Plan) -> Served:
-    if plan.overlay:
-        return Served(os.path.relpath(real_path(plan.overlay), real_path(out)))
-    target = plan.target
-    return served(os.path.abspath(target.adapter.base if target.adapter else target.name), target.source)
+def scrubber_for(plan: Plan) -> Scrubber:
+    """Of every local file that the conversion read."""
+    source, target, options = plan.trained.checkpoint.source, plan.target, plan.options
+    folders = [each.name for each in (source, target.source) if each]
+    return Scrubber((*folders, target.name, *options.overrides.files, *options.prompts.files))
 
 
-def manifest_of(plan: Plan, out: Path, findings: Iterable[Finding]) -> Json:
+def manifest_of(plan: Plan, findings: Iterable[Finding]) -> Json:
     """Its launch commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
     source, options = plan.trained.checkpoint.source, plan.options
-    anywhere = replace(plan.target, name=os.path.abspath(plan.target.name))  # an adapter's folder goes by this name
-    launch = launch_of(anywhere, _target_as_seen_from(out, plan), Served("."), options.decoding.depth)
-    return {
+    launch = public_launch(plan.target, Served("."), overlay=plan.overlay, k=plan.k)
+    described = {
         "eaglekit": __version__,
         "source": {
             "name": source and source.name,
             "revision": source and source.revision,
             "layout": plan.trained.layout.name,
         },
-        "target": asdict(target_summary(plan.target)),
+        "target": asdict(public_target(plan.target)),
         "recipe": {
             "overrides": changed_values(options.overrides),
             "serving": changed_values(options.serving),
@@ -69,3 +67,5 @@ def manifest_of(plan: Plan, out: Path, findings: Iterable[Finding]) -> Json:
             verdict.engine: verdict.launch for verdict in engine_verdicts(plan.readings, plan.deployment, launch)
         },
     }
+    scrubbed: Json = scrubber_for(plan).scrubbed(described)
+    return scrubbed

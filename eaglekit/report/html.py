@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
+from eaglekit.report.blocks import Block, finding_details, visible
 from eaglekit.report.charts import Chart, charts_of
-from eaglekit.report.document import Block, Table, blocks, finding_details, verdict, visible
+from eaglekit.report.children import children_table
+from eaglekit.report.document import details, is_fleet, opening
+from eaglekit.report.overview import verdict
 from eaglekit.report.record import Report, Sample
 
 if TYPE_CHECKING:
@@ -29,13 +32,9 @@ class Section:
 
 
 def _section(report: Report, title: str | None = None) -> Section:
-    """The charts stand before the first table, except in `run`, whose first table lists the conversion."""
-    content: list[Block | Charts] = list(blocks(report))
-    if figures := charts_of(report):
-        tables = [index for index, block in enumerate(content) if isinstance(block, Table)]
-        position = tables[0] if tables and report.command != "run" else len(content)
-        content.insert(position, Charts(figures))
-    return Section(title, content, report.samples or ())
+    if is_fleet(report):
+        return Section(title, [*opening(report), children_table(report)], ())
+    return Section(title, [*opening(report), Charts(charts_of(report)), *details(report)], report.samples or ())
 
 
 def _marked(sample: Sample) -> list[tuple[str, str]]:
@@ -61,9 +60,8 @@ def _template() -> "jinja2.Template":
 
 
 def render_html(report: Report) -> str:
-    if report.command == "run" and report.reports:
-        sections = [_section(child, f"{child.name}: {verdict(child)}") for child in report.reports]
-    else:
-        sections = [_section(report)]
+    sections = [_section(report)]
+    if is_fleet(report):
+        sections += [_section(child, f"{child.name}: {verdict(child)}") for child in report.reports or ()]
     title = f"eaglekit {report.command}: {verdict(report)}"
     return _template().render(title=title, passed=report.passed, sections=sections).lstrip()

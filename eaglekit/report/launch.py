@@ -3,11 +3,14 @@
 import os
 import shlex
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from eaglekit.engines.reading import Launch
 from eaglekit.files.checkpoint import TOKEN_LIST_FILE
+from eaglekit.files.public_names import in_hub_cache, last_part, public_name
 from eaglekit.files.source import ModelName, Source
 from eaglekit.layouts.read import Trained
+from eaglekit.recipe.options import Tree
 from eaglekit.spec.target import Target
 
 
@@ -70,8 +73,21 @@ def launch_of(target: Target, model: Served, draft: Served, k: int) -> Launch:
     )
 
 
-def launch_as_given(target: Target, trained: Trained, draft: ModelName, *, k: int = Launch.k) -> Launch:
+def launch_as_given(
+    target: Target, trained: Trained, draft: ModelName, *, k: int = Launch.k, tree: Tree | None = None
+) -> Launch:
     """For serving the drafter's own files."""
     launch = launch_of(target, served_model(target), served(draft, trained.checkpoint.source), k)
     token_list = trained.checkpoint.token_list
-    return replace(launch, token_list=token_list and local(token_list).name)
+    return replace(launch, tree=tree, token_list=token_list and local(token_list).name)
+
+
+def public_launch(target: Target, draft: Served, *, overlay: Path | None, k: int) -> Launch:
+    """For other machines. A folder of this one goes by its last part, for the reader to put their own path to."""
+    model = served_model(target)
+    if overlay:
+        model = local(os.path.join(os.pardir, last_part(overlay)))
+    elif not (model.revision or model.download):
+        cached = in_hub_cache(model.name)
+        model = Served(*cached) if cached else local(last_part(model.name))
+    return launch_of(replace(target, name=public_name(target.name)), model, draft, k)

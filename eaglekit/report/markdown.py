@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 from eaglekit.files.checksums import BLANK_SEAL, sealed
 from eaglekit.findings import Finding
-from eaglekit.report.document import Block, Command, Heading, Line, Table, blocks, finding_details, verdict, visible
+from eaglekit.report.blocks import Block, Command, Heading, Line, Table, finding_details, visible
+from eaglekit.report.document import blocks
+from eaglekit.report.overview import verdict
 from eaglekit.report.record import Report
 
 # An underscore inside a word is inert, and a colon or dot only matters where it would start a link.
@@ -21,10 +23,10 @@ def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(map(_escaped, cells))} |"
 
 
-def _block(block: Block) -> str:
+def _block(block: Block, level: int) -> str:
     match block:
         case Heading(text):
-            return f"### {_escaped(text)}"
+            return f"{'#' * level} {_escaped(text)}"
         case Line(text, strong):
             return f"**{_escaped(text)}**" if strong else _escaped(text)
         case Command(text):
@@ -37,7 +39,11 @@ def _block(block: Block) -> str:
             return f"- **{block.severity} {block.code}** {_escaped(block.message)}{details}"
 
 
+def markdown_of(content: Iterable[Block], *, level: int = 2) -> str:
+    return "\n\n".join(_block(block, level) for block in content)
+
+
 def render_markdown(report: Report) -> str:
     title = f"## eaglekit {report.command}: {verdict(report)}"
     seal = f"[//]: # ({BLANK_SEAL})"  # renders as nothing; a report that someone has edited is not replaced
-    return sealed("\n\n".join([title, *map(_block, blocks(report)), seal]) + "\n")
+    return sealed("\n\n".join([title, markdown_of(blocks(report), level=3), seal]) + "\n")

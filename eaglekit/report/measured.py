@@ -9,9 +9,11 @@ from eaglekit.measure.answers import answer_findings, summarise_answers
 from eaglekit.measure.counters import Rounds
 from eaglekit.measure.tally import Tally
 from eaglekit.recipe.file import changed_values
+from eaglekit.recipe.options import Decoding
 from eaglekit.report.record import Report, Sample, TraceSummary
 from eaglekit.runner.answers import Answer
 from eaglekit.trace.format import Trace
+from eaglekit.trace.identity import LOADED_TOKENIZER
 from eaglekit.trace.source import OpenTrace, TraceSource
 from eaglekit.version import versions
 
@@ -22,8 +24,8 @@ def _as_json(values: Mapping[str, object]) -> dict[str, Any]:
     return plain
 
 
-def measured_settings(source: TraceSource, **others: object) -> dict[str, Any]:
-    decoding, identity = source.options.decoding, source.identity
+def measured_settings(source: TraceSource, decoding: Decoding, **others: object) -> dict[str, Any]:
+    identity = source.identity
     return _as_json(
         {
             "k": decoding.depth,
@@ -41,6 +43,12 @@ def measured_settings(source: TraceSource, **others: object) -> dict[str, Any]:
 def recorded_settings(source: TraceSource) -> dict[str, Any]:
     identity = source.identity
     return asdict(identity.settings) | {"prompt_count": len(identity.prompts), "max_k": source.max_k}
+
+
+def measured_fingerprints(source: TraceSource, opened: OpenTrace | None) -> dict[str, str]:
+    """A trace holds that of the loaded tokenizer, which spares a replay loading it."""
+    loaded = opened.trace.details.get(LOADED_TOKENIZER) if opened else source.loaded_tokenizer
+    return source.identity.fingerprints() | ({LOADED_TOKENIZER: loaded} if isinstance(loaded, str) else {})
 
 
 def measured_versions(source: TraceSource) -> dict[str, str]:

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from eaglekit.conversion.builder import Step
-from eaglekit.diagnosis.evidence import Evidence
+from eaglekit.diagnosis.evidence import Cause, Evidence
 from eaglekit.findings import Code, Finding, errors
 from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.gate.server import ServerComparison
@@ -14,6 +14,8 @@ from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.counters import Acceptance
 from eaglekit.measure.measurement import LiveSummary
 from eaglekit.rules.catalogue import completed
+
+Compared = Literal["drafters", "checkpoints", "targets", "trees"]
 
 _ORDER = {"error": 0, "warning": 1, "info": 2}
 
@@ -31,6 +33,8 @@ class DrafterSummary:
     layout: str
     kind: str
     values: dict[str, Value]
+    method: str = ""  # finer than `kind`, which is what an engine's launch option calls it
+    target: str | None = None  # the one that it names; only `inspect` looks for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,32 @@ class Diagnosis:
     readings_tried: int
     evidence: Evidence
     recipe: str | None
+    cause: Cause | None = None  # the most likely one; None for a sound drafter
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """What the child reports differ in. Each is held against the `reference`: the best, or of targets the first."""
+
+    of: Compared
+    reference: str | None  # None when nothing could be measured
+    tied: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """`change` and its paired 95% `interval` are shares of the reference's acceptance length."""
+
+    outcome: Literal["reference", "tied", "better", "worse", "undecided"]
+    change: float
+    interval: tuple[float, float] | None
+    prompts: int
+
+
+@dataclass(frozen=True, slots=True)
+class NextStep:
+    purpose: str
+    command: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +133,8 @@ def _exit_code(error: Finding) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """`reports` holds one child for each of several drafters, best first in `validate`."""
+    """`reports` holds one child for each of a fleet, or for each thing that is compared. Drafters and trees come best
+    first, a training run's checkpoints by step, and targets as they were given."""
 
     schema_version: int = REPORT_VERSION
     command: str
@@ -123,6 +154,10 @@ class Report:
     answers: AnswersSummary | None = None
     samples: tuple[Sample, ...] | None = None
     reports: tuple["Report", ...] | None = None
+    comparison: Comparison | None = None
+    standing: Standing | None = None
+    step: int | None = None  # of training
+    next_steps: tuple[NextStep, ...] | None = None
     notes: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
@@ -131,13 +166,20 @@ class Report:
     def __post_init__(self) -> None:
         unique = dict.fromkeys(map(completed, self.findings))
         object.__setattr__(self, "findings", tuple(sorted(unique, key=lambda finding: _ORDER[finding.severity])))
-        object.__setattr__(self, "passed", not errors(self.findings) and all(r.passed for r in self.reports or ()))
+        object.__setattr__(self, "passed", not errors(self.findings) and all(child.passed for child in self.deciding))
+
+    @property
+    def deciding(self) -> tuple["Report", ...]:
+        """The children that must all pass. A training run is judged by its best checkpoint, whose findings it has."""
+        if self.comparison and self.comparison.of == "checkpoints":
+            return ()
+        return self.reports or ()
 
     @property
     def exit_code(self) -> int:
         """0 passed; 1 an error or a failed gate; 2 could not run or could not decide."""
         codes = {_exit_code(finding) for finding in errors(self.findings)}
-        codes |= {report.exit_code for report in self.reports or ()}
+        codes |= {child.exit_code for child in self.deciding}
         return min(codes - {0}, default=0)
 
     def with_findings(self, findings: Iterable[Finding]) -> "Report":

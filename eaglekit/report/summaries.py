@@ -1,20 +1,24 @@
 """The parts of a report that describe its inputs, and what each engine makes of them."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
 
 from eaglekit.engines.readers import launch_command
 from eaglekit.engines.reading import Deployment, EngineReading, Launch, Verdict
-from eaglekit.files.checkpoint import COMPANION_FILES
+from eaglekit.engines.release import Release
+from eaglekit.files.checkpoint import COMPANION_FILES, MISTRAL_FILE
 from eaglekit.files.dtypes import NAMES
+from eaglekit.files.public_names import in_hub_cache, public_name
 from eaglekit.files.source import ModelName
 from eaglekit.files.text import digest
 from eaglekit.layouts.read import Trained
 from eaglekit.report.record import DrafterSummary, EngineVerdict, TargetSummary, Value
-from eaglekit.spec.attention import full_attention
+from eaglekit.spec.attention import full_attention, shown_causality
 from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.stored import FROM_TENSORS
+from eaglekit.spec.mtp import FAMILY_TITLES, Head
+from eaglekit.spec.stored import FROM_DEFAULT, FROM_TENSORS
 from eaglekit.spec.target import Target
 from eaglekit.spec.weights import EMBEDDING, HEAD
 
@@ -22,11 +26,14 @@ from eaglekit.spec.weights import EMBEDDING, HEAD
 def _taps(drafter: Drafter) -> object:
     if not drafter.method.tap_count:
         return "the target's final state"
-    return list(drafter.method.taps) or "(2, N//2, N-3) for N target layers"
+    return list(drafter.method.taps) or f"{drafter.method.default_taps_rule} for N target layers"
 
 
 def _attention(drafter: Drafter) -> object:
     patterns = drafter.attention.patterns
+    if drafter.method.drafts_blocks:
+        windows = drafter.attention.windows
+        return f"{f'windows {windows}' if any(windows) else 'full'}; blocks are {shown_causality(patterns)}"
     return "full" if patterns == full_attention(drafter.num_layers) else list(map(asdict, patterns))
 
 
@@ -46,11 +53,14 @@ def drafter_summary(trained: Trained, name: ModelName) -> DrafterSummary:
         "dtype": NAMES[drafter.dtype],
         "quantization": drafter.quantization.method if drafter.quantization else "none",
     }
+    if drafter.method.drafts_blocks:
+        values["block_size"] = drafter.options["block_size"]
     return DrafterSummary(
         name=os.fspath(name),
         revision=source.revision if source else None,
         layout=trained.layout.name,
         kind=drafter.method.kind,
+        method=drafter.method.name,
         values={key: Value(value, drafter.sources.get(key, FROM_TENSORS)) for key, value in values.items()},
     )
 
@@ -59,7 +69,9 @@ def drafter_fingerprint(trained: Trained) -> str:
     source, checkpoint = trained.checkpoint.source, trained.checkpoint
     if source is None:
         return digest([checkpoint.config.values, None])
-    companions = [file for file in COMPANION_FILES if file in source.files and file != "config.json"]
+    companions = [
+        file for file in COMPANION_FILES if file in source.files and file not in ("config.json", MISTRAL_FILE)
+    ]
     return digest([checkpoint.config.values, [source.sha256(file) for file in (*checkpoint.files, *companions)]])
 
 
@@ -76,16 +88,40 @@ def target_summary(target: Target, recorded_revision: object = None) -> TargetSu
     )
 
 
+def public_target(target: Target) -> TargetSummary:
+    summary, cached = target_summary(target), in_hub_cache(target.name)
+    return replace(summary, name=public_name(target.name), revision=cached[1] if cached else summary.revision)
+
+
+def target_as_recorded(target: Target, details: Mapping[str, object]) -> str:
+    """A trace's target, as a command takes it."""
+    revision = details.get("revision")
+    return f"{target.name}@{revision}" if revision else target.name
+
+
+def engine_verdict(reading: EngineReading, command: Callable[[Release], str]) -> EngineVerdict:
+    return EngineVerdict(
+        engine=reading.release.name,
+        verdict=reading.verdict.value,
+        codes=tuple(dict.fromkeys(finding.code.value for finding in reading.findings)),
+        launch=command(reading.release) if reading.verdict is Verdict.FINE else None,
+    )
+
+
 def engine_verdicts(
     readings: Iterable[EngineReading], deployment: Deployment, launch: Launch
 ) -> tuple[EngineVerdict, ...]:
-    def verdict_of(reading: EngineReading) -> EngineVerdict:
-        is_fine = reading.verdict is Verdict.FINE
-        return EngineVerdict(
-            engine=reading.release.name,
-            verdict=reading.verdict.value,
-            codes=tuple(dict.fromkeys(finding.code.value for finding in reading.findings)),
-            launch=launch_command(reading.release, deployment, launch) if is_fine else None,
-        )
+    command = partial(launch_command, deployment=deployment, launch=launch)
+    return tuple(engine_verdict(reading, command) for reading in readings)
 
-    return tuple(map(verdict_of, readings))
+
+def head_summary(head: Head) -> DrafterSummary:
+    quantized = sum(head.modules.values())
+    values = {
+        "layers": Value(head.layer_count, next((f"config field {key}" for key in head.declared), FROM_DEFAULT)),
+        "tensors": Value(len(head.tensors), FROM_TENSORS),
+        "files": Value(head.shards, FROM_TENSORS),
+        "quantized": Value(f"{quantized} of {len(head.modules)} modules", FROM_TENSORS),
+    }
+    layout = FAMILY_TITLES.get(head.family, head.model.model_type)
+    return DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")

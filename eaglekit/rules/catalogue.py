@@ -7,6 +7,17 @@ from importlib import resources
 
 from eaglekit.findings import Code, EaglekitError, Finding
 
+TOPICS = {
+    "EK0": "The command itself",
+    "EK1": "The drafter's tensors and config",
+    "EK2": "Its head, embedding and token map",
+    "EK3": "Its target",
+    "EK4": "An engine",
+    "EK5": "Conversion",
+    "EK6": "Gates",
+    "EK7": "Diagnosis",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Rule:

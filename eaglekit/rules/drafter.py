@@ -9,9 +9,11 @@ from eaglekit.findings import Code, Finding, errors, naming
 from eaglekit.layouts.canonical import FROM_GUESS
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides
+from eaglekit.rules.blocks import check_depth, check_mask_token
 from eaglekit.rules.overrides import check_overrides
 from eaglekit.rules.tensors import check_inventory, check_values, initialisation
 from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.mtp import refuse_measuring
 from eaglekit.spec.stored import FROM_DEFAULT
 from eaglekit.spec.target import Target
 from eaglekit.spec.weights import EMBEDDING, HEAD
@@ -53,10 +55,15 @@ def _check_guesses(trained: Trained) -> Iterator[Finding]:
     drafter = trained.drafter
     # For each: how it is named, the value in use, and the option that states it.
     values = {
-        "taps": ("The taps are", f"boundaries {list(drafter.method.taps) or '(2, N//2, N-3)'}", "--taps"),
+        "taps": (
+            "The taps are",
+            f"boundaries {list(drafter.method.taps) or drafter.method.default_taps_rule}",
+            "--taps",
+        ),
         "rope": ("rope_theta is", f"{drafter.attention.rope.theta:g}", "--rope-theta"),
         "eps": ("rms_norm_eps is", f"{drafter.rms_norm_eps:g}", "--draft-config"),
         "norm_before_residual": ("norm_before_residual is", "false", "--set norm_before_residual=true"),
+        "sample_from_anchor": ("sample_from_anchor is", "false", "--set sample_from_anchor=true"),
         "token_map": ("What d2t holds is", "offsets", "--set token_map=absolute"),
     }
     for name in trained.guesses:
@@ -147,12 +154,13 @@ def check_drafter(trained: Trained, target: Target | None) -> list[Finding]:
     findings = [*trained.findings, *inventory]
     findings += _check_config(trained)
     findings += _check_guesses(trained)
+    findings += check_mask_token(drafter, target)
     findings += check_values(trained)
     if len(trained.checkpoint.files) > 1:
         findings += _check_folder(trained.checkpoint.source, role="drafter", used="the shards are")
     if target is None:
         return findings
-    fit = [*_check_hidden_size(drafter, target), *_check_vocab_size(drafter, target)]
+    fit = [*_check_hidden_size(drafter, target), *_check_vocab_size(drafter, target), *check_depth(drafter, target)]
     findings += check_target(target) + fit
     if not errors(fit):
         findings += _check_taps(drafter, target)
@@ -165,6 +173,7 @@ def open_drafter(
     name: str | os.PathLike[str], overrides: Overrides, target: Target | None, *, download: bool = False
 ) -> tuple[Trained, list[Finding]]:
     """The drafter as trained, and the findings that hold whatever the engine."""
+    refuse_measuring(name)
     checkpoint = open_checkpoint(name, config=overrides.config, download=download)
     with naming(checkpoint.name, overrides.config, target and target.name):
         trained = read_drafter(checkpoint, overrides, target)

@@ -7,17 +7,25 @@ import numpy as np
 from eaglekit.engines.readers import build_drafter
 from eaglekit.engines.reading import Deployment, EngineReading, Loading, Stop, Verdict
 from eaglekit.engines.release import Release
-from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.checkpoint import MASK_FILE, Checkpoint
 from eaglekit.files.tensors import Equality, is_zero
 from eaglekit.findings import Code, Finding, errors, listing, naming
+from eaglekit.spec.attention import shown_causality, with_causality
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import same_rotation
 from eaglekit.spec.target import Table, Target
-from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
+from eaglekit.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING, TOKEN_MAP
 
 TABLES: dict[Table, str] = {"embedding": EMBEDDING, "head": HEAD}
 # Faults of the drafter itself: an engine can read it exactly and still serve it badly.
-_FAITHFULLY_BROKEN = {Code.NOT_FINITE, Code.WRONG_TARGET, Code.MAP_INVALID, Code.TENSOR_MISSING, Code.HEAD_MISSING}
+_FAITHFULLY_BROKEN = {
+    Code.MASK_TOKEN,
+    Code.NOT_FINITE,
+    Code.WRONG_TARGET,
+    Code.MAP_INVALID,
+    Code.TENSOR_MISSING,
+    Code.HEAD_MISSING,
+}
 
 
 def own_table_against_target(drafter: Drafter, table: Table, target: Target, *, sample: bool) -> Equality | None:
@@ -46,14 +54,23 @@ def computing_options(drafter: Drafter) -> dict[str, object]:
         **drafter.attention.values(),
         "logit_scale": drafter.logit_scale,
         **drafter.method.flags,
+        **drafter.method.settings,
     }
 
 
 def shown_patterns(drafter: Drafter) -> str:
     patterns = drafter.attention.patterns
-    if any(pattern.chunk or pattern.unit_qk or not pattern.rotates for pattern in patterns):
+    if any(pattern.chunk or pattern.unit_qk or pattern.temperature or not pattern.rotates for pattern in patterns):
         return str(patterns)
     return f"sliding_window {drafter.attention.windows}"
+
+
+def _compare_patterns(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    ours, theirs = trained.attention.patterns, read.attention.patterns
+    if with_causality(ours, True) != with_causality(theirs, True):
+        _misreads(loading, "attention", expected=shown_patterns(trained), found=shown_patterns(read))
+    if [pattern.bidirectional for pattern in ours] != [pattern.bidirectional for pattern in theirs]:
+        _misreads(loading, "causality", expected=shown_causality(ours), found=shown_causality(theirs))
 
 
 def _compare_options(loading: Loading, trained: Drafter, read: Drafter) -> None:
@@ -61,8 +78,8 @@ def _compare_options(loading: Loading, trained: Drafter, read: Drafter) -> None:
     for name, value in computing_options(trained).items():
         if theirs.get(name) != value:
             _misreads(loading, name, expected=value, found=theirs.get(name))
-    if read.num_layers == trained.num_layers and read.attention.patterns != trained.attention.patterns:
-        _misreads(loading, "attention", expected=shown_patterns(trained), found=shown_patterns(read))
+    if read.num_layers == trained.num_layers:
+        _compare_patterns(loading, trained, read)
     if abs(read.rms_norm_eps / trained.rms_norm_eps - 1) > 1e-6:
         _misreads(loading, "rms_norm_eps", expected=f"{trained.rms_norm_eps:g}", found=f"{read.rms_norm_eps:g}")
 
@@ -83,7 +100,7 @@ def _compare_rotation(loading: Loading, trained: Drafter, read: Drafter) -> None
 
 
 def _compare_biases(loading: Loading, trained: Drafter, read: Drafter) -> None:
-    unbuilt = [name for name in trained.weights if name.endswith(".bias") and name not in read.weights]
+    unbuilt = [name for name in trained.used_weights if name.endswith(".bias") and name not in read.weights]
     if dropped := listing(name for name in unbuilt if not is_zero(trained.weights[name])):
         loading.loses_acceptance(
             Code.ENGINE_BIAS, f"builds no {dropped}, and drops it.", expected=dropped, found="none"
@@ -122,6 +139,10 @@ def _compare_table(loading: Loading, read: Drafter, table: Table, *, sample: boo
 def _compare_weights(loading: Loading, trained: Drafter, read: Drafter, *, sample: bool) -> None:
     _compare_biases(loading, trained, read)
     _compare_token_maps(loading, trained, read)
+    if MASK_EMBEDDING in trained.weights and MASK_EMBEDDING not in read.weights:
+        loading.loses_acceptance(
+            Code.TABLE_REPLACED, f"does not read {MASK_FILE}, and embeds the mask token otherwise."
+        )
     if not any(finding.code is Code.TIED_HEAD for finding in loading.findings):  # that says it already
         for table in TABLES:
             _compare_table(loading, read, table, sample=sample)

@@ -9,6 +9,7 @@ from eaglekit.layouts.canonical import FROM_GUESS
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides
 from eaglekit.rules.engine import TABLES, own_table_against_target
+from eaglekit.spec.attention import shown_causality
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import same_rotation
 from eaglekit.spec.stored import FROM_DEFAULT
@@ -21,6 +22,10 @@ def _changed_values(stated: Drafter, given: Drafter) -> Iterator[tuple[str, obje
     for name, value in stated.method.flags.items():
         if value != given.method.flags[name]:
             yield name, str(value).lower(), str(not value).lower()
+    if stated.attention.patterns != given.attention.patterns:
+        yield "attention", shown_causality(stated.attention.patterns), shown_causality(given.attention.patterns)
+    if (token := stated.options.get("mask_token_id")) not in (None, given.options.get("mask_token_id")):
+        yield "mask_token_id", token, given.options["mask_token_id"]
     if stated.method.taps != given.method.taps:
         yield "taps", list(stated.method.taps), list(given.method.taps)
     if not same_rotation(stated.attention.rope, given.attention.rope, given.attention.head_dim):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from eaglekit.engines.catalogue import RELEASES, is_newest, releases_of, select_releases, spans
+from eaglekit.engines.faults import without_unable_runners
 from eaglekit.engines.reading import Deployment, EngineReading, Loading, Verdict
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import Checkpoint
@@ -29,7 +30,8 @@ class EngineChoice:
     """What `validate` asks of the engines."""
 
     measured: Sequence[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
-    also_required: Sequence[Release] = ()
+    others: Sequence[Release] = ()  # the same releases' other runners
+    are_others_required: bool = False
     if_unserved: Severity | None = "warning"  # with no engine chosen: how grave it is that none would serve the files
     findings: tuple[Finding, ...] = ()
 
@@ -38,10 +40,8 @@ def choose_engines(name: str | None, *, runner: str, required: bool) -> EngineCh
     """Of a release's two model runners, only this one is measured, unless the name says which."""
     selection = select_releases([] if name is None else [name])
     measured = [release for release in selection.releases if release.runner in (None, runner) or "+" in (name or "")]
-    if not required:
-        return EngineChoice(measured, findings=selection.findings)
     others = [release for release in selection.releases if release not in measured]
-    return EngineChoice(measured, others, if_unserved="error", findings=selection.findings)
+    return EngineChoice(measured, others, required, "error" if required else "warning", selection.findings)
 
 
 def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
@@ -118,19 +118,24 @@ def is_any_fine(readings: Sequence[EngineReading]) -> bool:
     return any(reading.verdict is Verdict.FINE for reading in readings)
 
 
+def counted_findings(readings: Sequence[EngineReading], general: list[Finding], *, are_chosen: bool) -> list[Finding]:
+    if are_chosen:
+        return general + _findings_of(readings)
+    findings = general + _inescapable_as_errors(readings)
+    if not errors(findings):
+        findings += _unserved(readings, "warning" if is_any_fine(readings) else "error")
+    return findings
+
+
 def judge_for_check(
     checkpoint: Checkpoint, deployment: Deployment, *, chosen: Sequence[Release], general: list[Finding]
 ) -> Judgement:
     """Every chosen release must be fine. With none chosen, every one is read, and one must be."""
-    readings = list(map(Survey(checkpoint, deployment, general).dated, chosen or RELEASES))
+    releases = without_unable_runners(chosen, deployment.trained) or RELEASES
+    readings = list(map(Survey(checkpoint, deployment, general).dated, releases))
     if any(finding.code is Code.WRONG_TARGET for finding in general):
         return Judgement(readings, general)
-    if chosen:
-        return Judgement(readings, general + _findings_of(readings))
-    findings = general + _inescapable_as_errors(readings)
-    if not errors(findings):
-        findings += _unserved(readings, "warning" if is_any_fine(readings) else "error")
-    return Judgement(readings, findings)
+    return Judgement(readings, counted_findings(readings, general, are_chosen=bool(chosen)))
 
 
 def judge_for_validate(
@@ -138,11 +143,13 @@ def judge_for_validate(
 ) -> Judgement:
     fatal = {finding.code for finding in unmeasurable(general)}
     if engines.measured:
-        releases = (*engines.measured, *engines.also_required)
+        able = without_unable_runners((*engines.measured, *engines.others), deployment.trained)
+        measured = [release for release in able if release in engines.measured] or able
+        releases = able if engines.are_others_required else measured
         readings = list(map(Survey(checkpoint, deployment, general).dated, releases))
         if fatal & _NO_ENGINE_COULD_RUN:
             return Judgement(readings, general)
-        worst = max(readings[: len(engines.measured)], key=lambda reading: reading.verdict.rank)
+        worst = max(readings[: len(measured)], key=lambda reading: reading.verdict.rank)
         return Judgement(readings, general + _findings_of(readings), worst.drafter)
     if fatal:
         return Judgement((), general)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from eaglekit.runner.caches import Segment, additive_mask, within_pattern
+from eaglekit.runner.caches import Bags, Segment, additive_mask, within_pattern
 from eaglekit.spec.attention import AttentionPattern
 
 _FEW_QUERIES = 8
@@ -30,7 +30,7 @@ def tempered_queries(queries: Tensor, indices: Tensor, pattern: AttentionPattern
     if not pattern.temperature:
         return queries
     period, rate = pattern.temperature
-    growth = 1 + rate * torch.log1p(torch.floor((indices.to(queries.device) + 1) / period))
+    growth = 1 + rate * torch.log1p(torch.floor((indices.to(queries.device) + pattern.counts_from) / period))
     return (queries * growth[:, None, None]).to(queries.dtype)
 
 
@@ -47,17 +47,44 @@ def _capped_or_sunk(scores: Tensor, mask: Tensor, how: LayerAttention) -> Tensor
     return (scores - total).exp()
 
 
+def _is_few_on_a_cpu(queries: Tensor, how: LayerAttention) -> bool:
+    is_plain = how.sinks is None and how.softcap is None
+    return is_plain and queries.is_cpu and queries.dtype == torch.float32 and queries.shape[2] <= _FEW_QUERIES
+
+
+def _mix_few(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAttention, bags: Bags) -> Tensor:
+    """Faster than the CPU's fused kernel: the keys stream as the left operand, and the values are summed in place."""
+    keys, values = stores
+    # Left to itself, the product would copy strided queries into a layout that halves its speed.
+    products = keys[:, :, : mask.shape[-1]] @ queries.contiguous().transpose(2, 3)
+    weights = torch.add(mask, products.transpose(2, 3), alpha=how.scale or queries.shape[-1] ** -0.5).softmax(-1)
+    mixed, *_ = torch.embedding_bag(values.flatten(0, 2), *bags, per_sample_weights=weights.flatten())
+    return mixed
+
+
 def _mix(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAttention) -> Tensor:
     keys, values = stores
     scale = how.scale or queries.shape[-1] ** -0.5
     if how.sinks is not None or how.softcap is not None:
         scores = (queries @ keys.transpose(2, 3)).float() * scale
         return _capped_or_sunk(scores, mask, how).to(values.dtype) @ values
-    if queries.is_cpu and queries.dtype == torch.float32 and queries.shape[2] <= _FEW_QUERIES:
-        # For so few queries, streaming the keys as the left operand is faster than the CPU's fused kernel.
-        scores = torch.add(mask, (keys @ queries.transpose(2, 3)).transpose(2, 3), alpha=scale)
-        return scores.softmax(-1) @ values
     return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+
+
+def _store_in(segment: Segment, layer: int, keys: Tensor, values: Tensor) -> list[Tensor]:
+    """Gives the two stores of the segment's rows."""
+    cells = segment.cells.to(keys.device)[:, None, :, None]
+    stores = [store[segment.rows] for store in segment.cache.layer(layer, keys, values)]
+    for store, new in zip(stores, (keys, values), strict=True):
+        by_row = new.unflatten(0, segment.cells.shape).transpose(1, 2)
+        store.scatter_(2, cells.expand_as(by_row), by_row)
+    return stores
+
+
+def store_only(segments: Sequence[Segment], layer: int, keys: Tensor, values: Tensor) -> None:
+    sizes = [segment.cells.numel() for segment in segments]
+    for segment, own_keys, own_values in zip(segments, keys.split(sizes), values.split(sizes), strict=True):
+        _store_in(segment, layer, own_keys, own_values)
 
 
 def _attend_segment(segment: Segment, how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -65,17 +92,15 @@ def _attend_segment(segment: Segment, how: LayerAttention, *, queries: Tensor, k
     _, num_heads, head_dim = queries.shape
     num_kv_heads = keys.shape[1]
     group = num_heads // num_kv_heads
-
-    cells = segment.cells.to(keys.device)[:, None, :, None]
-    stores = [store[segment.rows] for store in segment.cache.layer(how.layer, keys, values)]
-    for store, new in zip(stores, (keys, values), strict=True):
-        by_row = new.unflatten(0, (rows, count)).transpose(1, 2)
-        store.scatter_(2, cells.expand_as(by_row), by_row)
+    stores = _store_in(segment, how.layer, keys, values)
 
     # The heads that share a kv head become more queries of that one head, so no key is ever repeated.
     folded = queries.unflatten(0, (rows, count)).transpose(1, 2).reshape(rows, num_kv_heads, group * count, head_dim)
-    seen = [store[:, :, : segment.visible.shape[2]] for store in stores]
-    mixed = _mix(folded, seen, segment.mask(how.pattern, group, queries), how)
+    mask = segment.mask(how.pattern, group, queries)
+    if _is_few_on_a_cpu(folded, how):
+        mixed = _mix_few(folded, stores, mask, how, segment.bags(num_kv_heads, group))
+    else:
+        mixed = _mix(folded, [store[:, :, : mask.shape[-1]] for store in stores], mask, how)
     return mixed.reshape(rows, num_heads, count, -1).transpose(1, 2).flatten(0, 1)
 
 
@@ -92,7 +117,7 @@ def attend(
         tokens = slice(end, end + segment.cells.numel())
         end = tokens.stop
         outputs.append(_attend_segment(segment, how, queries=queries[tokens], keys=keys[tokens], values=values[tokens]))
-    return torch.cat(outputs)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def attend_whole(how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -7,17 +7,26 @@ sees the cells that its mask allows. Nothing is ever removed: rewinding is writi
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from eaglekit.models.device import Placement
+from eaglekit.runner.buckets import key_length
 from eaglekit.spec.attention import AttentionPattern
+
+Bags = tuple[Tensor, Tensor]  # as `embedding_bag` takes them: all their rows, and where each one starts
+
+_GROUP_SPREAD = 1.3  # on a CPU, the longest row of a cache over its shortest
 
 
 def within_pattern(visible: Tensor, pattern: AttentionPattern, *, queries: Tensor, keys: Tensor) -> Tensor:
     """Narrow a mask to a layer's sliding window or chunk, given the indices in the sequence of its queries and keys."""
     if pattern.window:
-        visible = visible & (queries - keys < pattern.window)
+        distance = (queries - keys).abs() if pattern.bidirectional else queries - keys
+        visible = visible & (distance < pattern.window)
     if pattern.chunk:
         visible = visible & (queries // pattern.chunk == keys // pattern.chunk)
     return visible
@@ -62,17 +71,39 @@ class Cache:
             rows = torch.arange(self.rows, device=store.device)[:, None]
             store[rows, :, destination.to(store.device)] = store[rows, :, source.to(store.device)]
 
-    def keep(self, kept: Sequence[int]) -> list[int]:
+    def keep(self, kept: Sequence[int], placement: Placement) -> list[int]:
         """Drop the other rows, filling their places from the end. Gives the old row now at each place."""
+        if len(kept) == self.rows:
+            return list(kept)
         self.rows = len(kept)
         holes = sorted(set(range(self.rows)) - set(kept))
-        fillers = dict(zip(holes, [row for row in kept if row >= self.rows], strict=True))
-        for store in self._stores():
-            for hole, row in fillers.items():
-                store[hole] = store[row]
+        fillers = [row for row in kept if row >= self.rows]
+        moves = placement.integers([holes, fillers])
+        for store in self._stores() if holes else ():
+            to_rows, from_rows = moves.to(store.device)
+            store[to_rows] = store.index_select(0, from_rows)
         for index, (keys, values) in self.layers.items():
             self.layers[index] = (keys[: self.rows], values[: self.rows])
-        return [fillers.get(row, row) for row in range(self.rows)]
+        moved = dict(zip(holes, fillers, strict=True))
+        return [moved.get(row, row) for row in range(self.rows)]
+
+    def release_dropped(self) -> None:
+        """Give back the memory of the rows that were dropped, which takes a copy."""
+        for index, (keys, values) in self.layers.items():
+            if keys.nbytes < keys.untyped_storage().nbytes():
+                self.layers[index] = (keys.clone(), values.clone())
+
+    def append(self, other: "Cache") -> None:
+        """Take its rows, one layer at a time, so that neither cache is ever held twice."""
+        own_rows, own_capacity = self.rows, self.capacity
+        self.rows += other.rows
+        self.capacity = max(self.capacity, other.capacity)
+        for index in list(self.layers):
+            own, others = self.layers.pop(index), other.layers.pop(index)
+            stores = self.layer(index, *(store.transpose(1, 2) for store in own))
+            for store, first, second in zip(stores, own, others, strict=True):
+                store[:own_rows, :, :own_capacity] = first
+                store[own_rows:, :, : other.capacity] = second
 
 
 @dataclass(slots=True, kw_only=True)
@@ -86,15 +117,27 @@ class Segment:
     visible: Tensor  # [B, Q, L]
     key_indices: Tensor  # [B or 1, L]
     _masks: dict[object, Tensor] = field(default_factory=dict)
+    _bags: dict[object, Bags] = field(default_factory=dict)
 
     def mask(self, pattern: AttentionPattern, group: int, like: Tensor) -> Tensor:
         """[B, 1, group * Q, L], made once for all layers of a kind."""
-        key = (pattern.window, pattern.chunk, group, like.device)
+        key = (pattern.window, pattern.chunk, pattern.bidirectional, group, like.device)
         if key not in self._masks:
             queries, keys = self.indices[:, :, None], self.key_indices[:, None]
-            visible = within_pattern(self.visible, pattern, queries=queries, keys=keys)
+            visible = self.visible[:, -1:].expand_as(self.visible) if pattern.bidirectional else self.visible
+            visible = within_pattern(visible, pattern, queries=queries, keys=keys)
             self._masks[key] = additive_mask(visible.to(like.device), like.dtype).repeat(1, group, 1)[:, None]
         return self._masks[key]
+
+    def bags(self, num_kv_heads: int, group: int) -> Bags:
+        """For each of the B * kv heads * group * Q queries, the rows that it sums of a flattened store."""
+        key = (num_kv_heads, group)
+        if key not in self._bags:
+            rows, count, length = self.visible.shape
+            numbers = partial(torch.arange, dtype=torch.int32, device=self.cells.device)
+            first_cells = numbers(rows * num_kv_heads).repeat_interleave(group * count) * self.cache.capacity
+            self._bags[key] = ((first_cells[:, None] + numbers(length)).flatten(), numbers(len(first_cells)) * length)
+        return self._bags[key]
 
 
 def causal_segment(cache: Cache, cells: Tensor, *, length: int, rows: slice = slice(None)) -> Segment:
@@ -106,7 +149,7 @@ def causal_segment(cache: Cache, cells: Tensor, *, length: int, rows: slice = sl
 
 def _tree_segment(cache: Cache, start: Tensor, *, depth: Tensor, lineage: Tensor, length: int) -> Segment:
     new_nodes, nodes = lineage.shape[1:]
-    keys = torch.arange(min(length + nodes, cache.capacity), device=start.device)[None]
+    keys = torch.arange(min(length, cache.capacity), device=start.device)[None]
     is_before_tree = keys < start
     is_in_reach = keys < start + nodes
     node_at_cell = (keys - start).clamp(0, nodes - 1)  # [B, L]
@@ -123,9 +166,13 @@ def _tree_segment(cache: Cache, start: Tensor, *, depth: Tensor, lineage: Tensor
 
 @dataclass(slots=True)
 class Caches:
-    """A batch's caches. Rows count through the groups, so that no row attends over a much longer one's padding."""
+    """A batch's caches. Rows count through the groups.
+
+    A CPU pays for every cell that attention reads, so there only rows of similar length share a cache. A GPU pays for
+    every kernel, so there all rows share one."""
 
     groups: list[Cache]
+    placement: Placement
 
     def spans(self) -> Iterator[tuple[Cache, slice]]:
         start = 0
@@ -135,15 +182,20 @@ class Caches:
 
     def causal(self, cells: Tensor, bounds: Sequence[int]) -> list[Segment]:
         """`bounds` holds, for each row, a number above its cells."""
-        return [causal_segment(cache, cells[rows], length=max(bounds[rows])) for cache, rows in self.spans()]
+        return [
+            causal_segment(cache, cells[rows], length=key_length(max(bounds[rows]), self.placement))
+            for cache, rows in self.spans()
+        ]
 
     def tree(self, base: Tensor, *, depth: Tensor, lineage: Tensor, bounds: Sequence[int]) -> list[Segment]:
         """Nodes lie at cells from `base` [B], at `depth` [B, N] past it. The last Q are new, and `lineage` [B, Q, N]
         marks the nodes that each of those sees."""
-        return [
-            _tree_segment(cache, base[rows, None], depth=depth[rows], lineage=lineage[rows], length=max(bounds[rows]))
-            for cache, rows in self.spans()
-        ]
+        segments = []
+        for cache, rows in self.spans():
+            length = key_length(max(bounds[rows]) + depth.shape[1], self.placement)
+            start = base[rows, None]
+            segments.append(_tree_segment(cache, start, depth=depth[rows], lineage=lineage[rows], length=length))
+        return segments
 
     def move(self, source: Tensor, destination: Tensor) -> None:
         for cache, rows in self.spans():
@@ -154,6 +206,39 @@ class Caches:
         order = []
         for cache, rows in list(self.spans()):
             kept_here = [row for row in range(cache.rows) if rows.start + row in kept]
-            order += [rows.start + row for row in cache.keep(kept_here)]
+            order += [rows.start + row for row in cache.keep(kept_here, self.placement)]
         self.groups = [cache for cache in self.groups if cache.rows]
         return order
+
+    def release_dropped(self) -> None:
+        for cache in self.groups:
+            cache.release_dropped()
+
+    def extend(self, other: "Caches") -> None:
+        """Its rows follow these."""
+        if self.placement.on_cpu or not self.groups:
+            self.groups += other.groups
+        else:
+            self.groups[0].append(other.groups[0])
+
+
+def _group_sizes(lengths: Sequence[int]) -> list[int]:
+    """Cut ascending lengths into runs that are close enough to share a cache."""
+    sizes: list[int] = []
+    shortest = 0
+    for length in lengths:
+        if length > shortest * _GROUP_SPREAD:
+            sizes.append(0)
+            shortest = length
+        sizes[-1] += 1
+    return sizes
+
+
+def new_caches(lengths: Sequence[int], room: int, placement: Placement) -> Caches:
+    """For rows of ascending length that may each grow by `room`."""
+    sizes = _group_sizes([length + room // 2 for length in lengths]) if placement.on_cpu else [len(lengths)]
+    groups = [
+        Cache(size, key_length(lengths[end - 1] + room, placement))
+        for size, end in zip(sizes, accumulate(sizes), strict=True)
+    ]
+    return Caches(groups, placement)

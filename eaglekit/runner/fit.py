@@ -11,7 +11,7 @@ from eaglekit.files.tensors import from_array
 from eaglekit.files.torch import from_torch
 from eaglekit.runner.answers import Fit, Recording
 from eaglekit.runner.requests import Encoder, Request
-from eaglekit.runner.sampling import Stream, choose, uniforms
+from eaglekit.runner.sampling import Stream, choose, uniforms_of
 
 _SAMPLED = 16  # of each answer's tokens; the head would otherwise be a large share of the work
 _ROWS_AT_ONCE = 256
@@ -72,8 +72,8 @@ def logged_recordings(encoder: Encoder, scored: Sequence[Scored], head: Head, lo
         by_request = head(torch.cat([each.states for each in chosen])).split([len(each.states) for each in chosen])
         for each, logits in zip(chosen, by_request, strict=True):
             request = each.request
-            uniform = uniforms(encoder.settings, Stream.TARGET, [request.key], count=1, device=logits.device)
-            following, _ = choose(logits[-1:], encoder.settings, uniform[0])
+            uniform = torch.from_numpy(uniforms_of(encoder.settings, Stream.TARGET, request.key, 1))
+            following, _ = choose(logits[-1:], encoder.settings, uniform.to(logits.device))
             fit = _fit(request, logits[:-1])
             recording = logged_recording(
                 encoder, request, features=each.features, following=int(following), lookahead=lookahead, fit=fit

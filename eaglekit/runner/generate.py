@@ -1,35 +1,54 @@
 """Plain decoding, in one pass that both chooses the tokens and keeps the features."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from eaglekit.files.dtypes import Array
 from eaglekit.files.tensors import from_array
 from eaglekit.files.torch import from_torch
 from eaglekit.models.device import ByDevice
+from eaglekit.models.inference import inference
+from eaglekit.progress import Advanced
 from eaglekit.runner.answers import Recording
-from eaglekit.runner.prefill import Prefilled, prefill
+from eaglekit.runner.batching import BatchLimits
+from eaglekit.runner.own_cache import OwnCacheRows
 from eaglekit.runner.requests import Encoder, Request
-from eaglekit.runner.sampling import Stream, choose, uniforms
-from eaglekit.runner.target_model import TargetModel, multimodal_positions
-
-Advanced = Callable[[float], None]  # hears how many requests' worth of work is done
+from eaglekit.runner.rows import CachedRows, Rows
+from eaglekit.runner.sampling import Stream, choose, uniforms_of
+from eaglekit.runner.target_model import TargetModel
 
 STEPS_BETWEEN_LOOKS = ByDevice(cpu=2, accelerator=16)  # looking at the tokens makes the host wait for the device
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # transformers has renamed it
 
 
-@dataclass(frozen=True, slots=True)
-class _Generated:
-    """For one request, on the host. Each may run on past the answer's end."""
+def decoding_steps(encoder: Encoder, lookahead: int) -> int:
+    """The most tokens that are generated for a request. They run past its answer, for the last round's drafts."""
+    return encoder.settings.max_new_tokens + lookahead - 1
 
-    tokens: list[int]
-    probabilities: Tensor
-    features: Tensor  # [prompt and output tokens, boundaries, size]
+
+@dataclass(slots=True, kw_only=True)
+class _Answer:
+    """One that is being generated."""
+
+    request: Request
+    random: Array  # for each token
+    features: list[Tensor]  # in parts, each [tokens, boundaries, size]
     positions: Tensor | None
+    wanted: int  # tokens; fewer once a stop token has come
+    tokens: list[int] = field(default_factory=list)
+    probabilities: list[float] = field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        return max(0, self.wanted - len(self.tokens))
+
+    def next_random(self, count: int) -> Array:
+        """An idle row may be given any."""
+        start = len(self.tokens) if self.left else 0
+        return np.resize(self.random[start : start + count], count)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,118 +57,97 @@ class Generator:
     encoder: Encoder
     boundaries: tuple[int, ...]
     lookahead: int  # the longest chain that is to be checked against the answers
+    limits: BatchLimits
 
-    @property
-    def steps(self) -> int:
-        return self.encoder.settings.max_new_tokens + self.lookahead - 1
+    def _random(self, answers: Sequence[_Answer], count: int) -> Tensor:
+        """[count, B]."""
+        return self.model.placement.sent(torch.from_numpy(np.stack([each.next_random(count) for each in answers], 1)))
 
-    def _is_finished(self, tokens: Sequence[int]) -> bool:
-        length = self.encoder.answer_length(tokens)
-        return length is not None and len(tokens) >= length + self.lookahead - 1
+    def _note(self, answers: Sequence[_Answer], tokens: Tensor, probabilities: Tensor) -> None:
+        """Both are [B, count]. Only this makes the host wait for the device."""
+        for answer, own, own_probabilities in zip(answers, tokens.tolist(), probabilities.tolist(), strict=True):
+            if answer.left:
+                answer.tokens += own
+                answer.probabilities += own_probabilities
+                if not self.encoder.stops.isdisjoint(own) and (length := self.encoder.answer_length(answer.tokens)):
+                    answer.wanted = length + self.lookahead - 1
 
-    def _recording(self, request: Request, generated: _Generated) -> Recording:
-        length = self.encoder.answer_length(generated.tokens) or len(generated.tokens)
-        kept = length + self.lookahead - 1
-        slots = len(request.tokens) + length - 2
-        return Recording(
-            answer=self.encoder.answer(request, generated.tokens[:length]),
-            tokens=from_array(np.array([*request.tokens, *generated.tokens[:kept]], np.int32)),
-            features=from_torch(generated.features[:slots].transpose(0, 1)),
-            probabilities=None if self.encoder.settings.greedy else from_torch(generated.probabilities[:kept]),
-            positions=None if generated.positions is None else from_torch(generated.positions.int()),
-        )
-
-    def _decode(
-        self, requests: Sequence[Request], start: Prefilled, advanced: Advanced
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """For each request and step: the token, its probability and its features. Finished rows drop out."""
-        model, placement, settings = self.model, self.model.placement, self.encoder.settings
-        lengths = [len(request.tokens) for request in requests]
-        first_cells = placement.integers(lengths)
-        keys = [request.key for request in requests]
-        random = uniforms(settings, Stream.TARGET, keys, count=self.steps, device=placement.device)
-        tokens = torch.zeros_like(random, dtype=torch.long)
-        probabilities = torch.zeros_like(random)
-        states = start.states
-        features = states.new_empty(len(requests), self.steps, len(self.boundaries), states.shape[1])
-        rows = list(range(len(requests)))  # those still running, in the order of the caches
-        active = placement.integers(rows)
-
-        for step in range(self.steps):
-            chosen, probability = choose(model.logits(states), settings, random[active, step])
-            tokens[active, step] = chosen
-            probabilities[active, step] = probability
-            if step % STEPS_BETWEEN_LOOKS.on(placement) == 0 or step + 1 == self.steps:
-                model.check_finite(states)
-                so_far = tokens[active, : step + 1].tolist()
-                order = start.caches.keep({index for index, row in enumerate(so_far) if not self._is_finished(row)})
-                advanced(len(requests) - len(order) * (1 - step / self.steps))
-                if not order:
-                    break
-                rows = [rows[index] for index in order]
-                active = placement.integers(rows)
-                chosen = chosen[placement.integers(order)]
-            cells = first_cells[active] + step
-            segments = start.caches.causal(cells[:, None], [lengths[row] + step + 1 for row in rows])
-            positions = cells + start.shifts[active]
-            states, tapped = model.forward(chosen, positions, segments=segments, boundaries=self.boundaries)
-            features[active, step] = tapped
-        return tokens, probabilities, features
-
-    def _batched(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
-        start = prefill(self.model, requests, boundaries=self.boundaries, room=self.steps)
-        tokens, probabilities, features = self._decode(requests, start, advanced)
-        start.caches.groups.clear()
-        answers = tokens.tolist()
-        probabilities = probabilities.cpu()
-        features = features.cpu()
-        prompt_features = torch.cat(start.features).cpu().split([len(request.tokens) for request in requests])
-        recordings = []
-        for row, request in enumerate(requests):
-            generated = _Generated(
-                tokens=answers[row],
-                probabilities=probabilities[row],
-                features=torch.cat([prompt_features[row], features[row]]),
-                positions=start.positions[row],
+    def _join(self, rows: Rows, requests: Sequence[Request]) -> list[_Answer]:
+        """The target reads the prompts, and chooses the first token of each answer."""
+        settings, steps = self.encoder.settings, decoding_steps(self.encoder, self.lookahead)
+        joined = rows.join(requests)
+        self.model.check_finite(joined.logits)
+        answers = [
+            _Answer(
+                request=request,
+                random=uniforms_of(settings, Stream.TARGET, request.key, steps),
+                features=[features],
+                positions=positions,
+                wanted=steps,
             )
-            recordings.append(self._recording(request, generated))
-        return recordings
+            for request, features, positions in zip(requests, joined.features, joined.positions, strict=True)
+        ]
+        tokens, probabilities = choose(joined.logits, settings, self._random(answers, 1)[0])
+        self._note(answers, tokens[:, None], probabilities[:, None])
+        return answers
 
-    def _alone(self, request: Request) -> Recording:
-        """Through the model's own cache, for targets with recurrent state and others that ours cannot hold."""
-        model, settings, device = self.model, self.encoder.settings, self.model.placement.device
-        (random,) = uniforms(settings, Stream.TARGET, [request.key], count=self.steps, device=device)
-        inputs = model.model_inputs(request)
-        tokens: list[int] = []
-        probabilities = []
-        features = []
-        with model.watching_inputs(stop=False) as first_inputs:
-            while not self._is_finished(tokens):
-                with model.tapping(self.boundaries) as found:
-                    output = model.model(**inputs, use_cache=True, logits_to_keep=1)
-                states, tapped = model.stack(found, self.boundaries)
-                model.check_finite(states)
-                token, probability = choose(output.logits[0, -1].to(device), settings, random[len(tokens)])
-                tokens.append(int(token))
-                probabilities.append(probability)
-                features.append(tapped)
-                cache = next(name for name in _CACHE_ARGUMENTS if name in output)
-                inputs = {"input_ids": token.view(1, 1), cache: output[cache]}
-        generated = _Generated(
-            tokens=tokens,
-            probabilities=torch.stack(probabilities).cpu(),
-            features=torch.cat(features).cpu(),
-            positions=multimodal_positions(first_inputs) if request.images else None,
+    def _advance(self, rows: Rows, answers: Sequence[_Answer]) -> None:
+        """Several steps without a look at the tokens, but none past the most that any answer can take."""
+        placement, steps = self.model.placement, decoding_steps(self.encoder, self.lookahead)
+        count = min(
+            STEPS_BETWEEN_LOOKS.on(placement),
+            steps - max(len(answer.tokens) for answer in answers if answer.left),
+            max(answer.left for answer in answers),
         )
-        return self._recording(request, generated)
+        chosen = placement.integers([answer.tokens[-1] for answer in answers])
+        by_step = []
+        for uniform in self._random(answers, count):
+            logits, tapped = rows.step(chosen)
+            chosen, probability = choose(logits, self.encoder.settings, uniform)
+            by_step.append((chosen, probability, tapped))
+        self.model.check_finite(logits)
+        tokens, probabilities, features = (torch.stack(column, dim=1) for column in zip(*by_step, strict=True))
+        for answer, own in zip(answers, features, strict=True):
+            if answer.left:
+                answer.features.append(own)
+        self._note(answers, tokens, probabilities)
 
-    @torch.inference_mode()
+    def _recording(self, answer: _Answer) -> Recording:
+        request, length = answer.request, answer.wanted - self.lookahead + 1
+        slots = len(request.tokens) + length - 2
+        features = torch.cat(answer.features)[:slots].transpose(0, 1).contiguous()
+        answer.features.clear()
+        probabilities = np.array(answer.probabilities[: answer.wanted], np.float32)
+        return Recording(
+            answer=self.encoder.answer(request, answer.tokens[:length]),
+            tokens=from_array(np.array([*request.tokens, *answer.tokens[: answer.wanted]], np.int32)),
+            features=from_torch(features.cpu()),
+            probabilities=None if self.encoder.settings.greedy else from_array(probabilities),
+            positions=None if answer.positions is None else from_torch(answer.positions.int().cpu()),
+        )
+
+    def _run(self, rows: Rows, waiting: Sequence[Request], recordings: list[Recording], advanced: Advanced) -> None:
+        """Rows whose answers have ended leave, and waiting requests take their place."""
+        answers: list[_Answer] = []  # one for each row
+        while waiting or any(answer.left for answer in answers):
+            running = {row: answer.request for row, answer in enumerate(answers) if answer.left}
+            count = rows.joining(waiting, list(running.values()))
+            answers = [answers[row] for row in rows.keep(set(running), may_keep_idle=not count)]
+            if count:
+                answers += self._join(rows, waiting[:count])
+                waiting = waiting[count:]
+            else:
+                self._advance(rows, answers)
+            recordings += [self._recording(answer) for answer in answers if answer.features and not answer.left]
+            advanced(len(recordings) + sum(len(answer.tokens) / answer.wanted for answer in answers if answer.left))
+
+    @inference()
     def generate(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
-        """The requests come shortest first."""
-        together = [request for request in requests if self.model.can_batch(request)]
-        recordings = self._batched(together, advanced) if together else []
-        for request in requests:
-            if not self.model.can_batch(request):
-                recordings.append(self._alone(request))
-                advanced(len(recordings))
-        return recordings
+        """The requests come shortest first. The recordings are in the same order."""
+        recordings: list[Recording] = []
+        on_ours = [request for request in requests if self.model.can_batch(request)]
+        on_its_own = [request for request in requests if not self.model.can_batch(request)]
+        self._run(CachedRows(self.model, self.boundaries, self.limits), on_ours, recordings, advanced)
+        self._run(OwnCacheRows(self.model, self.boundaries, self.limits), on_its_own, recordings, advanced)
+        by_key = {recording.answer.key: recording for recording in recordings}
+        return [by_key[request.key] for request in requests]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values, each [T, heads, d]
+Attend = Callable[..., Tensor]  # takes `queries`, `keys` and `values`, each [T, heads, d]
 
 
 def has_latents(attention: Any) -> bool:
@@ -39,8 +39,8 @@ class LatentAttention:
         latents = self._latents.pop().reshape(len(queries), 1, -1)
         absorbed = torch.einsum("thd,hdl->thl", queries[..., :plain_size], to_keys)
         mixed = attend(
-            torch.cat([absorbed, queries[..., plain_size:]], dim=-1),
-            torch.cat([latents, expanded_keys[:, :1, plain_size:]], dim=-1),
-            latents,
+            queries=torch.cat([absorbed, queries[..., plain_size:]], dim=-1),
+            keys=torch.cat([latents, expanded_keys[:, :1, plain_size:]], dim=-1),
+            values=latents,
         )
         return torch.einsum("thl,hdl->thd", mixed, to_values)

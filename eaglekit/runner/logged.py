@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from eaglekit.models.device import ByDevice
+from eaglekit.models.inference import inference
+from eaglekit.progress import Advanced
 from eaglekit.runner.answers import Recording
 from eaglekit.runner.fit import Scored, logged_recordings, scored_positions
-from eaglekit.runner.generate import Advanced
 from eaglekit.runner.lockstep import run_in_lockstep
 from eaglekit.runner.requests import Encoder, Request
+from eaglekit.runner.residency import streaming_bytes
 from eaglekit.runner.sharing import SharedRow, Span, whole_span
 from eaglekit.runner.target_model import TargetModel, multimodal_positions
 from eaglekit.spec.method import FINAL
@@ -52,7 +54,7 @@ class LoggedReader:
         model, placement = self.model, self.model.placement
         state_bytes = model.target.hidden_size * placement.dtype.itemsize
         host_bytes = (len(self.boundaries) + _STATES_IN_FLIGHT * placement.on_cpu) * state_bytes
-        for_weights = 0 if model.is_held else 3 * max(layer.bytes for layer in model.layers) // 2
+        for_weights = 0 if model.is_held else streaming_bytes(max(layer.bytes for layer in model.layers))
         on_device = placement.working_bytes(placement.device, besides=for_weights)
         on_the_host = placement.working_bytes(torch.device("cpu"), besides=for_weights * placement.on_cpu)
         most = min(on_device // (_STATES_IN_FLIGHT * state_bytes), on_the_host // host_bytes)
@@ -146,7 +148,7 @@ class LoggedReader:
                 run_in_lockstep(calls, model.layers, lambda share: advanced(share * len(requests)))
         return scored
 
-    @torch.inference_mode()
+    @inference()
     def read(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
         scored = []
         for ours, alike in groupby(sorted(requests, key=self.model.can_batch), key=self.model.can_batch):

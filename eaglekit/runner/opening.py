@@ -14,6 +14,7 @@ from eaglekit.runner.requests import Encoder
 from eaglekit.runner.settings import Settings, read_template
 from eaglekit.runner.target_files import ADAPTER_FOLDER, target_files
 from eaglekit.runner.target_model import TargetModel
+from eaglekit.runner.tokenizer import load_tokenizer, loaded_fingerprint
 from eaglekit.spec.target import Target
 
 
@@ -35,6 +36,13 @@ def open_files(target: Target, settings: Settings, options: Options, *, with_wei
     template = read_template(template_file) if template_file else None
     encoder = Encoder(target, folder, config=config, settings=settings, template=template, trusted=trusted)
     return OpenFiles(links=links, folder=folder, config=config, encoder=encoder)
+
+
+def tokenizer_fingerprint(target: Target, *, trusted: bool) -> str | None:
+    with tempfile.TemporaryDirectory(prefix="eaglekit-target-") as links:
+        folder = target_files(target).link_into(Path(links), with_weights=False)
+        config = load_config(target, folder, trusted=trusted)
+        return loaded_fingerprint(load_tokenizer(target, folder, config=config, trusted=trusted), folder)
 
 
 def load_target(

@@ -1,14 +1,15 @@
-"""Run a batch's prompts through the target: unpadded, in bounded passes, and their shared beginning only once."""
+"""Run a batch's prompts through the target, in bounded passes, and their shared beginning only once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from eaglekit.models.device import ByDevice, Placement
-from eaglekit.runner.batching import group_sizes
-from eaglekit.runner.caches import Cache, Caches, Segment, causal_segment
+from eaglekit.runner.buckets import key_length, query_length
+from eaglekit.runner.caches import Cache, Caches, Segment, causal_segment, new_caches
 from eaglekit.runner.requests import Request
 from eaglekit.runner.target_model import Prompt, TargetModel
 
@@ -25,59 +26,83 @@ class Prefilled:
     shifts: Tensor  # [B]: a later token's position less its index; images take fewer positions than tokens
 
 
+@dataclass(frozen=True, slots=True)
+class _Span:
+    row: int
+    tokens: slice
+    padding: int  # repeats of its last token, whose cells are written over before anything sees them
+
+    @property
+    def size(self) -> int:
+        return int(self.tokens.stop - self.tokens.start) + self.padding
+
+    def padded(self, own: Tensor) -> list[Tensor]:
+        return [own, own[-1:].expand(self.padding, *own.shape[1:])]
+
+
 @dataclass(slots=True)
 class Pass:
     """Spans of several rows' tokens, to be run together."""
 
-    spans: list[tuple[int, slice]] = field(default_factory=list)  # a row, and which of its tokens
+    spans: list[_Span] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
 
     @property
     def sizes(self) -> list[int]:
-        return [span.stop - span.start for _, span in self.spans]
+        return [span.size for span in self.spans]
 
     def gather(self, by_row: Sequence[Tensor]) -> Tensor:
-        return torch.cat([by_row[row][span] for row, span in self.spans])
+        return torch.cat([part for span in self.spans for part in span.padded(by_row[span.row][span.tokens])])
 
     def split(self, results: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each span's row and its part of the results."""
-        return zip((row for row, _ in self.spans), results.split(self.sizes), strict=True)
+        for span, part in zip(self.spans, results.split(self.sizes), strict=True):
+            yield span.row, part[: span.size - span.padding]
 
     def positions(self, multimodal: Sequence[Tensor | None], placement: Placement) -> Tensor:
         """[T], or [3, T] if any row has multimodal positions."""
-        parts = []
-        for row, span in self.spans:
-            known = multimodal[row]
-            parts.append(placement.arange(span.start, span.stop) if known is None else known[:, span])
-        if any(part.dim() > 1 for part in parts):
-            parts = [part.expand(3, -1) for part in parts]
-        return torch.cat(parts, dim=-1)
+        plain = placement.arange(max(span.tokens.stop for span in self.spans))
+        if all(multimodal[span.row] is None for span in self.spans):
+            return self.gather([plain] * len(multimodal))
+        return self.gather([(plain.expand(3, -1) if known is None else known).T for known in multimodal]).T
 
 
-def new_caches(lengths: Sequence[int], room: int, placement: Placement) -> Caches:
-    """For rows of ascending length that may each grow by `room`."""
-    groups = []
-    end = 0
-    for size in group_sizes([length + room // 2 for length in lengths], placement):
-        end += size
-        groups.append(Cache(size, lengths[end - 1] + room))
-    return Caches(groups)
+def _rectangles(lengths: Sequence[int], low: int, room: int, placement: Placement) -> Iterator[tuple[slice, int]]:
+    """Runs of rows that take the same number of tokens from `low`, with that number. The lengths ascend."""
+
+    def width_of(row: int) -> int:
+        return min(query_length(min(lengths[row] - low, _SEGMENT_TOKENS), placement), room)
+
+    for width, run in groupby((row for row, length in enumerate(lengths) if length > low), width_of):
+        rows = list(run)
+        most = max(1, _PASS_TOKENS.on(placement) // width)
+        for first in range(rows[0], rows[-1] + 1, most):
+            yield slice(first, min(first + most, rows[-1] + 1)), width
 
 
-def plan_passes(caches: Caches, lengths: Sequence[int], placement: Placement, *, start: int = 0) -> Iterator[Pass]:
+def _segments(caches: Caches, lengths: Sequence[int], start: int) -> Iterator[tuple[Segment, list[_Span]]]:
+    placement = caches.placement
+    for cache, own_rows in caches.spans():
+        own = lengths[own_rows]
+        for low in range(start, own[-1], _SEGMENT_TOKENS):
+            for rows, width in _rectangles(own, low, cache.capacity - low, placement):
+                cells = placement.arange(low, low + width).expand(rows.stop - rows.start, -1)
+                spans = []
+                for row, length in enumerate(own[rows], own_rows.start + rows.start):
+                    high = min(length, low + width)
+                    spans.append(_Span(row, slice(low, high), padding=low + width - high))
+                yield causal_segment(cache, cells, length=key_length(low + width, placement), rows=rows), spans
+
+
+def plan_passes(caches: Caches, lengths: Sequence[int], *, start: int = 0) -> Iterator[Pass]:
     """Cover each row's tokens from `start`."""
     current = Pass()
-    for cache, rows in caches.spans():
-        for row_in_cache, row in enumerate(range(rows.start, rows.stop)):
-            only_this_row = slice(row_in_cache, row_in_cache + 1)
-            for low in range(start, lengths[row], _SEGMENT_TOKENS):
-                high = min(low + _SEGMENT_TOKENS, lengths[row])
-                cells = placement.arange(low, high)[None]
-                current.spans.append((row, slice(low, high)))
-                current.segments.append(causal_segment(cache, cells, length=high, rows=only_this_row))
-                if sum(current.sizes) >= _PASS_TOKENS.on(placement):
-                    yield current
-                    current = Pass()
+    for segment, spans in _segments(caches, lengths, start):
+        current.spans += spans
+        current.segments.append(segment)
+        if sum(current.sizes) >= _PASS_TOKENS.on(caches.placement):
+            yield current
+            current = Pass()
     if current.spans:
         yield current
 
@@ -92,7 +117,7 @@ def _run(
     multimodal = [prompt.positions for prompt in prompts]
     last_states: dict[int, Tensor] = {}
     features: list[list[Tensor]] = [[] for _ in prompts]
-    for each in plan_passes(caches, list(map(len, inputs)), model.placement, start=start):
+    for each in plan_passes(caches, list(map(len, inputs)), start=start):
         positions = each.positions(multimodal, model.placement)
         states, tapped = model.forward(each.gather(inputs), positions, segments=each.segments, boundaries=boundaries)
         for row, part in each.split(states):
@@ -124,9 +149,8 @@ def prefill(model: TargetModel, requests: Sequence[Request], *, boundaries: Sequ
     shared_features: list[Tensor] = []
     if shared := _shared_length(requests):
         prefix = Cache(1, shared)
-        _, (shared_features,) = _run(
-            model, Caches([prefix]), [Prompt(prompts[0].tokens[:shared])], boundaries=boundaries
-        )
+        beginning = Prompt(prompts[0].tokens[:shared])
+        _, (shared_features,) = _run(model, Caches([prefix], model.placement), [beginning], boundaries=boundaries)
         for cache in caches.groups:
             cache.start_with(prefix)
     states, own_features = _run(model, caches, prompts, boundaries=boundaries, start=shared)

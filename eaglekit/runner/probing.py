@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eaglekit.findings import EaglekitError
 from eaglekit.models.device import Placement, memory_limits
+from eaglekit.models.inference import inference
 from eaglekit.recipe.options import Options
 from eaglekit.runner.opening import load_target, open_files
 from eaglekit.runner.settings import Settings
@@ -34,6 +35,6 @@ def own_states(target: Target, settings: Settings, options: Options, tokens: Seq
         model = load_target(target, files, placement, trusted=trusted, is_read_once=True)
     except EaglekitError:  # a server can run targets that transformers cannot
         return None
-    with torch.inference_mode(), model.tapping(boundaries), model.attending(ours=model.rewinds):
+    with inference(), model.tapping(boundaries), model.attending(ours=model.rewinds):
         found = model.read_whole({"input_ids": placement.integers([tokens])}, [whole_span(len(tokens))])
     return torch.cat([found[boundary].float() for boundary in boundaries])

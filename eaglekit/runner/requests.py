@@ -128,14 +128,18 @@ class Encoder:
     def _first_stop(self, tokens: Sequence[int]) -> int | None:
         return next((token for token in tokens if token in self.stops), None)
 
+    @cached_property
+    def _usual_stop(self) -> int | None:
+        """The template's, or else the tokenizer's."""
+        stop = self._first_stop(self._tokens(self._closing, add_special_tokens=False))
+        return self.tokenizer.eos_token_id if stop is None else stop
+
     def _answer_tokens(self, text: str, *, is_cut_off: bool) -> tuple[int, ...]:
-        """They end with the stop token that ended the answer: its own, the template's, or else the tokenizer's."""
-        tokens = self._tokens(text, add_special_tokens=False)
+        """They end with the stop token that ended the answer: its own, or else the usual one."""
+        tokens = self._tokens(text.removesuffix(self._closing), add_special_tokens=False)
         stop = self._first_stop(tokens)
         if stop is None:
-            tokens = self._tokens(text.removesuffix(self._closing), add_special_tokens=False)
-            stop = self._first_stop(self._tokens(self._closing, add_special_tokens=False))
-            stop = self.tokenizer.eos_token_id if stop is None else stop
+            stop = self._usual_stop
         else:
             tokens = tokens[: tokens.index(stop)]
         return tokens if stop is None or (is_cut_off and tokens) else (*tokens, stop)

@@ -16,6 +16,11 @@ _SHARE_FOR_WEIGHTS = 0.85  # of a device's memory; the rest is for caches and ac
 _SHARED_BY_LAYERS = ["cache", "past_key_values", "shared_kv_states"]  # arguments that must not be copied
 
 
+def streaming_bytes(layer_bytes: int) -> int:
+    """What a layer that is not held takes while it runs: its weights, and room to unpack one of them."""
+    return 3 * layer_bytes // 2
+
+
 @dataclass(frozen=True, slots=True)
 class _Slot:
     owner: nn.Module
@@ -182,4 +187,7 @@ def settle(
     for group in (*by_layer, *(table for table in by_table if table.packed_bytes)):
         if not group.is_loaded:
             group.load_on_demand()
+    for table in by_table:
+        if first.type != "cpu" and not table.is_loaded:  # Llama 4 sends its tokens to where the table seems to be
+            _receive_inputs(table.module, first)
     return by_layer

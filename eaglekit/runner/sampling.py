@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eaglekit.files.dtypes import Array
+from eaglekit.models.device import Placement
 from eaglekit.runner.answers import RequestKey
 from eaglekit.runner.settings import Settings
 
@@ -19,12 +21,16 @@ class Stream(IntEnum):
     ACCEPT = 2
 
 
+def uniforms_of(settings: Settings, stream: Stream, key: RequestKey, count: int) -> Array:
+    """One request's, in (0, 1]."""
+    return 1 - np.random.default_rng([settings.seed, stream, *key]).random(count, np.float32)
+
+
 def uniforms(
-    settings: Settings, stream: Stream, keys: Iterable[RequestKey], *, count: int, device: torch.device
+    settings: Settings, stream: Stream, keys: Iterable[RequestKey], *, count: int, placement: Placement
 ) -> Tensor:
-    """[requests, count], in (0, 1]."""
-    generators = (np.random.default_rng([settings.seed, stream, *key]) for key in keys)
-    return torch.from_numpy(np.stack([1 - generator.random(count, np.float32) for generator in generators])).to(device)
+    """[requests, count]."""
+    return placement.sent(torch.from_numpy(np.stack([uniforms_of(settings, stream, key, count) for key in keys])))
 
 
 def tempered(logits: Tensor, settings: Settings) -> Tensor:

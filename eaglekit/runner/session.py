@@ -1,17 +1,17 @@
-"""A loaded target, and the loop that takes conversations through it turn by turn and batch by batch."""
+"""A loaded target, and the loop that takes conversations through it turn by turn and wave by wave."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from eaglekit.files import libc
 from eaglekit.models.device import Placement
-from eaglekit.progress import Progress
+from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recipe.options import Options
 from eaglekit.runner.answers import Recording
 from eaglekit.runner.assignment import Assignment
-from eaglekit.runner.batching import plan_batches, run_halving
-from eaglekit.runner.generate import Advanced, Generator
+from eaglekit.runner.batching import BatchLimits, batch_limits, run_halving
+from eaglekit.runner.generate import Generator, decoding_steps
 from eaglekit.runner.logged import LoggedReader
 from eaglekit.runner.opening import OpenFiles, load_target, open_files
 from eaglekit.runner.requests import Encoder, Request
@@ -29,27 +29,34 @@ class Session:
     batch_size: int | None
     files: OpenFiles
 
-    def generator(self, boundaries: tuple[int, ...], lookahead: int) -> Generator:
-        return Generator(model=self.model, encoder=self.encoder, boundaries=boundaries, lookahead=lookahead)
+    def _limits(self, boundaries: Sequence[int], room: int) -> BatchLimits:
+        """`room` is the most cache cells that a request takes beyond its prompt."""
+        model = self.model
+        return batch_limits(
+            model.placement,
+            cache_bytes=model.cell_bytes,
+            feature_bytes=len(boundaries) * model.target.hidden_size * model.placement.dtype.itemsize,
+            room=room,
+            most_rows=self.batch_size,
+        )
 
-    def _cell_bytes(self, boundary_count: int) -> int:
-        """What one token takes. Its features are held twice while a batch is being written out."""
-        feature_bytes = boundary_count * self.model.target.hidden_size * self.model.placement.dtype.itemsize
-        return self.model.cell_bytes + 2 * feature_bytes
+    def generator(self, boundaries: tuple[int, ...], lookahead: int, *, least_room: int = 0) -> Generator:
+        limits = self._limits(boundaries, max(least_room, decoding_steps(self.encoder, lookahead)))
+        return Generator(
+            model=self.model, encoder=self.encoder, boundaries=boundaries, lookahead=lookahead, limits=limits
+        )
 
     def run(
         self,
         conversations: Sequence[Conversation],
         answer_batch: AnswerBatch,
         *,
-        room: int,
-        boundary_count: int,
+        limits: BatchLimits,
         label: str,
         progress: Progress,
         done: Iterable[Recording] = (),
     ) -> None:
-        """Answer every request that is not `done`. A later turn is built on the earlier turns' answers. `room` is the
-        most cache cells that a request takes beyond its prompt."""
+        """Answer every request that is not `done`. A later turn is built on the earlier turns' answers."""
         turn_counts = [len(conversation.asked) for conversation in conversations]
         answers = {recording.answer.key: recording.output_ids() for recording in done}
 
@@ -68,14 +75,8 @@ class Session:
 
         for turn in range(max(turn_counts, default=0)):
             # Planned with the finished requests too, so that a resumed run forms the batches of an unbroken one.
-            batches = plan_batches(
-                list(filter(None, (request_for(conversation, turn) for conversation in conversations))),
-                lambda request: len(request.tokens) + room,
-                cell_bytes=self._cell_bytes(boundary_count),
-                placement=self.model.placement,
-                most_rows=self.batch_size,
-            )
-            unanswered = ([request for request in batch if request.key not in answers] for batch in batches)
+            waves = limits.waves(filter(None, (request_for(conversation, turn) for conversation in conversations)))
+            unanswered = ([request for request in wave if request.key not in answers] for wave in waves)
             run_halving(unanswered, run_batch, self.model.placement)
 
     def _read_logged(self, assignment: Assignment) -> None:
@@ -111,8 +112,7 @@ class Session:
         self.run(
             assignment.conversations,
             answer_batch,
-            room=generator.steps,
-            boundary_count=len(assignment.boundaries),
+            limits=generator.limits,
             label="Recording",
             progress=assignment.progress,
             done=assignment.done,

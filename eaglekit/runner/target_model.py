@@ -1,4 +1,4 @@
-"""Any transformers decoder, run on our caches: its layers are its own, and only its attention call is replaced."""
+"""Any transformers decoder, run on our caches. Its layers are its own, with our attention and some parts fused."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,23 +12,19 @@ from torch import Tensor, nn
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.models.device import Placement
-from eaglekit.runner.attention import LayerAttention, attend, attend_shared
+from eaglekit.runner.adoption import ATTENTION, WHOLE_PASS, adopt
 from eaglekit.runner.caches import Segment
-from eaglekit.runner.latent import LatentAttention, has_latents
+from eaglekit.runner.fusing import fuse_attentions, fuse_mlps, fuse_norms
 from eaglekit.runner.requests import Request
 from eaglekit.runner.residency import settle
 from eaglekit.runner.sharing import Span
-from eaglekit.spec.attention import AttentionPattern
 from eaglekit.spec.method import FINAL
 from eaglekit.spec.target import Target
 
-_ATTENTION = "eaglekit"
 _REWINDABLE = {"full_attention", "sliding_attention", "chunked_attention"}
 _FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm")
 
-# Passes that are paused each have their own.
-_WHOLE_PASS: ContextVar[Sequence[tuple[Tensor, slice]]] = ContextVar("spans")
-_FOUND: ContextVar[dict[int, Tensor]] = ContextVar("found")
+_FOUND: ContextVar[dict[int, Tensor]] = ContextVar("found")  # passes that are paused each have their own
 
 
 class _Captured(Exception):
@@ -40,39 +36,6 @@ class Prompt:
     tokens: Tensor  # [P]
     embeds: Tensor | None = None  # [P, size], if there are images to merge in
     positions: Tensor | None = None  # [3, P], if they are multimodal
-
-
-@dataclass(frozen=True, slots=True)
-class _Adopted:
-    """What our attention needs to know of one of the target's layers."""
-
-    segments: list[Segment]  # of the current pass; none for whole sequences
-    layer: int
-    pattern: AttentionPattern
-    latent: LatentAttention | None
-
-
-def _attention(
-    module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **options: Any
-) -> tuple[Tensor, None]:
-    """transformers' attention interface. A pass has one row, so the tensors are [1, heads, T, d]."""
-    adopted: _Adopted = module.eaglekit_layer
-    how = LayerAttention(
-        layer=adopted.layer,
-        pattern=adopted.pattern,
-        scale=options.get("scaling") or queries.shape[-1] ** -0.5,
-        sinks=options.get("s_aux"),
-        softcap=options.get("softcap"),
-    )
-    if not adopted.segments:
-        return attend_shared(_WHOLE_PASS.get(), how, queries=queries, keys=keys, values=values), None
-
-    def over_caches(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return attend(adopted.segments, how, queries=queries, keys=keys, values=values)
-
-    queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    mixed = adopted.latent.attend(over_caches, queries, keys) if adopted.latent else over_caches(queries, keys, values)
-    return mixed[None], None
 
 
 def _language_model(model: Any, target: Target) -> Any:
@@ -107,8 +70,6 @@ class TargetModel:
     """A target that `is_read_once` serves one pass over logged answers, and generates nothing."""
 
     def __init__(self, model: Any, target: Target, placement: Placement, *, is_read_once: bool = False) -> None:
-        from transformers import AttentionInterface
-
         self.model = model
         self.target = target
         self.placement = placement
@@ -126,9 +87,9 @@ class TargetModel:
             and not getattr(model, "_is_stateful", False)
         )
         if self.rewinds:
-            AttentionInterface.register(_ATTENTION, _attention)
-            for layer, module in enumerate(self._attentions):
-                self._adopt(layer, module)
+            adopt(self._attentions, self._config, self._segments)
+        if not is_read_once:
+            self._fuse()
         embeddings = [module for module in self._text.modules() if isinstance(module, nn.Embedding)]
         self.layers = settle(
             model, self._text.layers, tables=[self._head, *embeddings], free=placement.free(), is_read_once=is_read_once
@@ -139,20 +100,18 @@ class TargetModel:
         """Whether every layer's weights stay in memory, ready for use."""
         return all(layer.is_loaded for layer in self.layers)
 
-    def _adopt(self, layer: int, module: Any) -> None:
-        config = self._config
-        window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self.target.num_layers
-        tuned = getattr(module, "attn_temperature_tuning", False) and not module.use_rope
-        pattern = AttentionPattern(
-            window=window if kinds[layer] == "sliding_attention" else None,
-            chunk=config.attention_chunk_size if kinds[layer] == "chunked_attention" else None,
-            temperature=(module.floor_scale, module.attn_scale) if tuned else None,
-        )
-        if tuned:  # its own version counts positions along the pass, which here holds many requests
-            module.attn_temperature_tuning = False
-        latent = LatentAttention(module) if has_latents(module) else None
-        module.eaglekit_layer = _Adopted(self._segments, layer, pattern, latent)
+    @property
+    def _runs_images_itself(self) -> bool:
+        """Some families let an image's tokens see each other, or add its features to several layers, which only their
+        own forward pass does."""
+        return self.target.multimodal and self.target.model_type.startswith(("gemma", "qwen3_vl"))
+
+    def _fuse(self) -> None:
+        fuse_norms(self._text.layers)
+        fuse_mlps(self._text.layers)
+        if self.rewinds and not self._runs_images_itself:
+            with self.attending(ours=True):
+                fuse_attentions(self._text)
 
     def _cell_size(self, attention: Any) -> int:
         """Families may differ from their config, and from layer to layer."""
@@ -193,7 +152,7 @@ class TargetModel:
     def attending(self, *, ours: bool, segments: Sequence[Segment] = ()) -> Iterator[None]:
         """With our attention over these caches, or with none over whole sequences; or else with the model's own."""
         own_attention = self._config._attn_implementation
-        self._config._attn_implementation = _ATTENTION if ours else own_attention
+        self._config._attn_implementation = ATTENTION if ours else own_attention
         self._segments[:] = segments
         try:
             yield
@@ -208,21 +167,22 @@ class TargetModel:
 
         def run() -> None:
             _FOUND.set(found)
-            _WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
+            WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
             self._text(**{**inputs, "use_cache": False})
 
         copy_context().run(run)
         return found
 
     def check_finite(self, states: Tensor) -> None:
-        if not states.isfinite().all():
+        if not states.sum(dtype=torch.float32).isfinite():
             message = f"The target computes NaN or infinite values in {self.placement.dtype_name}."
             raise EaglekitError(Code.NOT_FINITE, message, "Check its weights, or use --dtype float32.")
 
     def stack(self, found: dict[int, Tensor], boundaries: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The final states, [T, size], and the features, [T, boundaries, size]."""
+        """The final states, [T, size], and the features, [T, boundaries, size]. One row follows another."""
         states = {
-            boundary: state[0].to(self.placement.device, self.placement.dtype) for boundary, state in found.items()
+            boundary: state.flatten(0, 1).to(self.placement.device, self.placement.dtype)
+            for boundary, state in found.items()
         }
         final = states[FINAL]
         if not boundaries:
@@ -255,6 +215,12 @@ class TargetModel:
             if isinstance(value, Tensor)
         }
 
+    def forget_image_offset(self) -> None:
+        """Qwen-VL remembers how far the last request's images shifted its positions."""
+        for module in self.model.modules():
+            if hasattr(module, "rope_deltas"):
+                module.rope_deltas = None
+
     @contextmanager
     def watching_inputs(self, *, stop: bool) -> Iterator[dict[str, Any]]:
         """Collects what the outer model hands its language model on the first pass."""
@@ -266,8 +232,7 @@ class TargetModel:
             if stop:
                 raise _Captured
 
-        for module in (module for module in self.model.modules() if hasattr(module, "rope_deltas")):
-            module.rope_deltas = None  # Qwen-VL remembers the last request's offset
+        self.forget_image_offset()
         with self._text.register_forward_pre_hook(keep, with_kwargs=True), suppress(_Captured):
             yield seen
 
@@ -280,10 +245,8 @@ class TargetModel:
         return Prompt(tokens, seen["inputs_embeds"][0].to(self.placement.device), multimodal_positions(seen))
 
     def can_batch(self, request: Request) -> bool:
-        """Whether our caches can run this request. Some families let an image's tokens see each other, or add
-        its features to several layers, which only their own forward pass does."""
-        own_pass = self.target.model_type.startswith(("gemma", "qwen3_vl")) and request.images
-        return self.rewinds and not own_pass
+        """Whether our caches can run this request."""
+        return self.rewinds and not (request.images and self._runs_images_itself)
 
 
 def multimodal_positions(inputs: dict[str, Any]) -> Tensor | None:

@@ -1,13 +1,17 @@
 """A target's tokenizer and its stop tokens."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
 from eaglekit.files.checkpoint import optional_object
 from eaglekit.files.source import open_folder
+from eaglekit.files.text import digest
 from eaglekit.runner.failures import explained
 from eaglekit.spec.target import Target
 
+_PROCESSOR_FILES = re.compile(r"(\w*processor_config|chat_template)\.json")
 _KIMI_VOCABULARY = "tiktoken.model"
 _KIMI_RESERVED = 256  # special tokens, after the vocabulary's own
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -53,6 +57,18 @@ def load_tokenizer(target: Target, folder: Path, *, config: Any, trusted: bool) 
         if is_kimi and not trusted:
             return _kimi_tokenizer(folder, stated)
         return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusted)
+
+
+def loaded_fingerprint(tokenizer: Any, folder: Path) -> str | None:
+    """Of what it does, which saving it again leaves alone, though that rewrites every one of its files."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return None
+    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
+    pipeline |= {"padding": None, "truncation": None}  # a trainer leaves these on, and no prompt here uses them
+    pipeline["added_tokens"] = [token | {"special": None} for token in pipeline["added_tokens"]]
+    source = open_folder(folder)
+    for_images = {file: optional_object(source, file) for file in source.files if _PROCESSOR_FILES.fullmatch(file)}
+    return digest([pipeline, tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token, for_images])
 
 
 def stop_tokens(target: Target, folder: Path, tokenizer: Any) -> frozenset[int]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from eaglekit.files.dtypes import FLOATS, Array
 from eaglekit.files.quantized import Quantization
-from eaglekit.files.tensors import Tensor, extended, take_rows, with_rows
+from eaglekit.files.tensors import Tensor, extended, take_rows, with_row, with_rows
 from eaglekit.spec.method import Method, Sizes
 from eaglekit.spec.target import Target
-from eaglekit.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role, Weight, norm
+from eaglekit.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING, TOKEN_MAP, Role, Weight, norm
 
 if TYPE_CHECKING:
     from eaglekit.blocks.gqa import GroupedQueryAttention
@@ -43,10 +43,19 @@ class Drafter:
     def num_layers(self) -> int:
         return len(self.attention.patterns)
 
+    @property
+    def one_replay_gives_every_k(self) -> bool:
+        """Not where a row sees those after it."""
+        is_causal = not any(pattern.bidirectional for pattern in self.attention.patterns)
+        return is_causal and self.method.one_replay_gives_every_k
+
     @cached_property
     def expected(self) -> dict[str, Weight]:
         """Every weight that it may hold, by name."""
-        weights = self.method.weights(Sizes(self.hidden_size, self.target_hidden_size, self.num_layers))
+        sizes = Sizes(
+            self.hidden_size, self.target_hidden_size, self.num_layers, self.vocab_size, self.draft_vocab_size
+        )
+        weights = self.method.weights(sizes)
         for layer in range(self.num_layers):
             inputs = self.method.attention_inputs(layer, self.hidden_size)
             in_layer = [
@@ -61,6 +70,12 @@ class Drafter:
             Weight(TOKEN_MAP, (self.draft_vocab_size,), Role.INDEX, optional=True),
         ]
         return {weight.name: weight for weight in weights}
+
+    @property
+    def used_weights(self) -> dict[str, Tensor]:
+        """Without those that change no draft."""
+        idle = {name for name, weight in self.expected.items() if weight.role is Role.IDLE}
+        return {name: tensor for name, tensor in self.weights.items() if name not in idle}
 
     def missing_weights(self) -> list[Weight]:
         return [weight for name, weight in self.expected.items() if name not in self.weights and not weight.optional]
@@ -108,6 +123,7 @@ class Drafter:
             "target_width": self.target_hidden_size,
             "tap_count": self.method.tap_count,
             **self.method.flags,
+            **self.method.settings,
         }
 
     @property
@@ -133,6 +149,28 @@ class Drafter:
             return self
         theirs = target.table("embedding") if self.hidden_size == target.hidden_size else None
         return self.with_weights({EMBEDDING: extended(own, theirs) if theirs else with_rows(own, target.vocab_size)})
+
+    def weights_by(self, rows: str) -> dict[str, Tensor]:
+        """The method's own that have a row for each of the `tokens`, or for each of the `head`'s."""
+        names = [name for name, weight in self.expected.items() if weight.rows == rows]
+        return {name: self.weights[name] for name in names if name in self.weights}
+
+    def with_own_rows_for(self, target: Target) -> "Drafter":
+        """Its method's tables get rows of zeros for the target's later tokens, or lose those that the target lacks."""
+        if self.vocab_size == target.vocab_size or not self.weights_by("tokens"):
+            return self
+        resized = self.weights_by("tokens") | ({} if HEAD in self.weights else self.weights_by("head"))
+        drafter = self.with_weights({name: with_rows(tensor, target.vocab_size) for name, tensor in resized.items()})
+        head_rows = self.draft_vocab_size if HEAD in self.weights else target.vocab_size
+        return replace(drafter, vocab_size=target.vocab_size, draft_vocab_size=head_rows)
+
+    def with_mask_in_embedding(self, target: Target) -> "Drafter":
+        """A separate vector for the mask token becomes that token's row of an embedding of its own."""
+        if MASK_EMBEDDING not in self.weights:
+            return self
+        table = self.weights.get(EMBEDDING) or target.require("embedding")
+        merged = with_row(table, self.options["mask_token_id"], self.weights[MASK_EMBEDDING])
+        return self.without(MASK_EMBEDDING).with_weights({EMBEDDING: merged})
 
     @property
     def has_token_list(self) -> bool:

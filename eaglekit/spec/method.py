@@ -13,6 +13,7 @@ from eaglekit.files.tensors import Tensor, map_blocks
 from eaglekit.files.text import Json
 from eaglekit.spec.attention import AttentionPattern, read_windows
 from eaglekit.spec.stored import Stored
+from eaglekit.spec.target import Target
 from eaglekit.spec.weights import Weight
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ class Sizes:
     hidden_size: int
     target_hidden_size: int
     num_layers: int
+    vocab_size: int = 1
+    draft_vocab_size: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,9 @@ class Spelling:
 
     layout: str | None  # a trainer's, or None for the flat one that engines load
     architectures: tuple[str, ...]
+    target_name: str = ""  # for a layout that states it
     later_norms: frozenset[str] = frozenset({"input_layernorm"})  # names for the input norm after the first layer
+    own_head_field: str = ""  # must be true, or a reader drops the drafter's head
     nested_taps: tuple[int, ...] = ()  # the ids for `eagle_config`, if not those of the layers whose outputs are tapped
 
 
@@ -46,7 +51,10 @@ class Method(ABC):
     name: ClassVar[str]
     kind: ClassVar[str]  # what reports and engines' launch options call it; variants of one method share it
     title: ClassVar[str]
+    default_taps_rule: ClassVar[str] = "(2, N//2, N-3)"
     one_replay_gives_every_k: ClassVar[bool] = True  # false if a draft depends on how many follow it
+    drafts_blocks: ClassVar[bool] = False  # all of a round's tokens in one pass
+    has_latents: ClassVar[bool] = False  # its attention is DeepSeek's
     keeps_head: ClassVar[bool] = True  # engines use a head of its own
     has_draft_vocabulary: ClassVar[bool] = True  # and that head may cover only some tokens
     states_qkv_bias: ClassVar[bool] = False  # its config has a field for biases on q, k and v without one on o
@@ -78,6 +86,14 @@ class Method(ABC):
     def config_fields(self, drafter: "Drafter", spelling: Spelling) -> Json:
         """What a converted config states beside the layers."""
 
+    def layer_fields(self, drafter: "Drafter") -> Json:
+        """What it adds to the layers' own fields."""
+        return {}
+
+    @property
+    def speculators_type(self) -> str:
+        return self.kind
+
     @classmethod
     def read_target_hidden_size(cls, stored: Stored) -> int:
         return stored.hidden_size
@@ -103,6 +119,19 @@ class Method(ABC):
         """Without the biases, which are judged by their tensors."""
         names = [each.name for each in fields(self) if isinstance(each.default, bool)]
         return {name: getattr(self, name) for name in names if not name.endswith("_bias")}
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """Beside the flags, what an engine must read alike. Under the names that reports use."""
+        return {}
+
+    @property
+    def trained_k(self) -> int | None:
+        """The drafts in a round that it was trained for, if it was for one count."""
+        return None
+
+    def default_taps(self, target: Target) -> tuple[int, ...]:
+        return target.default_taps
 
     @property
     def fc_inputs(self) -> int:

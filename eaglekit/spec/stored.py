@@ -26,6 +26,10 @@ class Conventions:
     """Where one trainer means something else by the same fields and tensors."""
 
     method: str | None = None  # the method that its files hold, where the tensors cannot show it
+    interleaves_rotation: bool = False  # its files pair neighbouring rows of q and k, whatever the method
+    target_depth_field: str = "num_target_layers"
+    anchor_is_in_doubt: bool = False  # when unstated, since it has meant both
+    windows_start_at_anchor: bool = False  # for all of a block's rows
     rope_theta: float = DEFAULT_THETA  # when the config states none
     default_theta_under: tuple[str, ...] = ()  # scalings for which its code forgets the stated base
     applies_windows: bool = True

@@ -25,7 +25,7 @@ _TABLES: dict[Table, re.Pattern[str]] = {
     "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$"),
     "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$"),
 }
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2")
 # Gemma 3's published configs leave out whatever equals transformers' default.
 _FAMILY_DEFAULTS: dict[str, Json] = {
@@ -100,7 +100,7 @@ class Target:
 
     @property
     def has_experts(self) -> bool:
-        return any(self.text.values.get(key) for key in _EXPERT_COUNTS)
+        return any(self.text.values.get(key) for key in EXPERT_COUNTS)
 
     @property
     def dtype(self) -> str | None:
@@ -270,7 +270,7 @@ def _open_adapter(source: Source, overrides: Mapping[str, Any] | None) -> Target
     elif (revision := config.text("revision")) and not os.path.exists(name):
         name = f"{name}@{revision}"
     with naming(f"The base model of {source.name}"):
-        base = _open_model(*open_source(name), overrides)
+        base = open_model(*open_source(name), overrides)
     ranks = config.section("rank_pattern")
     rank = max(config.size("r") or 8, *(ranks.size(module) or 0 for module in ranks.values), 1)
     return replace(base, name=source.name, adapter=Adapter(base.name, rank, source))
@@ -282,10 +282,10 @@ def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     has_model = "config.json" in source.files and weights_entry(source)
     if ADAPTER_CONFIG in source.files and not has_model and chosen in (None, ADAPTER_CONFIG):
         return _open_adapter(source, overrides)
-    return _open_model(source, chosen, overrides)
+    return open_model(source, chosen, overrides)
 
 
-def _open_model(source: Source, chosen: str | None, overrides: Mapping[str, Any] | None) -> Target:
+def open_model(source: Source, chosen: str | None, overrides: Mapping[str, Any] | None) -> Target:
     file = chosen if chosen and chosen.endswith(".json") else "config.json"
     if file not in source.files:
         fix = subfolder_remedy(source) or "Give a model in transformers' format."

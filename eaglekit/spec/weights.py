@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Literal
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
+MASK_EMBEDDING = "mask_embedding"  # in place of the mask token's row of the embedding
 TOKEN_MAP = "d2t"  # for each row of the head, its target id less the row's index
 
 
@@ -14,6 +16,7 @@ class Role(Enum):
     NORM = auto()
     TABLE = auto()  # one row for each token: the embedding or the head
     INDEX = auto()  # whole numbers
+    IDLE = auto()  # it is kept for the engines, but changes no draft
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,7 @@ class Weight:
     optional: bool = False  # files may leave it out: the target supplies it, or there is no need of it
     aliases: tuple[str, ...] = ()  # what some trainers call it
     option: str | None = None  # the option that adds it to a drafter
+    rows: Literal["tokens", "head"] | None = None  # it has a row for each token, or for each of the head's
 
     @property
     def is_switched_norm(self) -> bool:

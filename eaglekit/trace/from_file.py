@@ -11,12 +11,13 @@ from eaglekit.findings import Finding, naming
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.options import Options, Prompts
 from eaglekit.rules.drafter import check_target
+from eaglekit.runner.opening import tokenizer_fingerprint
 from eaglekit.runner.settings import stated_settings
 from eaglekit.runner.target_files import target_files
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.target import Target, open_target, overridden
 from eaglekit.trace.format import Trace, read_trace
-from eaglekit.trace.identity import Identity, check_files, mismatch
+from eaglekit.trace.identity import LOADED_TOKENIZER, Identity, check_files, mismatch
 from eaglekit.trace.source import OpenTrace, TraceSource
 
 
@@ -42,8 +43,15 @@ def _check_prompts(trace: Trace, prompts: Prompts) -> None:
 
 def _check_target(trace: Trace, given: Target) -> list[Finding]:
     """Of a bare config, only that can be compared."""
+
+    def loads_alike() -> bool:
+        stored = trace.details.get(LOADED_TOKENIZER)
+        return stored is not None and stored == tokenizer_fingerprint(given, trusted=False)
+
     if given.weight_files():
-        return check_files(trace.identity, target_files(given), recorded_from=trace.target.name) + check_target(given)
+        files = target_files(given)
+        doubts = check_files(trace.identity, files, recorded_from=trace.target.name, loads_alike=loads_alike)
+        return doubts + check_target(given)
     if given.source:
         given.source.raise_if_unlisted(even_offline=False)
     if overridden(given.config.values, trace.identity.settings.hf_overrides) != trace.target.config.values:
@@ -74,6 +82,11 @@ class TraceFile(TraceSource):
     @property
     def details(self) -> Mapping[str, object]:
         return self._trace.details
+
+    @property
+    def loaded_tokenizer(self) -> str | None:
+        stored = self._trace.details.get(LOADED_TOKENIZER)
+        return stored if isinstance(stored, str) else None
 
     @contextmanager
     def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:

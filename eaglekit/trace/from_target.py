@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from eaglekit.findings import Code, Finding
-from eaglekit.models.device import Placement, among_limited, choose_device, choose_dtype, memory_limits, parameter_count
+from eaglekit.models.device import Placement, choose_dtype, device_for, memory_limits, parameter_count
 from eaglekit.progress import Progress
 from eaglekit.recipe.options import Options
 from eaglekit.runner.assignment import Assignment
+from eaglekit.runner.residency import streaming_bytes
 from eaglekit.runner.session import Session, open_session
 from eaglekit.spec.target import Target
 from eaglekit.trace.recorder import Recorder
@@ -25,7 +26,7 @@ class LocalTarget(Recorder):
         tables = {target.table("head"), target.table("embedding")} - {None}
         in_tables = len(tables) * target.vocab_size * target.hidden_size
         layer_bytes = (parameter_count(target) - in_tables) * placement.dtype.itemsize // target.num_layers
-        least = 3 * layer_bytes // 2 + _PROGRAM_BYTES * placement.on_cpu
+        least = streaming_bytes(layer_bytes) + _PROGRAM_BYTES * placement.on_cpu
         if placement.limits.get(placement.device, least) < least:
             message = (
                 f"--max-memory cannot be kept: this target needs about {least / 1e9:.1f} GB on {placement.device}."
@@ -35,10 +36,9 @@ class LocalTarget(Recorder):
     @cached_property
     def placement(self) -> Placement:
         runtime = self.options.runtime
-        limits = memory_limits(runtime.max_memory)
-        device = among_limited(choose_device(runtime.device), limits)
+        device = device_for(runtime)
         dtype = choose_dtype(runtime.dtype, device, self.target, must_fit=not self.options.prompts.is_logged)
-        return Placement(device, dtype, limits)
+        return Placement(device, dtype, memory_limits(runtime.max_memory))
 
     @property
     def dtype_name(self) -> str:

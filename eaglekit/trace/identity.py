@@ -1,6 +1,6 @@
 """What a recording depends on: fingerprints of the target, its tokenizer and the prompts, and the settings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from eaglekit.files.text import digest
@@ -8,6 +8,8 @@ from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.runner.settings import Settings
 from eaglekit.runner.target_files import TargetFiles
+
+LOADED_TOKENIZER = "loaded_tokenizer"  # the key of that fingerprint, in a report and in a trace's details
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,13 +72,15 @@ def mismatch(what: str, recorded: object, given: object) -> EaglekitError:
     return EaglekitError(Code.TRACE_MISMATCH, message, "Record it again, or leave that option out.")
 
 
-def check_files(stored: Identity, files: TargetFiles, *, recorded_from: str) -> list[Finding]:
+def check_files(
+    stored: Identity, files: TargetFiles, *, recorded_from: str, loads_alike: Callable[[], bool]
+) -> list[Finding]:
     """Raise unless a trace was recorded from these files. Gives a warning for those that it cannot vouch for."""
     name = files.source.name
     given = identify(files, (), stored.settings, trusted=False)
     if not given.goes_by("target", stored.target):
         raise mismatch("target", f"other weights or another config, those of {recorded_from}", name)
-    if not given.goes_by("tokenizer", stored.tokenizer):
+    if not given.goes_by("tokenizer", stored.tokenizer) and not loads_alike():
         raise mismatch("tokenizer", "another tokenizer or chat template", f"that of {name}")
     if stored.files is not None:
         if changed := {file for file, _ in stored.files.items() ^ (given.files or {}).items()}:

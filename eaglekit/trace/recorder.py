@@ -16,15 +16,16 @@ from eaglekit.models.device import choose_device
 from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
-from eaglekit.recipe.options import Options
+from eaglekit.recipe.options import BUILT_IN, Options
 from eaglekit.runner.answers import Recording
 from eaglekit.runner.assignment import Assignment, require_answers, unanswered
+from eaglekit.runner.opening import tokenizer_fingerprint
 from eaglekit.runner.settings import settings_for
 from eaglekit.runner.target_files import target_files
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.target import Target
 from eaglekit.trace.format import Trace
-from eaglekit.trace.identity import Identity, holds_same_answers, identify
+from eaglekit.trace.identity import LOADED_TOKENIZER, Identity, holds_same_answers, identify
 from eaglekit.trace.parts import add_part, parts_folder, read_parts, sound_parts
 from eaglekit.trace.source import OpenTrace, TraceSource
 from eaglekit.version import versions
@@ -62,10 +63,14 @@ class Recorder(TraceSource):
         file = self.options.prompts.file
         return {
             "revision": self.target.revision,
-            "prompts": os.path.basename(file) if file and os.path.exists(file) else str(file or "built-in"),
+            "prompts": os.path.basename(file) if file and os.path.exists(file) else str(file or BUILT_IN),
             "device": choose_device(self.options.runtime.device).type,
             "versions": versions("torch", "transformers"),
         }
+
+    @cached_property
+    def loaded_tokenizer(self) -> str | None:
+        return tokenizer_fingerprint(self.target, trusted=self.options.runtime.trust_remote_code)
 
     def would_repeat(self, trace: Trace, boundaries: Sequence[int]) -> bool:
         """Whether the trace holds, undamaged at these boundaries, the answers that recording would give."""
@@ -107,7 +112,7 @@ class Recorder(TraceSource):
             target=self.target,
             recordings=_in_order(recordings),
             skipped=unanswered(conversations, (recording.answer for recording in recordings)),
-            details=self.details,
+            details={**self.details, LOADED_TOKENIZER: self.loaded_tokenizer},
         )
 
     @contextmanager

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.models.device import Placement, choose_device, choose_dtype
+from eaglekit.models.device import Placement, choose_dtype, device_for
 from eaglekit.recipe.options import DEFAULT_MAX_K, Options
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.target import Target
 from eaglekit.trace.format import Trace
-from eaglekit.trace.identity import Identity
+from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
 
 if TYPE_CHECKING:
     from eaglekit.trace.from_target import LocalTarget
@@ -44,6 +44,17 @@ class TraceSource(ABC):
     def details(self) -> Mapping[str, object]:
         """For reports: the target's revision, the prompts' name, and the versions that ran the target."""
 
+    @property
+    @abstractmethod
+    def loaded_tokenizer(self) -> str | None:
+        """A fingerprint of the tokenizer as it loads, if that is known. It may take transformers to find out."""
+
+    def has_tokenizer(self, fingerprints: Mapping[str, object]) -> bool:
+        """Whether these stored ones are of its tokenizer, or of one that was only saved again."""
+        if self.identity.goes_by("tokenizer", fingerprints.get("tokenizer")):
+            return True
+        return LOADED_TOKENIZER in fingerprints and fingerprints[LOADED_TOKENIZER] == self.loaded_tokenizer
+
     @abstractmethod
     def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> AbstractContextManager[OpenTrace]:
         """A trace, valid inside the block. A source that records covers these; a given file is as it is."""
@@ -60,6 +71,6 @@ class TraceSource(ABC):
     def replay_placement(self) -> Placement:
         """In the trace's dtype, except that a CPU takes float32 unless it is told otherwise."""
         runtime = self.options.runtime
-        device = choose_device(runtime.device)
+        device = device_for(runtime)
         name = "float32" if device.type == "cpu" and runtime.dtype == "auto" else self.identity.settings.dtype
         return Placement(device, choose_dtype(name, device, self.target))

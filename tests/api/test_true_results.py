@@ -25,7 +25,7 @@ def test_check_fails_when_engines_fail_for_different_reasons(cli, unservable, ta
 def test_validate_measures_as_trained_and_warns_and_the_gate_fails(cli, zoo, unservable, name):
     flags = ("validate", "--trace", zoo.trace(), "--draft", unservable[name], "--min-acceptance-length", 1.1)
     result = cli(*flags)
-    assert (result.code, f"warning {NO_ENGINE}" in result.out, "vllm@0.35 will" in result.out) == (0, True, True)
+    assert (result.code, f"warning {NO_ENGINE}" in result.out, "vllm@0.35 will" in result.words) == (0, True, True)
     gated = cli(*flags, "--require-engine")
     assert (gated.code, f"error {NO_ENGINE}" in gated.out, "Acceptance length" in gated.out) == (1, True, True)
 
@@ -52,7 +52,6 @@ def test_the_gate_covers_both_runners_of_a_release(cli, zoo, pair, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        ("--tree", "5,4,8", "--tree", "3,1,4"),
         ("--engine", "sglang", "--engine", "vllm"),
         ("--min-acceptance-length", "3.9", "--min-acceptance-length", "1"),
         ("--min-category-length", "a=3.9", "--min-category-length", "a=1"),
@@ -81,7 +80,6 @@ def test_an_option_without_effect_is_named(cli, zoo, pair, tmp_path):
     for arguments in [
         (*validate, "--tree", "3,2,4", "-k", 5),
         (*validate, "--tree", "3,2,4", "--max-k", 5),
-        (*validate, "--tree", "3,2,4", "--draft-cost", 0.1),
         (*validate, "--tolerance", 0.01),
         (*convert, "--engine", "llamacpp", "--max-shard-size", "1KB"),
         (*convert, "--limit", 3),
@@ -131,7 +129,7 @@ def test_a_rank_in_the_environment_silences_nothing(cli, zoo, pair, tmp_path, mo
         monkeypatch.setenv(name, value)
     for command in commands:
         result = cli(*command, "--report", tmp_path / "r.json")
-        assert (result.code, result.out.endswith(": passed\n")) == (0, True)
+        assert (result.code, result.out.startswith(f"{command[0]}: passed\n")) == (0, True)
         assert json.loads((tmp_path / "r.json").read_text())["command"] == command[0]
 
 

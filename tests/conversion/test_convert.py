@@ -228,7 +228,7 @@ def test_shards_papers_and_the_manifest(cli, zoo, target, tmp_path):
     assert_close(zoo.logits(tmp_path / "b"), zoo.logits(source))
     manifest = json.loads(written[MANIFEST])
     assert manifest["tensors"].keys() == load_file(source / "model.safetensors").keys()
-    assert shlex.split(manifest["launch"]["vllm@0.35"])[:3] == ["vllm", "serve", str(target)]
+    assert shlex.split(manifest["launch"]["vllm@0.35"])[:3] == ["vllm", "serve", target.name]
     cli("convert", source, tmp_path / "c", "--target", target, "--max-shard-size", "20KB")
     assert contents(tmp_path / "c") == written
 
@@ -237,7 +237,7 @@ def test_a_dry_run_writes_nothing(cli, target, tmp_path):
     source = save(tmp_path / "a", *random_drafter("eagle1-qwen2"))
     result = cli("convert", source, tmp_path / "new" / "b", "--target", target, "--dry-run")
     assert result.code == 0
-    assert "folded fc.bias" in result.out and '"method": "eagle"' in result.out
+    assert ("folded fc.bias" in result.out, "vllm serve" in result.out) == (True, False)
     assert list(tmp_path.iterdir()) == [source]
 
 

@@ -8,7 +8,11 @@ from tests.references.generated.comparison import claims, disagreement
 from tests.references.generated.outcomes import case_names, read_outcomes, untried_traits
 
 RUNS = {engine: read_outcomes(engine) for engine in ENGINES}
-CASES = [(engine, name) for engine, runs in RUNS.items() for name in case_names(runs)]
+CASES = [
+    pytest.param(engine, name, marks=[pytest.mark.slow] if engine.endswith("+cpu") else [])
+    for engine, runs in RUNS.items()
+    for name in case_names(runs)
+]
 
 
 @pytest.fixture(scope="module")

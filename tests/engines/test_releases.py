@@ -58,7 +58,7 @@ def test_a_patch_release_has_its_own_rules(target, tmp_path):
 
 def test_the_table_merges_releases_with_one_verdict(cli, target, tmp_path):
     result = cli("check", save(tmp_path, *random_drafter("other-taps")), "--target", target)
-    rows = result.out.partition("\nEngines\n")[2].partition("\nLaunch\n")[0].strip().splitlines()[2:]
+    rows = result.out.partition("\nEngine  ")[2].partition("\n\n")[0].splitlines()[1:]
     assert [row.split("  ")[0] for row in rows] == [
         "vllm@0.11",
         "vllm@0.11.1 to 0.35",

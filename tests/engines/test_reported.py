@@ -107,9 +107,9 @@ def test_nemos_norms_are_not_strays(tmp_path):
 def test_a_token_list_reaches_sglangs_command(cli, tmp_path):
     reported.fr_spec_token_list(tmp_path)
     given = ["--target", tmp_path / "target", "--set", f"token_map={tmp_path}/draft/freq_32768.pt", "--dry-run"]
-    result = cli("convert", tmp_path / "draft", tmp_path / "out", *given, "--engine", "sglang")
+    result = cli("convert", tmp_path / "draft", tmp_path / "out", *given, "--engine", "sglang", "--format", "json")
     assert result.code == 0
-    assert f"--speculative-token-map {tmp_path}/out/token_map.pt" in result.out
+    assert f"--speculative-token-map {tmp_path}/out/token_map.pt" in result.json["engines"][0]["launch"]
 
 
 def test_a_parent_folder_lists_its_drafters(tmp_path):
@@ -130,8 +130,6 @@ def test_the_source_shows_what_a_converter_lost(tmp_path):
     [
         (reported.deepspec_gemma4, "Gemma-layer EAGLE"),
         (reported.p_eagle, "P-EAGLE"),
-        (reported.kimi_mla, "MLA"),
-        (reported.mistral_native_eagle, "Mistral's own format"),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )
@@ -139,6 +137,14 @@ def test_refused_as_what_it_is(tmp_path, make, named):
     with pytest.raises(EaglekitError, match=named) as raised:
         checked(make, tmp_path, "vllm")
     assert raised.value.finding.code is Code.UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    ("make", "method"), [(reported.kimi_mla, "mla-eagle3"), (reported.mistral_native_eagle, "mistral-eagle")]
+)
+def test_released_drafters_of_other_shapes_are_read(tmp_path, make, method):
+    report = checked(make, tmp_path, "vllm")
+    assert (report.drafter.method, report.engines[0].verdict) == (method, FINE)
 
 
 @pytest.mark.parametrize(

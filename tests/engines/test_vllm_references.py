@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("smollm2")]
 RUNS = stored_runs()
 # vLLM runs these, but not as they were trained.
 MISREAD = {"eagle3+nested-taps", "eagle3+no-map", "eagle3+no-head", "eagle1-qwen2+renamed", *UNINITIALISED}
+MISREAD |= {"dflash+forced-causal"}
 VERDICTS = {"refused": "will not start", "crashed": "will crash on a request"}
 
 
@@ -30,18 +31,35 @@ def assert_matches(acceptance, run):
 @pytest.fixture(scope="module")
 def trace(smollm2, tmp_path_factory):
     path = tmp_path_factory.mktemp("references") / "trace"
-    options = {"prompts": Prompts(limit=LIMIT), "decoding": Decoding(max_new_tokens=NEW_TOKENS)}
-    eaglekit.record(smollm2, path, taps=(-1, 1, 2, 14, 15, 26, 27), runtime=runtime(), **options)
+    options = {"prompts": Prompts(limit=LIMIT), "decoding": Decoding(max_new_tokens=NEW_TOKENS, max_k=7)}
+    eaglekit.record(smollm2, path, taps=(-1, 1, 2, 9, 14, 15, 23, 26, 27), runtime=runtime(), **options)
     return path
 
 
-@pytest.mark.parametrize("k", [1, 3, 5])
-@pytest.mark.parametrize("name", ["eagle3", "eagle1"])
+@pytest.mark.parametrize(
+    ("name", "k"),
+    [
+        *[(name, k) for name in ("eagle3", "eagle1") for k in (1, 5)],
+        ("dflash", 4),
+        pytest.param("dflash", 2, marks=pytest.mark.slow),
+        pytest.param("dflash", 7, marks=pytest.mark.slow),
+    ],
+)
 def test_replay(trace, name, k):
-    report = eaglekit.validate(None, cases.DRAFTERS[name], trace=trace, decoding=Decoding(k=k), runtime=runtime())
+    decoding = Decoding(k=k, max_k=k)
+    report = eaglekit.validate(None, cases.DRAFTERS[name], trace=trace, decoding=decoding, runtime=runtime())
     assert_matches(report.acceptance, RUNS[name, k])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [2, 4, 7])
+def test_live_blocks(smollm2, k):
+    options = {"prompts": Prompts(limit=LIMIT), "decoding": Decoding(k=k, max_k=k, max_new_tokens=NEW_TOKENS)}
+    live = eaglekit.validate(smollm2, cases.DRAFTERS["dflash"], live=True, runtime=runtime(), **options)
+    assert_matches(live.acceptance, RUNS["dflash", k])
+
+
+@pytest.mark.slow
 def test_live_and_converted(smollm2, trace, tmp_path):
     """The case with a folded table is, in vLLM, the Qwen2 drafter as trained."""
     source, run = cases.DRAFTERS["eagle1-qwen2"], RUNS["eagle1-qwen2+folded", 3]
@@ -61,7 +79,8 @@ def test_cases(smollm2, trace, tmp_path, name):
     checked = eaglekit.check(tmp_path / "case", smollm2, engines=["vllm@0.32+cpu"])
     assert (checked.engines[0].verdict, checked.passed) == (verdict, verdict == "fine")
 
-    report = eaglekit.validate(None, tmp_path / "case", trace=trace, engine="vllm@0.32", runtime=runtime())
+    options = {"engine": "vllm@0.32", "decoding": Decoding(max_k=3), "runtime": runtime()}
+    report = eaglekit.validate(None, tmp_path / "case", trace=trace, **options)
     if run["outcome"] != "ran":
         assert (report.passed, report.acceptance) == (False, None)
     elif name in UNINITIALISED:

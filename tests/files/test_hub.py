@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import eaglekit
 from eaglekit import Decoding, Gates, Prompts
+from tests.support import mtp
 from tests.support.drafters import random_drafter, save
 from tests.support.feature_server import Features, serving_features
 from tests.support.layouts import contents
@@ -260,6 +261,9 @@ def test_what_the_release_stored_under_xet_still_matches(xet, tmp_path):
     draft, gates = RELEASE / "eagle3", Gates(baseline=tmp_path / "baseline.json")
     assert eaglekit.validate("org/target", draft, trace=tmp_path / "greedy.trace", gates=gates).passed
     assert eaglekit.validate("org/target", draft, gates=gates, **options).passed
+    downloaded = next(tmp_path.rglob("snapshots/*/model.safetensors"))
+    if downloaded.readlink().name == downloaded.resolve().name:
+        pytest.skip("this huggingface-hub keeps no Xet store, so the release computed no such fingerprint with it")
     assert eaglekit.record("org/target", tmp_path / "greedy.trace", **options).trace.reused
     eaglekit.record("org/target", tmp_path / "new.trace", **options)
     assert eaglekit.validate(None, draft, trace=tmp_path / "new.trace", gates=gates).passed
@@ -280,3 +284,16 @@ def test_the_hubs_cache_is_read_through_its_links_and_never_written(cli, hub, tm
     ):
         assert "Hub's cache" in cli("convert", "org/draft", *flags, "--target", "org/target").err
     assert contents(snapshot) == before
+
+
+def test_only_the_shards_of_an_mtp_head_are_downloaded(hub, tmp_path):
+    hub.repositories["org/whole", COMMIT] = mtp.save_model(tmp_path / "whole")
+    hub.repositories["org/small", COMMIT] = mtp.save_model(tmp_path / "small", method="fp8", head="dropped")
+    assert not eaglekit.check("org/small", "org/small").passed
+    report = eaglekit.convert("org/whole", None, "org/small", options=eaglekit.Conversion(target_out=tmp_path / "out"))
+    assert [file for file in hub.sent if file.endswith(".safetensors")] == [mtp.HEAD_SHARD]
+    assert eaglekit.check(tmp_path / "out", tmp_path / "out").passed
+
+    assert report.engines[0].launch.startswith(f"hf download org/small --revision {COMMIT} && vllm serve")
+    hf_hub_download("org/small", mtp.BODY_SHARD, revision=COMMIT)
+    assert "mtp.fc.weight" in mtp.indexed_tensors(tmp_path / "out")

@@ -122,7 +122,6 @@ def test_inspect_says_where_each_value_came_from(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "fields", "tensor"),
     [
-        ("DeepSeek MLA", {"kv_lora_rank": 512}, None),
         ("MTP", {}, "layers.0.eh_proj.weight"),
         ("Medusa", {"medusa_num_heads": 4}, None),
         ("parallel drafting", {}, "mask_hidden"),

@@ -9,7 +9,7 @@ import torch
 import eaglekit
 from eaglekit import Tree
 from tests.support.quantize import METHODS, quantize
-from tests.support.zoo import assert_mixed, counters, runtime, write_log
+from tests.support.zoo import assert_is_what_transformers_computes, assert_mixed, counters, recorded, runtime, write_log
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
@@ -32,6 +32,14 @@ def test_float32_gives_the_cpus_counters(zoo, family, variant, decoding):
     expected = counters(zoo.validate(pair, **decoding))
     assert counters(zoo.validate(pair, options=options, **decoding)) == expected
     assert counters(zoo.validate(pair, live=True, options=options, **decoding)) == expected
+
+
+@pytest.mark.parametrize("family", ["hybrid", "qwen3", "qwen3-moe"])
+def test_recording_in_batches_that_are_refilled(zoo, tmp_path, family):
+    model, target = zoo.target(family)
+    options = runtime(device=DEVICE, dtype="float32", batch_size=8)
+    trace = recorded(target, tmp_path / "trace", eaglekit.Prompts(file=zoo.many, limit=40), runtime=options)
+    assert_is_what_transformers_computes(trace, model, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("live", [False, True])

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -14,6 +15,7 @@ import typer.main
 
 import eaglekit
 from eaglekit.cli.main import app
+from eaglekit.report.card import REPORT_FILES
 from tests.support import layouts
 from tests.support.paths import RELEASE
 from tests.support.processes import killed_at
@@ -47,6 +49,17 @@ def snapshot(folder):
     }
 
 
+def is_kept(name, before, after, command):
+    """`run` may add metadata and its section to a model card. Nothing else of the user's may change."""
+    if command != "run" or not name.endswith("README.md") or not after or after == before:
+        return after == before
+    return (their_words(after[0]), after[1]) == (their_words(before[0]), before[1])
+
+
+def their_words(card):
+    return re.sub(rb"\A---\n.*?\n---\n|<!-- eaglekit:begin.*?eaglekit:end -->", b"", card, flags=re.DOTALL).split()
+
+
 def fill(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,10 +79,11 @@ def test_what_people_keep_in_an_output_is_kept(cli, home, command, earlier):
     write_recipe(home / "out" / "r.yaml", **job, output=".", convert={"dtype": "bfloat16"})
     before, identity = snapshot(home / "out"), os.stat("out").st_ino
     result = cli("run", "out/r.yaml") if command == "run" else cli(*CONVERT, "--recipe", "out/r.yaml")
-    assert (result.code, "README.md is kept" in result.out) == (0, True), result.text
+    assert (result.code, "README.md is kept" in result.words) == (0, command == "convert"), result.text
     after, theirs = snapshot(home / "out"), {*THEIRS, "latest", "r.yaml"}
-    assert after.keys() == theirs | {"config.json", "model.safetensors", "eaglekit-manifest.json"}
-    assert all(after[name] == before[name] for name in theirs)
+    reports = set(REPORT_FILES.values()) if command == "run" else set()
+    assert after.keys() == theirs | reports | {"config.json", "model.safetensors", "eaglekit-manifest.json"}
+    assert all(is_kept(name, before[name], after[name], command) for name in theirs)
     assert eaglekit.inspect("out").drafter.values["dtype"].value == "bfloat16"
     assert os.stat("out").st_ino == identity  # a shell that stands in it still does
 
@@ -332,4 +346,6 @@ def test_whatever_the_commands_and_paths_no_file_of_theirs_changes(cli, home, se
         words = [places[word[1:-1]]() if word[0] == "{" else word for word in choose(COMMANDS).split()]
         result = cli(*words)
         now = snapshot(home)
-        assert [name for name, held in theirs.items() if now.get(name) != held] == [], (words, result.text)
+        changed = [name for name, held in theirs.items() if not is_kept(name, held, now.get(name), words[0])]
+        assert changed == [], (words, result.text)
+        theirs = {name: now[name] for name in theirs}

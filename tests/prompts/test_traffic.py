@@ -12,6 +12,7 @@ from eaglekit.recipe.options import Options
 from eaglekit.runner.opening import open_files
 from eaglekit.runner.settings import settings_for
 from eaglekit.spec.target import open_target
+from tests.references.cases import DRAFTERS
 from tests.references.tokenized import STORED, TEMPLATES
 from tests.support.paths import EXAMPLE
 from tests.support.prompts import ANSWERED, ASKED, CALLED, REQUESTS, RESULTS, TEMPLATE, TOOLS
@@ -188,3 +189,13 @@ def test_unfamiliar_text_is_not_blamed_on_the_drafter(smollm2, tmp_path):
     report = eaglekit.diagnose(None, EXAMPLE, trace=tmp_path / "t", runtime=runtime())
     assert "unlike the drafter's training" in finding(report, Code.OUTSIDE_VOCABULARY).message
     assert Code.NO_READING_HELPS not in {each.code for each in report.findings}
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_drafter_of_the_whole_vocabulary_is_tried_on_everyday_prompts_too(smollm2, tmp_path):
+    prompts = Prompts(file=write_prompts(tmp_path / "p.jsonl", OTHER_LANGUAGES))
+    report = eaglekit.diagnose(
+        smollm2, DRAFTERS["eagle1"], prompts=prompts, decoding=Decoding(max_new_tokens=32), runtime=runtime()
+    )
+    assert "on everyday prompts" in finding(report, Code.UNFAMILIAR_TEXT).message

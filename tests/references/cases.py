@@ -13,6 +13,7 @@ DRAFTERS = {
     "eagle3": EXAMPLE,
     "eagle1": Path(__file__).with_name("drafters") / "smollm2-eagle1",
     "eagle1-qwen2": Path(__file__).with_name("drafters") / "smollm2-eagle1-qwen2",
+    "dflash": Path(__file__).with_name("drafters") / "smollm2-dflash",
 }
 
 
@@ -54,6 +55,26 @@ def fold_fc_bias(config, tensors):
     tensors["fc.weight"] = torch.cat([torch.eye(len(from_embedding)), from_feature], dim=1)
 
 
+def as_speculators_converts(config, tensors):
+    """What its converter writes of a z-lab drafter: vLLM takes that last field to make every layer causal."""
+    nested = config.pop("dflash_config")
+    verifier = {"name_or_path": SMOLLM2, "architectures": ["LlamaForCausalLM"]}
+    proposals = [{"proposal_type": "greedy", "speculative_tokens": 4}]
+    outer = {
+        "architectures": config.pop("architectures"),
+        "speculators_model_type": "dflash",
+        "speculators_config": {"algorithm": "dflash", "proposal_methods": proposals, "verifier": verifier},
+        "block_size": config.pop("block_size"),
+        "draft_vocab_size": config["vocab_size"],
+        "mask_token_id": nested["mask_token_id"],
+        "aux_hidden_state_layer_ids": [layer + 1 for layer in nested["target_layer_ids"]],
+        "transformer_layer_config": dict(config),
+        "sliding_window_non_causal": False,
+    }
+    config.clear()
+    config.update(outer)
+
+
 def unchanged(config, tensors):
     pass
 
@@ -78,6 +99,7 @@ CHANGES = {
         "sglang-name": lambda config, _: config.update(architectures=["LlamaForCausalLMEagle"]),
     },
     "eagle1-qwen2": {"": unchanged, "renamed": as_llama, "folded": fold_fc_bias},
+    "dflash": {"": unchanged, "forced-causal": as_speculators_converts},
 }
 NAMES = [f"{drafter}+{change}".rstrip("+") for drafter, changes in CHANGES.items() for change in changes]
 

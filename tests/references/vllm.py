@@ -15,6 +15,7 @@ from tests.support.paths import ROOT, SMOLLM2
 STORED = Path(__file__).with_name("vllm.json")
 PROMPTS, LIMIT, NEW_TOKENS = ROOT / "eaglekit" / "prompts" / "built_in.jsonl", 16, 64
 RUNS = [(name, 3) for name in cases.NAMES] + [(name, k) for name in ("eagle3", "eagle1") for k in (1, 5)]
+RUNS += [("dflash", k) for k in (2, 4, 7)]
 UNINITIALISED = ("eagle3+lost-tensor", "eagle3+two-layers")  # their counters depend on what the memory held
 COUNTERS = ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
 
@@ -29,7 +30,7 @@ def run_case(python, name, k):
     with tempfile.TemporaryDirectory() as scratch:
         draft, output = Path(scratch, "draft"), Path(scratch, "counts.json")
         cases.make(name, draft)
-        method = "eagle3" if name.startswith("eagle3") else "eagle"
+        method = next(kind for kind in ("eagle3", "eagle", "dflash") if name.startswith(kind))
         arguments = [SMOLLM2, draft, method, k, PROMPTS, LIMIT, NEW_TOKENS, "float32", output]
         script = ROOT / "tests" / "engines" / "real" / "vllm_counts.py"
         failed = subprocess.run([python, script, *map(str, arguments)], check=False).returncode

@@ -52,7 +52,14 @@ def test_json_keeps_the_contract_and_the_schema(report):
     keys = {"k", "drafts", "draft_tokens", "accepted", "accepted_per_position", "acceptance_length", "interval"}
     assert keys <= values["acceptance"].keys()
     assert HOSTILE in values["acceptance"]["by_category"]
-    assert values["fingerprints"].keys() == {"target", "target_files", "tokenizer", "prompts", "drafter"}
+    assert values["fingerprints"].keys() == {
+        "target",
+        "target_files",
+        "tokenizer",
+        "loaded_tokenizer",
+        "prompts",
+        "drafter",
+    }
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(values | {"passed": "no"}, eaglekit.schema("report"))
 

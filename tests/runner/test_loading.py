@@ -16,19 +16,16 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from eaglekit import Code, EaglekitError, Prompts
-from eaglekit.models.device import Placement, among_limited, memory_limits
-from eaglekit.recipe.options import Options
+from eaglekit.models.device import Placement, device_for, memory_limits
 from eaglekit.runner import deferred
 from eaglekit.runner.prefill import prefill
 from eaglekit.runner.requests import Request
-from eaglekit.runner.session import open_session
-from eaglekit.runner.settings import Settings
 from eaglekit.spec.target import open_target
 from tests.support import targets
 from tests.support.layouts import edit_config, read_config
 from tests.support.quantize import METHODS, quantize
+from tests.support.sessions import session_of
 from tests.support.zoo import (
-    CPU,
     assert_is_what_transformers_computes,
     assert_live_equals_replay,
     codes,
@@ -45,11 +42,7 @@ def few(zoo):
     return Prompts(file=zoo.prompts, limit=2)
 
 
-def session_of(target, placement=CPU):
-    return open_session(open_target(target), Settings(), placement=placement, options=Options())
-
-
-@pytest.mark.parametrize("family", targets.LARGE_FAMILIES)
+@pytest.mark.parametrize("family", [targets.as_parameter(family) for family in targets.LARGE_FAMILIES])
 def test_families(zoo, few, tmp_path, family):
     model, target = zoo.target(family)
     assert_is_what_transformers_computes(recorded(target, tmp_path / "t", few), model)
@@ -175,6 +168,7 @@ def test_gpt_oss_experts_in_mxfp4(zoo, few, tmp_path):
             weights[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
         else:
             stored[name] = weight
+    (target / "model.safetensors").unlink()  # the tensors may still be mapped from it
     save_file(stored, target / "model.safetensors")
     edit_config(target, quantization_config={"quant_method": "mxfp4"})
     model = with_weights(zoo.target("gpt-oss")[1], weights)
@@ -216,8 +210,8 @@ def test_workers_share_no_gpu(monkeypatch, workers, own, limited, used):
 
 def test_limits_on_some_gpus_leave_the_others_out(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    limits = memory_limits({"2": "1GB", "cuda:3": "1GB", "cpu": "1GB"})
-    assert [among_limited(torch.device("cuda", index), limits).index for index in range(4)] == [2, 3, 2, 3]
+    limits = {"2": "1GB", "cuda:3": "1GB", "cpu": "1GB"}
+    assert [device_for(runtime(device=f"cuda:{index}", max_memory=limits)).index for index in range(4)] == [2, 3, 2, 3]
     with pytest.raises(EaglekitError, match="no device 'gpu'"):
         memory_limits({"gpu": "1GB"})
 

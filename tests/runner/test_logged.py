@@ -111,7 +111,7 @@ def test_streaming_loads_each_layer_once_and_one_at_a_time(pair, log, monkeypatc
 
 def test_its_own_answers_fit_the_target(cli, zoo, pair, log, tmp_path):
     result = cli(
-        "validate", "--target", pair.target, "--draft", pair.draft, "--prompts", log.file, "--answers", "logged"
+        "validate", "--target", pair.target, "--draft", pair.draft, "--prompts", log.file, "--answers", "logged", "-v"
     )
     assert "Fit: 100% of their tokens" in result.out
     assert "later drafts count as rejected" in result.out

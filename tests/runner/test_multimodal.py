@@ -16,6 +16,7 @@ from eaglekit.runner.requests import Encoder
 from eaglekit.trace.format import read_trace
 from tests.support import oracle
 from tests.support.paths import EXAMPLE
+from tests.support.simulated_gpu import simulated_gpus
 from tests.support.targets import IMAGE
 from tests.support.zoo import NEW_TOKENS, assert_mixed, codes, counters, runtime, write_prompts
 
@@ -71,6 +72,10 @@ def test_images_live_in_replay_and_by_the_oracle(zoo, tmp_path, monkeypatch, fam
     prompts = eaglekit.Prompts(file=write_prompts(tmp_path / "prompts.jsonl", records))
     replayed, live = zoo.validate(pair, prompts=prompts), zoo.validate(pair, prompts=prompts, live=True)
     assert counters(live) == counters(replayed)
+    with simulated_gpus():
+        on_gpu = {"runtime": runtime(device="cuda", dtype="float32")}
+        few = zoo.validate(pair, prompts=replace(prompts, limit=3), live=variant != "eagle3", options=on_gpu)
+    assert set(counters(few)) <= set(counters(replayed))
     assert_mixed(replayed.acceptance)
     assert set(replayed.acceptance.by_images) == {"with images", "without images"}
 
@@ -129,6 +134,7 @@ def test_a_text_target_refuses_images(zoo, pair, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smolvlm(tmp_path):
     from huggingface_hub import snapshot_download
 

@@ -81,6 +81,42 @@ VARIANTS = {
     },
     "hass-norms": {"kind": "eagle", "has": ["fc", "norms", "embedding_norm"]},
 }
+LATENT = {
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "model_type": "kimi_k2",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
+_DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 0.7, "mscale_all_dim": 1.0, **_TRAINED}
+MISTRAL = {"kind": "eagle", "architectures": ["EagleMistralForCausalLM"], "norm_output": True, "has": ["norms"]}
+# Those that few engines and layouts can hold.
+OTHER_VARIANTS = {
+    "mla": LATENT,
+    "mla-yarn": LATENT | {"rope_scaling": _DEEPSEEK_YARN, "fc_norm": True, "norm_output": True},
+    "mla-halves": LATENT | {"rope_interleave": False, "num_hidden_layers": 2, "v_head_dim": 20},
+    "mla-plain-queries": LATENT | {"q_lora_rank": None},
+    "mistral": MISTRAL | {"num_hidden_layers": 2},
+    "mistral-scaled": MISTRAL | {"llama_4_scaling": {"original_max_position_embeddings": 8, "beta": 0.5}},
+}
+
+
+def _latent_shapes(config, inputs):
+    heads, rank, query_rank = config["num_attention_heads"], config["kv_lora_rank"], config["q_lora_rank"]
+    plain, turning, values = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
+    queries = {"q_proj": (heads * (plain + turning), inputs)}
+    if query_rank:
+        queries = {"q_a_proj": (query_rank, inputs), "q_a_layernorm": (query_rank,)}
+        queries["q_b_proj"] = (heads * (plain + turning), query_rank)
+    return queries | {
+        "kv_a_proj_with_mqa": (rank + turning, inputs),
+        "kv_a_layernorm": (rank,),
+        "kv_b_proj": (heads * (plain + values), rank),
+        "o_proj": (config["hidden_size"], heads * values),
+    }
 
 
 def shapes(config, kind, has):
@@ -97,9 +133,13 @@ def shapes(config, kind, has):
         linear("fc", width, taps * features, "fc")
     for layer in range(config["num_hidden_layers"]):
         prefix, joins = f"layers.{layer}", kind == "eagle3" and not layer
-        for name, rows in (("q", q), ("k", kv), ("v", kv)):
-            linear(f"{prefix}.self_attn.{name}_proj", rows, width * (1 + joins), "qkv")
-        linear(f"{prefix}.self_attn.o_proj", width, q, "o")
+        if "kv_lora_rank" in config:
+            latent = _latent_shapes(config, width * (1 + joins))
+            found |= {f"{prefix}.self_attn.{name}.weight": shape for name, shape in latent.items()}
+        else:
+            for name, rows in (("q", q), ("k", kv), ("v", kv)):
+                linear(f"{prefix}.self_attn.{name}_proj", rows, width * (1 + joins), "qkv")
+            linear(f"{prefix}.self_attn.o_proj", width, q, "o")
         for name, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
             linear(f"{prefix}.mlp.{name}_proj", *shape, "mlp")
         norms = (
@@ -121,21 +161,26 @@ def shapes(config, kind, has):
 
 
 def random_drafter(variant="eagle3", seed=0, **changes):
-    options = VARIANTS[variant] | changes
+    options = (VARIANTS | OTHER_VARIANTS)[variant] | changes
     kind, has = options.pop("kind", "eagle3"), options.pop("has", [])
     named = {"architectures": [f"{kind.capitalize()}LlamaForCausalLM"]} | (
         {"draft_vocab_size": 56} if kind == "eagle3" else {}
     )
-    config, generator = BASE | named | options, torch.Generator().manual_seed(seed)
+    config = BASE | named | options
+    return config, random_weights(config, shapes(config, kind, has), seed)
+
+
+def random_weights(config, shapes, seed):
+    generator = torch.Generator().manual_seed(seed)
     weights = {
         name: torch.randn(shape, generator=generator) * (1 if "embed_tokens" in name else 0.12) + ("norm" in name)
-        for name, shape in shapes(config, kind, has).items()
+        for name, shape in shapes.items()
     }
     if (config.get("draft_vocab_size") or config["vocab_size"]) < config["vocab_size"]:
         ids = torch.randperm(config["vocab_size"], generator=generator)[: config["draft_vocab_size"]].sort().values
         weights["d2t"] = ids - torch.arange(len(ids))
         weights["t2d"] = torch.isin(torch.arange(config["vocab_size"]), ids)
-    return config, weights
+    return weights
 
 
 def train(model, config, weights, steps=100, tokens=None):

@@ -175,3 +175,44 @@ def read_config(folder):
 
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(read_config(folder) | changes))
+
+
+_MISTRAL_NAMES = {
+    "fc.": "eagle_linear.",
+    **{f"self_attn.{name}_proj": f"attention.w{name}" for name in "qkvo"},
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "post_attention_layernorm": "ffn_norm",
+    "input_layernorm": "attention_norm",
+    "embed_tokens": "tok_embeddings",
+}
+_MISTRAL_FIELDS = {
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "num_key_value_heads": "n_kv_heads",
+    "rms_norm_eps": "norm_eps",
+    **{key: key for key in ("head_dim", "vocab_size", "rope_theta", "max_position_embeddings", "llama_4_scaling")},
+    **{key: key for key in ("sliding_window", "dtype")},
+}
+
+
+def mistral(folder, config, weights):
+    """params.json, and q and k with adjacent pairs."""
+    tensors = {}
+    for name, weight in weights.items():
+        if "q_proj" in name or "k_proj" in name:
+            weight = weight.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
+        for ours, theirs in _MISTRAL_NAMES.items():
+            name = name.replace(ours, theirs)
+        tensors[name] = weight.contiguous()
+    params = {theirs: config[ours] for ours, theirs in _MISTRAL_FIELDS.items() if ours in config}
+    if yarn := config.get("rope_scaling"):
+        params["yarn"] = {key: yarn[key] for key in ("factor", "original_max_position_embeddings")}
+        params["yarn"] |= {"alpha": 1, "beta": 32, "apply_scale": "attention_factor" not in yarn}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "params.json").write_text(json.dumps(params))
+    save_file(tensors, folder / "consolidated.safetensors")
+    return folder

@@ -10,6 +10,7 @@ import json
 import torch
 import transformers
 from torch.nn import functional
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention, DeepseekV3RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
@@ -41,7 +42,7 @@ def _rotate(config, x, positions):
     cos, sin = (part[..., : size // 2] for part in rotary(x, positions.view(-1, positions.shape[-1])))
     axes = [axis for axis, count in enumerate(sections) for _ in range(count)] if len(cos) == 3 else [0] * (size // 2)
     cos, sin = (torch.stack([part[axis, :, pair] for pair, axis in enumerate(axes)], -1) for part in (cos, sin))
-    if config["model_type"] == "llama4_text":  # neighbouring pairs
+    if config["model_type"] == "llama4_text" or config.get("is_neox_style") is False:  # neighbouring pairs
         return torch.stack(
             [x[..., ::2] * cos - x[..., 1::2] * sin, x[..., 1::2] * cos + x[..., ::2] * sin], -1
         ).flatten(-2)
@@ -49,8 +50,31 @@ def _rotate(config, x, positions):
     return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., size:]], -1)
 
 
+@functools.cache
+def _deepseek(stated):
+    """Engines and trainers give its two inner norms the config's epsilon."""
+    fields = {key: value for key, value in json.loads(stated).items() if key not in ("model_type", "head_dim")}
+    config = transformers.DeepseekV3Config(**fields, attn_implementation="eager")
+    attention = DeepseekV3Attention(config, 0)
+    for name, module in attention.named_children():
+        if name.endswith("layernorm"):
+            module.variance_epsilon = config.rms_norm_eps
+    return attention, DeepseekV3RotaryEmbedding(config)
+
+
+def _latent_attention(config, weights, prefix, x, positions):
+    """transformers' own, with these weights."""
+    attention, rotary = _deepseek(json.dumps(config))
+    own = {name.removeprefix(f"{prefix}."): weight for name, weight in weights.items() if name.startswith(prefix)}
+    mask = torch.full((x.shape[1], x.shape[1]), -torch.inf).triu(1)[None, None]
+    inputs = {"position_embeddings": rotary(x, positions[None]), "attention_mask": mask}
+    return torch.func.functional_call(attention, own, (x,), inputs, strict=True)[0]
+
+
 def _attention(config, weights, layer, x, positions):
     prefix, index = f"layers.{layer}.self_attn", torch.arange(x.shape[1])
+    if "kv_lora_rank" in config:
+        return _latent_attention(config, weights, prefix, x, positions)
     q, k, v = (
         _linear(weights, f"{prefix}.{n}_proj", x).unflatten(-1, (-1, config["head_dim"])).transpose(1, 2) for n in "qkv"
     )
@@ -67,6 +91,8 @@ def _attention(config, weights, layer, x, positions):
         visible &= index[:, None] // config["attention_chunk_size"] == index // config["attention_chunk_size"]
     else:
         q = q * (1 + config["attn_scale"] * torch.log1p(torch.floor((index + 1) / config["floor_scale"])))[:, None]
+    if scaling := config.get("llama_4_scaling"):
+        q = q * (1 + scaling["beta"] * torch.log1p(index // scaling["original_max_position_embeddings"]))[:, None]
     if config.get("layer_types", ["full"] * 9)[layer] == "sliding_attention":
         visible &= index[:, None] - index < config["sliding_window"]
     mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)

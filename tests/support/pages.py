@@ -6,13 +6,17 @@ from pathlib import Path
 import eaglekit
 from eaglekit.engines.catalogue import releases_of
 from eaglekit.engines.facts import Fact
+from eaglekit.engines.release import matches
 from eaglekit.engines.release_file import known_faults, parse_version
 from eaglekit.methods import METHODS
+from eaglekit.spec.mtp import FAMILY_TITLES
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+_TITLES = {name: method.title for name, method in METHODS.items()} | {"mtp-other": "other MTP"}
+_TITLES |= {f"mtp-{family}": f"{title} MTP" for family, title in FAMILY_TITLES.items()}
 
 
 def _fault_row(engine, fault):
@@ -22,7 +26,11 @@ def _fault_row(engine, fault):
         releases = [label for label in releases if parse_version(label) <= last]
     span = " to ".join(dict.fromkeys((releases[0], releases[-1])))
     limits = [f"{fault.runner} runner"] if fault.runner else []
-    limits += [METHODS[method].title for method in fault.methods if method != "*"]
+    if fault.methods == ("mtp-*",):
+        limits.append("MTP")
+    elif fault.methods != ("*",):
+        limits += [title for name, title in _TITLES.items() if matches(name, fault.methods)]
+    limits += [method for method in fault.quantizations if method != "*"]
     return f"| {span} | {', '.join(limits)} | {fault.what} | [Link]({fault.link}) |\n"
 
 

@@ -105,15 +105,20 @@ def quantization_config(method, group=16):
     }[method] | {"quant_method": method}
 
 
+def rounded_parts(weight, method, group=16):
+    """The tensors that store a weight, and the weight that they stand for."""
+    rounder = _compressed if method in _FORMATS else _four_bits if method in ("gptq", "awq") else _eight_bits
+    return rounder(weight.float(), method, group)
+
+
 def quantize(source, folder, method, group=16):
     """Quantize the projections of `source` into `folder`. Gives the weights that the result stands for."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile)
     folder.chmod(0o755)
-    rounder = _compressed if method in _FORMATS else _four_bits if method in ("gptq", "awq") else _eight_bits
     stored, rounded = {}, load_file(source / "model.safetensors")
     for name, weight in rounded.items():
         if name.endswith("_proj.weight"):
-            parts, rounded[name] = rounder(weight.float(), method, group)
+            parts, rounded[name] = rounded_parts(weight, method, group)
             stored |= {name.removesuffix("weight") + part: value.contiguous() for part, value in parts.items()}
         else:
             stored[name] = weight

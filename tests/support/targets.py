@@ -3,9 +3,11 @@
 import json
 import string
 
+import pytest
 import tokenizers
 import torch
 import transformers
+from packaging.version import Version
 
 SPECIAL = ["<s>", "</s>", "<image>", "<unk>", "<start>", "<end>"]
 TOKENS = SPECIAL + list(string.ascii_lowercase + string.digits + " .,?:\n")
@@ -124,6 +126,13 @@ MULTIMODAL = {
         vision_end_token_id=5,
     ),
 }
+
+
+def as_parameter(family):
+    """For a test that decodes token by token, and holds that against one whole pass."""
+    is_faulty = family == "nemotron-h" and Version(transformers.__version__) < Version("5.15.1")
+    reason = "this transformers' own steps for Nemotron-H disagree with its whole pass"
+    return pytest.param(family, marks=pytest.mark.xfail(is_faulty, reason=reason))
 
 
 def save_tokenizer(folder, template=TEMPLATE):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from filelock import FileLock
 
 import eaglekit
 from eaglekit.engines.catalogue import select_releases
@@ -19,7 +20,7 @@ from eaglekit.models.proposer import Nodes
 from eaglekit.rules.drafter import open_drafter
 from eaglekit.rules.engine import read_as
 from eaglekit.trace.format import read_trace
-from tests.support import drafters, oracle, targets
+from tests.support import block_oracle, blocks, drafters, oracle, targets
 
 TEXTS = [
     "what is it?",
@@ -50,8 +51,11 @@ def write_prompts(path, records):
 
 
 class Zoo:
-    def __init__(self, root):
+    def __init__(self, root, trained=None):
+        """Processes that share the folder `trained` train each drafter once between them."""
         self.root = root
+        self.trained = trained or root / "trained"
+        self.trained.mkdir(exist_ok=True)
         self.prompts = write_prompts(
             root / "few.jsonl", ({"prompt": t, "category": "ab"[i % 2]} for i, t in enumerate(TEXTS))
         )
@@ -64,7 +68,12 @@ class Zoo:
 
     def _pair(self, family="llama", variant="eagle3"):
         model, folder = self.target(family)
-        config, weights = drafters.train(model, *drafters.random_drafter(variant))
+        kind = blocks if variant in blocks.VARIANTS else drafters
+        stored = self.trained / f"{family}-{variant}.pt"
+        with FileLock(stored.with_suffix(".lock")):
+            if not stored.exists():
+                torch.save(kind.train(model, *kind.random_drafter(variant)), stored)
+        config, weights = torch.load(stored, weights_only=True)
         return Pair(model, folder, config, weights, drafters.save(self.root / f"{family}-{variant}", config, weights))
 
     def _trace(self, many=False):
@@ -87,8 +96,11 @@ class Zoo:
             **{"runtime": runtime()} | (options or {}),
         )
 
-    def logits(self, draft, engine=None, overrides=None, serving=None):
-        """Two steps of draft logits by target id, as trained or as an engine reads the files."""
+    def first_recording(self):
+        return read_trace(self.trace()).recordings[0]
+
+    def logits(self, draft, engine=None, overrides=None, serving=None, k=2):
+        """k steps of draft logits by target id, as trained or as an engine reads the files."""
         trace = read_trace(self.trace())
         trained, _ = open_drafter(draft, overrides or eaglekit.Overrides(), trace.target)
         drafter = trained.drafter
@@ -104,12 +116,12 @@ class Zoo:
             return Nodes(batch.true_tokens(batch.round_slots, level)[:, None])
 
         state, keys = observe_batch(model, batch)
-        model.propose(state, 2, follow_the_truth, ReplayCache(keys, batch.round_slots))
+        model.propose(state, k, follow_the_truth, ReplayCache(keys, batch.round_slots))
         logits = torch.stack(by_level)
         return torch.zeros(*logits.shape[:2], trace.target.vocab_size).index_copy(2, model.token_ids, logits)
 
     def oracle_logits(self, config, weights):
-        recording = read_trace(self.trace()).recordings[0]
+        recording = self.first_recording()
         tokens, answer = recording.tokens.array().tolist(), recording.answer
         table, head, embeds, states = oracle.slot_inputs(self.target("llama")[0], config, weights, tokens)
         first, fed = oracle.draft(config, weights, head, embeds, states)
@@ -193,10 +205,11 @@ def oracle_counters(pair, k=3, texts=TEXTS):
     found, tokenizer = [], transformers.AutoTokenizer.from_pretrained(pair.target)
     for text in texts:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}])["input_ids"]
-        tokens = _continuation(pair.model, tuple(prompt), NEW_TOKENS + 5)
+        tokens = _continuation(pair.model, tuple(prompt), NEW_TOKENS + max(k, 5))
         answer = tokens[len(prompt) :][:NEW_TOKENS]
         length = answer.index(1) + 1 if 1 in answer else NEW_TOKENS
-        accepted = oracle.rounds(pair.model, pair.config, pair.weights, tokens, len(prompt), length, k)
+        rounds = block_oracle.rounds if "dflash_config" in pair.config else oracle.rounds
+        accepted = rounds(pair.model, pair.config, pair.weights, tokens, len(prompt), length, k)
         found.append((len(accepted), tuple(sum(count > position for count in accepted) for position in range(k))))
     return found
 

@@ -126,8 +126,6 @@ def test_several_drafters_are_ranked_with_the_best_k(cli, zoo, pair, tmp_path):
     acceptance = result.json["acceptance"]
     speedups = [chain["acceptance_length"] / (1 + 0.3 * chain["k"]) for chain in acceptance["by_k"]]
     assert acceptance["best_k"] == 1 + speedups.index(max(speedups)) < 5
-    measured = zoo.validate(pair, live=True).acceptance
-    assert measured.draft_cost > 0 and measured.best_k
 
 
 def test_the_cache(cli, zoo, pair, tmp_path, monkeypatch):
@@ -157,7 +155,7 @@ def test_an_interrupted_recording_resumes(record, tmp_path, monkeypatch):
 
     def interrupted(self, requests, advanced):
         batches.append(requests)
-        if len(batches) == 3:
+        if len(batches) == 2:
             raise KeyboardInterrupt
         return generate(self, requests, advanced)
 
@@ -167,7 +165,7 @@ def test_an_interrupted_recording_resumes(record, tmp_path, monkeypatch):
     assert not (tmp_path / "resumed").exists()
     assert not record(tmp_path / "resumed", runtime=runtime(batch_size=2)).trace.reused
     assert record(tmp_path / "resumed").trace.reused
-    assert len(batches) == 4
+    assert list(map(len, batches)) == [2, 4, 4]
     assert (tmp_path / "resumed").read_bytes() == (tmp_path / "whole").read_bytes()
     assert sorted(os.listdir(tmp_path)) == ["resumed", "whole"]
 

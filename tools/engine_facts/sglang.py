@@ -39,6 +39,7 @@ def _target_facts(package: Package, target: Class) -> dict[str, bool]:
     return {
         Fact.TARGETS: True,
         Fact.TAPPABLE: is_tappable,
+        Fact.TAPPABLE_FOR_BLOCKS: bool(package.method(target, "set_dflash_layers_to_capture")),
         Fact.LENDING: bool(package.method(target, "get_embed_and_head")),
         Fact.TAPPED_AT_LAST_BOUNDARY: is_tappable and _captures_last_boundary(package, target),
         Fact.UNSHIFTED_AT_DEPTH: "max(layer_ids) == num_layers" in setter,

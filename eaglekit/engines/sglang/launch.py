@@ -6,6 +6,7 @@ import shlex
 from eaglekit.engines.faults import strikes
 from eaglekit.engines.reading import Deployment, Launch
 from eaglekit.engines.release import Fault, Release
+from eaglekit.recipe.options import Tree
 from eaglekit.spec.target import Target
 
 
@@ -13,7 +14,7 @@ def launch_window(release: Release, deployment: Deployment) -> int | None:
     """One option sets the window, for every layer, and only EAGLE-3's class takes it."""
     drafter = deployment.trained
     windows = set(drafter.attention.windows)
-    if len(windows) > 1 or drafter.method.kind != "eagle3":
+    if len(windows) > 1 or drafter.method.name != "eagle3":
         return None
     window = windows.pop()
     return None if window == 1 or strikes(Fault.NO_WINDOW, release, drafter, deployment.target) else window
@@ -28,12 +29,16 @@ def launch_dtype(target: Target) -> str:
 
 def launch_command(release: Release, deployment: Deployment, launch: Launch) -> str:
     drafter, target = deployment.trained, deployment.target
+    tree = launch.tree or Tree(launch.k, 1, launch.k + 1)
     words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target]
     words += ["--speculative-algorithm", drafter.method.kind.upper()]
     words += ["--speculative-draft-model-path", launch.draft]
-    words += ["--speculative-num-steps", str(launch.k)]
-    words += ["--speculative-eagle-topk", "1"]
-    words += ["--speculative-num-draft-tokens", str(launch.k + 1)]
+    if not drafter.method.drafts_blocks:
+        words += ["--speculative-num-steps", str(launch.k)]
+        words += ["--speculative-eagle-topk", str(tree.top_k)]
+    if drafter.method.kind == "dspark":  # it would take the trained block, and refuse any other count of tokens
+        words += ["--speculative-dspark-block-size", str(launch.k)]
+    words += ["--speculative-num-draft-tokens", str(tree.tokens)]
     words += ["--dtype", launch_dtype(target)]
     has_option = not strikes(Fault.NO_DRAFT_QUANTIZATION_OPTION, release, drafter, target)
     if target.quantization and not drafter.quantization and has_option:

@@ -7,11 +7,12 @@ from eaglekit.engines.building import build_layers, stated_taps
 from eaglekit.engines.config import require_transformers_files, with_defaults
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
-from eaglekit.engines.quantization import check_scope, runtime_modules
+from eaglekit.engines.quantization import check_scope, runtime_modules, warn_of_unknown_scope
 from eaglekit.engines.reading import AS_PRINTED, Loading
 from eaglekit.engines.release import DrafterClass, Fault
+from eaglekit.engines.sglang.blocks import check_layer_ids, flat_config, kept_by_blocks
 from eaglekit.engines.sglang.launch import launch_window
-from eaglekit.engines.sglang.serving import check_context, check_dtype, refuse_guessed_format
+from eaglekit.engines.sglang.serving import check_context, check_dtype, choose_format
 from eaglekit.engines.sglang.tables import settle_tables
 from eaglekit.engines.targets import check_target_class
 from eaglekit.files.fields import Fields
@@ -31,8 +32,8 @@ def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass)
     return replace(drafter_class, architectures=(), always={}, layer_reads={})
 
 
-def _find_class(loading: Loading) -> DrafterClass:
-    config, method = loading.checkpoint.config, loading.deployment.trained.method
+def _find_class(loading: Loading, config: Fields) -> DrafterClass:
+    method = loading.deployment.trained.method
     classes = loading.release.classes_of(method.kind)
     registered = {name: each for each in classes for name in each.architectures}
     names = config.texts("architectures")
@@ -45,14 +46,15 @@ def _find_class(loading: Loading) -> DrafterClass:
                 return _as_ordinary_model(loading, name, classes[0])
     found = listing(names) or "no architectures"
     predicate = f"registers no {method.kind} drafter under {found}."
+    if method.kind == "dspark" and "DFlashDraftModel" in names:
+        predicate += " As DFLASH it would start, but drop the Markov head and read every row one late."
     raise loading.stop(Code.ARCHITECTURE, predicate, expected=next(iter(registered), "a class for it"), found=found)
 
 
-def _config(loading: Loading) -> Fields:
-    config = loading.checkpoint.config
+def _config(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Fields:
     if loading.has(Fault.OVERRIDES_REACH_DRAFTER):
         config = replace(config, values=overridden(config.values, loading.deployment.overrides))
-    return with_defaults(loading, config)
+    return with_defaults(loading, config, drafter_class)
 
 
 def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
@@ -64,6 +66,8 @@ def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Draft
     if drafter.num_layers > 1 and loading.has(Fault.ONE_LAYER):
         loading.fails_to_start(Code.ENGINE_OPTION, f"runs drafters of one layer only, not {drafter.num_layers} layers.")
     rope = replace(drafter.attention.rope, partial=config.positive("partial_rotary_factor") or 1.0)
+    if drafter.method.drafts_blocks:
+        return drafter.with_options(rope=rope)
     return drafter.with_options(rope=rope, patterns=(AttentionPattern(window),) * drafter.num_layers)
 
 
@@ -73,15 +77,20 @@ def _tensors(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) ->
     tensors = weights.renamed(fold_quantized(loading.checkpoint.tensors, drafter.quantization), drafter_class)
     if not drafter.method.has_draft_vocabulary:  # it then builds no map, and skips the file's
         tensors.pop(TOKEN_MAP, None)
+    if drafter_class.block:
+        return kept_by_blocks(loading.checkpoint.config, tensors, drafter_class.block)
     return tensors
 
 
-def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
+def _asked_taps(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> tuple[int, ...]:
     release, target = loading.release, loading.target
     family = family_of(release, target)
     ids = stated_taps(config, dict.fromkeys(drafter_class.taps, 0))
     if not ids:
-        return target.default_taps
+        return drafter.method.default_taps(target)
+    if drafter_class.block:
+        check_layer_ids(loading, ids)
+        return stated_taps(config, drafter_class.taps)
     if family in release.fact(Fact.UNSHIFTED_AT_DEPTH) and max(ids) == target.num_layers:
         return ids
     if family in release.fact(Fact.SHIFTED_ONLY_FROM_ONE) and ids[0] != 1:
@@ -95,22 +104,30 @@ def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_c
         taps.check_final_state(loading, drafter)
         return drafter
     reaches_last = family_of(loading.release, loading.target) in loading.release.fact(Fact.TAPPED_AT_LAST_BOUNDARY)
-    drafter = taps.capture(loading, drafter, _asked_taps(loading, config, drafter_class), reaches_last=reaches_last)
-    return taps.without_skipped_fc(loading, drafter)
+    asked = _asked_taps(loading, config, drafter, drafter_class)
+    drafter = taps.capture(loading, drafter, asked, reaches_last=reaches_last)
+    return drafter if drafter_class.block else taps.without_skipped_fc(loading, drafter)
 
 
 def build(loading: Loading) -> Drafter:
-    checkpoint = loading.checkpoint
     require_transformers_files(loading)
-    refuse_guessed_format(loading)
-    drafter_class = _find_class(loading)
-    config = _config(loading)
+    choose_format(loading)
+    config = flat_config(loading)
+    drafter_class = _find_class(loading, config)
+    config = _config(loading, config, drafter_class)
     drafter = _with_attention(loading, config, build_layers(loading, config, drafter_class))
-    drafter = replace(drafter, quantization=read_quantization(config, checkpoint.modelopt))
+    drafter = replace(drafter, quantization=read_quantization(config, loading.checkpoint.modelopt))
+    if drafter_class.block:  # it reads neither of these
+        drafter = replace(drafter, draft_vocab_size=drafter.vocab_size, target_hidden_size=drafter.hidden_size)
     drafter = weights.load_weights(loading, drafter, _tensors(loading, drafter, drafter_class), drafter_class)
+    drafter = weights.with_mask_file(loading, drafter, drafter_class)
     drafter = _take_features(loading, config, drafter, drafter_class)
-    drafter = settle_tables(loading, config, drafter)
+    if not drafter_class.block:
+        drafter = settle_tables(loading, config, drafter)
     check_context(loading, config)
     check_dtype(loading, config)
-    check_scope(loading, drafter, runtime_modules(drafter_class, drafter, loading.target), owner="drafter")
+    if drafter_class.is_quantization_known:
+        check_scope(loading, drafter, runtime_modules(drafter_class, drafter, loading.target), owner="drafter")
+    else:
+        warn_of_unknown_scope(loading, drafter)
     return drafter

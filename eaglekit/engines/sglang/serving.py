@@ -1,16 +1,37 @@
 """SGLang beyond the drafter's weights: its path, its context and its dtype."""
 
-from eaglekit.engines.reading import AS_PRINTED, Loading
+from dataclasses import replace
+
+from eaglekit.engines.mistral import translated
+from eaglekit.engines.reading import AS_PRINTED, Loading, Stop
 from eaglekit.engines.release import Fault
 from eaglekit.engines.sglang.launch import launch_dtype
 from eaglekit.files.fields import Fields
 from eaglekit.findings import Code
 
 
-def refuse_guessed_format(loading: Loading) -> None:
+def _translate_mistral(loading: Loading, path: str) -> None:
+    """Its YaRN for this format never has a gain."""
+    words = ("eagle", "mistral") if loading.has(Fault.NEEDS_MISTRAL_IN_PATH) else ("eagle",)
+    if not all(word in path for word in words):
+        predicate = f"takes params.json for a drafter's only if the path holds {' and '.join(map(repr, words))}."
+        if loading.has(Fault.NEEDS_MISTRAL_IN_PATH):
+            raise loading.stop(Code.METHOD_GUESSED, predicate, fix="Serve it from such a path.")
+        # It builds a whole Mistral model from these files, and drafts with that.
+        loading.loses_acceptance(Code.ARCHITECTURE, predicate, fix="Serve it from such a path.")
+        raise Stop
+    params = loading.checkpoint.config
+    if params.values.get("yarn"):
+        params = params.with_values({"yarn": {**params.section("yarn").values, "apply_scale": False}})
+    loading.checkpoint = translated(replace(loading.checkpoint, config=params))
+
+
+def choose_format(loading: Loading) -> None:
     source = loading.checkpoint.source
     path = source.name.lower() if source else ""
-    if "eagle" in path and "mistral" in path and loading.has(Fault.GUESSES_MISTRAL_FORMAT):
+    if loading.checkpoint.is_mistrals:
+        _translate_mistral(loading, path)
+    elif "eagle" in path and "mistral" in path and loading.has(Fault.GUESSES_MISTRAL_FORMAT):
         predicate = "finds 'eagle' and 'mistral' in this path, and so looks for Mistral's params.json."
         raise loading.stop(Code.METHOD_GUESSED, predicate, fix="Serve it from a path without both words.")
 

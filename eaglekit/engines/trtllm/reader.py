@@ -71,7 +71,7 @@ def build(loading: Loading) -> Drafter:
     require_transformers_files(loading)
     if "speculators_model_type" in checkpoint.config:
         raise loading.stop(Code.ARCHITECTURE, "does not read the speculators layout.")
-    config = with_defaults(loading, checkpoint.config)
+    config = with_defaults(loading, checkpoint.config, drafter_class)
     quantization = _read_quantization(loading, config)
     drafter = build_layers(loading, config, drafter_class).with_options(tap_count=trained.method.tap_count)
     drafter = replace(drafter, quantization=quantization)

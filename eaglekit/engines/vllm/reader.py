@@ -1,16 +1,22 @@
 """The drafter that vLLM builds from a checkpoint."""
 
+import math
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
+from eaglekit.blocks.mla import LatentAttention, latent_scale
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers, stated_taps
 from eaglekit.engines.config import require_transformers_files, with_defaults
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.faults import runs_older_runner
+from eaglekit.engines.mistral import translated
 from eaglekit.engines.reading import Loading
-from eaglekit.engines.release import DrafterClass, Fault, matches
+from eaglekit.engines.release import DrafterClass, Fault
 from eaglekit.engines.targets import check_target_class
+from eaglekit.engines.vllm.blocks import check_block_drafter
 from eaglekit.engines.vllm.serving import check_serving
+from eaglekit.engines.vllm.speculators import from_speculators
 from eaglekit.engines.vllm.tables import settle_embedding, settle_head
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import fold_quantized, read_quantization
@@ -20,29 +26,19 @@ from eaglekit.layouts.table import flatten_wrapper
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.weights import HEAD, TOKEN_MAP
 
+_PREFIXES = {"eagle": "Eagle", "eagle3": "Eagle3", "dflash": "DFlash"}
 
-def _from_speculators(loading: Loading, outer: Fields) -> Fields:
-    if outer.text("speculators_model_type") != "eagle3":
-        raise loading.stop(Code.ARCHITECTURE, f"rejects the speculators type {outer.text('speculators_model_type')}.")
-    inner = outer.section("transformer_layer_config")
-    model_type = inner.text("model_type") or "llama"
-    known = loading.release.speculators_layers
-    architectures = [name for pattern, name in known.items() if matches(model_type, (pattern,))]
-    if not architectures:
-        predicate = f"needs a {' or '.join(known)} layer in the speculators layout, not {model_type}."
-        raise loading.stop(Code.ARCHITECTURE, predicate)
-    values = {key: outer.values[key] for key in loading.release.fact(Fact.SPECULATORS_FIELDS) if outer.values.get(key)}
-    values["model_type"] = model_type
-    values["architectures"] = architectures[:1]
-    values["draft_vocab_size"] = outer.size("draft_vocab_size")
-    values["norm_before_residual"] = outer.values.get("norm_before_residual", True)
-    return inner.with_values(values)
+
+def _translate_mistral(loading: Loading) -> None:
+    if not any(fnmatchcase(file, "consolidated*.safetensors") for file in loading.checkpoint.files):
+        raise loading.stop(Code.ENGINE_CONFIG, "reads params.json only beside consolidated.safetensors.")
+    loading.checkpoint = translated(loading.checkpoint)
 
 
 def _flat_config(loading: Loading) -> Fields:
     config = loading.checkpoint.config
     if "speculators_model_type" in config:
-        return _from_speculators(loading, config)
+        return from_speculators(loading, config)
     if config.text("model_type") == "eagle":
         return flatten_wrapper(loading.checkpoint).config
     return config
@@ -51,8 +47,8 @@ def _flat_config(loading: Loading) -> Fields:
 def _find_class(loading: Loading, config: Fields) -> DrafterClass:
     """vLLM prefixes each name with the method's, and takes the first that it has registered."""
     kind = loading.deployment.trained.method.kind
-    prefix = kind.capitalize()
-    registered = {name: each for each in loading.release.classes_of(kind) for name in each.architectures}
+    prefix, classes = _PREFIXES.get(kind, ""), loading.release.classes_of(kind)
+    registered = {name: each for each in classes for name in (*each.architectures, *each.other_names)}
     sought = []
     for name in config.texts("architectures"):
         if name not in registered and not name.startswith(prefix):
@@ -62,7 +58,8 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
         sought.append(name)
     found = listing(sought) or "no architectures"
     predicate = f"looks for {found}, which it does not register."
-    raise loading.stop(Code.ARCHITECTURE, predicate, expected=f"{prefix}LlamaForCausalLM", found=found)
+    trained = loading.deployment.trained
+    raise loading.stop(Code.ARCHITECTURE, predicate, expected=trained.method.architecture(trained), found=found)
 
 
 def _check_config(loading: Loading, config: Fields, drafter: Drafter) -> None:
@@ -77,6 +74,18 @@ def _check_config(loading: Loading, config: Fields, drafter: Drafter) -> None:
         loading.fails_to_start(
             Code.ENGINE_CONFIG, "needs draft_vocab_size and an empty moe_layers in a Llama 4 drafter."
         )
+
+
+def _check_latent_scale(loading: Loading, drafter: Drafter) -> None:
+    own, text = drafter.attention, loading.target.text
+    if not isinstance(own, LatentAttention) or not loading.has(Fault.SHARES_LATENT_SCALE):
+        return
+    if own.num_heads != loading.target.num_heads or text.size("kv_lora_rank") != own.kv_lora_rank:
+        return
+    scaling = text.section("rope_scaling" if text.values.get("rope_scaling") else "rope_parameters")
+    if not math.isclose(own.scale, latent_scale(own.query_dim, scaling)):
+        predicate = "runs the drafter over a prompt at the target's attention scale, which differs under YaRN."
+        loading.warn(Code.ENGINE_ROPE, predicate, fix="Expect the first round of each request to be accepted less.")
 
 
 def _unbuilt_tables(loading: Loading, drafter: Drafter) -> list[str]:
@@ -106,8 +115,10 @@ def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Dr
 def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
     release, target = loading.release, loading.target
     fields, read = drafter_class.taps, release.fact(Fact.TAP_FIELDS)
-    if runs_older_runner(release, target):
+    if runs_older_runner(release, loading.deployment.trained, target):
         fields, read = drafter_class.older_taps, release.fact(Fact.OLDER_TAP_FIELDS)
+    if "dflash_config" in read:
+        read |= {"dflash_config.target_layer_ids"}
     return stated_taps(config, {path: shift for path, shift in fields.items() if path in read}) or target.default_taps
 
 
@@ -125,16 +136,22 @@ def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_c
 
 def build(loading: Loading) -> Drafter:
     require_transformers_files(loading)
+    if loading.checkpoint.is_mistrals:
+        _translate_mistral(loading)
     config = _flat_config(loading)
     drafter_class = _find_class(loading, config)
-    config = with_defaults(loading, config)
+    config = with_defaults(loading, config, drafter_class)
     drafter = replace(
         build_layers(loading, config, drafter_class),
         logit_scale=config.positive("logit_scale") or 1.0,
         quantization=read_quantization(config, loading.checkpoint.modelopt),
     )
     _check_config(loading, config, drafter)
+    _check_latent_scale(loading, drafter)
     drafter = _load(loading, drafter, drafter_class)
+    drafter = weights.with_mask_file(loading, drafter, drafter_class)
+    if drafter_class.block:
+        drafter = check_block_drafter(loading, config, drafter)
     drafter = _take_features(loading, config, drafter, drafter_class)
     drafter = settle_embedding(loading, drafter)
     drafter = settle_head(loading, drafter)

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
-from eaglekit.engines.quantization import check_scope, runtime_modules
+from eaglekit.engines.quantization import check_scope, runtime_modules, warn_of_unknown_scope
 from eaglekit.engines.reading import Loading
 from eaglekit.engines.release import DrafterClass, Fault
 from eaglekit.engines.requirements import missing_image_field, needs_equal_pages
@@ -64,6 +64,9 @@ def _check_launch_options(loading: Loading, drafter: Drafter) -> None:
 
 def _apply_quantization(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
     """A plain weight that it takes for a quantized one becomes noise."""
+    if not drafter_class.is_quantization_known:
+        warn_of_unknown_scope(loading, drafter)
+        return drafter
     modules = runtime_modules(drafter_class, drafter, loading.target)
     if drafter_class.quantizable and drafter_class.quantizable.owner == "target":
         mangled = check_scope(loading, drafter, modules, owner="target")

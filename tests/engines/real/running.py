@@ -1,4 +1,4 @@
-"""Real engines, each in an environment of its own that the tester provides. See docs/engines.md."""
+"""Real engines, each in an environment of its own that the tester provides. See docs/evidence.md."""
 
 import contextlib
 import os

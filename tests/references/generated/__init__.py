@@ -1,1 +1,1 @@
-"""Seeded checkpoints and serving options, and what the real engines made of them. See docs/engines.md."""
+"""Seeded checkpoints and serving options, and what the real engines made of them. See docs/evidence.md."""

@@ -53,7 +53,7 @@ def _counters(case, target, draft, **options):
         draft,
         serving=case.serving,
         prompts=eaglekit.Prompts(file=target / "prompts.txt"),
-        decoding=eaglekit.Decoding(k=case.k, max_new_tokens=NEW_TOKENS),
+        decoding=eaglekit.Decoding(k=case.k, max_k=case.k, max_new_tokens=NEW_TOKENS),
         runtime=eaglekit.Runtime(device="cpu", dtype="float32"),
         **options,
     ).acceptance

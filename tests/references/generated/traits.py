@@ -9,6 +9,7 @@ from tests.references.generated.models import CONTEXT, HIDDEN_SIZE, VOCAB_SIZE, 
 
 ABSENT = object()  # as a field's value, removes the field
 EAGLE1, EAGLE3 = ("eagle",), ("eagle3",)
+BLOCKS, DSPARK, MLA, MISTRAL = ("dflash", "dspark", "dflash2"), ("dspark",), ("mla",), ("mistral",)
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Trait:
     target: dict = field(default_factory=dict)
     serving: dict = field(default_factory=dict)
     folder: str = ""
-    only: str = ""  # the engine that can run it on a CPU, if the others cannot
+    only: str | tuple[str, ...] = ""  # the engines that can run it on a CPU, if the others cannot
 
 
 def _taps(*boundaries):
@@ -78,6 +79,22 @@ def _family(model_type, **fields):
     return Trait(target={"model_type": model_type, **fields})
 
 
+def _block(kinds=BLOCKS, **stages):
+    """vLLM's older runner has only DFlash."""
+    return Trait(kinds, only="" if "dflash" in kinds else ("vllm@0.32+gpu", "sglang"), **stages)
+
+
+def _sliding_block(*layer_types, **fields):
+    return _block(
+        trained={"sliding_window": 12, "use_sliding_window": True, "layer_types": list(layer_types), **fields}
+    )
+
+
+def _nested(**fields):
+    return {"dflash_config": fields}
+
+
+_SLIDING, _UNLIMITED = "sliding_attention", "full_attention"
 _QWEN2_HEADS = {"num_attention_heads": 2}  # vLLM, and on a CPU SGLang, give Qwen2 heads of width / heads
 _FULL = {"draft_vocab_size": VOCAB_SIZE}
 _LONG = {"short_factor": [1.0] * 16, "long_factor": [1.0 + pair / 4 for pair in range(16)]}
@@ -205,6 +222,48 @@ TRAITS = {
     "phi3-target": _family("phi3", head_dim=ABSENT, num_attention_heads=2),
     "linear-target": Trait(target={"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "llama3-target": Trait(target={"rope_scaling": {"rope_type": "llama3", **_LLAMA3}}),
+    # Block drafters
+    "causal-block": _block(trained={"is_causal": True}),
+    "nested-causal": _block(trained=_nested(causal=True)),
+    "sliding-block": _sliding_block(_SLIDING, _SLIDING),
+    "open-sliding-block": _sliding_block(_SLIDING, _SLIDING, is_causal=False),
+    "mixed-block": _sliding_block(_SLIDING, _UNLIMITED),
+    "unused-window": _sliding_block(_SLIDING, _SLIDING, use_sliding_window=ABSENT),
+    "anchor-row": _block(trained=_nested(sample_from_anchor=True)),
+    "top-anchor-row": _block(("dflash",), trained={"sample_from_anchor": True}),
+    "bonus-anchor": _block(DSPARK, trained={"sample_from_anchor": False}),
+    "nested-bonus-anchor": _block(DSPARK, trained={"sample_from_anchor": ABSENT, **_nested(sample_from_anchor=False)}),
+    "adjacent-pairs": _block(trained={"is_neox_style": False}),
+    "sglang-pairs": _block(trained={"rope_is_neox_style": False}),
+    "top-layer-ids": _block(stated={"target_layer_ids": [0, 2, 5], **_nested(target_layer_ids=ABSENT)}),
+    "no-layer-ids": _block(trained=_nested(target_layer_ids=[1, 5]), stated=_nested(target_layer_ids=ABSENT)),
+    "outer-layers": _block(trained=_nested(target_layer_ids=[-1, 3, 7])),
+    "mask-file": _block(),  # `Case.save_drafter` writes it
+    "block-embedding": _block(has=("embedding",)),
+    "block-head": _block(trained=_FULL),
+    "block-map": _block(("dflash", "dspark"), trained={"draft_vocab_size": 112}),
+    "block-bias": _block(trained={"attention_bias": True}, has=("qkv", "o")),
+    "gated-markov": _block(DSPARK, trained={"markov_head_type": "gated"}),
+    "no-markov": _block(DSPARK, trained={"markov_rank": 0}),
+    "markov-top-k": _block(DSPARK, trained={"dspark_draft_topk": 48}),
+    "confidence": _block(DSPARK, trained={"enable_confidence_head": True, "confidence_head_with_markov": True}),
+    # Latent attention
+    "latent-yarn": Trait(MLA, trained=_yarn(mscale=0.5, mscale_all_dim=1.0).trained),
+    # With the newer runner the fault `shares-latent-scale` strikes, and on a CPU in every round.
+    "latent-plain-rope": Trait(MLA, trained={"rope_scaling": ABSENT}, only="vllm@0.32+cpu"),
+    "latent-halves": Trait(MLA, trained={"rope_interleave": False}),
+    "latent-norms": Trait(MLA, trained={"fc_norm": True, "norm_output": True}),
+    "latent-residual": Trait(MLA, trained={"norm_before_residual": True}),
+    "plain-queries": Trait(MLA, trained={"q_lora_rank": None}),
+    "deepseek-model-type": Trait(MLA, stated={"model_type": "deepseek_v3"}),
+    # Mistral's format
+    "mistral-yarn": Trait(MISTRAL, trained=_yarn().trained),
+    "mistral-plain-yarn": Trait(MISTRAL, trained=_yarn(attention_factor=1.0).trained),
+    "mistral-scaling": Trait(
+        MISTRAL, trained={"llama_4_scaling": {"original_max_position_embeddings": 8, "beta": 0.5}}
+    ),
+    "mistral-window": Trait(MISTRAL, trained={"sliding_window": 4}),
+    "mistral-elsewhere": Trait(MISTRAL, folder="source"),
     # Serving
     "yarn-override": Trait(serving={"hf_overrides": {"rope_scaling": _YARN}}),
     "context-override": Trait(serving={"hf_overrides": {"max_position_embeddings": 2 * CONTEXT}}),

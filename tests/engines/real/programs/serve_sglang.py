@@ -4,12 +4,49 @@ import multiprocessing
 import os
 import tempfile
 from itertools import zip_longest
+from unittest import mock
 
 import forks
 import sglang.srt.models.registry
 import sglang.srt.speculative.eagle_worker_v2  # noqa: F401
+import torch
+from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
 from sglang.srt.server_args import prepare_server_args
+from sglang.srt.speculative import draft_worker_common
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+
+_rotate = DeepseekScalingRotaryEmbedding.forward_native
+
+
+def _rotate_any_shape(self, positions, query, key, offsets=None):
+    """As the CUDA kernel does. The fallback takes only three dimensions, and may give four."""
+    by_head = (each.reshape(len(positions), -1, self.head_size) for each in (query, key))
+    rotated = _rotate(self, positions, *by_head, offsets)
+    return rotated[0].reshape(query.shape), rotated[1].reshape(key.shape)
+
+
+class _ViewOnCuda:
+    device = "cuda"
+
+    def __init__(self, server_args):
+        self._view = _view(server_args)
+
+    def __getattr__(self, name):
+        return getattr(self._view, name)
+
+
+# Its options for block drafters refuse a CPU, though their code has a plain path beside each kernel.
+_view = speculative_hook.resolving_view
+_on_any_device = mock.patch.object(speculative_hook, "resolving_view", _ViewOnCuda)
+speculative_hook._handle_dflash = _on_any_device(speculative_hook._handle_dflash)
+speculative_hook._handle_dspark = _on_any_device(speculative_hook._handle_dspark)
+draft_worker_common.resolve_draft_worker_attention_backend = lambda **_: "intel_amx"
+DeepseekScalingRotaryEmbedding.forward_native = _rotate_any_shape
+torch.Tensor.record_stream = lambda *_: None
+DFlashVerifyInput.tree_topk = 1  # which the CPU's attention backend asks for
+torch.cuda.synchronize = lambda: None  # its class for latent attention calls this on every device
 
 
 def start(words):

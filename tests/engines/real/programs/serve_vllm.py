@@ -1,22 +1,44 @@
 """Run in vLLM's own environment. See forks.py."""
 
 import os
+from functools import partial
 
 import forks
 
 if os.environ["VLLM_USE_V2_MODEL_RUNNER"] == "1":
     import vllm_gpu_runner  # noqa: F401
 
+import torch
 import vllm
+import vllm.model_executor.layers.utils
 import vllm.model_executor.models.llama_eagle3
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
 # --enforce-eager makes only the CPU's worker skip the trial run, which on a GPU is part of every start.
 vllm.v1.worker.cpu_worker.CPUWorker._should_warm_up_model = lambda _: True
+_rotate = RotaryEmbedding.forward_cpu
+_pack = vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm
+
+
+def _rotate_any_query(self, positions, query, key=None):
+    """The CPU kernel turns only some rows of latent attention's query, which has three dimensions."""
+    return (self.forward_native if query.dim() == 3 else partial(_rotate, self))(positions, query, key)
+
+
+def _pack_unless_empty(layer, remove_weight):
+    """The CPU's library crashes as it packs a Markov head of rank 0."""
+    layer.cpu_linear = torch.nn.functional.linear
+    if layer.weight.numel():
+        _pack(layer, remove_weight)
+
+
+RotaryEmbedding.forward_cpu = _rotate_any_query
+vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm = _pack_unless_empty
 PARSER = make_arg_parser(FlexibleArgumentParser())
 
 

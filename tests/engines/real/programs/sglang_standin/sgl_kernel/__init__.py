@@ -14,10 +14,10 @@ def _attend(q, keys, values, slots, visible, scale):
     return scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
-def _causal(new, total, window):
+def _visible(new, total, window, causal=True):
     """`window` counts the query's own key; 0 is no window."""
     distance = torch.arange(total - new, total)[:, None] - torch.arange(total)
-    return (distance >= 0) & (distance < (window or total))
+    return ((distance >= 0) | (not causal)) & (distance < (window or total))
 
 
 def extend_attention_cpu(
@@ -44,14 +44,18 @@ def extend_attention_cpu(
     tree,
     causal,
 ):
-    assert causal and not cap and sinks is None
+    assert not cap and sinks is None
     for row, (request, total, new, start) in enumerate(
         zip(*(x.tolist() for x in (requests, lengths, counts, starts)), strict=False)
     ):
-        visible, span = _causal(new, total, window), slice(start, start + new)
+        visible, span = _visible(new, total, window, causal), slice(start, start + new)
         if tree is not None:
             visible[:, -new:] = tree[row * new * new : (row + 1) * new * new].view(new, new)
-        out[span] = _attend(q[span], keys, values, table[request, :total].long(), visible, scale)
+        if q.shape[-1] == keys.shape[-1]:
+            out[span] = _attend(q[span], keys, values, table[request, :total].long(), visible, scale)
+        else:  # a prompt under latent attention, whose keys come expanded
+            assert new == total
+            out[span] = _attend(q[span], k, v, span, visible, scale)
 
 
 def decode_attention_cpu(
@@ -79,7 +83,7 @@ def decode_attention_cpu(
     keys[places], values[places] = k.view(-1, *keys.shape[1:]), v.view(-1, *values.shape[1:])
     for row, (request, total) in enumerate(zip(requests.tolist(), lengths.tolist(), strict=False)):
         slots = table[request, :total].long()
-        out[row : row + 1] = _attend(q[row : row + 1], keys, values, slots, _causal(1, total, window), scale)
+        out[row : row + 1] = _attend(q[row : row + 1], keys, values, slots, _visible(1, total, window), scale)
 
 
 torch.ops.sgl_kernel.extend_attention_cpu = extend_attention_cpu

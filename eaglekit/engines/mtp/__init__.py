@@ -1,0 +1,1 @@
+"""How vLLM and SGLang load an MTP head from its model's files."""

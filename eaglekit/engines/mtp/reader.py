@@ -1,0 +1,84 @@
+"""What one release makes of a head's packaging."""
+
+from collections.abc import Sequence
+
+from eaglekit.engines.catalogue import RELEASES
+from eaglekit.engines.mtp.matching import Built, Matcher
+from eaglekit.engines.mtp.modules import Served
+from eaglekit.engines.quantization import (
+    LISTING_METHODS,
+    Module,
+    explained_patterns,
+    is_packed,
+    refuse_slow_patterns,
+)
+from eaglekit.engines.reading import Attempt, EngineReading
+from eaglekit.engines.release import Fault, Release
+from eaglekit.files.quantized import Quantization
+from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.spec.mtp import Head
+
+_ENGINES = ("vllm", "sglang")
+_LIST_IT = "Run `eaglekit convert MODEL --target MODEL --target-out DIR` with this engine, which writes the list."
+
+
+def judged_releases(chosen: Sequence[Release]) -> Sequence[Release]:
+    if others := [release.engine for release in chosen if release.engine not in _ENGINES]:
+        message = f"eaglekit does not know how {others[0]} loads an MTP head."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Choose vllm or sglang.")
+    return chosen or [release for release in RELEASES if release.engine in _ENGINES]
+
+
+def _check_presence(attempt: Attempt, served: Served) -> None:
+    """vLLM notices weights that it did not load, unless the model is quantized."""
+    is_strict = served.release.engine == "vllm" and not served.head.model.quantization
+    if is_strict or (served.has(Fault.MTP_CHECKS_LAYERS) and not served.head.tensors):
+        attempt.fails_to_start(Code.MTP_HEAD_MISSING, "stops on the weights that are missing.")
+    else:
+        attempt.loses_acceptance(Code.MTP_HEAD_MISSING, "drafts with weights that were never loaded.")
+
+
+def misbuilt_modules(served: Served, quantization: Quantization) -> dict[Module, Built]:
+    """Those that the release builds otherwise than they are stored."""
+    modules, matcher = served.linear_modules(), Matcher(served, quantization)
+    refuse_slow_patterns(quantization, modules)
+    with explained_patterns(quantization):
+        built = {module: matcher.built(module) for module in modules}
+    stored = {name: Built.QUANTIZED if is_so else Built.PLAIN for name, is_so in served.head.modules.items()}
+    return {module: form for module, form in built.items() if form is not stored[module.weight]}
+
+
+def _check_scope(attempt: Attempt, served: Served, quantization: Quantization) -> None:
+    misbuilt = misbuilt_modules(served, quantization)
+    names = {form: listing(module.name for module in misbuilt if misbuilt[module] is form) for form in Built}
+    if names[Built.MIXED]:
+        predicate = f"finds only some shards of {names[Built.MIXED]} on the ignore list."
+        attempt.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, fix=_LIST_IT)
+    if names[Built.QUANTIZED]:
+        predicate = (
+            f"applies {quantization.method} quantization to the head's plain {names[Built.QUANTIZED]}: "
+            "nothing on the ignore list matches these names."
+        )
+        # SGLang only warns of a tensor for which it has built no parameter.
+        is_stopped = "NVFP4" in served.modelopt_algorithm or (
+            is_packed(quantization) and served.release.engine == "vllm"
+        )
+        report = attempt.fails_to_start if is_stopped else attempt.loses_acceptance
+        report(Code.QUANTIZATION_SCOPE, predicate, fix=_LIST_IT)
+    if names[Built.PLAIN]:
+        predicate = f"builds {names[Built.PLAIN]} plain, though the files hold them quantized."
+        fix = "Take them off the ignore list, or quantize the model again without its head."
+        attempt.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, fix=fix)
+
+
+def read_head_as(release: Release, head: Head) -> EngineReading:
+    attempt, served, quantization = Attempt(release), Served(head, release), head.model.quantization
+    if served.has(Fault.MTP_NO_CLASS):
+        attempt.fails_to_start(Code.ARCHITECTURE, "has no class for this head.", fix="Use a later release.")
+    elif head.missing:
+        _check_presence(attempt, served)
+    elif head.is_undeclared:
+        attempt.fails_to_start(Code.ENGINE_CONFIG, "builds the head from num_nextn_predict_layers, and finds none.")
+    elif quantization and quantization.method in LISTING_METHODS:
+        _check_scope(attempt, served, quantization)
+    return EngineReading(release, attempt.verdict, None, tuple(attempt.findings))

@@ -1,0 +1,82 @@
+"""Is a drafter worth serving, and at which k? A speed-up is the tokens that a round gives, over what it costs."""
+
+from dataclasses import dataclass, replace
+
+from eaglekit.measure.counters import Acceptance
+from eaglekit.measure.measurement import Measurement
+from eaglekit.recipe.options import Decoding
+from eaglekit.spec.drafter import Drafter
+from eaglekit.spec.reading_cost import drafter_step_bytes, target_pass_bytes
+from eaglekit.spec.target import Target
+
+# An A100 multiplies for about this many tokens in the time that it takes to read the weights: 312 TFLOP/s, 2 TB/s.
+_TOKENS_IN_ONE_READING = 150
+
+
+@dataclass(frozen=True, slots=True)
+class _Costs:
+    """In passes of the target over one token."""
+
+    draft_step: float
+    drafts_blocks: bool  # then a round has one step, whatever its k
+    target: Target | None  # with it, verifying is modelled too; otherwise that is one pass
+
+    def _verifying(self, tokens: int) -> float:
+        if not self.target:
+            return 1.0
+        reading = target_pass_bytes(self.target, tokens) / target_pass_bytes(self.target)
+        return max(reading, tokens / _TOKENS_IN_ONE_READING)
+
+    def of_round(self, *, depth: int, tokens: int) -> float:
+        steps = 1 if self.drafts_blocks else depth
+        return self._verifying(tokens) + steps * self.draft_step
+
+
+def _costs(drafter: Drafter, target: Target, decoding: Decoding, timed: float | None) -> _Costs:
+    drafts_blocks = drafter.method.drafts_blocks
+    if decoding.draft_cost is not None:
+        return _Costs(decoding.draft_cost, drafts_blocks, None)
+    if timed is not None:
+        steps = 1 if drafts_blocks else decoding.depth
+        return _Costs(timed / steps, drafts_blocks, None)
+    return _Costs(drafter_step_bytes(drafter) / target_pass_bytes(target), drafts_blocks, target)
+
+
+def _modelled(acceptance: Acceptance, costs: _Costs, decoding: Decoding) -> Acceptance:
+    chains = tuple(
+        replace(chain, speedup=chain.acceptance_length / costs.of_round(depth=chain.k, tokens=chain.k + 1))
+        for chain in acceptance.by_k
+    )
+    best = max(chains, key=lambda chain: chain.speedup or 0, default=None)
+    tokens = decoding.tree.tokens if decoding.tree else decoding.k + 1
+    return replace(
+        acceptance,
+        by_k=chains,
+        draft_cost=costs.draft_step,
+        best_k=best.k if best and (best.speedup or 0) > 1 else None,
+        speedup=acceptance.acceptance_length / costs.of_round(depth=decoding.depth, tokens=tokens),
+        speedup_source="estimated" if decoding.draft_cost is None else "stated",
+    )
+
+
+def _measured(modelled: Acceptance, speedup: float) -> Acceptance:
+    """Only the k that was timed can be the best. The others are scaled to agree with it."""
+    timed = next((chain for chain in modelled.by_k if chain.k == modelled.k), None)
+    scale = speedup / timed.speedup if timed and timed.speedup else 1.0
+    return replace(
+        modelled,
+        by_k=tuple(replace(chain, speedup=scale * (chain.speedup or 0)) for chain in modelled.by_k),
+        best_k=modelled.k if timed and speedup > 1 else None,
+        speedup=speedup,
+        speedup_source="measured",
+    )
+
+
+def acceptance_with_speedups(
+    measurement: Measurement, drafter: Drafter, *, target: Target, decoding: Decoding
+) -> Acceptance | None:
+    acceptance = measurement.tally.acceptance(decoding)
+    if acceptance is None:
+        return None
+    modelled = _modelled(acceptance, _costs(drafter, target, decoding, measurement.drafting_cost), decoding)
+    return _measured(modelled, measurement.live.speedup) if measurement.live else modelled
