@@ -1,8 +1,11 @@
-"""A linear map for inference, put in place of a model's own. On a CPU it goes through oneDNN, with the weights laid
-out once for it."""
+"""A linear map for inference, put in place of a model's own. On a CPU all but the smallest go through oneDNN, with
+the weights laid out once for it."""
 
 import torch
 from torch import Tensor, nn
+
+# oneDNN takes about 20 µs to start a call and 1 ms to plan a new shape, which fewer weights than this do not earn back.
+_FEWEST_WEIGHTS = 2**16
 
 
 def _has_onednn(weight: Tensor) -> bool:
@@ -17,7 +20,7 @@ class PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, reorder: bool = True) -> None:
         super().__init__()
-        self.uses_onednn = _has_onednn(weight)
+        self.uses_onednn = weight.numel() >= _FEWEST_WEIGHTS and _has_onednn(weight)
         self.matrix = weight.detach()
         if self.uses_onednn and reorder:
             self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix.contiguous(), 128)
