@@ -7,6 +7,7 @@ from eaglekit import Prompts
 from eaglekit.models import packing
 from eaglekit.models.packing import PackedLinear
 from tests.support.zoo import (
+    STREAMED,
     assert_is_what_transformers_computes,
     assert_live_equals_replay,
     assert_mixed,
@@ -46,8 +47,8 @@ def test_counters(zoo, every_size, variant):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3-moe"])
-@pytest.mark.parametrize("options", [{}, {"max_memory": {"cpu": "1KB"}}], ids=["held", "streamed"])
-def test_a_targets_features(zoo, tmp_path, every_size, family, options):
+@pytest.mark.parametrize("placing", [runtime(), STREAMED], ids=["held", "streamed"])
+def test_a_targets_features(zoo, tmp_path, every_size, family, placing):
     model, target = zoo.target(family)
-    trace = recorded(target, tmp_path / "trace", Prompts(file=zoo.prompts, limit=2), runtime=runtime(**options))
+    trace = recorded(target, tmp_path / "trace", Prompts(file=zoo.prompts, limit=2), runtime=placing)
     assert_is_what_transformers_computes(trace, model)

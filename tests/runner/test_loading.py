@@ -26,6 +26,7 @@ from tests.support.layouts import edit_config, read_config
 from tests.support.quantize import METHODS, quantize
 from tests.support.sessions import session_of
 from tests.support.zoo import (
+    STREAMED,
     assert_is_what_transformers_computes,
     assert_live_equals_replay,
     codes,
@@ -33,8 +34,6 @@ from tests.support.zoo import (
     recorded,
     runtime,
 )
-
-STREAMED = runtime(max_memory={"cpu": "1KB"})
 
 
 @pytest.fixture

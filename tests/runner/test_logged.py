@@ -14,6 +14,7 @@ from eaglekit.trace.format import read_trace
 from tests.support import targets
 from tests.support.zoo import (
     NEW_TOKENS,
+    STREAMED,
     assert_is_what_transformers_computes,
     assert_mixed,
     codes,
@@ -23,8 +24,6 @@ from tests.support.zoo import (
     write_log,
     write_prompts,
 )
-
-STREAMED = runtime(max_memory={"cpu": "1KB"})
 
 
 @pytest.fixture(scope="module")

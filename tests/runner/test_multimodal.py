@@ -18,7 +18,7 @@ from tests.support import oracle
 from tests.support.paths import EXAMPLE
 from tests.support.simulated_gpu import simulated_gpus
 from tests.support.targets import IMAGE
-from tests.support.zoo import NEW_TOKENS, assert_mixed, codes, counters, runtime, write_prompts
+from tests.support.zoo import NEW_TOKENS, STREAMED, assert_mixed, codes, counters, runtime, write_prompts
 
 
 class TinyProcessor:
@@ -49,8 +49,7 @@ def picture(path, seed=0):
 
 def assert_logged_answer_has_the_same_features(target, record, generated, folder):
     log = write_prompts(folder / "log.jsonl", [record | {"token_ids": generated.output_ids()}])
-    streamed = runtime(max_memory={"cpu": "1KB"})
-    eaglekit.record(target, folder / "logged", prompts=eaglekit.Prompts(file=log, answers="logged"), runtime=streamed)
+    eaglekit.record(target, folder / "logged", prompts=eaglekit.Prompts(file=log, answers="logged"), runtime=STREAMED)
     (logged,) = read_trace(folder / "logged").recordings
     np.testing.assert_allclose(logged.features.array(), generated.features.array(), atol=2e-4, rtol=2e-4)
     assert (logged.positions and logged.positions.array().tolist()) == (

@@ -168,6 +168,9 @@ def runtime(**options):
     return eaglekit.Runtime(**{"device": "cpu", "cache": False} | options)
 
 
+STREAMED = runtime(max_memory={"cpu": "1KB"})  # no layer fits, so each is loaded as it runs
+
+
 def counters(report):
     return [(request.drafts, request.accepted_per_position) for request in report.acceptance.requests]
 
