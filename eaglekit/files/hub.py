@@ -197,6 +197,19 @@ def _listed(name: str, revision: str | None) -> Repository:
     return Repository(name, str(info["sha"]), tuple(sorted(safe)))
 
 
+def _listed_anywhere(name: str, revision: str | None) -> Repository:
+    """Some mirrors list only branches. A pinned commit is still found there while the default branch is at it."""
+    try:
+        return _listed(name, revision)
+    except errors.HfHubHTTPError as error:
+        if not revision or _status(error) != 404:
+            raise
+        newest = _listed(name, None)
+        if newest.revision != revision:
+            raise errors.RevisionNotFoundError(revision, response=error.response) from error
+        return newest
+
+
 def _subfolder(repository: Repository, folder: str) -> Repository:
     inside = repository.within(folder)
     if not inside.files:
@@ -214,7 +227,7 @@ def open_repository(name: str, revision: str | None, folder: str = "") -> Reposi
     cached = _cached_snapshot(name, revision, folder)
     try:
         with _explained(label):
-            repository = _listed(name, revision)
+            repository = _listed_anywhere(name, revision)
     except EaglekitError as error:
         if cached and _status(error.__cause__) in (None, *_PASSING):
             return replace(cached, outage=error)

@@ -48,6 +48,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(403, X_Error_Code="GatedRepo")
         if not any(name == known for known, _ in state.repositories):
             return self.reply(404, X_Error_Code="RepoNotFound")
+        if state.lists_only_branches and not file and revision == commit:
+            return self.reply(404)
         if not (folder := state.repositories.get((name, commit))):
             return self.reply(404, X_Error_Code="RevisionNotFound")
         if not file:
@@ -88,6 +90,7 @@ def hub(pair, tmp_path, monkeypatch):
     older = save(tmp_path / "older", *random_drafter("eagle1"))
     folders = {("org/target", COMMIT): target, ("org/draft", COMMIT): pair.draft, ("org/draft", OLDER): older}
     state = SimpleNamespace(repositories=folders | {("org/gated", COMMIT): older}, sent={}, failures={}, xet=False)
+    state.lists_only_branches = False
     handler = type("Handler", (Hub,), {"state": state})
     with listening(handler) as url, listening(handler) as cdn:
         state.cdn = cdn.replace("127.0.0.1", "localhost")  # another host, as the Hub's is
@@ -163,6 +166,15 @@ def test_revisions(hub):
         "eagle",
         "eagle",
     ]
+
+
+def test_a_mirror_that_lists_only_branches(cli, hub, zoo, tmp_path):
+    hub.lists_only_branches = True
+    assert eaglekit.convert("org/draft", tmp_path / "out", "org/target").passed
+    options = {"prompts": Prompts(file=zoo.prompts, limit=2), "decoding": Decoding(max_new_tokens=8)}
+    assert eaglekit.validate(None, tmp_path / "out", **options).target.revision == COMMIT  # which convert pinned
+    older = cli("inspect", f"org/draft@{OLDER}")  # the branch must not stand in for another commit
+    assert (older.code, "no such revision" in older.err) == (2, True), older.err
 
 
 def test_a_subfolder(cli, hub, zoo, pair, tmp_path):
