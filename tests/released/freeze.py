@@ -1,7 +1,7 @@
 """Have a release write the files that every later release must open.
 
-usage: python -m tests.released.freeze FOLDER, with that release installed. Then copy FOLDER to tests/released/VERSION.
-Manifests name their target by its full path, so choose a FOLDER whose path may be published.
+usage: python -m tests.released.freeze FOLDER, with that release installed. Then copy FOLDER, with its
+links, to tests/released/. Reports name their target by its full path, so choose a FOLDER whose path may be published.
 """
 
 import json
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import eaglekit
 from tests.released.interface import describe
-from tests.support import drafters, targets
-from tests.support.zoo import TEXTS, write_prompts
+from tests.support import blocks, drafters, mtp, oracle, targets
+from tests.support.zoo import TEXTS, prompt_tokens, write_prompts
 
 RECIPE = """\
 version: 1
@@ -37,6 +37,8 @@ _PROMPTED = "--prompts prompts.jsonl --system brief --template-option enable_thi
 _SAMPLED = "-k 2 --max-k 4 --draft-cost 0.2 --temperature 0.7 --top-p 0.9 --top-k 20 --seed 3 --max-new-tokens 20"
 _RUNTIME = "--device cpu --dtype float32 --batch-size 4 --max-memory cpu=1GB --no-cache --trust-remote-code"
 _EVERYTHING = f"{_READ} {_SERVED} {_PROMPTED} --limit 6 {_SAMPLED} --sample-drafts {_RUNTIME}"
+_SHAPED = "--system brief --template-option enable_thinking=false --chat-template template.jinja"
+_LOGGED = "--prompts log.jsonl --answers logged --skip-long-prompts --device cpu"
 _FLOORS = "--min-acceptance-length 1.1 --min-position-rates 0.1,0.01 --min-category-length a=1.05"
 
 # These write what users store.
@@ -44,6 +46,13 @@ STORING = {
     "record": f"record --target target --out greedy.trace --draft eagle3 --draft eagle1 {_ASKED}",
     "record-sampled": f"record --target target --out sampled.trace --limit 3 --temperature 0.7 --seed 1 {_ASKED}",
     "baseline": "validate --trace greedy.trace --draft eagle3 --device cpu --report baseline.json",
+    "record-logged": f"record eagle3 --target target --out logged.trace {_LOGGED}",
+    "record-shaped": f"record eagle3 --target target --out shaped.trace {_ASKED} {_SHAPED}",
+    "baseline-logged": "validate eagle3 --trace logged.trace --device cpu --report baseline-logged.json",
+    "baseline-shaped": "validate eagle3 --trace shaped.trace --device cpu --report baseline-shaped.json",
+    "convert-dflash": "convert --draft dflash --out converted-dflash --target target",
+    "convert-with-overlay": "convert eagle1 converted-wide --target target --kv-heads target --target-out overlay",
+    "convert-mtp": "convert mtp --target mtp-fp8 --target-out mtp-overlay",
     "convert": "convert eagle3 converted --target target --engine vllm --engine sglang",
     "convert-gguf": "convert eagle3 converted.gguf --target target --engine llamacpp",
     "convert-eagle1": "convert eagle1 converted-eagle1 --target target --max-shard-size 30KB",
@@ -73,6 +82,14 @@ USING = {
     "validate-live": f"validate --target target --draft eagle3 --live --taps 2,4,5 {_EVERYTHING}",
     "validate-failing": "validate --trace greedy.trace --draft eagle3 --min-acceptance-length 3.9 --device cpu",
     "validate-refused": "validate --trace greedy.trace --draft eagle3 --server ftp://nowhere --device cpu",
+    "validate-logged": f"validate eagle3 --trace logged.trace {_LOGGED} --baseline baseline-logged.json",
+    "validate-shaped": f"validate eagle3 --target target {_ASKED} {_SHAPED} --baseline baseline-shaped.json",
+    "validate-published": "validate converted --trace greedy.trace --baseline published/eaglekit-report.json "
+    "--require-engine --device cpu",
+    "validate-dflash": f"validate converted-dflash --target target {_ASKED}",
+    "validate-overlay": f"validate converted-wide --target overlay {_ASKED}",
+    "check-source": "check --draft converted --target target --source eagle3 -k 2",
+    "check-mtp": "check mtp-overlay --engine vllm",
     "record-again": f"record --target target --out greedy.trace --draft eagle3 --draft eagle1 {_ASKED}",
     "record-everything": f"record --target target --out scratch/all.trace --taps all {_EVERYTHING}",
     "record-tree": f"record --target target --out scratch/tree.trace --tree 6,2,8 --limit 1 {_ASKED}",
@@ -94,6 +111,22 @@ def make_inputs():
     drafters.save(Path("eagle1"), *drafters.train(model, *drafters.random_drafter("eagle1-qwen2")))
     write_prompts(Path("prompts.jsonl"), ({"prompt": text, "category": "ab"[i % 2]} for i, text in enumerate(TEXTS)))
     Path("recipe.yaml").write_text(RECIPE)
+    Path("template.jinja").write_text(targets.TEMPLATE)
+    drafters.save(Path("dflash"), *blocks.train(model, *blocks.random_drafter()))
+    mtp.save_model(Path("mtp"))
+    mtp.save_model(Path("mtp-fp8"), method="fp8", head="dropped")
+    prompts = [prompt_tokens(text) for text in TEXTS]
+    answers = [oracle.continuation(model, tuple(prompt), 16)[len(prompt) :] for prompt in prompts]
+    logged = ({"prompt_token_ids": p, "token_ids": list(a)} for p, a in zip(prompts, answers, strict=True))
+    write_prompts(Path("log.jsonl"), logged)
+
+
+def make_links_relative():
+    """An overlay's links would otherwise lead out of a copy of the folder."""
+    for link in filter(Path.is_symlink, list(Path().rglob("*"))):
+        original = os.path.relpath(link.readlink(), link.parent)
+        link.unlink()
+        link.symlink_to(original)
 
 
 def run(command):
@@ -112,6 +145,7 @@ def main(folder):
     for name, command in (STORING | USING).items():
         Path("commands", f"{name}.json").write_text(json.dumps(run(command)) + "\n")
     shutil.rmtree("scratch")
+    make_links_relative()
 
 
 if __name__ == "__main__":
