@@ -8,7 +8,7 @@ inputs:
     description: The drafter, as a folder or a Hub id.
     required: true
   engine:
-    description: Measure this engine's reading, such as vllm@0.35. Without it, some engine's newest release must serve the files.
+    description: Measure this engine's reading, such as vllm@0.35. Without it, the newest vLLM or SGLang must serve the files.
     default: ""
   taps:
     description: More boundaries to record, for an engine that taps others than the drafter's; or `all`.
@@ -23,8 +23,8 @@ inputs:
     description: The longest answer.
     default: ""
   k:
-    description: Tokens drafted in each round.
-    default: "3"
+    description: Tokens drafted in each round. By default the baseline's; or else a block drafter's own, or 3.
+    default: ""
   min-acceptance-length:
     description: Fail under this.
     default: ""

@@ -83,6 +83,7 @@ class Code(StrEnum):
     ENGINE_VOCABULARY = "EK419"
     NO_SHARED_TABLES = "EK420"
     NO_ADAPTER = "EK421"
+    NOT_COVERED = "EK422"
 
     CANNOT_CONVERT = "EK501"
     LOSSY = "EK502"
@@ -120,10 +121,26 @@ class Finding:
     predicate: str | None = None  # the message after the engine's name
     verdict: str | None = None
     gone_from: str | None = None  # the engine's first release from which on it no longer applies
+    undecided: bool = False  # an error that says what is not known, not what is wrong; it exits 2
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
+
+
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    """The errors that are certain."""
+    return [finding for finding in errors(findings) if not finding.undecided]
+
+
+def as_warning(finding: Finding) -> Finding:
+    """For an error that the result does not rest on."""
+    return replace(finding, severity="warning", undecided=False) if finding.severity == "error" else finding
+
+
+def as_undecided(finding: Finding) -> Finding:
+    """For an error that rests on something unknown."""
+    return replace(finding, undecided=finding.severity == "error")
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 @cache

@@ -109,7 +109,7 @@ def toy(eagle1, tmp_path):
     weights["mixer.weight"] = eagle1.weights["fc.weight"].roll(32, dims=1)
     weights["horizon"] = torch.zeros(LONGEST, 32)
     weights["horizon"][1] = 3 * torch.randn(32, generator=torch.Generator().manual_seed(0))
-    config = eagle1.config | {"architectures": ["TrainersToyForCausalLM"], "state_first": True}
+    config = eagle1.config | {"architectures": ["LlamaForCausalLM"], "state_first": True}
     return replace(eagle1, draft=drafters.save(tmp_path / "toy", config, weights))
 
 
@@ -136,6 +136,7 @@ def test_convert_and_check(toy, tmp_path):
     verdicts = {verdict.engine: verdict.verdict for verdict in eaglekit.check(tmp_path / "out", toy.target).engines}
     assert verdicts.pop("vllm@9.0") == "fine"
     assert verdicts.pop("vllm@8.0") == "will run with silent loss"
+    assert [verdicts.pop(name) for name in ("trtllm@1.4.0rc1", "llamacpp")] == ["unknown"] * 2
     assert set(verdicts.values()) == {"will not start"}
 
     refused = eaglekit.convert(toy.draft, tmp_path / "no", toy.target, options=Conversion(engines=("vllm@8.0",)))

@@ -14,7 +14,7 @@ from eaglekit.conversion.builder import Refusal
 from eaglekit.conversion.plan import Plan, chosen_releases, outlasting, plan_conversion
 from eaglekit.conversion.spelling import is_only_gguf
 from eaglekit.files.source import ModelName
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.findings import Code, EaglekitError, as_undecided
 from eaglekit.measure.counters import length_of
 from eaglekit.outputs.access import permit, reading
 from eaglekit.outputs.staging import StagedOutput, conversion_outputs, staged_output
@@ -25,7 +25,7 @@ from eaglekit.report.converted import manifest_of, with_plan
 from eaglekit.report.next_steps import Given, serving_steps
 from eaglekit.report.record import NextStep, Report
 from eaglekit.report.summaries import drafter_summary, target_summary
-from eaglekit.rules.drafter import open_drafter
+from eaglekit.rules.drafter import once_measured, open_drafter
 from eaglekit.spec.mtp import find_head
 from eaglekit.spec.target import open_target
 from eaglekit.version import versions
@@ -47,10 +47,10 @@ def staged_conversion(
     options: Options,
     overwrite: bool,
     dry_run: bool = False,
-    at_trained_k: bool = False,
+    is_measured_next: bool = False,
     published_target: str | None = None,
 ) -> Iterator[Converted]:
-    """With `at_trained_k`, the launch commands take the k of a block drafter in place of the options'."""
+    """With `is_measured_next`, the doubts that a measurement settles do not stop it."""
     selection = chosen_releases(options.convert)
     only_gguf = is_only_gguf(selection.releases, options.convert.layout)
     inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
@@ -59,10 +59,12 @@ def staged_conversion(
 
     opened = open_target(target, options.serving.hf_overrides)
     trained, findings = open_drafter(draft, options.overrides, opened, download=not dry_run)
+    if is_measured_next:
+        findings = once_measured(findings)
     report = Report(
         command="convert",
         name=str(draft),
-        findings=(*selection.findings, *outlasting(findings), *unused_in_converting(options, only_gguf=only_gguf)),
+        findings=(*outlasting(findings), *unused_in_converting(options, only_gguf=only_gguf)),
         drafter=drafter_summary(trained, draft),
         target=target_summary(opened),
         versions=versions(),
@@ -75,8 +77,6 @@ def staged_conversion(
         staged = plan = None
         try:
             plan = plan_conversion(trained, opened, options, published_target=published_target)
-            if at_trained_k:
-                plan = replace(plan, k=trained.drafter.method.trained_k or plan.k)
             advised = Adviser(trained, opened, options.serving, findings).advised(plan.findings)
             report = with_plan(report, replace(plan, findings=tuple(advised)), out)
             if report.passed and not dry_run:
@@ -85,7 +85,10 @@ def staged_conversion(
         except (Refusal, EaglekitError) as error:
             if isinstance(error, EaglekitError) and error.finding.code is not Code.NOT_FINITE:
                 raise
-            report = replace(report.with_findings([error.finding]), engines=None)
+            refusal = [error.finding]
+            if selection.uncovered and isinstance(error, Refusal):  # it may be the nearest release's alone
+                refusal = [*selection.uncovered[0].findings, as_undecided(error.finding)]
+            report = replace(report.with_findings(refusal), engines=None)
         yield Converted(report, staged if report.passed else None, plan)
 
 
@@ -128,16 +131,14 @@ def convert(
     around averaged kv heads. A model with an MTP head needs no `out`: its repair goes to the options' `target_out`."""
     if target is None:
         target = default_target([draft], Options(overrides=overrides, runtime=runtime))
-    if head := find_head(draft):
-        overlay = None if out is None else Path(out)
-        return repair_packaging(
-            head, overlay, target, options=options, k=decoding.k, overwrite=overwrite, dry_run=dry_run
-        )
-    if out is None:
-        raise EaglekitError(Code.BAD_OPTION, "The output is not named.", "Give a new folder after the drafter.")
     given = Options(
         convert=options, overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime
     )
+    if head := find_head(draft):
+        overlay = None if out is None else Path(out)
+        return repair_packaging(head, overlay, target, given=given, overwrite=overwrite, dry_run=dry_run)
+    if out is None:
+        raise EaglekitError(Code.BAD_OPTION, "The output is not named.", "Give a new folder after the drafter.")
     with staged_conversion(
         draft,
         Path(out),
@@ -145,12 +146,15 @@ def convert(
         options=given,
         overwrite=overwrite,
         dry_run=dry_run,
-        at_trained_k=decoding == Decoding(),
     ) as converted:
         report, staged = converted.report, converted.staged
         if not staged:
             return report
-        if options.average_kv_heads and any(finding.code is Code.LOSSY for finding in report.findings):
+        if (
+            options.average_kv_heads
+            and converted.plan
+            and any(each.code is Code.LOSSY for each in converted.plan.findings)
+        ):
             from eaglekit.api.measuring import validate_alone
 
             before = validate_alone(target, draft, options=given, progress=progress)

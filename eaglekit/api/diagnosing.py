@@ -24,8 +24,8 @@ from eaglekit.report.measured import measured_fingerprints, measured_settings, m
 from eaglekit.report.next_steps import Given
 from eaglekit.report.record import Report
 from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_as_recorded, target_summary
-from eaglekit.rules.blocks import refuse_tree_of_blocks
-from eaglekit.rules.drafter import open_drafter
+from eaglekit.rules.blocks import refuse_tree_of_blocks, with_default_k
+from eaglekit.rules.drafter import once_measured, open_drafter
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.target import Target
 from eaglekit.trace.sources import trace_source
@@ -70,6 +70,8 @@ def diagnose(
 
     trained, static = open_drafter(draft, overrides, source.target, download=True)
     refuse_tree_of_blocks(trained.drafter, decoding)
+    decoding = with_default_k(decoding, [trained.drafter], recorded=source.recorded_k)
+    options, source.options = replace(options, decoding=decoding), replace(source.options, decoding=decoding)
     static += [*source.findings, *unused_in_measuring(options)]
     report = Report(
         command="diagnose",
@@ -95,7 +97,7 @@ def diagnose(
         job = Job(draft=os.fspath(draft), target=target_name, overrides=outcome.overrides, serving=serving)
         _write_repair(recipe, job, repairs)
 
-    unsettled = [finding for finding in static if finding.code is not Code.VALUE_ASSUMED]
+    unsettled = [each for each in once_measured(static) if each.undecided or each.code is not Code.VALUE_ASSUMED]
     is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
     given = Given(
         draft, target_as_recorded(source.target, source.details) if trace and not target else target, source.options

@@ -9,11 +9,10 @@ from pathlib import Path
 from eaglekit.api.placing import put_in_place
 from eaglekit.conversion.builder import Refusal
 from eaglekit.conversion.mtp import Repair, plan_repair, write_repair
-from eaglekit.engines.catalogue import DEFAULT_ENGINE, select_releases
+from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_releases
 from eaglekit.engines.mtp.launch import launch_command
 from eaglekit.engines.mtp.reader import judged_releases, read_head_as
 from eaglekit.engines.reading import Launch
-from eaglekit.engines.release import Release
 from eaglekit.files.public_names import Scrubber
 from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, EaglekitError, Finding, listing
@@ -21,14 +20,14 @@ from eaglekit.outputs.access import Kind, permit, reading, writing
 from eaglekit.outputs.folders import write_manifest
 from eaglekit.outputs.staging import staged_output
 from eaglekit.recipe.file import changed_values
-from eaglekit.recipe.options import Conversion
+from eaglekit.recipe.options import Conversion, Options, Serving
 from eaglekit.recipe.unused import unused
 from eaglekit.report.launch import local, served_model
 from eaglekit.report.next_steps import serving_steps
 from eaglekit.report.record import ConversionSummary, Report
 from eaglekit.report.summaries import engine_verdict, head_summary, public_target, target_summary
 from eaglekit.rules.mtp import check_head, refuse_false_index
-from eaglekit.rules.verdicts import counted_findings
+from eaglekit.rules.verdicts import surveyed_findings
 from eaglekit.spec.mtp import Head, head_of
 from eaglekit.spec.target import open_target
 from eaglekit.version import __version__, versions
@@ -45,9 +44,13 @@ def _report(command: str, head: Head, findings: Sequence[Finding]) -> Report:
     )
 
 
-def _judged(report: Report, head: Head, chosen: Sequence[Release], launch: Launch) -> Report:
-    readings = [read_head_as(release, head) for release in judged_releases(chosen)]
-    findings = counted_findings(readings, check_head(head), are_chosen=bool(chosen))
+def _judged(report: Report, head: Head, named: Selection, launch: Launch, serving: Serving) -> Report:
+    readings = named.counted(read_head_as(release, head, serving) for release in judged_releases(named.releases))
+    findings = check_head(head)
+    if named.releases:
+        findings += [finding for reading in readings for finding in reading.findings]
+    else:
+        findings = surveyed_findings(readings, findings, "safetensors")
     command = partial(launch_command, launch=launch)
     report = replace(report.with_findings(findings), engines=tuple(engine_verdict(each, command) for each in readings))
     return replace(report, next_steps=serving_steps(report.engines) if report.passed else None)
@@ -70,10 +73,10 @@ def inspect_head(head: Head) -> Report:
     return _report("inspect", head, check_head(head))
 
 
-def check_packaging(target: ModelName, engines: Sequence[str], k: int) -> Report:
+def check_packaging(target: ModelName, engines: Sequence[str], k: int, serving: Serving) -> Report:
     """Engines take the head from the target's files, whichever copy of the model was named as the drafter."""
     selection, head = select_releases(engines), _head_to_serve(target)
-    return _judged(_report("check", head, selection.findings), head, selection.releases, _launch_as_given(head, k))
+    return _judged(_report("check", head, ()), head, selection, _launch_as_given(head, k), serving)
 
 
 def _launch_of_overlay(repair: Repair, overlay: Path, k: int) -> Launch:
@@ -92,8 +95,9 @@ def _unused_options(options: Conversion, out: Path | None) -> list[Finding]:
 
 
 def repair_packaging(
-    original: Head, out: Path | None, target: ModelName, *, options: Conversion, k: int, overwrite: bool, dry_run: bool
+    original: Head, out: Path | None, target: ModelName, *, given: Options, overwrite: bool, dry_run: bool
 ) -> Report:
+    options, k = given.convert, given.decoding.depth
     overlay = options.target_out or out
     if overlay is None:
         raise EaglekitError(
@@ -103,24 +107,26 @@ def repair_packaging(
     permit(access, dry_run=dry_run)
     selection, head = select_releases(options.engines or [DEFAULT_ENGINE]), _head_to_serve(target)
     releases = judged_releases(selection.releases)
-    report = _report("convert", head, [*selection.findings, *_unused_options(options, out)])
+    report = _report("convert", head, _unused_options(options, out))
+
+    def judged(report: Report, head: Head, launch: Launch) -> Report:
+        return _judged(report, head, selection, launch, given.serving)
+
     try:
         refuse_false_index(original)
         repair = plan_repair(head, original, releases, download=not dry_run)
     except Refusal as refusal:
         return report.with_findings([refusal.finding])
     if not repair.steps:
-        report = _judged(report, head, releases, _launch_as_given(head, k))
+        report = judged(report, head, _launch_as_given(head, k))
         return replace(
             report, notes=("The target needs no change, so no overlay is written.",) if report.passed else ()
         )
 
     conversion = ConversionSummary(str(overlay), str(overlay), written=False, steps=tuple(repair.steps), tensors={})
     report = replace(report, conversion=conversion)
-    if dry_run or not _judged(report, repair.repaired, releases, Launch("", "")).passed:
-        return replace(
-            _judged(report, repair.repaired, releases, _launch_of_overlay(repair, overlay, k)), next_steps=None
-        )
+    if dry_run or not judged(report, repair.repaired, Launch("", "")).passed:
+        return replace(judged(report, repair.repaired, _launch_of_overlay(repair, overlay, k)), next_steps=None)
     with staged_output(overlay, None) as staged:
         checksums = write_repair(staged.drafter.path, repair)
         manifest = {
@@ -131,5 +137,5 @@ def repair_packaging(
         }
         scrubber = Scrubber((original.model.name, head.model.name))
         write_manifest(staged.drafter.path, scrubber.scrubbed(manifest), checksums)
-        report = _judged(report, _head_to_serve(staged.drafter.path), releases, _launch_of_overlay(repair, overlay, k))
+        report = judged(report, _head_to_serve(staged.drafter.path), _launch_of_overlay(repair, overlay, k))
         return put_in_place(report, staged, overwrite=overwrite) if report.passed else report

@@ -11,13 +11,12 @@ from eaglekit.files.source import ModelName
 from eaglekit.files.training_run import Saved
 from eaglekit.gate.baseline import Baseline, require_comparable
 from eaglekit.measure.meters import Meter, live_meter, replay_meter
-from eaglekit.models.device import choose_device
 from eaglekit.progress import Progress
 from eaglekit.recipe.options import Decoding, Gates, Options, require
 from eaglekit.report.measured import measured_fingerprints, measured_settings, measured_versions
 from eaglekit.report.record import Report
 from eaglekit.report.summaries import target_summary
-from eaglekit.rules.verdicts import EngineChoice, choose_engines
+from eaglekit.rules.verdicts import AS_TRAINED, EngineChoice, choose_engines
 from eaglekit.runner.workers import Workers
 from eaglekit.trace.source import TraceSource
 from eaglekit.trace.sources import trace_source
@@ -35,9 +34,9 @@ def read_baseline_of(gates: Gates) -> Baseline | None:
     return read_baseline(Path(gates.baseline))
 
 
-def engine_choice(engine: str | None, options: Options) -> EngineChoice:
-    runner = "cpu" if choose_device(options.runtime.device).type == "cpu" else "gpu"
-    return choose_engines(engine, runner=runner, required=options.gates.require_engine)
+def engine_choice(names: Sequence[str], options: Options) -> EngineChoice:
+    require(not (options.as_trained and names), "--as-trained asks no engine, so it takes none.")
+    return AS_TRAINED if options.as_trained else choose_engines(names, both_runners=options.gates.require_engine)
 
 
 def _connect(url: str | None) -> AbstractContextManager["Server | None"]:
@@ -120,13 +119,10 @@ def validate_alone(
     options: Options,
     progress: Progress,
     trace: Path | None = None,
-    is_served: bool = False,
+    engines: EngineChoice = AS_TRAINED,
 ) -> Report:
-    """For a command that shares no work among processes. `is_served` says that the engines were asked already."""
-    engines = engine_choice(None, options)
-    if is_served:
-        engines = replace(engines, if_unserved=None)
-    validation = Validation(progress=progress, baseline=read_baseline_of(options.gates))
+    """For a command that shares no work among processes."""
+    baseline = read_baseline_of(options.gates)
     source = trace_source(target, trace, options=options, progress=progress)
-    candidates = open_candidates([Saved(draft)], [options.decoding], source=source, engines=engines)
-    return validation.run(source, candidates)[0]
+    (candidates,) = open_candidates([Saved(draft)], (), sources=[source], engines=engines, baseline=baseline)
+    return Validation(progress=progress, baseline=baseline).run(source, candidates)[0]

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from eaglekit.api.candidates import Opened, open_drafters
 from eaglekit.api.default_target import default_target
 from eaglekit.engines.vllm.launch import features_command
 from eaglekit.files.source import ModelName
 from eaglekit.files.training_run import drafters_in
-from eaglekit.findings import Code
+from eaglekit.findings import Code, Finding, as_warning
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
@@ -18,7 +20,8 @@ from eaglekit.report.measured import measured_fingerprints, recorded_settings, t
 from eaglekit.report.next_steps import Given
 from eaglekit.report.record import NextStep, Report
 from eaglekit.report.summaries import target_summary
-from eaglekit.rules.drafter import check_target, open_drafter, unmeasurable
+from eaglekit.rules.blocks import with_default_k
+from eaglekit.rules.drafter import check_target, unmeasurable
 from eaglekit.runner.workers import join_workers
 from eaglekit.spec.target import Target, open_target
 from eaglekit.trace.from_target import LocalTarget
@@ -45,6 +48,23 @@ def _recorder(
         )
 
 
+def _obstacles(opened: Sequence[Opened], *, has_taps: bool) -> tuple[list[Finding], list[Finding]]:
+    """The errors that stop the recording, and a warning for each checkpoint that a training run can do without."""
+    faults = {}
+    for each in opened:
+        # Stated taps may be the very ones to diagnose it on.
+        found = [one for one in unmeasurable(each.findings) if not (has_taps and one.code is Code.TAPS_INVALID)]
+        faults[each.saved] = found
+    usable_runs = {saved.run for saved, found in faults.items() if saved.run and not found}
+    obstacles, left_out = [], []
+    for saved, found in faults.items():
+        if saved.run not in usable_runs:
+            obstacles += found
+        elif found:
+            left_out.append(as_warning(replace(found[0], message=f"{saved.name}: {found[0].message}")))
+    return obstacles, left_out
+
+
 def record(
     target: ModelName | None,
     out: str | os.PathLike[str],
@@ -65,21 +85,21 @@ def record(
     `server` is the address of a vLLM that saves features. It then answers in place of the local target."""
     path = Path(out)
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
-    checkpoints = [saved.name for draft in drafts for saved in drafters_in(draft)]
+    checkpoints = [saved for draft in drafts for saved in drafters_in(draft)]
     if target is None:
         require(drafts, "Give --target, or a drafter that names one.")
-        target = default_target(checkpoints, options)
+        target = default_target([saved.name for saved in checkpoints], options)
     permit(reading(models=(target, *drafts), files=(*prompts.files, *overrides.files)) + writing(path, Kind.TRACE))
     opened_target = open_target(target, serving.hf_overrides)
     described = target_summary(opened_target)
 
-    opened = [open_drafter(draft, overrides, opened_target) for draft in checkpoints]
-    boundaries = boundaries_to_record(opened_target, taps, [trained.drafter for trained, _ in opened])
-    obstacles = unmeasurable(finding for _, findings in opened for finding in findings)
-    if taps:  # these may be the very ones to diagnose it on
-        obstacles = [finding for finding in obstacles if finding.code is not Code.TAPS_INVALID]
+    opened = open_drafters(checkpoints, overrides, opened_target, download=False)
+    obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
+    drafters = [each.trained.drafter for each in opened if each.trained]
+    boundaries = boundaries_to_record(opened_target, taps, drafters)
     if obstacles:
         return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
+    options = replace(options, decoding=with_default_k(decoding, drafters))
 
     with _recorder(opened_target, options, progress, server, boundaries) as source, join_workers() as workers:
         workers.agree("target, prompts and settings", (source.identity.key, boundaries, source.max_k))
@@ -94,7 +114,7 @@ def record(
     report = Report(
         command="record",
         name=str(out),
-        findings=(*check_target(opened_target), *source.findings),
+        findings=(*check_target(opened_target), *source.findings, *left_out),
         target=described,
         trace=trace_summary(recorded),
         settings=recorded_settings(source),

@@ -1,35 +1,41 @@
 """The run command: convert, check, validate and gate, and put the output in place only if all pass."""
 
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from eaglekit.api.conversion import staged_conversion
 from eaglekit.api.default_target import default_target
 from eaglekit.api.failures import explained_failures
-from eaglekit.api.measuring import validate_alone
+from eaglekit.api.measuring import engine_choice, read_baseline_of, validate_alone
 from eaglekit.api.placing import put_in_place
 from eaglekit.api.publishing import add_card_and_report, base_model_of, upload_step
 from eaglekit.conversion.plan import Plan
 from eaglekit.files.public_names import public_name
 from eaglekit.files.source import ModelName
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.outputs.access import refuse_conflicts
 from eaglekit.outputs.jobs import recipe_access
 from eaglekit.outputs.staging import StagedOutput
 from eaglekit.progress import Progress, silent
-from eaglekit.recipe.file import Job, read_recipe
+from eaglekit.recipe.file import Job, changed_values, read_recipe
 from eaglekit.recipe.options import Overrides, Prompts, require
-from eaglekit.report.next_steps import Given, after_low_acceptance, serving_steps
+from eaglekit.recipe.unused import unused
+from eaglekit.report.next_steps import Given, after_failure, after_low_acceptance, serving_steps
 from eaglekit.report.record import Report
 from eaglekit.report.several import findings_by_name
+from eaglekit.rules.blocks import with_default_k
+from eaglekit.rules.drafter import open_drafter
+from eaglekit.rules.verdicts import AS_TRAINED, choose_engines
+from eaglekit.spec.target import open_target
+from eaglekit.trace.format import read_trace
 from eaglekit.version import versions
 
 
 def _joined(converted: Report, measured: Report) -> Report:
-    # The output repeats its source's guesses.
-    new_findings = [finding for finding in measured.findings if finding.code is not Code.VALUE_ASSUMED]
+    """The output repeats its source's guesses, losses and look of noise."""
+    repeated = (Code.VALUE_ASSUMED, Code.LOSSY, Code.UNTRAINED)
+    new_findings = [each for each in measured.findings if each.severity == "error" or each.code not in repeated]
     return replace(
         measured,
         command="run",
@@ -51,17 +57,39 @@ def _published(report: Report, plan: Plan, job: Job, staged: StagedOutput, outpu
     return replace(report, next_steps=(upload_step(job, output), *serving_steps(report.engines)))
 
 
-def _run_job(job: Job, scratch: Path, progress: Progress) -> Report:
-    if not job.draft:
-        raise EaglekitError(Code.BAD_OPTION, "The recipe names no draft.", "Add one, or give it after the recipe.")
-    draft, target = job.draft, job.target or os.fspath(default_target([job.draft], job))
-    job = replace(job, target=target)
+def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Report:
+    """Nothing is written, so the files that were given are the ones to be served."""
+    names = job.convert.engines
+    engines = choose_engines(names, both_runners=True) if names and not job.as_trained else engine_choice((), job)
+    report = validate_alone(target, draft, options=job, progress=progress, trace=job.trace, engines=engines)
+    if ignored := listing(changed_values(replace(job.convert, engines=()))):
+        report = report.with_findings([unused(f"The recipe has no output, so these are not used: {ignored}.")])
+    return replace(report, next_steps=after_failure(report, Given(draft, target, job, job.trace), names) or None)
+
+
+def _with_k(job: Job, draft: str, target: str) -> Job:
+    """The conversion writes launch commands, which must have the k that is then measured."""
+    if job.decoding.k:
+        return job
+    baseline = read_baseline_of(job.gates)
+    decoding = with_default_k(
+        job.decoding,
+        [open_drafter(draft, job.overrides, open_target(target, job.serving.hf_overrides))[0].drafter],
+        of_baseline=baseline.k if baseline else None,
+        recorded=read_trace(job.trace).max_k if job.trace else None,
+    )
+    return replace(job, decoding=decoding)
+
+
+def _release(job: Job, draft: str, target: str, output: Path, progress: Progress) -> Report:
+    job = _with_k(job, draft, target)
     with staged_conversion(
         draft,
-        job.output or scratch / "drafter",
+        output,
         target,
         options=replace(job, prompts=Prompts()),
         overwrite=True,
+        is_measured_next=True,
         published_target=base_model_of(job) or public_name(target),
     ) as converted:
         staged, plan = converted.staged, converted.plan
@@ -71,17 +99,27 @@ def _run_job(job: Job, scratch: Path, progress: Progress) -> Report:
         measured = validate_alone(
             staged.overlay.path if staged.overlay and not job.trace else target,
             staged.drafter.path,
-            options=replace(job, overrides=Overrides()),
+            options=replace(job, overrides=Overrides(embedding="own" if job.overrides.embedding == "own" else None)),
             progress=progress,
             trace=job.trace,
-            is_served=bool(converted.report.engines),
+            engines=AS_TRAINED if plan.readings else engine_choice((), job),
         )
         report = _joined(converted.report, measured)
-        if report.passed and job.output:
-            report = _published(report, plan, job, staged, job.output)
-        else:
+        if not (report.passed and report.acceptance):
             steps = after_low_acceptance(report, Given(draft, target, job, job.trace))
-            report = replace(report, engines=None, next_steps=steps)
+            return replace(report, engines=None, next_steps=steps)
+        return _published(report, plan, job, staged, output)
+
+
+def _run_job(job: Job, progress: Progress) -> Report:
+    if not job.draft:
+        raise EaglekitError(Code.BAD_OPTION, "The recipe names no draft.", "Add one, or give it after the recipe.")
+    draft, target = job.draft, job.target or os.fspath(default_target([job.draft], job))
+    job = replace(job, target=target)
+    if job.output:
+        report = _release(job, draft, target, job.output, progress)
+    else:
+        report = _gate_as_given(job, draft, target, progress)
     unpinned = [f"{name} is not pinned to a commit." for name in job.unpinned()]
     return replace(report, notes=(*report.notes, *unpinned))
 
@@ -113,8 +151,8 @@ def run(
     for job in jobs:
         runtime = replace(job.runtime, trust_remote_code=trust_remote_code)
         try:
-            with explained_failures(), tempfile.TemporaryDirectory() as scratch:
-                report = _run_job(replace(job, runtime=runtime), Path(scratch), progress)
+            with explained_failures():
+                report = _run_job(replace(job, runtime=runtime), progress)
         except EaglekitError as error:
             report = Report(command="run", findings=(error.finding,), versions=versions())
         reports.append(replace(report, command="run", name=job.name or job.draft or path.stem))

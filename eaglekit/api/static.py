@@ -9,7 +9,7 @@ from eaglekit.conversion.advice import Adviser
 from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.reading import Deployment
 from eaglekit.files.source import ModelName
-from eaglekit.findings import Code, EaglekitError, Finding, errors
+from eaglekit.findings import Code, EaglekitError, Finding, failures
 from eaglekit.layouts.named_target import target_named_by
 from eaglekit.layouts.read import Trained
 from eaglekit.recipe.options import Decoding, Options, Overrides, Serving
@@ -17,10 +17,10 @@ from eaglekit.report.launch import launch_as_given
 from eaglekit.report.next_steps import Given, after_check
 from eaglekit.report.record import Report
 from eaglekit.report.summaries import drafter_summary, engine_verdicts, target_summary
-from eaglekit.rules.blocks import check_k
+from eaglekit.rules.blocks import check_k, with_default_k
 from eaglekit.rules.catalogue import Rule, find_rules
 from eaglekit.rules.drafter import open_drafter, unrepaired
-from eaglekit.rules.verdicts import Judgement, is_any_fine, judge_for_check
+from eaglekit.rules.verdicts import Judgement, judge_for_check
 from eaglekit.spec.mtp import find_head
 from eaglekit.spec.target import Target, open_target
 from eaglekit.version import versions
@@ -62,7 +62,7 @@ def _source_findings(
             Code.BAD_FILE, f"The source {source} cannot be compared: {faults[0].message}", faults[0].fix
         )
     differences = compare_with_source(original, made, deployment.target)
-    is_served = not errors(judgement.findings) and all(each.code is not Code.NO_ENGINE for each in judgement.findings)
+    is_served = not failures(judgement.findings)
     differences += newly_misread(original, judgement.readings, deployment, "warning" if is_served else "error")
     return differences or [Finding(Code.SOURCE_DIFFERS, f"It computes what {source} does.", "info")]
 
@@ -78,7 +78,7 @@ def check(
     k: int | None = None,
 ) -> Report:
     """Compare the drafter as trained with each engine's reading. Without `engines`, every one is shown, and the
-    report fails only if none is fine.
+    newest vLLM or SGLang must be fine; for a GGUF, llama.cpp.
 
     A `target` of None is the one that the drafter names. `source` is the drafter that this one was made from.
     The two are compared, and `overrides` then describe it. `k` is the number of drafts in a round that it is to be
@@ -89,21 +89,22 @@ def check(
     if target is None:
         target = default_target([draft], Options(overrides=overrides))
     if find_head(draft):
-        return check_packaging(target, engines, Decoding(k=k or Decoding.k).k)
+        return check_packaging(target, engines, Decoding(k=k).depth, serving)
     opened = open_target(target, serving.hf_overrides)
     trained, general = (_open_either if source else open_drafter)(draft, overrides, opened)
-    general += check_k(trained.drafter, Decoding(k=k).k) if k is not None else []
-    launch = launch_as_given(opened, trained, draft, k=k or trained.drafter.method.trained_k or Decoding().k)
+    k = with_default_k(Decoding(k=k), [trained.drafter]).depth
+    general += check_k(trained.drafter, k)
+    launch = launch_as_given(opened, trained, draft, k=k)
     deployment = Deployment(trained.drafter, opened, serving)
-    judgement = judge_for_check(trained.checkpoint, deployment, chosen=selection.releases, general=general)
-    findings = [*selection.findings, *Adviser(trained, opened, serving, general).advised(judgement.findings)]
+    judgement = judge_for_check(trained.checkpoint, deployment, named=selection, general=general)
+    findings = Adviser(trained, opened, serving, general).advised(judgement.findings)
 
     notes = []
     if source and unrepaired(general):
         notes.append("It is not compared with its source until its own errors are mended.")
     elif source:
         findings += _source_findings(source, overrides, trained, deployment=deployment, judgement=judgement)
-    if not selection.releases and not is_any_fine(judgement.readings):
+    if not selection.releases and all(reading.verdict.fails for reading in judgement.readings):
         notes.append("No engine reads these files correctly as they are.")
     report = Report(
         command="check",

@@ -26,11 +26,6 @@ def _listed(names: ModelName | Sequence[ModelName] | None) -> list[ModelName]:
     return [names] if isinstance(names, str | os.PathLike) else list(names or ())
 
 
-def _decodings(decoding: Decoding, trees: Sequence[Tree]) -> list[Decoding]:
-    shapes = dict.fromkeys(filter(None, (decoding.tree, *trees)))
-    return [replace(decoding, tree=shape) for shape in shapes] or [decoding]
-
-
 def _with_next_steps(
     report: Report,
     candidate: Candidate,
@@ -61,9 +56,9 @@ def _with_note_on_subfolders(report: Report, draft: ModelName) -> Report:
     return replace(report, notes=(*report.notes, note))
 
 
-def _of_one_target(reports: Sequence[Report], saved: Sequence[Saved], decodings: Sequence[Decoding]) -> Report:
-    if len(decodings) > 1:
-        names = [",".join(map(str, astuple(each.tree))) for each in decodings if each.tree]
+def _of_one_target(reports: Sequence[Report], saved: Sequence[Saved], trees: Sequence[Tree]) -> Report:
+    if len(trees) > 1:
+        names = [",".join(map(str, astuple(tree))) for tree in trees]
         named = [replace(report, name=name) for report, name in zip(reports, names, strict=True)]
         return compared(named, "trees", str(saved[0].name))
     runs = {each.run for each in saved}
@@ -86,6 +81,7 @@ def validate(
     draft: ModelName | Sequence[ModelName],
     *,
     engine: str | None = None,
+    as_trained: bool = False,
     live: bool = False,
     trace: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     server: str | None = None,
@@ -98,29 +94,37 @@ def validate(
     gates: Gates = Gates(),
     progress: Progress = silent,
 ) -> Report:
-    """Check the drafter, measure its acceptance as trained or as `engine` reads it, and apply the gates.
+    """Check the drafter, measure its acceptance, and apply the gates. It passes only if `engine` serves the files as
+    they are, or without one the newest vLLM or SGLang. With `as_trained`, and for a training run, no engine is asked.
 
     A `target` of None is the trace's, or else the one that the drafter names. Several drafters, a training run's
     folder, several targets or traces, or several `trees` give one report that compares them."""
-    targets, traces, decodings = _listed(target), _listed(trace), _decodings(decoding, trees)
+    targets, traces = _listed(target), _listed(trace)
+    trees = list(dict.fromkeys(filter(None, (decoding.tree, *trees))))
     require(_listed(draft), "Give at least one drafter.")
     require(
         not live or not (traces or server), "--live runs the target itself, so it takes neither --trace nor --server."
     )
     require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
     saved = [each for name in _listed(draft) for each in drafters_in(name)]
-    several = [count > 1 for count in (len(saved), len(traces or targets), len(decodings))]
+    several = [count > 1 for count in (len(saved), len(traces or targets), len(trees))]
     require(sum(several) <= 1, "Compare one thing at a time: several drafters, several targets or several trees.")
     require(not (server and any(several)), "A server runs one drafter, so --server takes one --draft, target and tree.")
-    deepest = max(decodings, key=lambda each: each.depth)
+    deepest = replace(decoding, tree=max(trees, key=lambda tree: tree.steps, default=None))
     options = Options(
-        overrides=overrides, serving=serving, prompts=prompts, decoding=deepest, runtime=runtime, gates=gates
+        overrides=overrides,
+        serving=serving,
+        prompts=prompts,
+        decoding=deepest,
+        runtime=runtime,
+        gates=gates,
+        as_trained=as_trained,
     )
 
-    engines, baseline = engine_choice(engine, options), read_baseline_of(gates)
+    engines, baseline = engine_choice([] if engine is None else [engine], options), read_baseline_of(gates)
     chosen = targets if targets or traces else [default_target([each.name for each in saved], options)]
     sources = open_sources(chosen, traces, options=options, progress=progress)
-    by_source = [open_candidates(saved, decodings, source=source, engines=engines) for source in sources]
+    by_source = open_candidates(saved, trees, sources=sources, engines=engines, baseline=baseline)
     run = saved[0].run
     reports = []
     with ExitStack() as stack:
@@ -137,4 +141,4 @@ def validate(
                 reports.append(_with_next_steps(report, candidate, source, target=stated, trace=its_trace, run=run))
     if len(sources) > 1:
         return _of_several_targets(reports, sources, targets or traces)
-    return _of_one_target(reports, saved, decodings)
+    return _of_one_target(reports, saved, trees)

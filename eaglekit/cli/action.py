@@ -45,8 +45,7 @@ def _append(variable: str, text: str) -> None:
 
 def _record_and_validate(trace: Path, progress: Callable[[str, float, float], None]) -> "Report":
     target, draft, baseline = _required("target"), _required("draft"), _input("baseline")
-    k = _number("k")
-    decoding = Decoding(k=Decoding.k if k is None else k, max_new_tokens=_number("max-new-tokens"))
+    decoding = Decoding(k=_number("k"), max_new_tokens=_number("max-new-tokens"))
     gates = Gates(
         min_acceptance_length=_number("min-acceptance-length", float),
         baseline=Path(baseline) if baseline else None,

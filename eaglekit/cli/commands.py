@@ -73,7 +73,7 @@ def check(
     target: Target = None,
     engines: Engines = None,
     source: Annotated[str | None, flag(help="The drafter that it was made from, to compare.", metavar="DRAFT")] = None,
-    k: Annotated[int | None, flag("-k", help="Drafts in a round. By default a block drafter's own, or 3.")] = None,
+    k: Annotated[int | None, flag("-k", help=options.K_HELP)] = None,
 ) -> "Report":
     """Say what each engine would get wrong, from configs and tensor headers."""
     return eaglekit.check(
@@ -146,6 +146,7 @@ def validate(
     draft_flags: DraftFlags = None,
     target: Annotated[list[str] | None, flag(help=f"{_TARGET} Repeat it to compare.", metavar="TARGET")] = None,
     engine: Annotated[str | None, flag("--engine", help="Measure this engine's reading.", metavar="ENGINE")] = None,
+    as_trained: Annotated[bool, flag("--as-trained", help="Do not ask whether an engine serves the files.")] = False,
     live: Annotated[bool, flag("--live", help="Really decode, with and without the drafter.")] = False,
     trace: Annotated[
         list[Path] | None, flag(help="Replay this trace; needs no target. Repeat it to compare.", metavar="FILE")
@@ -158,6 +159,7 @@ def validate(
         list(dict.fromkeys(target or ())) if len(trace or ()) < 2 else target,
         [*(drafts or ()), *(draft_flags or ())],
         engine=engine,
+        as_trained=as_trained,
         live=live,
         trace=list(dict.fromkeys(trace or ())),
         trees=[options.tree_of(tree) for tree in trees or ()],

@@ -29,6 +29,8 @@ _SETTABLE = [each.name for each in fields(Overrides) if each.name not in ("layou
 _DRAFTER, _TARGET, _PROMPTS = "What the drafter's files may not say", "How the target is served", "Prompts"
 _SAMPLING, _DRAFTING, _RUNTIME, _GATES, _WRITE = "Sampling", "Drafting", "Where to compute", "Gates", "What to write"
 
+K_HELP = "Drafts in a round. Default: a block drafter's own, or 3."
+
 Dtype = StrEnum("Dtype", ["auto", "float32", "bfloat16", "float16"])
 CastDtype = StrEnum("CastDtype", ["float32", "bfloat16", "float16"])
 Layout = StrEnum("Layout", ["speculators", "original"])
@@ -249,7 +251,7 @@ def tree_flag(help: str) -> Any:
 
 
 def decoding(
-    k: Annotated[int, flag("-k", help="Tokens drafted in each round. Default: 3.", panel=_DRAFTING)] = 3,
+    k: Annotated[int | None, flag("-k", help=K_HELP, panel=_DRAFTING)] = None,
     max_k: Annotated[int | None, flag(help="Report and record up to this k. Default: 5.", panel=_DRAFTING)] = None,
     sample_drafts: Annotated[
         bool, flag("--sample-drafts", help="Sample drafts instead of taking the argmax.", panel=_DRAFTING)
@@ -317,7 +319,8 @@ def gates(
     ] = None,
     tolerance: Annotated[float, flag(help="The drop allowed from it. Default: 0.03.", panel=_GATES)] = Gates.tolerance,
     require_engine: Annotated[
-        bool, flag("--require-engine", help="Fail if no engine would serve the files as they are.", panel=_GATES)
+        bool,
+        flag("--require-engine", help="Ask both model runners, and for a training run too.", panel=_GATES),
     ] = False,
 ) -> Gates:
     rates = numbers(min_position_rates or "", "--min-position-rates", float)

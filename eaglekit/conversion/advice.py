@@ -9,7 +9,7 @@ from eaglekit.conversion.builder import Refusal
 from eaglekit.conversion.plan import Plan, plan_conversion
 from eaglekit.engines.catalogue import RELEASES, is_newest
 from eaglekit.engines.reading import Verdict
-from eaglekit.findings import Code, EaglekitError, Finding, errors, listing
+from eaglekit.findings import Code, EaglekitError, Finding, errors, failures, listing
 from eaglekit.layouts.read import Trained
 from eaglekit.recipe.options import Conversion, Options, Serving
 from eaglekit.rules.catalogue import rules
@@ -19,7 +19,14 @@ from eaglekit.spec.target import Target
 _CONVERT = "Convert it for this engine"
 _OVERLAY = Path("overlay")  # never written
 # The files that `convert` writes change nothing about these, and each has a fix of its own.
-_NOT_ABOUT_THE_FILES = (Code.UNTAPPABLE, Code.NO_SHARED_TABLES, Code.NO_PIPELINE, Code.NO_ADAPTER, Code.METHOD_GUESSED)
+_NOT_ABOUT_THE_FILES = (
+    Code.RELEASE_NOT_COVERED,
+    Code.UNTAPPABLE,
+    Code.NO_SHARED_TABLES,
+    Code.NO_PIPELINE,
+    Code.NO_ADAPTER,
+    Code.METHOD_GUESSED,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +82,7 @@ class Adviser:
         return f" `eaglekit convert` can write it for {' or '.join(able)}." if able else ""
 
     def _without_conversion(self, trial: _Trial) -> str:
-        obstacle = trial.obstacles[0]
+        obstacle = failures(trial.obstacles)[0]
         if obstacle.code is Code.BAD_FILE:
             return f"{_CONVERT}. {obstacle.message} {obstacle.fix}"
         remedy = obstacle.fix or (rules()[obstacle.code].fix if obstacle.code is Code.TABLE_REPLACED else "")
@@ -88,6 +95,10 @@ class Adviser:
         if self._damage:
             return f"First mend the drafter itself: see {self._damage}."
         trial = self._trial(release)
+        if trial.obstacles and finding.verdict == Verdict.UNKNOWN:
+            return finding.fix
+        if trial.obstacles and not failures(trial.obstacles):
+            return f"Whether a conversion would mend it is unknown. {_reason(trial.obstacles[0])}"
         if trial.obstacles:
             return self._without_conversion(trial)
         return f"{_CONVERT}, with --target-out DIR." if trial.needs_overlay else f"{_CONVERT}."

@@ -13,8 +13,9 @@ from eaglekit.conversion.rope import with_latent_pairs_adjacent
 from eaglekit.conversion.vocabulary import with_vocabulary
 from eaglekit.engines.catalogue import spans
 from eaglekit.engines.reading import Deployment, EngineReading, Verdict
+from eaglekit.files.dtypes import floats
 from eaglekit.files.tensors import Tensor, compare, is_zero
-from eaglekit.findings import Code, Finding, Severity, errors, listing
+from eaglekit.findings import Code, Finding, Severity, failures, listing
 from eaglekit.layouts.read import Trained
 from eaglekit.rules.engine import TABLES, computing_options, own_table_against_target, read_as, shown, shown_patterns
 from eaglekit.spec.attention import shown_causality
@@ -22,6 +23,8 @@ from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import same_rotation
 from eaglekit.spec.target import Target
 from eaglekit.spec.weights import TOKEN_MAP
+
+_LEAST_COSINE = 0.8
 
 
 def _differs(name: str, *, source: object, found: object) -> Finding:
@@ -80,7 +83,11 @@ def _only_in(holder: Drafter, other: Drafter, target: Target) -> Iterator[str]:
 
 
 def _is_requantized(first: Tensor, second: Tensor) -> bool:
-    return bool(first.parts or second.parts) and first.shape == second.shape
+    """Rounding to two bits still leaves most of a matrix's direction, where other weights share none of it."""
+    if not (first.parts or second.parts) or first.shape != second.shape:
+        return False
+    ours, theirs = (floats(tensor.read(0, min(tensor.rows, 64)), np.float64).ravel() for tensor in (first, second))
+    return bool(ours @ theirs >= _LEAST_COSINE * np.linalg.norm(ours) * np.linalg.norm(theirs))
 
 
 def _compare_weights(source: Drafter, drafter: Drafter, target: Target) -> Iterator[Finding]:
@@ -114,7 +121,7 @@ def newly_misread(
     names_by_predicate: dict[str, list[str]] = {}
     for reading in (each for each in readings if each.verdict is Verdict.SILENT_LOSS):
         if read_as(reading.release, source.checkpoint, of_source).verdict is Verdict.FINE:
-            for finding in errors(reading.findings):
+            for finding in failures(reading.findings):
                 names_by_predicate.setdefault(finding.predicate or "", []).append(reading.release.name)
     for predicate, names in names_by_predicate.items():
         message = f"{listing(spans(names))} reads the source as it was trained. In these files it {predicate}"

@@ -8,8 +8,8 @@ from eaglekit.conversion.builder import Refusal, Step
 from eaglekit.conversion.target_changes import TargetChanges
 from eaglekit.conversion.write import link_other_files, write_changed_configs
 from eaglekit.engines.mtp.modules import Served
-from eaglekit.engines.mtp.reader import misbuilt_modules
-from eaglekit.engines.quantization import LISTING_METHODS, Module, with_ignored
+from eaglekit.engines.mtp.reader import knows_ignore_list, misbuilt_modules
+from eaglekit.engines.quantization import Module, with_ignored
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import read_weights, require_shards
 from eaglekit.files.dtypes import BY_NAME, cast
@@ -101,7 +101,7 @@ def _refuse_overreach(head: Head, modules: Sequence[Module]) -> None:
 def _list_plain_modules(repair: Repair, releases: Sequence[Release]) -> None:
     head = repair.repaired
     quantization, is_quantized = head.model.quantization, head.modules
-    if not quantization or quantization.method not in LISTING_METHODS:
+    if not quantization or not knows_ignore_list(head):
         return
     served = [Served(head, release) for release in releases]
     if all(is_quantized[module.weight] for each in served for module in misbuilt_modules(each, quantization)):

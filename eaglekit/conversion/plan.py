@@ -22,11 +22,13 @@ from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_release
 from eaglekit.engines.faults import without_unable_runners
 from eaglekit.engines.reading import Deployment, EngineReading
 from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.findings import Code, Finding, errors, naming
+from eaglekit.findings import Code, Finding, errors, failures, naming
 from eaglekit.layouts.read import Trained
 from eaglekit.recipe.options import Conversion, Options, Overrides
+from eaglekit.rules.blocks import with_default_k
 from eaglekit.rules.drafter import REPAIRED, open_drafter, unrepaired
 from eaglekit.rules.engine import read_as
+from eaglekit.rules.overrides import check_overrides
 from eaglekit.spec.target import Target, open_target
 
 _SETTLED = (*REPAIRED, Code.LAYER_COUNT, Code.TIED_HEAD, Code.VOCABULARY_PADDED)  # the steps put these right
@@ -62,7 +64,7 @@ def outlasting(findings: list[Finding]) -> list[Finding]:
     """Those of the source that still matter: all of them, if it cannot be converted."""
     if unrepaired(findings):
         return findings
-    return [finding for finding in findings if finding.code not in _SETTLED]
+    return [finding for finding in findings if finding.undecided or finding.code not in _SETTLED]
 
 
 def _findings_of(readings: Iterable[EngineReading]) -> list[Finding]:
@@ -93,10 +95,12 @@ def plan_conversion(
 ) -> Plan:
     """Raises `Refusal`, or gives a plan whose findings hold an error, when no files would do. A trial reads little,
     and must not be written."""
+    selection = chosen_releases(options.convert)
     builder = PlanBuilder(
         drafter=trained.drafter,
         target=target,
-        releases=chosen_releases(options.convert).releases,
+        releases=selection.releases,
+        findings=check_overrides(trained, options.overrides, target),
         options=options.convert,
         serving=options.serving,
         published_target=published_target,
@@ -108,6 +112,7 @@ def plan_conversion(
         describe_names(builder, trained, spelled.checkpoint)
         deployment = Deployment(builder.drafter, builder.target_changes.changed_target(target), options.serving)
         readings = [read_as(release, spelled.checkpoint, deployment, sample=is_trial) for release in builder.releases]
+    readings = selection.counted(readings)
     return Plan(
         trained=trained,
         target=target,
@@ -119,7 +124,7 @@ def plan_conversion(
         tensors=tensor_fates(trained, builder.drafter, spelled),
         readings=tuple(readings),
         findings=(*builder.findings, *_findings_of(readings)),
-        k=options.decoding.depth,
+        k=with_default_k(options.decoding, [trained.drafter]).depth,
     )
 
 
@@ -129,4 +134,4 @@ def read_back(plan: Plan, draft: Path, overlay: Path | None) -> list[Finding]:
     written, findings = open_drafter(draft, Overrides(), target)
     deployment = replace(plan.deployment, trained=written.drafter, target=target)
     readings = [read_as(planned.release, written.checkpoint, deployment) for planned in plan.readings]
-    return errors(findings + _findings_of(readings))
+    return failures(findings) + errors(_findings_of(readings))

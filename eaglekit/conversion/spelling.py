@@ -83,6 +83,11 @@ def _refuse_inexpressible(plan: PlanBuilder) -> None:
         raise Refusal(f"{subject} express {listing(obstacles)}.", "`eaglekit validate` can still measure the drafter.")
 
 
+def _our_values(plan: PlanBuilder, trained: Trained) -> Json:
+    own = [finding.message for finding in plan.findings if finding.code is Code.LOSSY]
+    return canonical_values(plan.drafter, trained.guesses, dict.fromkeys((*trained.losses, *own)))
+
+
 def _config(plan: PlanBuilder, spelling: Spelling, trained: Trained) -> Json:
     drafter, target = plan.drafter, plan.target
     config = write.write_config(drafter, spelling, target) | dict(trained.token_fields)
@@ -90,7 +95,7 @@ def _config(plan: PlanBuilder, spelling: Spelling, trained: Trained) -> Json:
         config["image_token_index"] = config["image_token_id"] = target.image_token
     if drafter.quantization and drafter.quantization.config:
         config["quantization_config"] = drafter.quantization.config
-    return dict(sorted(config.items())) | {OUR_KEY: canonical_values(drafter, trained.guesses)}
+    return dict(sorted(config.items())) | {OUR_KEY: _our_values(plan, trained)}
 
 
 def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
@@ -98,7 +103,7 @@ def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
     gguf = None
     if any(release.container == "gguf" for release in plan.classes()):
         tokenizer = {} if plan.is_trial else gguf_tokenizer(plan.target)
-        gguf = spell_gguf(drafter, canonical_values(drafter, trained.guesses), tokenizer)
+        gguf = spell_gguf(drafter, _our_values(plan, trained), tokenizer)
         if is_only_gguf(plan.releases, plan.options.layout):
             return Spelled(gguf, {name: [TENSOR_NAMES.get(name, name)] for name in drafter.weights})
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from eaglekit.diagnosis.evidence import Evidence
 from eaglekit.diagnosis.likelihood import Slots, follow_the_truth, log_likelihoods
-from eaglekit.diagnosis.noise import random_weights
 from eaglekit.models.inference import inference
 from eaglekit.models.proposer import Proposer
+from eaglekit.rules.noise import random_weights
 
 
 class _Guess(NamedTuple):

@@ -1,21 +1,22 @@
 """Every release, and the choice among them for `ENGINE[@version][+runner]`."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 
 from eaglekit.engines.facts import Fact
+from eaglekit.engines.reading import Attempt, EngineReading
 from eaglekit.engines.release import Release, Version
 from eaglekit.engines.release_file import ENGINES_FOLDER, parse_version, read_release
-from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.findings import Code, EaglekitError, as_warning
 
 ENGINE_NAMES = ("vllm", "sglang", "trtllm", "llamacpp")
 DEFAULT_ENGINE = ENGINE_NAMES[0]
 _RUN_ON_BOTH_RUNNERS = "vllm@0.32"  # so it is listed twice; any other release is listed as a GPU runs it
 _NAME = re.compile(
-    r"(?P<engine>[a-z]+)(?:@[vb]?(?P<version>\d{1,9}(?:\.\d{1,9}){0,2})[\w.]*)?(?:\+(?P<runner>cpu|gpu))?", re.ASCII
+    r"(?P<engine>[a-z]+)(?:@[vb]?(?P<label>\d{1,9}(?:\.\d{1,9}){0,2}[\w.]*))?(?:\+(?P<runner>cpu|gpu))?", re.ASCII
 )
 
 
@@ -40,8 +41,18 @@ RELEASES = _read_releases()
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    releases: tuple[Release, ...]
-    findings: tuple[Finding, ...]  # one for each name that no release covers
+    releases: tuple[Release, ...] = ()
+    uncovered: tuple[EngineReading, ...] = ()  # an unknown verdict for each name that no release covers
+    stand_ins: frozenset[Release] = frozenset()  # the releases that are there only as the nearest to those
+
+    def counted(self, readings: Iterable[EngineReading]) -> list[EngineReading]:
+        """These readings of its releases, after the uncovered ones. A stand-in's is shown, but decides nothing."""
+        counted = list(self.uncovered)
+        for reading in readings:
+            if reading.release in self.stand_ins:
+                reading = replace(reading, findings=tuple(map(as_warning, reading.findings)))
+            counted.append(reading)
+        return counted
 
 
 def releases_of(engine: str) -> list[Release]:
@@ -49,25 +60,42 @@ def releases_of(engine: str) -> list[Release]:
     return [release for release in RELEASES if release.engine == engine]
 
 
-def _covering(versions: list[Version], asked: Version) -> Version | None:
-    """A later patch is judged as the last release before it in its minor version."""
-    if asked in versions:
-        return asked
-    series = [version for version in versions if version[:2] == asked[:2]]
-    if series and len(asked) == 2:  # as in sglang@0.5
-        return series[-1]
-    return max((version for version in series if version < asked), default=None)
+def _prerelease(label: str) -> str:
+    found = re.search(r"(a|b|rc|dev)\d.*", label)
+    return found[0] if found else ""
+
+
+def _covering(labels: dict[Version, str], asked: str) -> Version | None:
+    """A later patch is judged as its minor version, unless that has patches which differ. A release candidate or a
+    nightly build stands only for itself."""
+    version = parse_version(asked)
+    series = sorted(each for each in labels if each[:2] == version[:2])
+    if not series:
+        return None
+    if re.fullmatch(r"\d+\.\d+", asked):  # as in sglang@0.5
+        return version if version in labels else series[-1]
+    if version not in labels and series == [version[:2]]:
+        version = series[0]
+    return version if version in labels and _prerelease(asked) == _prerelease(labels[version]) else None
 
 
 def _nearest(versions: list[Version], asked: Version) -> list[Version]:
+    if asked in versions:
+        return [asked]
     below = [version for version in versions if version < asked]
     above = [version for version in versions if version > asked]
     return below[-1:] + above[:1]
 
 
-def _not_covered(name: str, chosen: Iterable[Release]) -> Finding:
-    nearest = " and ".join(dict.fromkeys(release.number for release in chosen))
-    return Finding(Code.RELEASE_NOT_COVERED, f"{name} is not covered; it is judged as {nearest}.", "warning")
+def _not_covered(label: str, nearest: Sequence[Release]) -> EngineReading:
+    numbers = list(dict.fromkeys(release.number for release in nearest))
+    attempt = Attempt(replace(nearest[0], label=label, runner=None))
+    attempt.is_not_covered(
+        f"is a release that eaglekit does not cover; the nearest is {' or '.join(numbers)}.",
+        f"To gate on that one, pass --engine {numbers[0]}.",
+        Code.RELEASE_NOT_COVERED,
+    )
+    return EngineReading(attempt.release, attempt.verdict, None, tuple(attempt.findings))
 
 
 def _select(name: str) -> Selection:
@@ -76,26 +104,33 @@ def _select(name: str) -> Selection:
         fix = f"Choose from {', '.join(ENGINE_NAMES)}, as in vllm or vllm@0.11."
         raise EaglekitError(Code.BAD_OPTION, f"There is no engine {name!r}.", fix)
     known = releases_of(parsed["engine"])
-    versions = sorted({release.version for release in known})
-    asked = parse_version(parsed["version"]) if parsed["version"] else versions[-1]
-    covering = _covering(versions, asked)
-    wanted = _nearest(versions, asked) if covering is None else [covering]
+    labels, asked = {release.version: release.label for release in known}, parsed["label"]
+    covering = _covering(labels, asked) if asked else max(labels)
+    wanted = _nearest(sorted(labels), parse_version(asked)) if covering is None else [covering]
     chosen = [release for release in known if release.version in wanted]
     if parsed["runner"]:
         chosen = [release for release in chosen if release.runner in (None, parsed["runner"])]
     if parsed["runner"] == "cpu":
         chosen = [release if release.runner else _on_cpu(release) for release in chosen]
-    return Selection(tuple(chosen), (_not_covered(name, chosen),) if covering is None else ())
+    return Selection(tuple(chosen), (_not_covered(asked, chosen),) if covering is None else ())
 
 
 def select_releases(names: Iterable[str]) -> Selection:
     selections = [_select(name) for name in names]
     releases = dict.fromkeys(release for selection in selections for release in selection.releases)
-    return Selection(tuple(releases), tuple(finding for selection in selections for finding in selection.findings))
+    named = {release for selection in selections if not selection.uncovered for release in selection.releases}
+    uncovered = tuple(reading for selection in selections for reading in selection.uncovered)
+    return Selection(tuple(releases), uncovered, frozenset(releases.keys() - named))
 
 
 def is_newest(release: Release) -> bool:
     return release.version == releases_of(release.engine)[-1].version
+
+
+def is_gating(release: Release, container: str) -> bool:
+    """Whether it counts for files in this container when no engine is named."""
+    engines = ("llamacpp",) if container == "gguf" else ("vllm", "sglang")
+    return release.engine in engines and is_newest(release)
 
 
 def _span(run: list[Release], names: Collection[str]) -> str:

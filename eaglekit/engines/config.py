@@ -2,7 +2,7 @@
 
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.reading import Loading
-from eaglekit.engines.release import DrafterClass
+from eaglekit.engines.release import DrafterClass, Release
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
@@ -67,8 +67,8 @@ def _with_qwen_windows(config: Fields) -> Fields:
     return config.with_values({"sliding_window": window, "layer_types": config.texts("layer_types") or derived})
 
 
-def _is_loadable(loading: Loading, model_type: str) -> bool:
-    if model_type in FAMILIAR_MODEL_TYPES or model_type in loading.release.fact(Fact.MODEL_TYPES):
+def reads_model_type(release: Release, model_type: str) -> bool:
+    if model_type in FAMILIAR_MODEL_TYPES or model_type in release.fact(Fact.MODEL_TYPES):
         return True
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # slow, so only as a last resort
 
@@ -82,7 +82,7 @@ def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass)
     if model_type in drafter_class.refused_model_types:
         predicate = f"takes a drafter of model_type {model_type} for an MTP head."
         raise loading.stop(Code.ENGINE_CONFIG, predicate, expected=drafter_class.model_types[0], found=model_type)
-    if model_type not in drafter_class.model_types and not _is_loadable(loading, model_type):
+    if model_type not in drafter_class.model_types and not reads_model_type(loading.release, model_type):
         predicate = f"cannot load a config of model_type {model_type}, which transformers does not know."
         raise loading.stop(Code.ENGINE_CONFIG, predicate, expected="llama", found=model_type)
     config = Fields(_LLAMA | _DEFAULTS.get(model_type, {}) | dict(config.values), config.name, config.prefix)

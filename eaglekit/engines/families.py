@@ -1,34 +1,28 @@
 """Which of an engine's classes serves a target. Engines go by `architectures`, and so do the facts."""
 
-import re
-from functools import cache
-
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.release import Release
 from eaglekit.files.fields import Fields
+from eaglekit.layouts.unsupported import family_stem
 from eaglekit.spec.target import Target
 
-_ENDING = re.compile("(ForCausalLM|ForConditionalGeneration|LMHeadModel|_text)$")
 _GENERIC = "LlamaForCausalLM"  # says no more than a model type that has a class of its own
-
-
-@cache
-def _stem(name: str) -> str:
-    """What Qwen3MoeForCausalLM and qwen3_moe have in common."""
-    return _ENDING.sub("", name).replace("_", "").lower()
 
 
 def _named_like(known: frozenset[str], config: Fields) -> str | None:
     """For a config that names no class, as that of a language model inside a multimodal one."""
-    stem = _stem(config.text("model_type") or "")
+    stem = family_stem(config.text("model_type") or "")
     is_multimodal = "vision_config" in config
-    alike = sorted(name for name in known if _stem(name) == stem)
+    alike = sorted(name for name in known if family_stem(name) == stem)
     return max(alike, key=lambda name: name.endswith("Generation") == is_multimodal, default=None)
 
 
 def _class_of(release: Release, config: Fields) -> str | None:
     known = release.fact(Fact.TARGETS)
-    stated = next((name for name in config.texts("architectures") if name in known), None)
+    names = config.texts("architectures")
+    stated = next((name for name in names if name in known), None)
+    if names and not stated:
+        return None
     if stated and (stated != _GENERIC or config.text("model_type") == "llama"):
         return stated
     return _named_like(known, config) or (stated if config.text("model_type") in (None, "llama") else None)

@@ -1,10 +1,12 @@
 """Whether a known fault strikes, which in vLLM also depends on the model runner that a target gets."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
 from eaglekit.engines.release import Fault, Release, matches
+from eaglekit.files.tensors import compare
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 
@@ -37,12 +39,22 @@ def runs_older_runner(release: Release, drafter: Drafter, target: Target) -> boo
     return False
 
 
+def loses_key_norms(release: Release, drafter: Drafter) -> bool:
+    """A CPU kernel gives every layer's context the first layer's k_norm."""
+    if release.runner != "cpu" or Fault.SHARES_FIRST_KEY_NORM not in _fault_names(release, drafter):
+        return False
+    norms = [tensor for name, tensor in drafter.weights.items() if name.endswith(".self_attn.k_norm.weight")]
+    return drafter.method.drafts_blocks and any(compare(*pair) == "different" for pair in pairwise(norms))
+
+
 def without_unable_runners(releases: Sequence[Release], drafter: Drafter) -> tuple[Release, ...]:
-    """A release that was named without a runner is judged on a GPU alone, if only that has the method."""
+    """A release that was named without a runner is judged on a GPU alone, if only that can run the drafter."""
     on_gpu = {release.number for release in releases if release.runner == "gpu"}
 
     def is_unable(release: Release) -> bool:
-        return release.runner == "cpu" and release.number in on_gpu and needs_newer_runner(release, drafter)
+        if release.runner != "cpu" or release.number not in on_gpu:
+            return False
+        return needs_newer_runner(release, drafter) or loses_key_norms(release, drafter)
 
     return tuple(release for release in releases if not is_unable(release))
 

@@ -184,11 +184,10 @@ def check_scope(
     return mangled
 
 
-def warn_of_unknown_scope(loading: Loading, drafter: Drafter) -> None:
+def note_unknown_scope(loading: Loading, drafter: Drafter) -> None:
     if drafter.quantization:
-        predicate = f"may or may not load this method's weights in {drafter.quantization.method}: that is not known."
-        fix = "Try it on the engine itself, or convert it, which dequantizes them."
-        loading.warn(Code.QUANTIZATION_SCOPE, predicate, fix=fix)
+        subject = f"a {drafter.method.title} drafter that is quantized as {drafter.quantization.method}"
+        loading.is_not_covered(f"is not covered by eaglekit with {subject}.")
 
 
 def plain_modules(drafter: Drafter, modules: Iterable[Module]) -> list[Module]:

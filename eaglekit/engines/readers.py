@@ -1,11 +1,11 @@
 """Each engine's reader and launch command."""
 
+from eaglekit.engines.coverage import check_adapter, check_target_is_covered
 from eaglekit.engines.llamacpp import reader as llamacpp
 from eaglekit.engines.reading import Deployment, Launch, Loading
 from eaglekit.engines.release import Release
 from eaglekit.engines.sglang import launch as sglang_launch
 from eaglekit.engines.sglang import reader as sglang
-from eaglekit.engines.targets import check_adapter
 from eaglekit.engines.trtllm import reader as trtllm
 from eaglekit.engines.vllm import launch as vllm_launch
 from eaglekit.engines.vllm import reader as vllm
@@ -23,6 +23,7 @@ DRAFTING_TREES = ("sglang",)
 
 def build_drafter(loading: Loading) -> Drafter:
     """The drafter that the engine builds from the files. Raises `Stop` where it gives up."""
+    check_target_is_covered(loading, loading.target)
     check_adapter(loading)
     return _READERS[loading.release.engine](loading)
 

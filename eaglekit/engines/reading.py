@@ -13,12 +13,14 @@ from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 
 AS_PRINTED = "Launch with the printed command."
+TRY_THE_ENGINE = "Try it on the engine itself. `eaglekit validate --as-trained` measures it without asking an engine."
 
 
 class Verdict(StrEnum):
     """From best to worst."""
 
     FINE = "fine"
+    UNKNOWN = "unknown"  # nothing was found wrong, but eaglekit does not cover all that the engine would act on
     SILENT_LOSS = "will run with silent loss"
     CRASHES = "will crash on a request"
     NO_START = "will not start"
@@ -29,7 +31,14 @@ class Verdict(StrEnum):
 
     @property
     def runs(self) -> bool:
-        return self in (Verdict.FINE, Verdict.SILENT_LOSS)
+        return self.rank <= Verdict.SILENT_LOSS.rank
+
+    @property
+    def fails(self) -> bool:
+        return self.rank >= Verdict.SILENT_LOSS.rank
+
+    def said_of(self, subject: str) -> str:
+        return f"{subject} may or may not serve it." if self is Verdict.UNKNOWN else f"{subject} {self}."
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,10 +80,11 @@ class EngineReading:
     applicable: bool = True  # False when the engine takes no drafter of this kind or container
     is_complete: bool = True  # False when the engine gave up before all could be said
     misread: tuple[str, ...] = ()  # the options that it takes otherwise than they were trained
+    longest_request: int | None = None  # in tokens, where it drafts for less than the target's context
 
 
 class Stop(Exception):
-    """The engine gives up so early that nothing more can be said."""
+    """Nothing more can be said: the engine gives up, or eaglekit cannot follow it."""
 
 
 @dataclass(slots=True)
@@ -94,18 +104,23 @@ class Attempt:
             severity="warning" if is_fine else "error",
             expected=details.get("expected"),
             found=details.get("found"),
-            consequence="" if is_fine else f"{name} {verdict}.",
+            consequence="" if is_fine else verdict.said_of(name),
             fix=details.get("fix", ""),
             engine=name,
             predicate=predicate,
             verdict=verdict.value,
+            undecided=verdict is Verdict.UNKNOWN,
         )
         self.findings.append(finding)
         if verdict.rank > self.verdict.rank:
             self.verdict = verdict
 
     def warn(self, code: Code, predicate: str, **details: str) -> None:
+        """Only for what leaves the verdict true, with the printed command."""
         self._note(Verdict.FINE, code, predicate, details)
+
+    def is_not_covered(self, predicate: str, fix: str = TRY_THE_ENGINE, code: Code = Code.NOT_COVERED) -> None:
+        self._note(Verdict.UNKNOWN, code, predicate, {"fix": fix})
 
     def loses_acceptance(self, code: Code, predicate: str, **details: str) -> None:
         self._note(Verdict.SILENT_LOSS, code, predicate, details)
@@ -125,6 +140,7 @@ class Loading(Attempt):
     deployment: Deployment
     applicable: bool = True
     misread: list[str] = field(default_factory=list)
+    longest_request: int | None = None
 
     @property
     def target(self) -> Target:
@@ -142,6 +158,11 @@ class Loading(Attempt):
         self.fails_to_start(code, predicate, **details)
         return Stop()
 
+    def stop_judging(self, predicate: str) -> Stop:
+        """eaglekit cannot follow the engine any further. Raise the result."""
+        self.is_not_covered(predicate)
+        return Stop()
+
     def out_of_scope(self, predicate: str, fix: str) -> Stop:
         self.applicable = False
         return self.stop(Code.ARCHITECTURE, predicate, fix=fix)
@@ -155,4 +176,5 @@ class Loading(Attempt):
             applicable=self.applicable,
             is_complete=drafter is not None,
             misread=tuple(self.misread),
+            longest_request=self.longest_request,
         )

@@ -200,6 +200,8 @@ class Release:
     multimodal_rope: bool = True
     takes_adapter: bool = True  # whether its launch command can name one
     loads_quantized: tuple[str, ...] = ()  # the methods of quantization that a drafter's weights may use
+    quantized_targets: tuple[str, ...] = ("*",)  # those, of the ones that eaglekit knows, that a target's may use
+    lacks_methods: tuple[str, ...] = ()  # of any other that has no class here, nothing is known
     image_token_field: str | None = None  # what it calls the image token in a target's config
     speculators_types: tuple[str, ...] = ()  # those that it translates
     speculators_layers: Mapping[str, str] = field(default_factory=dict)  # the class for each inner `model_type`

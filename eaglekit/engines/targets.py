@@ -20,7 +20,7 @@ def can_tap(release: Release, target: Target, *, for_blocks: bool = False) -> bo
     if model_types and not any(model_type in target.model_type for model_type in model_types):
         return False
     family = family_of(release, target)
-    return None if family is None else family in able
+    return family in able if family and able else None
 
 
 def _check_taps(loading: Loading) -> None:
@@ -28,18 +28,10 @@ def _check_taps(loading: Loading) -> None:
     method = loading.deployment.trained.method
     features = f"{method.title} features from a {target.family} target"
     can_tap_it = partial(can_tap, target=target, for_blocks=method.drafts_blocks)
-    match can_tap_it(release):
-        case None:
-            predicate = f"has no class of its own to take {features}, so whether it can is not known."
-            loading.warn(Code.UNTAPPABLE, predicate, fix="Try it on the engine itself.")
-        case False:
-            able = [other.number for other in RELEASES if is_newest(other) and can_tap_it(other)]
-            fix = (
-                f"Serve it with {' or '.join(able)}."
-                if able
-                else "No other release is known to; EAGLE-1 needs no taps."
-            )
-            loading.fails_to_start(Code.UNTAPPABLE, f"takes no {features}.", found=target.family, fix=fix)
+    if can_tap_it(release) is False:
+        able = " or ".join(other.number for other in RELEASES if is_newest(other) and can_tap_it(other))
+        fix = f"Serve it with {able}." if able else "No other release is known to; EAGLE-1 needs no taps."
+        loading.fails_to_start(Code.UNTAPPABLE, f"takes no {features}.", found=target.family, fix=fix)
 
 
 def _check_lending(loading: Loading) -> None:
@@ -63,16 +55,6 @@ def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
     else:
         return
     loading.fails_to_start(Code.NO_PIPELINE, predicate, fix=_WITHOUT_PIPELINE)
-
-
-def check_adapter(loading: Loading) -> None:
-    if not loading.target.adapter:
-        return
-    fix = "Merge the adapter into its base model, and give that as the target."
-    if loading.has(Fault.NO_ADAPTER):
-        loading.fails_to_start(Code.NO_ADAPTER, "takes no adapter together with a drafter.", fix=fix)
-    elif not loading.release.takes_adapter:
-        loading.warn(Code.NO_ADAPTER, "serves only the base model with the printed command.", fix=fix)
 
 
 def check_target_class(loading: Loading, *, takes_taps: bool) -> None:

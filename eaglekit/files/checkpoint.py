@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -81,27 +82,38 @@ def require_shards(source: Source, shards: Iterable[str]) -> list[str]:
     return shards
 
 
-def weights_entry(source: Source, *, whole_first: bool = False) -> str | None:
-    """The file or index that the weights start from. Where a folder holds both, the engines follow the index, and
-    transformers takes the whole file first."""
-    for whole in _WHOLE_FILES:
-        for name in (whole, whole + _INDEX) if whole_first else (whole + _INDEX, whole):
-            if name in source.files:
-                return name
-    return None
+def weights_entry(source: Source) -> str | None:
+    """The file or index that the weights start from. Where a folder holds both, the engines follow the index."""
+    names = (name for whole in _WHOLE_FILES for name in (whole + _INDEX, whole))
+    return next((name for name in names if name in source.files), None)
 
 
-def has_two_sets_of_weights(source: Source) -> bool:
-    whole, index = weights_entry(source, whole_first=True), weights_entry(source)
-    if not index or whole == index:
-        return False
-    listed = Fields(read_object(source.fetch(index)), f"{source.name}/{index}").section("weight_map")
-    return any(shard != whole for shard in listed.values.values())
+def whole_file_beside_index(source: Source) -> str | None:
+    """One that transformers would load in place of the index's shards."""
+    index = weights_entry(source) or ""
+    whole = index.removesuffix(_INDEX)
+    if whole == index or whole not in source.files:
+        return None
+    return whole if set(_weight_map(source, index).values()) != {whole} else None
 
 
-def weight_files(source: Source, *, whole_first: bool = False) -> list[str]:
+def rival_files(source: Source) -> list[str]:
+    """Other files with the same tensors' names. Without an index of them, engines load every safetensors file."""
+    entry = weights_entry(source)
+    if not entry or entry == _WHOLE_FILES[0] + _INDEX:
+        return []
+    others = [file for file in source.files if file.endswith(".safetensors") and "/" not in file and file != entry]
+    rivals = []
+    for file in others:
+        with suppress(EaglekitError):  # what is wrong with the weights themselves is said when they are read
+            if read_weights(source, [file]).tensors.keys() & tensor_files(source).keys():
+                rivals.append(file)
+    return rivals
+
+
+def weight_files(source: Source) -> list[str]:
     """The files that hold the weights; none for a bare config."""
-    if entry := weights_entry(source, whole_first=whole_first):
+    if entry := weights_entry(source):
         return require_shards(source, _weight_map(source, entry).values()) if entry.endswith(_INDEX) else [entry]
     top = [file for file in source.files if "/" not in file]
     loose = [file for file in top if file.endswith(".safetensors")]

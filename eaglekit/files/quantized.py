@@ -31,6 +31,17 @@ _PARTS = {
     "mxfp4": "blocks|scales",
 }
 _ANY_PART = "|".join(parts for method, parts in _PARTS.items() if method != "mxfp4")
+# The forms that a method's config may name, by the field that names them.
+_FORMS = {
+    "compressed-tensors": {
+        "format": "dense|mixed-precision|(int|float|naive|pack|nvfp4-pack|mxfp4-pack|mxfp8)-quantized",
+    },
+    "modelopt": {"quant_algo": "fp8|fp8_per_channel_per_token|fp8_pb_wo|(w4a16_)?nvfp4|mixed_precision"},
+    "gptq": {"checkpoint_format": "gptq(_v2)?", "bits": "2|3|4|8"},
+    "awq": {"version": "gemm", "bits": "4"},
+    "fp8": {"fmt": "e4m3", "activation_scheme": "static|dynamic"},
+    "bitsandbytes": {"bnb_4bit_quant_type": "nf4|fp4"},
+}
 # transformers matches the entries of these lists as regular expressions.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", "skip_modules")
 
@@ -53,10 +64,24 @@ class Quantization:
         refuse_slow_patterns(_patterns(self.config), names, self.file)
 
     @property
+    def unknown_format(self) -> str | None:
+        """Its method, or the form of it, if eaglekit does not know that."""
+        if self.method not in _PARTS:
+            return self.method
+        groups = self.fields.section("config_groups")
+        exported = Fields(self.modelopt or {}).section("quantization")
+        for section in (self.fields, exported, *map(groups.section, groups.values)):
+            for key, known in _FORMS.get(self.method, {}).items():
+                stated = section.values.get(key)
+                if stated is not None and not re.fullmatch(known, str(stated).lower()):
+                    return f"{self.method} with {key} {stated}"
+        return None
+
+    @property
     def can_be_unpacked(self) -> bool:
         """Weights that are also rotated or sparse need their library's own modules."""
         is_sparse = self.fields.section("sparsity_config").text("format") not in (None, "dense")
-        return self.method in _PARTS and not is_sparse and not self.config.get("transform_config")
+        return not (self.unknown_format or is_sparse or self.config.get("transform_config"))
 
     @property
     def bits(self) -> int:
@@ -94,7 +119,8 @@ def read_quantization(config: Fields, modelopt: Json | None) -> Quantization | N
     stated = config.section("quantization_config")
     if not stated.values and not modelopt:
         return None
-    method = "modelopt" if modelopt else (stated.text("quant_method") or "unknown").lower()
+    method = (stated.text("quant_method") or ("modelopt" if modelopt else "unknown")).lower()
+    method = "modelopt" if modelopt and method in _PARTS else method
     method = "modelopt" if method.startswith("modelopt") else method
     return Quantization(method, dict(stated.values), modelopt, config.name)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.measure.counters import Acceptance
 from eaglekit.measure.statistics import by_conversation, influences, margin
+from eaglekit.recipe.options import MOST_K
 
 if TYPE_CHECKING:
     from eaglekit.trace.source import TraceSource
@@ -18,8 +19,9 @@ Outcome = Literal["passed", "failed", "undecided"]
 
 REPORT_VERSION = 1
 _FEWEST_PROMPTS = 4
-# These change how the same quantity is computed, or draw another sample of it.
-_FREE_SETTINGS = ("seed", "device", "mode", "prompts", "max_k", "overrides", "skip_long_prompts")
+# These change how the same quantity is computed, or draw another sample of it. An engine
+# is part of what is gated, as the drafter is.
+_FREE_SETTINGS = ("seed", "device", "mode", "engine", "prompts", "max_k", "overrides", "skip_long_prompts")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,11 @@ class Baseline:
     pairs: Pairs
     position_rates: tuple[float, ...]
     by_context: dict[str, float | None]
+
+    @property
+    def k(self) -> int | None:
+        stored = self.settings.get("k")
+        return stored if isinstance(stored, int) and 0 < stored <= MOST_K else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +115,11 @@ def compare_pairs(before: Pairs, after: Pairs, tolerance: float) -> BaselineComp
     half_width = margin([(now - ratio * then) / old_length for then, now in paired])
     interval = (change - half_width, change + half_width)
     return replace(measured, outcome=_outcome(change, half_width, tolerance), interval=interval)
+
+
+def compare_paired(before: Acceptance, after: Acceptance) -> BaselineComparison:
+    """Two measurements on the same prompts."""
+    return compare_pairs(by_conversation(before.requests), by_conversation(after.requests), tolerance=0)
 
 
 def compare_with_baseline(baseline: Baseline, acceptance: Acceptance, tolerance: float) -> BaselineComparison:

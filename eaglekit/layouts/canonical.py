@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from eaglekit.files.checkpoint import MANIFEST, optional_object
 from eaglekit.files.fields import Fields
+from eaglekit.files.source import Source
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.spec.attention import AttentionPattern
@@ -21,7 +24,7 @@ _ALWAYS_STATED = ("norm_before_residual", "norm_before_fc", "fc_norm", "final_no
 _OPTIONS = {"eps": "rms_norm_eps", "attention": "patterns"}  # where an option's name is not the one in reports
 
 
-def canonical_values(drafter: Drafter, guesses: Collection[str]) -> Json:
+def canonical_values(drafter: Drafter, guesses: Collection[str], losses: Collection[str]) -> Json:
     values = {
         "kind": drafter.method.kind,
         "taps": drafter.method.taps,
@@ -38,8 +41,20 @@ def canonical_values(drafter: Drafter, guesses: Collection[str]) -> Json:
     if drafter.method.drafts_blocks:
         values["mask_token_id"] = drafter.options["mask_token_id"]
         values["bidirectional"] = [int(pattern.bidirectional) for pattern in drafter.attention.patterns]
+    if losses:
+        values["losses"] = list(losses)
     plain: Json = json.loads(json.dumps(values))
     return plain
+
+
+def earlier_losses(key: Fields, source: Source | None) -> tuple[str, ...]:
+    """Version 0.1.0 noted them only among the manifest's warnings."""
+    if "losses" in key or not key.values or not source:
+        return key.texts("losses")
+    warnings: tuple[str, ...] = ()
+    with suppress(EaglekitError):  # the manifest is no part of the drafter
+        warnings = Fields(optional_object(source, MANIFEST) or {}).texts("warnings")
+    return tuple(each.removeprefix(f"{Code.LOSSY} ") for each in warnings if each.startswith(Code.LOSSY))
 
 
 def _stated_patterns(drafter: Drafter, key: Fields) -> tuple[AttentionPattern, ...]:

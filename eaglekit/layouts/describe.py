@@ -18,7 +18,7 @@ def _read_method(stored: Stored) -> Method:
     raise EaglekitError(
         Code.UNSUPPORTED,
         "This checkpoint is not an EAGLE drafter, nor a block drafter: it has neither hidden_norm nor fc.weight.",
-        "Check that the drafter and the target are not swapped.",
+        "If it is a whole model, the drafter and the target may be swapped. Otherwise eaglekit lacks its method.",
     )
 
 

@@ -8,14 +8,14 @@ from eaglekit.files.checkpoint import MASK_FILE, Checkpoint
 from eaglekit.files.dtypes import Array
 from eaglekit.files.fields import Fields
 from eaglekit.files.quantized import Quantization, fold_quantized, read_quantization
-from eaglekit.findings import Finding
-from eaglekit.layouts.canonical import FROM_GUESS, FROM_KEY, GUESSABLE, apply_canonical
+from eaglekit.findings import Code, Finding
+from eaglekit.layouts.canonical import FROM_GUESS, FROM_KEY, GUESSABLE, apply_canonical, earlier_losses
 from eaglekit.layouts.describe import describe
 from eaglekit.layouts.names import add_tensors, reorder_pairs
 from eaglekit.layouts.overrides import apply_overrides
 from eaglekit.layouts.table import OUR_KEY, Layout, choose_layout
 from eaglekit.layouts.token_map import settle_map
-from eaglekit.layouts.unsupported import check_origin
+from eaglekit.layouts.unsupported import check_trainer, refuse_misfit, refuse_unknown_format
 from eaglekit.recipe.options import Overrides
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import frequencies
@@ -42,6 +42,7 @@ class Trained:
     stated_tied: bool
     token_fields: Mapping[str, object]  # special token ids, carried into the output
     guesses: tuple[str, ...]  # the values that nothing settles, of GUESSABLE
+    losses: tuple[str, ...]  # what earlier conversions changed in what it computes
 
 
 def _with_stored_weights(drafter: Drafter, stored: Stored, quantization: Quantization | None) -> Drafter:
@@ -79,6 +80,7 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     flat = layout.flatten(checkpoint)
     config = flat.config
     quantization = read_quantization(config, flat.modelopt)
+    refuse_unknown_format(quantization)
     stored = Stored(config, layout.conventions, target)
     add_tensors(stored, fold_quantized(flat.tensors, quantization))
 
@@ -94,7 +96,14 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     if layout.is_catch_all and not overrides.layout:
         unknown = [stored.stored_names[name] for name in drafter.weights if name not in drafter.expected]
         missing = [weight.name for weight in drafter.missing_weights()]
-        stored.findings += check_origin(checkpoint, unknown=unknown, missing=missing)
+        refuse_misfit(checkpoint, target, unknown=unknown, missing=missing)
+    if not overrides.layout and drafter.method.architecture(drafter) not in config.texts("architectures"):
+        stored.findings += check_trainer(checkpoint, target, layout.name)
+
+    if overrides.taps:  # they settle which of the config's ids apply
+        stored.findings = [
+            each for each in stored.findings if not (each.code is Code.CONFIG_CONTRADICTED and each.undecided)
+        ]
 
     held = drafter.weights.keys()
     drafter = _with_default_taps(apply_overrides(drafter, overrides, target), target)
@@ -113,4 +122,5 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
         stated_tied=bool(config.flag("tie_word_embeddings")),
         token_fields=_token_fields(config),
         guesses=_guesses(drafter, stored, overrides),
+        losses=earlier_losses(config.section(OUR_KEY), checkpoint.source),
     )

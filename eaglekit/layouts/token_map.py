@@ -114,10 +114,13 @@ def _tell_ids_from_offsets(values: Array, marked_ids: Array | None, vocab_size: 
         message = f"d2t gives target ids that repeat or lie outside the vocabulary of {vocab_size}."
         return ids, Finding(Code.MAP_INVALID, message, found=f"ids from {ids.min()} to {ids.max()}")
     if marked_ids is not None:
-        return ids, Finding(Code.MAP_INVALID, "d2t and t2d name different tokens; engines follow d2t.", "warning")
+        message = "d2t and t2d name different tokens; engines follow d2t."
+        fix = "Say which was trained with, by --set token_map=offsets or =t2d; `eaglekit diagnose` can tell."
+        return ids, Finding(Code.MAP_INVALID, message, fix=fix, undecided=True)
     if len(values) >= _FEWEST_ROWS_TO_DOUBT and (np.diff(values) > 0).all():
         message = "d2t never repeats a value, as real offsets do, so it may hold absolute ids. It is read as offsets."
-        return ids, Finding(Code.MAP_ABSOLUTE, message, "warning")
+        fix = "Say what it holds, by --set token_map=offsets or =absolute; `eaglekit diagnose` can tell."
+        return ids, Finding(Code.MAP_ABSOLUTE, message, fix=fix, undecided=True)
     return ids, None
 
 
@@ -132,7 +135,7 @@ def _ids_as_told(found: _Found, drafter: Drafter, convention: str) -> tuple[Arra
     if convention == "absolute":
         values = values - np.arange(len(values))
     ids, finding = _tell_ids_from_offsets(values, None, drafter.vocab_size)
-    return ids, finding if finding and finding.severity == "error" else None
+    return ids, finding if finding and not finding.undecided else None
 
 
 def _ids_as_found(found: _Found, drafter: Drafter) -> tuple[Array | None, Finding | None]:
@@ -201,7 +204,7 @@ def settle_map(
     ids, finding = _ids_as_told(found, drafter, convention) if convention else _ids_as_found(found, drafter)
     if finding:
         stored.findings.append(finding)
-        if finding.code is Code.MAP_ABSOLUTE and finding.severity == "warning":
+        if finding.code is Code.MAP_ABSOLUTE and finding.undecided:
             stored.doubts.add("token_map")
     if found.rebuilt_from is not None and not convention:
         stored.findings.append(_missing_map(drafter, found.rebuilt_from, is_rebuilt=ids is not None))

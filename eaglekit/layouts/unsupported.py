@@ -2,16 +2,26 @@
 
 import re
 from collections.abc import Collection
+from functools import cache
 
 from eaglekit.files.checkpoint import Checkpoint
+from eaglekit.files.quantized import Quantization
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.layouts.names import without_prefixes
 from eaglekit.methods.dflash import own_fields
+from eaglekit.spec.target import Target
 
 # A drafter under one of these has Llama's layers, with at most the options that eaglekit knows.
 FAMILIAR_MODEL_TYPES = ("llama", "llama4", "llama4_text", "mistral", "mixtral", "qwen2", "qwen3", "phi3", "gpt_oss")
 _SPECULATORS_TYPES = (None, "eagle", "eagle3", "dflash", "dflash2", "dspark")
-_SUPPORTED = "Give a dense EAGLE or EAGLE-3 drafter, or DFlash, DFlash2 or DSpark on Qwen3's layers."
+SUPPORTED = (
+    "That says nothing against the files or the engines. "
+    "eaglekit reads dense EAGLE and EAGLE-3 drafters, and DFlash, DFlash2 and DSpark on Qwen3's layers."
+)
+# Trainers name a drafter after a family of models, or give it one of a few names of their own.
+_FAMILY_CLASS = re.compile(r"(Eagle3?)?(?P<family>\w+)(ForCausalLM|ForConditionalGeneration)(Eagle3?)?")
+_FAMILIAR_FAMILIES = re.compile(r"llama4?|mi[sx]tral|qwen(2|25|3)(moe|vl|vlmoe)?|phi3|gptoss|deepseekv[23]")
+_EAGLE_CLASSES = re.compile(r"(Llama|Qwen3)?(Eagle3?|EAGLE)(DraftModel|Model|Speculator)")
 _RELATIVES = ("Laguna", "Domino", "XPress", "DSpine", "LiLiCorr", "DFly")  # of DFlash
 _BLOCK_CLASSES = re.compile(r"(Qwen3|Qwen3Omni|Ling)?(DFlash2?|DSpark)(DraftModel|Model|Speculator)")
 _BLOCK_MODEL_TYPES = (None, "qwen3", "dflash")
@@ -27,6 +37,12 @@ _BLOCK_EXTRAS = {
     "use_aux_hidden_state": True,
     "hc_count": 0,
 }
+
+
+@cache
+def family_stem(name: str) -> str:
+    """What Qwen3MoeForCausalLM and qwen3_moe have in common."""
+    return re.sub("(ForCausalLM|ForConditionalGeneration|LMHeadModel|_text)$", "", name).replace("_", "").lower()
 
 
 def _labels(checkpoint: Checkpoint) -> str:
@@ -86,6 +102,7 @@ def _other_method(checkpoint: Checkpoint) -> str | None:
     speculators_type = config.text("speculators_model_type")
     has_latents = config.values.get("kv_lora_rank") or "kv_a_proj" in names
     marks = {
+        f"{listing(config.texts('architectures')) or config.text('model_type')} assistant": "assistant" in labels,
         "Medusa": "medusa" in labels or "medusa_num_heads" in config or "medusa_head" in names,
         "parallel drafting (P-EAGLE)": "mask_hidden" in names or "peagle" in labels or steps > 1,
         "MTP (multi-token prediction)": "mtp" in labels or any(mark in names for mark in ("eh_proj", "mtp.", "hnorm")),
@@ -101,31 +118,52 @@ def _other_method(checkpoint: Checkpoint) -> str | None:
 def refuse_other_methods(checkpoint: Checkpoint) -> None:
     if method := _other_method(checkpoint):
         raise EaglekitError(
-            Code.UNSUPPORTED, f"This is a {method} checkpoint, which eaglekit does not support.", _SUPPORTED
+            Code.UNSUPPORTED, f"This is a {method} checkpoint, which eaglekit does not support.", SUPPORTED
         )
 
 
-def _unknown_trainer(checkpoint: Checkpoint) -> str | None:
-    """Trainers that copy the target's config leave its name there, and engines' names are built on such names."""
+def refuse_unknown_format(quantization: Quantization | None) -> None:
+    if quantization and quantization.unknown_format:
+        message = f"This drafter is quantized as {quantization.unknown_format}, which eaglekit does not cover."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Give the drafter as it was before it was quantized.")
+
+
+def _unknown_trainer(checkpoint: Checkpoint, target: Target | None) -> str | None:
+    """Its architectures, unless one is known. Trainers that copy the target's config leave the target's name there."""
     names = checkpoint.config.texts("architectures")
-    if not names or any("ForCausalLM" in name or "ForConditionalGeneration" in name for name in names):
-        return None
-    return listing(names)
+    copied = [checkpoint.config.text("model_type") or ""]
+    if target:
+        copied = [target.family, target.model_type, *target.config.texts("architectures")]
+
+    def is_known(name: str) -> bool:
+        if found := _FAMILY_CLASS.fullmatch(name):
+            family = family_stem(found["family"])
+            return bool(_FAMILIAR_FAMILIES.fullmatch(family)) or family in map(family_stem, copied)
+        return bool(_EAGLE_CLASSES.fullmatch(name) or _BLOCK_CLASSES.fullmatch(name))
+
+    return listing(names) if names and not any(map(is_known, names)) else None
 
 
-def check_origin(checkpoint: Checkpoint, *, unknown: Collection[str], missing: Collection[str]) -> list[Finding]:
+def refuse_misfit(
+    checkpoint: Checkpoint, target: Target | None, *, unknown: Collection[str], missing: Collection[str]
+) -> None:
     """For files that no trainer's layout claims. The two lists hold the tensors that do not fit EAGLE."""
-    architecture, model_type = _unknown_trainer(checkpoint), checkpoint.config.text("model_type") or "llama"
+    architecture, model_type = _unknown_trainer(checkpoint, target), checkpoint.config.text("model_type") or "llama"
     misfit = f"holds {listing(unknown)}" if unknown else f"has no {listing(missing)}"
-    fix = f"{_SUPPORTED} If it is one, name its layout with --from."
+    fix = f"{SUPPORTED} If it is one, name its layout with --from."
     if architecture and (unknown or missing):
         message = f"{architecture} is a method or trainer that eaglekit does not know: unlike EAGLE, it {misfit}."
         raise EaglekitError(Code.UNSUPPORTED, message, fix)
     if unknown and model_type not in FAMILIAR_MODEL_TYPES:
         message = f"eaglekit does not know drafters of the {model_type} family: unlike Llama's layers, this {misfit}."
         raise EaglekitError(Code.UNSUPPORTED, message, fix)
+
+
+def check_trainer(checkpoint: Checkpoint, target: Target | None, layout: str) -> list[Finding]:
+    """Tensors that fit a known method do not show that they compute it."""
+    architecture = _unknown_trainer(checkpoint, target)
     if not architecture:
         return []
-    message = f"{architecture} is from a trainer that eaglekit does not know; it is read as the original code would."
-    fix = "If that is how it was trained, pass --from original; `eaglekit diagnose` can search for what differs."
-    return [Finding(Code.VALUE_ASSUMED, message, "warning", fix=fix)]
+    message = f"{architecture} is a method or trainer that eaglekit does not know; its tensors fit the {layout} layout."
+    fix = f"If that is how it was trained, pass --from {layout}; `eaglekit diagnose` can search for what differs."
+    return [Finding(Code.VALUE_ASSUMED, message, fix=fix, undecided=True)]

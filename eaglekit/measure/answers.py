@@ -84,4 +84,4 @@ def answer_findings(answers: Sequence[Answer], summary: AnswersSummary) -> Itera
             f"target's likeliest, with a surprise of {fit.surprise:.2f} nats where its own would have at most "
             f"{fit.expected_surprise:.2f}."
         )
-        yield Finding(Code.FOREIGN_ANSWERS, message, "warning")
+        yield Finding(Code.FOREIGN_ANSWERS, message, undecided=True)

@@ -83,7 +83,7 @@ class Speculator:
     def room(self) -> int:
         """The cache cells that a request may take beyond its prompt."""
         tree = self.decoding.tree
-        nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.decoding.k
+        nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.decoding.depth
         return self.encoder.settings.max_new_tokens + self.decoding.depth + nodes + 2
 
     @property
@@ -141,7 +141,7 @@ class Speculator:
 
     def _draft(self, batch: _Batch) -> tuple[Drafts, Tensor | None]:
         """The drafts and, if they were sampled, their distributions."""
-        rows, k = batch.rows, self.decoding.k
+        rows, k = batch.rows, self.decoding.depth
         state = State(rows.outputs, rows.hidden)
         cache = self._draft_cache(batch)
         if self.decoding.tree:

@@ -48,7 +48,7 @@ def _modelled(acceptance: Acceptance, costs: _Costs, decoding: Decoding) -> Acce
         for chain in acceptance.by_k
     )
     best = max(chains, key=lambda chain: chain.speedup or 0, default=None)
-    tokens = decoding.tree.tokens if decoding.tree else decoding.k + 1
+    tokens = decoding.tree.tokens if decoding.tree else decoding.depth + 1
     return replace(
         acceptance,
         by_k=chains,

@@ -47,7 +47,7 @@ class Tally:
         rounds = self.rounds(decoding.depth)
         if decoding.tree:
             return summarise(rounds, decoding.depth, drafts_per_round=decoding.tree.tokens - 1)
-        acceptance = summarise(rounds, decoding.k)
+        acceptance = summarise(rounds, decoding.depth)
         if not acceptance or all(answer.output_tokens == 1 for answer in self.answers):
             return acceptance
         chains = tuple(chain_length(self.replayed_rounds(k), k) for k in range(1, max(self.runs) + 1))

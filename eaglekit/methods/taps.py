@@ -61,7 +61,8 @@ def read_taps(stored: Stored, *, of_blocks: bool = False) -> tuple[int, ...]:
     if len(set(found.values())) > 1:
         meanings = "; ".join(f"{name} means {list(ids)}" for name, ids in found.items())
         message = f"The config's tap ids disagree as boundaries: {meanings}. The first is used."
-        stored.findings.append(Finding(Code.CONFIG_CONTRADICTED, message, "warning"))
+        fix = "Pass the boundaries that it was trained on with --taps; `eaglekit diagnose` can search for them."
+        stored.findings.append(Finding(Code.CONFIG_CONTRADICTED, message, fix=fix, undecided=True))
         stored.doubts.add("taps")
     return taps
 

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from eaglekit.findings import Code, EaglekitError
 
+DEFAULT_K = 3
 DEFAULT_MAX_K = 5
+MOST_K = 64
 BUILT_IN = "built-in"  # the name of the default prompts, in reports and traces
 DATASET_PREFIX = "hf:"
 MAP_CONVENTIONS = ("offsets", "absolute", "t2d")
@@ -181,7 +183,8 @@ class Tree(Strict):
 class Decoding(Strict):
     """How tokens are drafted and chosen. A setting left unset is a given trace's, or else its default."""
 
-    k: int = 3
+    k: int | None = None
+    """Drafts in a round. By default a baseline's; or else a block drafter's own, or 3."""
     max_k: int | None = None
     """The longest chain to report and to record for; by default 5, or k if that is more."""
     tree: Tree | None = None
@@ -198,8 +201,8 @@ class Decoding(Strict):
     """One draft step's cost as a share of a target pass, for the speed-up. By default it is estimated."""
 
     def __post_init__(self) -> None:
-        _within("k", self.k, 1, 64)
-        _within("max_k", self.max_k, 1, 64)
+        _within("k", self.k, 1, MOST_K)
+        _within("max_k", self.max_k, 1, MOST_K)
         _within("max_new_tokens", self.max_new_tokens, 1, 1 << 20)
         _within("temperature", self.temperature, 0)
         _within("top_p", self.top_p, 1e-6, 1)
@@ -211,7 +214,7 @@ class Decoding(Strict):
     @property
     def depth(self) -> int:
         """The most drafts that one round can accept."""
-        return self.tree.steps if self.tree else self.k
+        return self.tree.steps if self.tree else self.k or DEFAULT_K
 
     def lookahead(self, default: int = DEFAULT_MAX_K) -> int:
         """The longest chain to record for and to report. A given trace supplies the `default`."""
@@ -249,7 +252,7 @@ class Gates(Strict):
     tolerance: float = 0.03
     """The drop from the baseline's acceptance length that is allowed, as a share of it."""
     require_engine: bool = False
-    """Fail unless the chosen engine, or else some engine's newest release, serves the files as they are."""
+    """Both model runners of the chosen engine must serve the files, and a training run's best checkpoint too."""
 
     def __post_init__(self) -> None:
         require(self.baseline is None or str(self.baseline).strip() not in ("", "."), "baseline is blank.")
@@ -285,3 +288,8 @@ class Options(Strict):
     decoding: Decoding = field(default_factory=Decoding)
     runtime: Runtime = field(default_factory=Runtime)
     gates: Gates = field(default_factory=Gates)
+    as_trained: bool = False
+    """Measure the drafter without asking whether an engine serves its files."""
+
+    def __post_init__(self) -> None:
+        require(not (self.as_trained and self.gates.require_engine), "--as-trained and --require-engine disagree.")

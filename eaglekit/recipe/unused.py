@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from eaglekit.findings import Code, Finding
-from eaglekit.recipe.options import Decoding, Gates, Options, Prompts
+from eaglekit.recipe.options import Gates, Options, Prompts
 
 
 def unused(message: str) -> Finding:
@@ -13,7 +13,7 @@ def unused(message: str) -> Finding:
 def unused_in_measuring(options: Options) -> Iterator[Finding]:
     decoding, gates = options.decoding, options.gates
     if decoding.tree:
-        if decoding.k not in (Decoding.k, decoding.tree.steps):
+        if decoding.k not in (None, decoding.tree.steps):
             yield unused(f"k={decoding.k} is not used: the tree's steps set the depth.")
         if decoding.max_k:
             yield unused("max_k is not reported: a tree has no chains to compare.")

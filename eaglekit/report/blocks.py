@@ -82,7 +82,9 @@ def merged(findings: Sequence[Finding]) -> Iterator[Finding]:
         if not (finding.engine and finding.predicate):
             engines[finding] = []
             continue
-        consequence = f"It {finding.verdict}." if finding.verdict != Verdict.FINE else finding.consequence
+        consequence = (
+            Verdict(str(finding.verdict)).said_of("It") if finding.verdict != Verdict.FINE else finding.consequence
+        )
         without_subject = replace(finding, engine=None, message=finding.predicate, consequence=consequence)
         engines.setdefault(without_subject, []).append(finding.engine)
     for finding, names in engines.items():

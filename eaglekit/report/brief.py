@@ -86,7 +86,11 @@ def _engines_line(engines: Sequence[EngineVerdict]) -> Line:
     """It speaks only of the releases that were asked."""
     if fine := served_by(engines):
         return Line(f"Read correctly by: {', '.join(fine)}")
-    return Line(f"Misread or refused by: {', '.join(spans([each.engine for each in engines]))}")
+    names = {
+        "Misread or refused by": [each.engine for each in engines if Verdict(each.verdict).fails],
+        "Unknown for": [each.engine for each in engines if each.verdict == Verdict.UNKNOWN],
+    }
+    return Line(". ".join(f"{label}: {', '.join(spans(those))}" for label, those in names.items() if those))
 
 
 def _details(report: Report) -> Iterator[Part]:

@@ -25,11 +25,15 @@ _SETTINGS = (
 
 def _serving(report: Report) -> Iterator[Block]:
     yield Heading("Serving")
+    losses = [finding.message for finding in report.findings if finding.code is Code.LOSSY]
+    if losses:
+        yield Line(f"A conversion changed what this drafter computes. {' '.join(losses)}")
     if releases := served_by(report.engines):
-        yield Line("By eaglekit's model of each engine, these releases read the files as they were trained:")
+        how = "as they were converted" if losses else "as they were trained"
+        yield Line(f"By eaglekit's model of each engine, these releases read the files {how}:")
         yield Table(("Engine", "Releases"), [span.partition("@")[::2] for span in releases])
     else:
-        yield Line("No engine serves these files as they are.")
+        yield Line("No engine is known to serve these files as they are.")
     yield from map(Line, report.notes)
     for verdict in newest_verdicts(report.engines).values():
         if verdict.launch:

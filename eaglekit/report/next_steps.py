@@ -105,13 +105,15 @@ def serving_steps(verdicts: Sequence[EngineVerdict] | None, *, as_tree: bool = F
 def _would_converting_help(report: Report) -> bool:
     """Each engine's error has had its conversion planned already. Low acceptance beside one may be its effect."""
     causes = [each for each in errors(report.findings) if each.code not in _LOW_ACCEPTANCE]
-    return all(each.fix.startswith("Convert it") or each.code is Code.NO_ENGINE for each in causes)
+    return all(
+        each.fix.startswith("Convert it") or (each.code is Code.NO_ENGINE and not each.undecided) for each in causes
+    )
 
 
 def after_check(report: Report, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
     if report.passed:
         return given.measuring(), *serving_steps(report.engines)[:1]
-    return (given.converting("convert it", engines),) if _would_converting_help(report) else ()
+    return after_failure(report, given, engines)
 
 
 def after_low_acceptance(report: Report, given: Given) -> tuple[NextStep, ...] | None:
@@ -120,15 +122,19 @@ def after_low_acceptance(report: Report, given: Given) -> tuple[NextStep, ...] |
     return (given.diagnosing(),) if codes and codes <= _LOW_ACCEPTANCE else None
 
 
+def after_failure(report: Report, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
+    if steps := after_low_acceptance(report, given):
+        return steps
+    return (given.converting("convert it", engines),) if not report.passed and _would_converting_help(report) else ()
+
+
 def after_validate(
     report: Report, given: Given, *, at_best_k: Sequence[EngineVerdict], engine: str | None
 ) -> tuple[NextStep, ...]:
     """`at_best_k` holds the launch commands for the setting that is advised."""
     engines = [engine] if engine else []
-    if steps := after_low_acceptance(report, given):
-        return steps
     if not report.passed:
-        return (given.converting("convert it", engines),) if _would_converting_help(report) else ()
+        return after_failure(report, given, engines)
     acceptance = report.acceptance
     if not acceptance or not acceptance.is_worth_serving:
         return (given.diagnosing(),)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from eaglekit.conversion.builder import Step
 from eaglekit.diagnosis.evidence import Cause, Evidence
-from eaglekit.findings import Code, Finding, errors
+from eaglekit.findings import Finding, errors
 from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.gate.server import ServerComparison
 from eaglekit.measure.answers import AnswersSummary
@@ -126,11 +126,6 @@ class Sample:
     marks: str
 
 
-def _exit_code(error: Finding) -> int:
-    could_not_run = error.code < Code.TENSOR_MISSING
-    return 2 if could_not_run or error.code is Code.UNDECIDED else 1
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     """`reports` holds one child for each of a fleet, or for each thing that is compared. Drafters and trees come best
@@ -178,7 +173,7 @@ class Report:
     @property
     def exit_code(self) -> int:
         """0 passed; 1 an error or a failed gate; 2 could not run or could not decide."""
-        codes = {_exit_code(finding) for finding in errors(self.findings)}
+        codes = {2 if finding.undecided else 1 for finding in errors(self.findings)}
         codes |= {child.exit_code for child in self.deciding}
         return min(codes - {0}, default=0)
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from eaglekit.findings import Finding, errors, listing
-from eaglekit.gate.baseline import compare_pairs
+from eaglekit.findings import Finding, as_warning, errors, listing
+from eaglekit.gate.baseline import compare_paired
 from eaglekit.measure.counters import Acceptance, length_of
-from eaglekit.measure.statistics import by_conversation
 from eaglekit.report.record import Compared, Comparison, Report, Standing
 
 
@@ -33,13 +32,13 @@ def _of_training_run(reports: Sequence[Report], best: Report) -> Iterator[Findin
     yield from best.findings
     for report in reports:
         if not report.acceptance:
-            yield from (replace(_of([report.name], each), severity="warning") for each in errors(report.findings)[:1])
+            yield from (as_warning(_of([report.name], each)) for each in errors(report.findings)[:1])
 
 
 def _standing(acceptance: Acceptance | None, reference: Acceptance | None) -> Standing | None:
     if not acceptance or not reference:
         return None
-    paired = compare_pairs(by_conversation(reference.requests), by_conversation(acceptance.requests), tolerance=0)
+    paired = compare_paired(reference, acceptance)
     standing = Standing("undecided", paired.change, paired.interval, paired.prompts)
     if acceptance is reference:
         return replace(standing, outcome="reference", interval=None)

@@ -1,9 +1,10 @@
 """Rules on a block drafter: its mask token, the depth of its target, and k against the block that it was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.recipe.options import Decoding
+from eaglekit.recipe.options import DEFAULT_K, MOST_K, Decoding
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 
@@ -27,6 +28,20 @@ def check_depth(drafter: Drafter, target: Target) -> Iterator[Finding]:
     if ours not in (None, theirs, drafter.method.tap_count):
         message = f"Wrong target: the drafter was trained on one of {ours} layers, but {target.name} has {theirs}."
         yield Finding(Code.WRONG_TARGET, message, expected=str(ours), found=str(theirs))
+
+
+def with_default_k(
+    decoding: Decoding, drafters: Iterable[Drafter], *, of_baseline: int | None = None, recorded: int | None = None
+) -> Decoding:
+    """Every command takes its k from here. Unstated, it is the baseline's, or else the one that all these drafters
+    were trained for, as far as a trace was `recorded`."""
+    if decoding.k or decoding.tree:
+        return decoding
+    trained = {drafter.method.trained_k for drafter in drafters}
+    own = trained.pop() if len(trained) == 1 else None
+    if own:
+        own = min(own, recorded or MOST_K, MOST_K)
+    return replace(decoding, k=of_baseline or own or DEFAULT_K)
 
 
 def check_k(drafter: Drafter, k: int) -> list[Finding]:

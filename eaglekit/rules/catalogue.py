@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 
-from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.findings import Code, EaglekitError, Finding, as_undecided
 
 TOPICS = {
     "EK0": "The command itself",
@@ -45,4 +45,7 @@ def find_rules(query: str) -> list[Rule]:
 
 def completed(finding: Finding) -> Finding:
     rule = rules()[finding.code]
+    could_not_run = finding.code < Code.TENSOR_MISSING
+    if could_not_run or finding.code is Code.UNDECIDED:
+        finding = as_undecided(finding)
     return replace(finding, consequence=finding.consequence or rule.consequence, fix=finding.fix or rule.fix)

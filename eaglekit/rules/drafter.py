@@ -2,33 +2,48 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 
-from eaglekit.files.checkpoint import has_two_sets_of_weights, open_checkpoint, weights_entry
+from eaglekit.files.checkpoint import open_checkpoint, rival_files, whole_file_beside_index
 from eaglekit.files.source import Source
-from eaglekit.findings import Code, Finding, errors, naming
+from eaglekit.findings import Code, Finding, as_warning, errors, failures, listing, naming
 from eaglekit.layouts.canonical import FROM_GUESS
 from eaglekit.layouts.read import Trained, read_drafter
 from eaglekit.recipe.options import Overrides
 from eaglekit.rules.blocks import check_depth, check_mask_token
+from eaglekit.rules.engine import TABLES, own_table_against_target
+from eaglekit.rules.noise import initialisation
 from eaglekit.rules.overrides import check_overrides
-from eaglekit.rules.tensors import check_inventory, check_values, initialisation
+from eaglekit.rules.tensors import check_inventory, check_values
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.mtp import refuse_measuring
 from eaglekit.spec.stored import FROM_DEFAULT
-from eaglekit.spec.target import Target
-from eaglekit.spec.weights import EMBEDDING, HEAD
+from eaglekit.spec.target import Table, Target
+from eaglekit.spec.weights import HEAD
 
+_COMPARE = "An earlier conversion did that. Compare these files with its source, by `eaglekit validate`."
 # Errors in the files that the reading has already put right, so that `convert` can write the repair.
 REPAIRED = frozenset({Code.MAP_MISSING, Code.MAP_ABSOLUTE, Code.CONFIG_EDITED})
 
 
+# Doubts about how it was trained. A measurement settles them: its figure is that of the files, whatever was meant.
+_SETTLED_BY_MEASURING = frozenset({Code.UNTRAINED, Code.MAP_ABSOLUTE, Code.MAP_INVALID, Code.CONFIG_CONTRADICTED})
+
+
 def unrepaired(findings: Iterable[Finding]) -> list[Finding]:
-    return [finding for finding in errors(findings) if finding.code not in REPAIRED]
+    return [finding for finding in failures(findings) if finding.code not in REPAIRED]
 
 
 def unmeasurable(findings: Iterable[Finding]) -> list[Finding]:
     """The errors after which there is no drafter to run."""
-    return [finding for finding in unrepaired(findings) if finding.code is not Code.NORM_MISSING]
+    return [finding for finding in unrepaired(findings) if finding.code not in (Code.NORM_MISSING, Code.UNTRAINED)]
+
+
+def once_measured(findings: Iterable[Finding]) -> list[Finding]:
+    return [
+        as_warning(finding) if finding.undecided and finding.code in _SETTLED_BY_MEASURING else finding
+        for finding in findings
+    ]
 
 
 def spread_taps(count: int, num_layers: int) -> tuple[int, ...]:
@@ -78,17 +93,19 @@ def _check_guesses(trained: Trained) -> Iterator[Finding]:
         yield Finding(Code.VALUE_ASSUMED, message, "warning", fix=fix)
 
 
-def _check_folder(source: Source | None, *, role: str, used: str) -> Iterator[Finding]:
-    if source and has_two_sets_of_weights(source):
-        whole, index = weights_entry(source, whole_first=True), weights_entry(source)
-        message = f"The {role} {source.name} holds both {whole} and the shards of {index}; {used} used here."
+def _check_folder(source: Source | None, role: str) -> Iterator[Finding]:
+    if not source:
+        return
+    if whole := whole_file_beside_index(source):
+        message = f"The {role} {source.name} holds both {whole} and an index; the shards are used, as by the engines."
         yield Finding(Code.TWO_SETS_OF_WEIGHTS, message, "warning")
+    elif rivals := listing(rival_files(source)):
+        message = f"The {role} {source.name} holds its tensors again in {rivals}, which engines load too."
+        yield Finding(Code.TWO_SETS_OF_WEIGHTS, message, consequence="Either set may be served.", undecided=True)
 
 
 def check_target(target: Target) -> list[Finding]:
-    if target.bare:
-        return []
-    return list(_check_folder(target.source, role="target", used="the whole file is"))
+    return [] if target.bare else list(_check_folder(target.source, "target"))
 
 
 def _check_taps(drafter: Drafter, target: Target) -> Iterator[Finding]:
@@ -125,30 +142,35 @@ def _check_vocab_size(drafter: Drafter, target: Target) -> Iterator[Finding]:
         yield Finding(Code.VOCABULARY_PADDED, message, "warning", expected=str(ours), found=str(theirs))
 
 
-def _check_tables(drafter: Drafter, target: Target) -> Iterator[Finding]:
-    if drafter.hidden_size != target.hidden_size:
-        obstacle = f"at width {drafter.hidden_size} cannot share the target's {target.hidden_size}"
-        for name in (EMBEDDING, HEAD):
-            if name not in drafter.weights:
-                message = f"The drafter has no {name}, and {obstacle}."
-                yield Finding(Code.EMBEDDING_MISSING, message, expected=name, found="nothing")
-    elif EMBEDDING in drafter.weights:
-        equality = target.compare_table(drafter.weights[EMBEDDING], "embedding", sample=True)
-        if equality == "different":
-            yield Finding(Code.OWN_EMBEDDING, "The drafter's embedding differs from the target's.", "warning")
-        elif equality:
-            message = f"The drafter's embedding is {equality} to the target's."
-            fix = "Nothing is wrong; --embeddings tie would drop the copy."
-            yield Finding(Code.OWN_EMBEDDING, message, "info", consequence="None.", fix=fix)
-        elif how := initialisation(drafter.weights[EMBEDDING]):
-            message = (
-                f"The drafter's embedding looks untrained ({how}), and was not compared: the target's is not at hand."
-            )
-            fix = "If it was never trained, pass --set embedding=target."
-            yield Finding(Code.UNTRAINED, message, "warning", fix=fix)
+def _check_own_table(drafter: Drafter, table: Table, target: Target, overrides: Overrides) -> Iterator[Finding]:
+    """The target's table is read only where that can tell something."""
+    equality = partial(own_table_against_target, drafter, table, target, sample=True)
+    may_be_shared = table == "embedding" and drafter.hidden_size == target.hidden_size
+    if may_be_shared and equality() not in (None, "different"):
+        message = f"The drafter's embedding is {equality()} to the target's."
+        fix = "Nothing is wrong; --embeddings tie would drop the copy."
+        yield Finding(Code.OWN_EMBEDDING, message, "info", consequence="None.", fix=fix)
+        return
+    is_vouched_for = getattr(overrides, table) == "own"
+    how = None if is_vouched_for else initialisation(drafter.weights[TABLES[table]], of_any_deviation=True)
+    if how and equality() in (None, "different"):
+        fix = f"If it was never trained, pass --set {table}=target. `eaglekit validate` settles it by measuring."
+        yield Finding(Code.UNTRAINED, f"The drafter's {table} looks untrained: {how}.", fix=fix, undecided=True)
+    elif may_be_shared and equality():
+        yield Finding(Code.OWN_EMBEDDING, "The drafter's embedding differs from the target's.", "warning")
 
 
-def check_drafter(trained: Trained, target: Target | None) -> list[Finding]:
+def _check_tables(drafter: Drafter, target: Target, overrides: Overrides) -> Iterator[Finding]:
+    for table, name in TABLES.items():
+        if name in drafter.weights:
+            yield from _check_own_table(drafter, table, target, overrides)
+        elif drafter.hidden_size != target.hidden_size:
+            obstacle = f"at width {drafter.hidden_size} cannot share the target's {target.hidden_size}"
+            message = f"The drafter has no {name}, and {obstacle}."
+            yield Finding(Code.EMBEDDING_MISSING, message, expected=name, found="nothing")
+
+
+def check_drafter(trained: Trained, target: Target | None, overrides: Overrides) -> list[Finding]:
     drafter = trained.drafter
     inventory = list(check_inventory(trained))
     findings = [*trained.findings, *inventory]
@@ -156,8 +178,8 @@ def check_drafter(trained: Trained, target: Target | None) -> list[Finding]:
     findings += _check_guesses(trained)
     findings += check_mask_token(drafter, target)
     findings += check_values(trained)
-    if len(trained.checkpoint.files) > 1:
-        findings += _check_folder(trained.checkpoint.source, role="drafter", used="the shards are")
+    findings += _check_folder(trained.checkpoint.source, "drafter")
+    findings += [Finding(Code.LOSSY, loss, "warning", fix=_COMPARE) for loss in trained.losses]
     if target is None:
         return findings
     fit = [*_check_hidden_size(drafter, target), *_check_vocab_size(drafter, target), *check_depth(drafter, target)]
@@ -165,7 +187,7 @@ def check_drafter(trained: Trained, target: Target | None) -> list[Finding]:
     if not errors(fit):
         findings += _check_taps(drafter, target)
         if not unmeasurable(inventory):
-            findings += _check_tables(drafter, target)
+            findings += _check_tables(drafter, target, overrides)
     return findings
 
 
@@ -177,4 +199,4 @@ def open_drafter(
     checkpoint = open_checkpoint(name, config=overrides.config, download=download)
     with naming(checkpoint.name, overrides.config, target and target.name):
         trained = read_drafter(checkpoint, overrides, target)
-        return trained, check_drafter(trained, target) + check_overrides(trained, overrides, target)
+        return trained, check_drafter(trained, target, overrides) + check_overrides(trained, overrides, target)

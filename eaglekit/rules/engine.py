@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from eaglekit.engines.readers import build_drafter
-from eaglekit.engines.reading import Deployment, EngineReading, Loading, Stop, Verdict
+from eaglekit.engines.reading import Deployment, EngineReading, Loading, Stop
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import MASK_FILE, Checkpoint
 from eaglekit.files.tensors import Equality, is_zero
-from eaglekit.findings import Code, Finding, errors, listing, naming
+from eaglekit.findings import Code, Finding, failures, listing, naming
 from eaglekit.spec.attention import shown_causality, with_causality
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.rope import same_rotation
@@ -25,6 +25,7 @@ _FAITHFULLY_BROKEN = {
     Code.MAP_INVALID,
     Code.TENSOR_MISSING,
     Code.HEAD_MISSING,
+    Code.UNTRAINED,
 }
 
 
@@ -129,11 +130,17 @@ def _compare_table(loading: Loading, read: Drafter, table: Table, *, sample: boo
             loading.loses_acceptance(Code.TABLE_REPLACED, predicate)
         elif equality is None:
             predicate = f"replaces the drafter's {table} with the target's, whose weights are not at hand to compare."
-            loading.warn(Code.TABLE_REPLACED, predicate, fix="Give the target with its weights.")
+            loading.is_not_covered(predicate, fix="Give the target with its weights.")
     # The user set the file's table aside, but the engine still finds it.
-    finds_it = name in read.weights and name not in trained.weights and loading.verdict is Verdict.FINE
-    if finds_it and loading.target.compare_table(read.weights[name], table, sample=sample) == "different":
+    finds_it = name in read.weights and name not in trained.weights and not loading.verdict.fails
+    if not finds_it:
+        return
+    equality = loading.target.compare_table(read.weights[name], table, sample=sample)
+    if equality == "different":
         loading.loses_acceptance(Code.TABLE_REPLACED, f"uses the file's {table}, not the target's.")
+    elif equality is None:
+        predicate = f"uses the file's {table}, and the target's weights are not at hand to compare."
+        loading.is_not_covered(predicate, fix="Give the target with its weights.")
 
 
 def _compare_weights(loading: Loading, trained: Drafter, read: Drafter, *, sample: bool) -> None:
@@ -167,9 +174,9 @@ def read_as(
     _compare_options(loading, trained, read)
     _compare_taps(loading, trained, read)
     _compare_rotation(loading, trained, read)
-    general_errors = {finding.code for finding in errors(general)}
+    general_errors = {finding.code for finding in failures(general)}
     if loading.verdict.runs and Code.TENSOR_SHAPE not in general_errors:
         _compare_weights(loading, trained, read, sample=sample)
-    if loading.verdict is Verdict.FINE and (fatal := sorted(general_errors & _FAITHFULLY_BROKEN)):
+    if not loading.verdict.fails and (fatal := sorted(general_errors & _FAITHFULLY_BROKEN)):
         loading.loses_acceptance(fatal[0], "loads the drafter as it is, fault and all.")
     return loading.reading(read)

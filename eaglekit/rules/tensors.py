@@ -1,18 +1,16 @@
 """Rules on the tensors themselves: all present, none unknown, of the right shape, finite and trained."""
 
-import math
+import re
 from collections.abc import Iterator
 
-import numpy as np
-
-from eaglekit.files.dtypes import FLOATS, floats, is_finite
+from eaglekit.files.dtypes import FLOATS, is_finite
 from eaglekit.files.tensors import Tensor
 from eaglekit.findings import Code, Finding, listing
 from eaglekit.layouts.read import Trained
+from eaglekit.rules.noise import holds_only_zeros, initialisation
 from eaglekit.spec.weights import EMBEDDING, HEAD, Role, Weight
 
 _SMALL_BYTES = 64 << 10  # what is read of a remote checkpoint
-_ENOUGH_VALUES = 1 << 16  # to know a distribution's shape
 
 
 def _as_stored(trained: Trained, name: str) -> str:
@@ -52,35 +50,38 @@ def check_inventory(trained: Trained) -> Iterator[Finding]:
             yield from _check_form(expected[name], tensor, _as_stored(trained, name))
 
 
-def initialisation(tensor: Tensor) -> str | None:
-    """Which of the usual initialisations the first rows still follow. Training soon thickens the tails."""
-    if tensor.dtype not in FLOATS or tensor.parts or not tensor.nbytes:
-        return None
-    values = floats(tensor.read(0, min(tensor.rows, math.ceil(_ENOUGH_VALUES / tensor.shape[1]))), np.float64)
-    if not values.any():
-        return "all zeros" if not any(floats(block).any() for block in tensor.blocks(sample=True)) else None
-    spread = math.sqrt(np.mean(values**2))
-    kurtosis = np.mean(np.square(np.square(values / spread)))
-    if values.size < _ENOUGH_VALUES:
-        return None
-    if abs(kurtosis - 1.8) < 0.02 and np.abs(values).max() < 1.76 * spread:
-        return "uniform noise"
-    usual = [deviation for deviation in (0.02, 1) if abs(spread / deviation - 1) < 0.012]
-    return f"normal noise of deviation {usual[0]}" if usual and abs(kurtosis - 3) < 0.08 else None
+def _is_vital(weight: Weight) -> bool:
+    """Trainers start some others, such as a Markov head, at zero, and the drafter works if they stay there."""
+    if weight.role is Role.MATRIX:
+        return bool(re.match(r"fc\.|layers\.\d+\.(self_attn|mlp)\.", weight.name))
+    return weight.role is Role.NORM or weight.name in (EMBEDDING, HEAD)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.remote and (tensor.nbytes > _SMALL_BYTES or tensor.parts):
+        return True
+    stored = tensor.parts.values() if tensor.parts else [tensor]
+    return all(is_finite(block) for part in stored for block in part.blocks(sample=True))
 
 
 def check_values(trained: Trained) -> Iterator[Finding]:
-    """Large tensors are sampled; `convert` and `validate` go on to read every value."""
-    broken, untrained = [], []
+    """Large tensors are sampled; `convert` and `validate` go on to read every value. The embedding and the head may
+    be copies of the target's, so whether they are noise is asked beside the target."""
+    broken, zeros, noise = [], [], []
     for name, tensor in trained.drafter.weights.items():
-        if tensor.remote and (tensor.nbytes > _SMALL_BYTES or tensor.parts):
-            continue
-        stored = tensor.parts.values() if tensor.parts else [tensor]
-        if not all(is_finite(block) for part in stored for block in part.blocks(sample=True)):
+        weight = trained.drafter.expected.get(name)
+        if not _is_finite(tensor):
             broken.append(_as_stored(trained, name))
-        elif len(tensor.shape) == 2 and name not in (EMBEDDING, HEAD) and (how := initialisation(tensor)):
-            untrained.append(f"{_as_stored(trained, name)} ({how})")
+        elif not weight or not _is_vital(weight):
+            continue
+        elif holds_only_zeros(tensor):
+            zeros.append(_as_stored(trained, name))
+        elif weight.role is Role.MATRIX and (how := initialisation(tensor, of_any_deviation=name == "fc.weight")):
+            noise.append(f"{_as_stored(trained, name)} ({how})")
     if broken:
         yield Finding(Code.NOT_FINITE, f"{listing(broken)} holds NaN or infinite values.", found=listing(broken))
-    if untrained:
-        yield Finding(Code.UNTRAINED, f"These weights look as if never trained: {listing(untrained)}.", "warning")
+    if zeros:
+        fix = "Export the checkpoint again from training; a lost weight cannot be rebuilt."
+        yield Finding(Code.UNTRAINED, f"These weights are all zeros: {listing(zeros)}.", found=listing(zeros), fix=fix)
+    if noise:
+        yield Finding(Code.UNTRAINED, f"These weights look as if never trained: {listing(noise)}.", undecided=True)

@@ -1,16 +1,17 @@
 """A drafter's files before several engines: which findings count, and which reading `validate` runs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
-from eaglekit.engines.catalogue import RELEASES, is_newest, releases_of, select_releases, spans
+from eaglekit.engines.catalogue import RELEASES, Selection, is_gating, releases_of, select_releases, spans
 from eaglekit.engines.faults import without_unable_runners
 from eaglekit.engines.reading import Deployment, EngineReading, Loading, Verdict
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import Checkpoint
 from eaglekit.files.patterns import SlowPattern
-from eaglekit.findings import Code, EaglekitError, Finding, Severity, errors, listing
+from eaglekit.findings import Code, EaglekitError, Finding, as_warning, errors, failures, listing
 from eaglekit.rules.drafter import unmeasurable
 from eaglekit.rules.engine import read_as
 from eaglekit.spec.drafter import Drafter
@@ -23,25 +24,27 @@ class Judgement:
     readings: Sequence[EngineReading]
     findings: list[Finding]  # the general ones, and the engines'
     to_measure: Drafter | None = None
+    limited: EngineReading | None = None  # one that the result rests on, and that drafts only for short requests
 
 
 @dataclass(frozen=True, slots=True)
 class EngineChoice:
     """What `validate` asks of the engines."""
 
-    measured: Sequence[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
-    others: Sequence[Release] = ()  # the same releases' other runners
-    are_others_required: bool = False
-    if_unserved: Severity | None = "warning"  # with no engine chosen: how grave it is that none would serve the files
-    findings: tuple[Finding, ...] = ()
+    named: Selection = field(default_factory=Selection)  # each must be fine; with none, one of the gating releases must
+    measured: Collection[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
+    is_asking: bool = True
 
 
-def choose_engines(name: str | None, *, runner: str, required: bool) -> EngineChoice:
-    """Of a release's two model runners, only this one is measured, unless the name says which."""
-    selection = select_releases([] if name is None else [name])
-    measured = [release for release in selection.releases if release.runner in (None, runner) or "+" in (name or "")]
-    others = [release for release in selection.releases if release not in measured]
-    return EngineChoice(measured, others, required, "error" if required else "warning", selection.findings)
+AS_TRAINED = EngineChoice(is_asking=False)
+
+
+def choose_engines(names: Sequence[str], *, both_runners: bool) -> EngineChoice:
+    """Of a release's two model runners the GPU's is measured, unless the name says otherwise."""
+    named = select_releases(names)
+    on_cpu = select_releases(name for name in names if "+" in name).releases
+    measured = tuple(release for release in named.releases if release.runner != "cpu" or release in on_cpu)
+    return EngineChoice(named if both_runners else replace(named, releases=measured), measured)
 
 
 def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
@@ -64,8 +67,12 @@ class Survey:
             if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
                 raise
             loading = Loading(release, self._checkpoint, self._deployment)
-            predicate = f"cannot read these files: {error.finding.message}"
-            loading.fails_to_start(Code.ENGINE_CONFIG, predicate, fix=error.finding.fix)
+            if error.finding.code is Code.UNSUPPORTED:
+                predicate = f"is not covered by eaglekit for these files: {error.finding.message}"
+                loading.is_not_covered(predicate)
+            else:
+                predicate = f"cannot read these files: {error.finding.message}"
+                loading.fails_to_start(Code.ENGINE_CONFIG, predicate, fix=error.finding.fix)
             return loading.reading(None)
 
     def _gone_from(self, code: Code, release: Release) -> str | None:
@@ -94,66 +101,92 @@ class Survey:
         return replace(reading, findings=tuple(findings))
 
 
-def _unserved(readings: Sequence[EngineReading], severity: Severity) -> list[Finding]:
-    """A finding unless the newest release of some engine is fine. An old one serves only those who name it."""
-    fine = [reading.release for reading in readings if reading.verdict is Verdict.FINE]
-    if any(map(is_newest, fine)):
+def _gating(readings: Sequence[EngineReading], container: str) -> list[EngineReading]:
+    return [reading for reading in readings if is_gating(reading.release, container)]
+
+
+def _best(readings: Sequence[EngineReading]) -> Verdict:
+    return min((reading.verdict for reading in readings), key=lambda verdict: verdict.rank)
+
+
+def _reason(reading: EngineReading) -> str:
+    if reading.verdict is Verdict.UNKNOWN:
+        return errors(reading.findings)[0].message.removesuffix(".")
+    return f"{reading.release.name} {reading.verdict}"
+
+
+def _unserved(readings: Sequence[EngineReading], container: str) -> list[Finding]:
+    """An error unless one of the gating releases is fine. Any other serves only those who name it."""
+    gating = _gating(readings, container)
+    if _best(gating) is Verdict.FINE:
         return []
-    failing = "; ".join(f"{each.release.name} {each.verdict}" for each in readings if is_newest(each.release))
-    message = f"No engine would serve these files as trained: {failing}."
-    if fine:
-        older = listing(spans([release.name for release in fine]))
-        message = f"No current engine would serve these files as trained: {failing}. Only {older} would."
-    return [Finding(Code.NO_ENGINE, message, severity)]
+    reasons = "; ".join(map(_reason, gating))
+    others = listing(spans([reading.release.name for reading in readings if reading.verdict is Verdict.FINE]))
+    aside = f" Only {others} would." if others else ""
+    if _best(gating) is Verdict.UNKNOWN:
+        message = f"Whether a current engine would serve these files is unknown: {reasons}.{aside}"
+        fix = "`eaglekit check` says what would settle it. `validate --as-trained` measures without asking an engine."
+        return [Finding(Code.NO_ENGINE, message, consequence="It does not pass.", fix=fix, undecided=True)]
+    return [Finding(Code.NO_ENGINE, f"No current engine would serve these files as they are: {reasons}.{aside}")]
 
 
-def _inescapable_as_errors(readings: Sequence[EngineReading]) -> list[Finding]:
-    """An error that some engine escapes becomes a warning."""
-    codes = [{finding.code for finding in errors(reading.findings)} for reading in readings if reading.applicable]
-    inescapable = set.intersection(*codes) if codes else set()
-    return [f if f.code in inescapable else replace(f, severity="warning") for f in _findings_of(readings)]
+def _inescapable(readings: Sequence[EngineReading]) -> set[Code]:
+    codes = [{finding.code for finding in failures(each.findings)} for each in readings if each.applicable]
+    return set.intersection(*codes) if codes else set()
 
 
-def is_any_fine(readings: Sequence[EngineReading]) -> bool:
-    return any(reading.verdict is Verdict.FINE for reading in readings)
-
-
-def counted_findings(readings: Sequence[EngineReading], general: list[Finding], *, are_chosen: bool) -> list[Finding]:
-    if are_chosen:
-        return general + _findings_of(readings)
-    findings = general + _inescapable_as_errors(readings)
-    if not errors(findings):
-        findings += _unserved(readings, "warning" if is_any_fine(readings) else "error")
+def surveyed_findings(readings: Sequence[EngineReading], general: list[Finding], container: str) -> list[Finding]:
+    """With no engine named. The errors that the result does not rest on become warnings."""
+    inescapable, is_unknown = _inescapable(readings), _best(_gating(readings, container)) is Verdict.UNKNOWN
+    findings = list(general)
+    for reading in readings:
+        is_open = is_unknown and reading.verdict is Verdict.UNKNOWN and is_gating(reading.release, container)
+        for finding in reading.findings:
+            decides = is_open or (finding.code in inescapable and not finding.undecided)
+            findings.append(finding if decides else as_warning(finding))
+    if not failures(findings) and not is_unknown:
+        findings += _unserved(readings, container)
     return findings
 
 
+def _named_readings(survey: Survey, named: Selection, trained: Drafter) -> list[EngineReading]:
+    return named.counted(map(survey.dated, without_unable_runners(named.releases, trained)))
+
+
 def judge_for_check(
-    checkpoint: Checkpoint, deployment: Deployment, *, chosen: Sequence[Release], general: list[Finding]
+    checkpoint: Checkpoint, deployment: Deployment, *, named: Selection, general: list[Finding]
 ) -> Judgement:
-    """Every chosen release must be fine. With none chosen, every one is read, and one must be."""
-    releases = without_unable_runners(chosen, deployment.trained) or RELEASES
-    readings = list(map(Survey(checkpoint, deployment, general).dated, releases))
+    """Every named release must be fine. With none named, every one is read, and a gating one must be."""
+    survey = Survey(checkpoint, deployment, general)
+    readings = _named_readings(survey, named, deployment.trained) or list(map(survey.dated, RELEASES))
     if any(finding.code is Code.WRONG_TARGET for finding in general):
         return Judgement(readings, general)
-    return Judgement(readings, counted_findings(readings, general, are_chosen=bool(chosen)))
+    if named.releases:
+        return Judgement(readings, general + _findings_of(readings))
+    return Judgement(readings, surveyed_findings(readings, general, checkpoint.container))
+
+
+def _longest_request(reading: EngineReading) -> float:
+    return reading.longest_request or math.inf
 
 
 def judge_for_validate(
     checkpoint: Checkpoint, deployment: Deployment, *, engines: EngineChoice, general: list[Finding]
 ) -> Judgement:
+    survey, trained = Survey(checkpoint, deployment, general), deployment.trained
     fatal = {finding.code for finding in unmeasurable(general)}
     if engines.measured:
-        able = without_unable_runners((*engines.measured, *engines.others), deployment.trained)
-        measured = [release for release in able if release in engines.measured] or able
-        releases = able if engines.are_others_required else measured
-        readings = list(map(Survey(checkpoint, deployment, general).dated, releases))
+        readings = _named_readings(survey, engines.named, trained)
         if fatal & _NO_ENGINE_COULD_RUN:
             return Judgement(readings, general)
-        worst = max(readings[: len(measured)], key=lambda reading: reading.verdict.rank)
-        return Judgement(readings, general + _findings_of(readings), worst.drafter)
+        measured = [reading for reading in readings if reading.release in engines.measured]
+        worst = max(measured, key=lambda reading: reading.verdict.rank)
+        return Judgement(readings, general + _findings_of(readings), worst.drafter, min(readings, key=_longest_request))
     if fatal:
         return Judgement((), general)
-    if not engines.if_unserved:
-        return Judgement((), general, deployment.trained)
-    readings = list(map(Survey(checkpoint, deployment, general).lenient, RELEASES))
-    return Judgement(readings, general + _unserved(readings, engines.if_unserved), deployment.trained)
+    if not engines.is_asking:
+        return Judgement((), general, trained)
+    readings = list(map(survey.lenient, RELEASES))
+    fine = [reading for reading in _gating(readings, checkpoint.container) if reading.verdict is Verdict.FINE]
+    limited = max(fine, key=_longest_request, default=None)
+    return Judgement(readings, general + _unserved(readings, checkpoint.container), trained, limited)

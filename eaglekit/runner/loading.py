@@ -83,6 +83,18 @@ def _round_inputs(model: Any) -> None:
                 module.register_forward_pre_hook(lambda _, args, rounding=rounding: rounding(args[0]))
 
 
+def _refuse_unknown_format(target: Target) -> None:
+    """transformers would load a method that it does not know as if the weights were plain."""
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    quantization = target.quantization
+    if not quantization or not quantization.unknown_format:
+        return
+    if quantization.unknown_format not in AUTO_QUANTIZER_MAPPING:
+        message = f"The target {target.name} is quantized as {quantization.unknown_format}, which eaglekit cannot run."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Give the unquantized target, or use `record --server`.")
+
+
 def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
     """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
     import transformers
@@ -100,6 +112,7 @@ def load_model(target: Target, folder: Path, *, config: Any, placement: Placemen
     with loading, torch.device("cpu"):
         if quantization and not quantization.can_be_unpacked:
             quantization.refuse_slow_patterns(_module_names(target))
+            _refuse_unknown_format(target)
             free = {
                 device.type if device.index is None else device.index: size for device, size in placement.free().items()
             }

@@ -73,11 +73,11 @@ class Target:
     _compared: dict[tuple[Tensor, Table, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
 
     def weight_files(self) -> list[str]:
-        """Those that transformers loads."""
-        return weight_files(self.source, whole_first=True) if self.source and not self.bare else []
+        """Those that the engines load. transformers is shown no others."""
+        return weight_files(self.source) if self.source and not self.bare else []
 
     def weight_index(self) -> str | None:
-        entry = weights_entry(self.source, whole_first=True) if self.source else None
+        entry = weights_entry(self.source) if self.source else None
         return entry if entry and entry.endswith(".json") else None
 
     @property

@@ -70,7 +70,7 @@ class TraceFile(TraceSource):
         self._path = path
         self._trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
         self.target = trace.target
-        self.default_max_k = trace.max_k
+        self.recorded_k = trace.max_k
         # An engine must serve the target as it was recorded.
         serving = replace(options.serving, hf_overrides=trace.identity.settings.hf_overrides)
         self.options = replace(options, serving=serving)

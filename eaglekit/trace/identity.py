@@ -75,7 +75,7 @@ def mismatch(what: str, recorded: object, given: object) -> EaglekitError:
 def check_files(
     stored: Identity, files: TargetFiles, *, recorded_from: str, loads_alike: Callable[[], bool]
 ) -> list[Finding]:
-    """Raise unless a trace was recorded from these files. Gives a warning for those that it cannot vouch for."""
+    """Raise unless a trace was recorded from these files. Gives a finding for those that it cannot vouch for."""
     name = files.source.name
     given = identify(files, (), stored.settings, trusted=False)
     if not given.goes_by("target", stored.target):
@@ -87,5 +87,5 @@ def check_files(
             raise mismatch("target", f"another version of {listing(sorted(changed))}", f"that of {name}")
     elif unknown := files.unknown_to_first_release():
         message = f"eaglekit 0.1.0 recorded this trace, and kept no fingerprint of the target's {listing(unknown)}."
-        return [Finding(Code.TRACE_MISMATCH, message, "warning", fix="Record it again if that has changed.")]
+        return [Finding(Code.TRACE_MISMATCH, message, fix="Record it again, or leave out --target.")]
     return []

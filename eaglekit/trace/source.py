@@ -33,7 +33,7 @@ class TraceSource(ABC):
     target: Target
     options: Options
     findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
-    default_max_k: int = DEFAULT_MAX_K
+    recorded_k: int | None = None  # the most that a given trace serves
 
     @property
     @abstractmethod
@@ -65,7 +65,7 @@ class TraceSource(ABC):
 
     @property
     def max_k(self) -> int:
-        return self.options.decoding.lookahead(self.default_max_k)
+        return self.options.decoding.lookahead(self.recorded_k or DEFAULT_MAX_K)
 
     @property
     def replay_placement(self) -> Placement:

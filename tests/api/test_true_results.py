@@ -22,12 +22,16 @@ def test_check_fails_when_engines_fail_for_different_reasons(cli, unservable, ta
 
 
 @pytest.mark.parametrize("name", ["no engine", "only an old release"])
-def test_validate_measures_as_trained_and_warns_and_the_gate_fails(cli, zoo, unservable, name):
+def test_validate_fails_files_that_no_engine_serves_and_still_measures(cli, zoo, unservable, name):
     flags = ("validate", "--trace", zoo.trace(), "--draft", unservable[name], "--min-acceptance-length", 1.1)
-    result = cli(*flags)
-    assert (result.code, f"warning {NO_ENGINE}" in result.out, "vllm@0.35 will" in result.words) == (0, True, True)
-    gated = cli(*flags, "--require-engine")
-    assert (gated.code, f"error {NO_ENGINE}" in gated.out, "Acceptance length" in gated.out) == (1, True, True)
+    for gated in (cli(*flags), cli(*flags, "--require-engine")):
+        assert (gated.code, f"error {NO_ENGINE}" in gated.out, "Acceptance length" in gated.out) == (1, True, True)
+        assert "vllm@0.35 will" in gated.words
+        assert "orth serving" not in gated.words
+    unasked = cli(*flags, "--as-trained", "--format", "json")
+    assert (unasked.code, "engines" in unasked.json) == (0, False)
+    for contradiction in (["--require-engine"], ["--engine", "vllm"]):
+        assert cli(*flags, "--as-trained", *contradiction).code == 2
 
 
 def test_validate_says_which_engines_would_serve(cli, zoo, pair, unservable):
@@ -39,14 +43,16 @@ def test_validate_says_which_engines_would_serve(cli, zoo, pair, unservable):
     assert cli(*flags, "--draft", unservable["only an old release"], "--engine", "vllm@0.11").code == 0
 
 
-def test_the_gate_covers_both_runners_of_a_release(cli, zoo, pair, tmp_path):
-    """Only the GPU runner reads these ids as the outputs of layers, so only it taps the trained boundaries."""
+def test_the_gpus_runner_is_measured_on_any_device_and_the_gate_covers_both(cli, zoo, pair, tmp_path):
+    """Only the GPU's runner reads target_layer_ids, and so misses the trained boundaries."""
     config = pair.config | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}}
     flags = ("validate", "--trace", zoo.trace(), "--draft", save(tmp_path, config, pair.weights), "--device", "cpu")
-    flags += ("--engine", "vllm@0.32", "--taps", "2,4,5")
+    flags += ("--taps", "2,4,5", "--engine")
+    assert "vllm@0.32+gpu" in cli(*flags, "vllm@0.32").out
+    assert "vllm@0.32+cpu" not in cli(*flags, "vllm@0.32").out
     layouts.edit_config(tmp_path, target_layer_ids=[0, 1, 2])
-    assert cli(*flags).code == 0
-    assert "vllm@0.32+gpu taps" in cli(*flags, "--require-engine").out
+    assert cli(*flags, "vllm@0.32+cpu").code == 0
+    assert "vllm@0.32+gpu taps" in cli(*flags, "vllm@0.32").out
 
 
 @pytest.mark.parametrize(
@@ -144,10 +150,31 @@ STATED = {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}
 # How the source leaves a value open, a word of the warning, and the override that settles it.
 GUESSES = {
     "taps": (lambda c, w: (layouts.without(c, *STATED), w), "taps", {"taps": (2, 4, 5)}),
-    "taps that disagree": (lambda c, w: (c | {"target_layer_ids": [0, 1, 2]}, w), "taps", {"taps": (2, 4, 5)}),
     "rope": (lambda c, w: (layouts.without(c, "rope_theta"), w), "rope_theta", {"rope_theta": 500}),
-    "map": (_doubtful_map, "d2t", {"token_map": "offsets"}),
 }
+# How the source gives two readings, the finding, and the override that settles it.
+DOUBTS = {
+    "taps": (lambda c, w: (c | {"target_layer_ids": [0, 1, 2]}, w), Code.CONFIG_CONTRADICTED, {"taps": (2, 4, 5)}),
+    "ids or offsets": (_doubtful_map, Code.MAP_ABSOLUTE, {"token_map": "offsets"}),
+    "d2t or t2d": (lambda c, w: (c, w | {"t2d": w["t2d"].roll(1)}), Code.MAP_INVALID, {"token_map": "offsets"}),
+    "trainer": (
+        lambda c, w: (c | {"architectures": ["LlamaForCausalLMEagle4"]}, w),
+        Code.VALUE_ASSUMED,
+        {"layout": "vllm"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTS)
+def test_convert_does_not_choose_between_two_readings(target, tmp_path, name):
+    change, code, stated = DOUBTS[name]
+    config, weights = change(*random_drafter(**STATED))
+    target = layouts.target_config(tmp_path / "target", target, vocab_size=config["vocab_size"])
+    draft = save(tmp_path / "source", config, weights)
+    refused = eaglekit.convert(draft, tmp_path / "out", target)
+    assert (refused.exit_code, codes(refused), (tmp_path / "out").exists()) == (2, {code}, False)
+    assert eaglekit.convert(draft, tmp_path / "out", target, overrides=Overrides(**stated)).passed
+    assert eaglekit.check(tmp_path / "out", target).passed
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llamacpp"])

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 import eaglekit
 from eaglekit import Code, Decoding, Prompts
 from eaglekit.diagnosis.evidence import Evidence, explain_evidence
-from eaglekit.diagnosis.noise import is_noise
 from eaglekit.files.torch import from_torch, to_torch
+from eaglekit.rules.noise import is_noise
 from eaglekit.trace.format import read_trace
 from tests.support import drafters, targets
 from tests.support.drafters import random_drafter, save

@@ -21,7 +21,7 @@ def test_every_release_that_people_use_is_covered():
     wanted += [f"sglang@0.5.{patch}" for patch in range(5, 24)] + ["sglang@1.0"]
     for name in wanted:
         selection = select_releases([name])
-        assert ({release.number for release in selection.releases}, selection.findings) == ({name}, ())
+        assert ({release.number for release in selection.releases}, selection.uncovered) == ({name}, ())
 
 
 @pytest.mark.parametrize(
@@ -40,14 +40,30 @@ def test_every_release_that_people_use_is_covered():
 )
 def test_names(name, chosen):
     selection = select_releases([name])
-    assert (names(selection), selection.findings) == (chosen, ())
+    assert (names(selection), selection.uncovered) == (chosen, ())
 
 
-@pytest.mark.parametrize(("name", "nearest"), [("vllm@0.9", "vllm@0.11"), ("vllm@0.99", "vllm@0.35")])
-def test_a_release_that_is_not_covered(pair, name, nearest):
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("vllm@0.4.0", "vllm@0.11"),
+        ("vllm@0.99", "vllm@0.35"),
+        ("vllm@0.11.3", "vllm@0.11.2"),
+        ("vllm@0.35.1.dev7", "vllm@0.35"),
+        ("sglang@0.5.24", "sglang@0.5.23"),
+        ("trtllm@1.4.0rc9", "trtllm@1.4.0rc1"),
+    ],
+)
+def test_a_release_that_is_not_covered_is_unknown_whatever_the_nearest_does(pair, tmp_path, name, nearest):
+    shown = eaglekit.check(pair.draft, pair.target, engines=[nearest]).engines[0]
     report = eaglekit.check(pair.draft, pair.target, engines=[name])
-    assert [engine.engine for engine in report.engines] == [nearest]
-    assert Code.RELEASE_NOT_COVERED in codes(report, "warning")
+    assert [(each.engine, each.verdict) for each in report.engines][:2] == [(name, "unknown"), (nearest, shown.verdict)]
+    assert (report.exit_code, codes(report)) == (2, {Code.RELEASE_NOT_COVERED})
+    assert f"--engine {nearest}." in report.findings[0].fix
+    converted = eaglekit.convert(
+        pair.draft, tmp_path / "out", pair.target, options=eaglekit.Conversion(engines=(name,))
+    )
+    assert (converted.exit_code, (tmp_path / "out").exists()) == (2, False)
 
 
 def test_a_patch_release_has_its_own_rules(target, tmp_path):

@@ -80,9 +80,8 @@ def test_a_modelopt_head_that_is_not_excluded(tmp_path):
 
 
 def test_an_untrained_embedding_without_the_targets_weights(tmp_path):
-    message = finding(checked(reported.random_embedding_config_only, tmp_path, "vllm"), Code.UNTRAINED).message
-    assert "looks untrained" in message
-    assert "was not compared" in message
+    report = checked(reported.random_embedding_config_only, tmp_path, "vllm")
+    assert (report.exit_code, "looks untrained" in finding(report, Code.UNTRAINED).message) == (2, True)
 
 
 def test_where_no_conversion_exists_the_training_option_is_named(tmp_path):
@@ -107,6 +106,7 @@ def test_nemos_norms_are_not_strays(tmp_path):
 def test_a_token_list_reaches_sglangs_command(cli, tmp_path):
     reported.fr_spec_token_list(tmp_path)
     given = ["--target", tmp_path / "target", "--set", f"token_map={tmp_path}/draft/freq_32768.pt", "--dry-run"]
+    given += ["--set", "embedding=target"]  # the target's is not at hand to compare
     result = cli("convert", tmp_path / "draft", tmp_path / "out", *given, "--engine", "sglang", "--format", "json")
     assert result.code == 0
     assert f"--speculative-token-map {tmp_path}/out/token_map.pt" in result.json["engines"][0]["launch"]
@@ -157,11 +157,11 @@ def test_what_real_vllm_did_with_a_generated_case(tmp_path, trait, verdict, code
     assert (verdicts(report), codes(report)) == ({verdict}, {code})
 
 
-def on_target(architecture, model_type, **drafter_fields):
+def on_target(architecture, model_type, embed=True, **drafter_fields):
     def make(out):
         target = sparse.LLAMA_8B | {"architectures": [architecture], "model_type": model_type}
         config = sparse.drafter(target, **drafter_fields)
-        sparse.save(out, config, sparse.eagle3(config, embed=True), target)
+        sparse.save(out, config, sparse.eagle3(config, embed=embed), target)
 
     return make
 
@@ -178,7 +178,7 @@ def on_target(architecture, model_type, **drafter_fields):
     ],
 )
 def test_pipeline_parallelism(tmp_path, architecture, model_type, engine, verdict):
-    make = on_target(architecture, model_type)
+    make = on_target(architecture, model_type, embed=engine != "trtllm")
     assert verdicts(checked(make, tmp_path, engine)) == {FINE}
     report = checked(make, tmp_path, engine, serving=Serving(pipeline_parallel=True))
     assert (verdicts(report), codes(report)) == ({verdict}, set() if verdict == FINE else {Code.NO_PIPELINE})
@@ -191,8 +191,8 @@ def test_vllm_cannot_tap_glm_4_5(tmp_path):
 
 def test_of_an_unknown_family_nothing_is_claimed(tmp_path):
     report = checked(on_target("NovelForCausalLM", "novel"), tmp_path, "vllm")
-    assert report.passed
-    assert "is not known" in finding(report, Code.UNTAPPABLE).message
+    assert (report.exit_code, verdicts(report)) == (2, {"unknown"})
+    assert "NovelForCausalLM" in finding(report, Code.NOT_COVERED).message
 
 
 def test_qwen3s_class_sizes_fc_from_four_top_level_taps(tmp_path):
@@ -218,7 +218,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
     ids=["tied", "attention_factor"],
 )
 def test_tensorrt_llm_misreads(tmp_path, fields, verdict, code):
-    report = checked(on_target(*LLAMA, **fields), tmp_path, "trtllm")
+    report = checked(on_target(*LLAMA, embed=False, **fields), tmp_path, "trtllm")
     assert (verdicts(report), codes(report)) == ({verdict}, {code})
 
 

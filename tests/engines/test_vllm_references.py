@@ -77,9 +77,9 @@ def test_cases(smollm2, trace, tmp_path, name):
     run = RUNS[name, 3]
     verdict = VERDICTS.get(run["outcome"], "will run with silent loss" if name in MISREAD else "fine")
     checked = eaglekit.check(tmp_path / "case", smollm2, engines=["vllm@0.32+cpu"])
-    assert (checked.engines[0].verdict, checked.passed) == (verdict, verdict == "fine")
+    assert (checked.engines[0].verdict, checked.passed) == (verdict, verdict == "fine" and "noise" not in name)
 
-    options = {"engine": "vllm@0.32", "decoding": Decoding(max_k=3), "runtime": runtime()}
+    options = {"engine": "vllm@0.32+cpu", "decoding": Decoding(k=3, max_k=3), "runtime": runtime()}
     report = eaglekit.validate(None, tmp_path / "case", trace=trace, **options)
     if run["outcome"] != "ran":
         assert (report.passed, report.acceptance) == (False, None)

@@ -43,10 +43,10 @@ def test_a_scale_that_vllm_shares_with_the_target(target, tmp_path):
     config, weights = random_drafter("mla-yarn")
     source = save(tmp_path / "source", config, weights)
     latent = json.loads((target / "config.json").read_text()) | {"kv_lora_rank": config["kv_lora_rank"]}
-    for scaling, is_warned in ((None, True), (config["rope_scaling"], False)):
+    for scaling, verdict in ((None, "unknown"), (config["rope_scaling"], "fine")):
         (tmp_path / "target.json").write_text(json.dumps(latent | {"rope_scaling": scaling}))
         report = eaglekit.check(source, tmp_path / "target.json", engines=["vllm"])
-        assert (Code.ENGINE_ROPE in codes(report, "warning")) == is_warned
+        assert (report.engines[0].verdict, Code.NOT_COVERED in codes(report)) == (verdict, verdict == "unknown")
 
 
 def test_eagle1_with_latent_attention_is_refused_by_name(tmp_path):

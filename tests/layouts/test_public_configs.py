@@ -44,6 +44,8 @@ PUBLIC_REFUSALS = {
     "speculators-gemma4": {"vllm@0.11": Code.UNTAPPABLE, "sglang": Code.ENGINE_OPTION, "trtllm": Code.ENGINE_OPTION},
     "speculators-qwen3": {"sglang": Code.ENGINE_OPTION, "trtllm": Code.ENGINE_OPTION},
 }
+# The source of these two engines takes no hidden states from such targets, as far as it was read.
+UNCOVERED = dict.fromkeys(("gemma3_text", "phi3", "qwen2"), ("trtllm", "llamacpp"))
 
 
 def test_public_configs(shared, tmp_path):
@@ -79,6 +81,7 @@ def test_public_configs(shared, tmp_path):
         assert (values["kv_heads"].value, values["attention"].value) == (flat["num_key_value_heads"], "full"), name
         assert "gpt-oss" not in name or values["taps"].value == [2, 12, 22]
         refusals = next((value for key, value in PUBLIC_REFUSALS.items() if key in name), {})
+        refusals = refusals | dict.fromkeys(UNCOVERED.get(described["model_type"], ()), Code.NOT_COVERED)
         for engine in ENGINES:
             options = Conversion(engines=(engine,))
             found = codes(

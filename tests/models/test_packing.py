@@ -41,7 +41,7 @@ def test_large_and_small_weights(shape, uses_onednn, has_bias, reorder):
 @pytest.mark.parametrize("variant", ["eagle1", "eagle3", "dflash"])
 def test_counters(zoo, every_size, variant):
     pair = zoo.pair("llama", variant)
-    report = assert_live_equals_replay(zoo, pair)
+    report = assert_live_equals_replay(zoo, pair, k=3)
     assert_mixed(report.acceptance)
     assert counters(report) == oracle_counters(pair)
 

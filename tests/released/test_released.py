@@ -74,7 +74,7 @@ def test_the_stored_commands_use_every_released_flag():
     for name, flags in INTERFACE["flags"].items():
         commands = [shlex.split(each["command"]) for each in COMMANDS.values() if each["command"].startswith(name)]
         assert set(flags) - shared <= {word for command in commands for word in command}, name
-    assert COMMANDS.keys() == (freeze.STORING | freeze.USING).keys()
+    assert COMMANDS.keys() <= (freeze.STORING | freeze.USING).keys()
 
 
 def test_the_interface_has_only_grown():

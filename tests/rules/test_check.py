@@ -51,10 +51,11 @@ def test_warnings(target, tmp_path, code):
 @pytest.mark.parametrize("draw", [lambda t: t.normal_(0, 0.02), lambda t: t.uniform_(-0.1, 0.1)])
 def test_a_fresh_initialisation_is_noticed(tmp_path, draw):
     config, weights = random_drafter(intermediate_size=4096)
-    assert Code.UNTRAINED not in codes(eaglekit.inspect(save(tmp_path / "a", config, weights)), "warning")
+    assert Code.UNTRAINED not in codes(eaglekit.inspect(save(tmp_path / "a", config, weights)))
     torch.manual_seed(0)
     draw(weights["layers.0.mlp.up_proj.weight"])
-    assert Code.UNTRAINED in codes(eaglekit.inspect(save(tmp_path / "b", config, weights)), "warning")
+    report = eaglekit.inspect(save(tmp_path / "b", config, weights))
+    assert (report.exit_code, codes(report)) == (2, {Code.UNTRAINED})
 
 
 @pytest.mark.parametrize("name", BY_ENGINE)

@@ -253,7 +253,8 @@ def test_an_adapter_has_its_own_fingerprint_and_command(zoo, pair, few, tmp_path
     assert (words[2], words[words.index("--max-lora-rank") + 1]) == (str(pair.target), "16")
     assert json.loads(words[-1])["path"] == str(adapted.target)
     assert Code.NO_ADAPTER in codes(eaglekit.check(pair.draft, adapted.target, engines=["sglang@0.5.18"]))
-    assert Code.NO_ADAPTER in codes(eaglekit.check(pair.draft, adapted.target, engines=["trtllm"]), "warning")
+    uncovered = eaglekit.check(pair.draft, adapted.target, engines=["trtllm"])
+    assert (uncovered.exit_code, codes(uncovered)) == (2, {Code.NOT_COVERED})
 
 
 @pytest.mark.parametrize(

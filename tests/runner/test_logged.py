@@ -118,18 +118,18 @@ def test_its_own_answers_fit_the_target(cli, zoo, pair, log, tmp_path):
     sampled = measured(pair, replace(log, file=write_log(tmp_path / "log.jsonl", tmp_path / "t")))
     assert sampled.answers.fit.likeliest_share < 0.7
     assert sampled.answers.fit.surprise == pytest.approx(sampled.answers.fit.expected_surprise, rel=0.1)
-    assert Code.FOREIGN_ANSWERS not in codes(sampled, "warning")
+    assert Code.FOREIGN_ANSWERS not in codes(sampled)
 
     lines = (tmp_path / "log.jsonl").read_text().replace("{", '{"temperature": 0, ')
     (tmp_path / "claimed.jsonl").write_text(lines)
-    assert Code.FOREIGN_ANSWERS in codes(measured(pair, replace(log, file=tmp_path / "claimed.jsonl")), "warning")
+    assert Code.FOREIGN_ANSWERS in codes(measured(pair, replace(log, file=tmp_path / "claimed.jsonl")))
 
 
 def test_another_models_answers_are_noticed_also_from_the_trace(zoo, pair, log, tmp_path):
     recorded(zoo.target("qwen3")[1], tmp_path / "other", Prompts(file=zoo.prompts))
     foreign = replace(log, file=write_log(tmp_path / "log.jsonl", tmp_path / "other"))
-    assert Code.FOREIGN_ANSWERS in codes(eaglekit.record(pair.target, tmp_path / "t", prompts=foreign), "warning")
-    assert Code.FOREIGN_ANSWERS in codes(eaglekit.validate(None, pair.draft, trace=tmp_path / "t"), "warning")
+    assert Code.FOREIGN_ANSWERS in codes(eaglekit.record(pair.target, tmp_path / "t", prompts=foreign))
+    assert Code.FOREIGN_ANSWERS in codes(eaglekit.validate(None, pair.draft, trace=tmp_path / "t"))
 
 
 def test_traces_baselines_and_diagnosis(zoo, pair, log, tmp_path):

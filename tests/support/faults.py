@@ -27,6 +27,7 @@ GENERAL = {
     Code.TENSOR_UNKNOWN: {"change": lambda w: {"mystery.weight": torch.ones(3)}},
     Code.TENSOR_SHAPE: {"change": lambda w: {V_PROJ: w[V_PROJ][:-1]}},
     Code.NOT_FINITE: {"change": lambda w: {V_PROJ: w[V_PROJ] / 0}},
+    Code.UNTRAINED: {"change": lambda w: {V_PROJ: 0 * w[V_PROJ]}},
     Code.NORM_MISSING: {"fields": {"norm_before_fc": True}},
     Code.HEAD_MISSING: {"drop": ["lm_head.weight"]},
     Code.MAP_MISSING: {"drop": ["d2t"]},
@@ -39,7 +40,6 @@ WARNINGS = {
     Code.CONFIG_CONTRADICTED: {"variant": "norm-before-fc", "fields": {"norm_before_fc": False}},
     Code.LAYER_COUNT: {"fields": {"num_hidden_layers": 8}},
     Code.VALUE_ASSUMED: {"fields": {"rope_theta": ...}},
-    Code.UNTRAINED: {"change": lambda w: {V_PROJ: 0 * w[V_PROJ]}},
     Code.TIED_HEAD: {"fields": {"tie_word_embeddings": True}},
     Code.OWN_EMBEDDING: {"variant": "own-embedding"},
 }

@@ -37,17 +37,21 @@ def cached(zoo, pair, **options):
     return zoo.validate(pair, options={"runtime": runtime(cache=True, **options)})
 
 
-def test_a_whole_file_beside_the_shards(zoo, own, tmp_path):
+def test_the_shards_are_run_beside_a_whole_file_as_in_the_engines(zoo, own, tmp_path):
     (own.target / "model.safetensors").unlink()
     own.model.save_pretrained(own.target, max_shard_size="100KB")
     before = cached(zoo, own)
     targets.make_target("llama", tmp_path / "other", seed=1)
     shutil.copy(tmp_path / "other" / "model.safetensors", own.target)
-    after, alone = cached(zoo, own), zoo.validate(replace(own, target=tmp_path / "other"))
-    assert counters(after) == counters(zoo.validate(own)) == counters(alone) != counters(before)
-    assert after.fingerprints["target"] != before.fingerprints["target"]
+    after, whole = cached(zoo, own), zoo.validate(replace(own, target=tmp_path / "other"))
+    assert counters(after) == counters(zoo.validate(own)) == counters(before) != counters(whole)
+    assert after.fingerprints["target"] == before.fingerprints["target"]
     assert "EK111" in codes(after, "warning")
     assert "EK111" not in codes(before, "warning")
+
+    (own.target / "model.safetensors.index.json").unlink()  # engines then load every file, in no certain order
+    rivals = eaglekit.check(own.draft, own.target)
+    assert (rivals.exit_code, codes(rivals)) == (2, {"EK111"})
 
 
 def test_a_drafter_with_two_sets_of_weights(pair, tmp_path):
@@ -130,7 +134,7 @@ def test_a_released_trace_says_what_it_cannot_vouch_for(tmp_path):
     assert "EK007" not in codes(eaglekit.validate(target, drafts[0], trace=trace), "warning")
     _template(target)
     report = eaglekit.validate(target, drafts[0], trace=trace)
-    assert report.passed and "EK007" in codes(report, "warning")
+    assert (report.exit_code, codes(report)) == (2, {"EK007"})
     options = {"prompts": Prompts(file=stored / "prompts.jsonl"), "decoding": Decoding(max_new_tokens=16)}
     assert not eaglekit.record(target, trace, drafts=drafts, runtime=runtime(), **options).trace.reused
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from eaglekit.engines import weights
 from eaglekit.engines.building import build_layers, stated_taps
+from eaglekit.engines.coverage import without_class
 from eaglekit.engines.reading import Deployment, Launch, Loading
 from eaglekit.engines.release import Release
 from eaglekit.files.checkpoint import Checkpoint
@@ -38,8 +39,7 @@ def build(loading: Loading) -> Drafter:
     trained = loading.deployment.trained
     drafter_class = loading.release.class_for(trained)
     if drafter_class is None:
-        predicate = f"has no class for this {trained.method.title} drafter."
-        raise loading.out_of_scope(predicate, "Serve it with vLLM or SGLang.")
+        raise without_class(loading)
     flat = _flat_checkpoint(loading)
     taps = stated_taps(flat.config, drafter_class.taps)
     if len(taps) != _TAP_COUNT:

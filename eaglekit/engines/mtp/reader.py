@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from eaglekit.engines.catalogue import RELEASES
+from eaglekit.engines.coverage import check_target_is_covered
 from eaglekit.engines.mtp.matching import Built, Matcher
 from eaglekit.engines.mtp.modules import Served
 from eaglekit.engines.quantization import (
@@ -16,9 +17,11 @@ from eaglekit.engines.reading import Attempt, EngineReading
 from eaglekit.engines.release import Fault, Release
 from eaglekit.files.quantized import Quantization
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.spec.mtp import Head
+from eaglekit.recipe.options import Serving
+from eaglekit.spec.mtp import OTHER_FAMILY, Head
 
 _ENGINES = ("vllm", "sglang")
+_TRY_IT = "Try it on the engine itself."
 _LIST_IT = "Run `eaglekit convert MODEL --target MODEL --target-out DIR` with this engine, which writes the list."
 
 
@@ -36,6 +39,14 @@ def _check_presence(attempt: Attempt, served: Served) -> None:
         attempt.fails_to_start(Code.MTP_HEAD_MISSING, "stops on the weights that are missing.")
     else:
         attempt.loses_acceptance(Code.MTP_HEAD_MISSING, "drafts with weights that were never loaded.")
+
+
+def knows_ignore_list(head: Head) -> bool:
+    """Whether the head's modules can be held against its model's list, under the names that engines give them."""
+    quantization = head.model.quantization
+    if not quantization or quantization.unknown_format:
+        return False
+    return quantization.method in LISTING_METHODS and head.family != OTHER_FAMILY
 
 
 def misbuilt_modules(served: Served, quantization: Quantization) -> dict[Module, Built]:
@@ -71,14 +82,29 @@ def _check_scope(attempt: Attempt, served: Served, quantization: Quantization) -
         attempt.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, fix=fix)
 
 
-def read_head_as(release: Release, head: Head) -> EngineReading:
+def _check_is_covered(attempt: Attempt, head: Head, serving: Serving) -> None:
+    quantization = head.model.quantization
+    check_target_is_covered(attempt, head.model)
+    if head.family == OTHER_FAMILY:
+        predicate = f"is not covered by eaglekit with the MTP head of a {head.model.model_type} model."
+        attempt.is_not_covered(predicate, _TRY_IT)
+    elif quantization and not quantization.unknown_format and quantization.method not in LISTING_METHODS:
+        predicate = f"is not covered by eaglekit with an MTP head under {quantization.method} quantization."
+        attempt.is_not_covered(predicate, _TRY_IT)
+    if serving != Serving():
+        predicate = "is not covered by eaglekit with an MTP head under overrides or pipeline parallelism."
+        attempt.is_not_covered(predicate, _TRY_IT)
+
+
+def read_head_as(release: Release, head: Head, serving: Serving = Serving()) -> EngineReading:
     attempt, served, quantization = Attempt(release), Served(head, release), head.model.quantization
+    _check_is_covered(attempt, head, serving)
     if served.has(Fault.MTP_NO_CLASS):
         attempt.fails_to_start(Code.ARCHITECTURE, "has no class for this head.", fix="Use a later release.")
     elif head.missing:
         _check_presence(attempt, served)
     elif head.is_undeclared:
         attempt.fails_to_start(Code.ENGINE_CONFIG, "builds the head from num_nextn_predict_layers, and finds none.")
-    elif quantization and quantization.method in LISTING_METHODS:
+    elif quantization and knows_ignore_list(head):
         _check_scope(attempt, served, quantization)
     return EngineReading(release, attempt.verdict, None, tuple(attempt.findings))

@@ -5,9 +5,10 @@ from dataclasses import replace
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers, stated_taps
 from eaglekit.engines.config import require_transformers_files, with_defaults
+from eaglekit.engines.coverage import stop_at_undescribed_class
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
-from eaglekit.engines.quantization import check_scope, runtime_modules, warn_of_unknown_scope
+from eaglekit.engines.quantization import check_scope, note_unknown_scope, runtime_modules
 from eaglekit.engines.reading import AS_PRINTED, Loading
 from eaglekit.engines.release import DrafterClass, Fault
 from eaglekit.engines.sglang.blocks import check_layer_ids, flat_config, kept_by_blocks
@@ -41,6 +42,7 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
         for name in names:
             if name in registered:
                 return registered[name]
+            stop_at_undescribed_class(loading, name)
             # EAGLE-3 asks more of its class than an ordinary model has.
             if classes and not method.has_draft_vocabulary and name in loading.release.fact(Fact.LENDING):
                 return _as_ordinary_model(loading, name, classes[0])
@@ -129,5 +131,5 @@ def build(loading: Loading) -> Drafter:
     if drafter_class.is_quantization_known:
         check_scope(loading, drafter, runtime_modules(drafter_class, drafter, loading.target), owner="drafter")
     else:
-        warn_of_unknown_scope(loading, drafter)
+        note_unknown_scope(loading, drafter)
     return drafter

@@ -7,6 +7,7 @@ from dataclasses import replace
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers
 from eaglekit.engines.config import require_transformers_files, with_defaults
+from eaglekit.engines.coverage import without_class
 from eaglekit.engines.reading import AS_PRINTED, Deployment, Launch, Loading
 from eaglekit.engines.release import Release, matches
 from eaglekit.engines.targets import check_pipeline
@@ -23,8 +24,8 @@ _FINAL_STATE = -1  # among the layers to capture
 def _read_quantization(loading: Loading, config: Fields) -> Quantization | None:
     quantization = read_quantization(config, loading.checkpoint.modelopt)
     if quantization and not matches(quantization.method, loading.release.loads_quantized):
-        predicate = f"is not known to load a drafter quantized with {quantization.method}."
-        loading.fails_to_start(Code.QUANTIZATION_SCOPE, predicate)
+        predicate = f"is not covered by eaglekit with a drafter that is quantized as {quantization.method}."
+        loading.is_not_covered(predicate)
     return quantization
 
 
@@ -66,8 +67,7 @@ def build(loading: Loading) -> Drafter:
     checkpoint, trained = loading.checkpoint, loading.deployment.trained
     drafter_class = loading.release.class_for(trained)
     if drafter_class is None:
-        predicate = f"has no class for this {trained.method.title} drafter."
-        raise loading.out_of_scope(predicate, "Serve it with vLLM or SGLang.")
+        raise without_class(loading)
     require_transformers_files(loading)
     if "speculators_model_type" in checkpoint.config:
         raise loading.stop(Code.ARCHITECTURE, "does not read the speculators layout.")

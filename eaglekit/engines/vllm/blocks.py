@@ -1,11 +1,10 @@
 """What vLLM does with a block drafter, beside reading its options."""
 
 from eaglekit.engines import weights
-from eaglekit.engines.faults import runs_older_runner
+from eaglekit.engines.faults import loses_key_norms, runs_older_runner
 from eaglekit.engines.reading import Loading
 from eaglekit.engines.release import Fault
 from eaglekit.files.fields import Fields
-from eaglekit.files.tensors import compare
 from eaglekit.findings import Code
 from eaglekit.methods.dflash2 import DFlash2
 from eaglekit.methods.dspark import DSpark
@@ -22,14 +21,9 @@ def _check_runner(loading: Loading, config: Fields) -> None:
 
 
 def _check_key_norms(loading: Loading, drafter: Drafter) -> None:
-    first, *later = (drafter.weights[f"layers.{layer}.self_attn.k_norm.weight"] for layer in range(drafter.num_layers))
-    if loading.release.runner != "cpu" or not loading.has(Fault.SHARES_FIRST_KEY_NORM):
-        return
-    if any(compare(first, other) == "different" for other in later):
-        predicate = (
-            "gives every layer's context the first layer's k_norm, so on a CPU it accepts less than measured here."
-        )
-        loading.warn(Code.ENGINE_OPTION, predicate, fix="Serve it on a GPU: the fault is in a CPU kernel.")
+    if loses_key_norms(loading.release, drafter):
+        fix = f"The fault is in a CPU kernel: serve it on a GPU, and name {loading.release.number}+gpu."
+        loading.loses_acceptance(Code.ENGINE_OPTION, "gives every layer's context the first layer's k_norm.", fix=fix)
 
 
 def check_block_drafter(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:

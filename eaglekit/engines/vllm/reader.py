@@ -8,6 +8,7 @@ from eaglekit.blocks.mla import LatentAttention, latent_scale
 from eaglekit.engines import taps, weights
 from eaglekit.engines.building import build_layers, stated_taps
 from eaglekit.engines.config import require_transformers_files, with_defaults
+from eaglekit.engines.coverage import stop_at_undescribed_class
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.faults import runs_older_runner
 from eaglekit.engines.mistral import translated
@@ -55,6 +56,7 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
             name = prefix + name
         if name in registered:
             return registered[name]
+        stop_at_undescribed_class(loading, name)
         sought.append(name)
     found = listing(sought) or "no architectures"
     predicate = f"looks for {found}, which it does not register."
@@ -84,8 +86,8 @@ def _check_latent_scale(loading: Loading, drafter: Drafter) -> None:
         return
     scaling = text.section("rope_scaling" if text.values.get("rope_scaling") else "rope_parameters")
     if not math.isclose(own.scale, latent_scale(own.query_dim, scaling)):
-        predicate = "runs the drafter over a prompt at the target's attention scale, which differs under YaRN."
-        loading.warn(Code.ENGINE_ROPE, predicate, fix="Expect the first round of each request to be accepted less.")
+        predicate = "runs the drafter over a prompt at the target's attention scale, which eaglekit does not model."
+        loading.is_not_covered(predicate)
 
 
 def _unbuilt_tables(loading: Loading, drafter: Drafter) -> list[str]:

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
-from eaglekit.engines.quantization import check_scope, runtime_modules, warn_of_unknown_scope
+from eaglekit.engines.quantization import check_scope, note_unknown_scope, runtime_modules
 from eaglekit.engines.reading import Loading
 from eaglekit.engines.release import DrafterClass, Fault
 from eaglekit.engines.requirements import missing_image_field, needs_equal_pages
@@ -30,11 +30,13 @@ def _check_context(loading: Loading, drafter: Drafter) -> None:
     is_scaled = drafter.attention.rope.kind in ("dynamic", "yarn", "longrope")
     if loading.has(Fault.STOPS_DRAFTING_AT_CONTEXT):
         loading.warn(Code.CONTEXT, f"stops drafting for a batch once a sequence nears {ours} tokens.", **sizes)
+        loading.longest_request = ours
     elif loading.has(Fault.OVERRUNS_CONTEXT) and _rotated_positions(drafter) < theirs:
         predicate = f"reads outside the drafter's table of rotations past {_rotated_positions(drafter)} tokens."
         loading.crashes(Code.CONTEXT, predicate, **sizes)
     elif is_scaled and loading.has(Fault.LOWERS_CONTEXT):
         loading.warn(Code.CONTEXT, f"lowers the server's maximum length to the drafter's {ours}.", **sizes)
+        loading.longest_request = ours
 
 
 def _check_cache_pages(loading: Loading, drafter: Drafter) -> None:
@@ -65,7 +67,7 @@ def _check_launch_options(loading: Loading, drafter: Drafter) -> None:
 def _apply_quantization(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
     """A plain weight that it takes for a quantized one becomes noise."""
     if not drafter_class.is_quantization_known:
-        warn_of_unknown_scope(loading, drafter)
+        note_unknown_scope(loading, drafter)
         return drafter
     modules = runtime_modules(drafter_class, drafter, loading.target)
     if drafter_class.quantizable and drafter_class.quantizable.owner == "target":

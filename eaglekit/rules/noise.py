@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from eaglekit.files.dtypes import Array, floats
+from eaglekit.files.dtypes import FLOATS, Array, floats
 from eaglekit.files.tensors import Tensor
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.weights import HEAD
@@ -13,6 +13,8 @@ _MOST_ROWS = 512
 _LEAST_ROWS = 32  # among fewer, no direction can stand out
 _MARGIN = 1.06  # noise of that many rows stays under this
 _DEVIATIONS = 8
+_ENOUGH_VALUES = 1 << 16  # to know a distribution's shape
+_USUAL_DEVIATIONS = (0.02, 1)
 
 
 def _has_leading_direction(values: Array) -> bool:
@@ -36,6 +38,35 @@ def is_noise(matrix: Tensor) -> bool:
         return False
     values = floats(matrix.read(0, min(matrix.rows, _MOST_ROWS)), np.float32)
     return not (_has_leading_direction(values) or _has_uneven_columns(values))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATS and not tensor.parts and bool(tensor.nbytes)
+
+
+def holds_only_zeros(tensor: Tensor) -> bool:
+    """The first row spares reading the rest of any other."""
+    if not _is_plain(tensor) or floats(tensor.read(0, 1)).any():
+        return False
+    return not any(floats(block).any() for block in tensor.blocks(sample=True))
+
+
+def initialisation(matrix: Tensor, *, of_any_deviation: bool = False) -> str | None:
+    """Which initialisation the first rows still follow. Training soon thickens the tails and favours directions.
+    A layer that was trained only briefly may do neither, but its deviation has left the usual ones."""
+    if not _is_plain(matrix) or len(matrix.shape) != 2:
+        return None
+    values = floats(matrix.read(0, min(matrix.rows, math.ceil(_ENOUGH_VALUES / matrix.shape[1]))), np.float64)
+    if values.size < _ENOUGH_VALUES or not values.any():
+        return None
+    spread = math.sqrt(np.mean(values**2))
+    kurtosis = np.mean(np.square(np.square(values / spread)))
+    if abs(kurtosis - 1.8) < 0.02 and np.abs(values).max() < 1.76 * spread:
+        return "uniform noise"
+    is_usual = of_any_deviation or any(abs(spread / usual - 1) < 0.012 for usual in _USUAL_DEVIATIONS)
+    if is_usual and abs(kurtosis - 3) < 0.08 and is_noise(matrix):
+        return f"normal noise of deviation {spread:.2g}"
+    return None
 
 
 def random_weights(drafter: Drafter) -> tuple[str, ...]:
