@@ -14,7 +14,7 @@ inputs:
     description: More boundaries to record, for an engine that taps others than the drafter's; or `all`.
     default: ""
   prompts:
-    description: A prompt file. By default, the built-in set.
+    description: A prompt file. By default, the built-in set. The cached trace is as private as this file.
     default: ""
   limit:
     description: Use only the first prompts.

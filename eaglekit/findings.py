@@ -11,6 +11,12 @@ from typing import Literal
 Severity = Literal["error", "warning", "info"]
 
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "EAGLEKIT_SERVER_KEY")
+# An address that was taken for a path has lost a slash.
+_SECRET_PATTERNS = (
+    r"(?P<before>\b)hf_[a-z0-9]{30,}",
+    r"(?P<before>\w://?)[^/\s@]{1,2000}(?=@)",  # an address's user
+    r"""(?P<before>(\w:/|\bhf:)[^\s?#]{1,2000}[?#])\S*[^\s.,:;)'"]""",  # its query
+)
 
 
 class Code(StrEnum):
@@ -151,10 +157,12 @@ def listing(names: Iterable[object], most: int = 6) -> str:
 
 
 def redacted(text: str) -> str:
-    """Without access tokens, which another library's message may quote."""
+    """Without access tokens, which an address or another library's message may hold."""
     for secret in (os.environ.get(name, "").strip() for name in _SECRET_VARIABLES):
         text = text.replace(secret, "[redacted]") if len(secret) >= 8 else text
-    return re.sub(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)", "[redacted]", text)
+    for pattern in _SECRET_PATTERNS:
+        text = re.sub(pattern, r"\g<before>[redacted]", text, flags=re.IGNORECASE)
+    return text
 
 
 class EaglekitError(Exception):

@@ -21,9 +21,10 @@ from eaglekit.measure.speedup import acceptance_with_speedups
 from eaglekit.progress import Progress
 from eaglekit.recipe.options import Decoding, Overrides, Tree
 from eaglekit.recipe.unused import unused_in_measuring
-from eaglekit.report.launch import launch_as_given
-from eaglekit.report.measured import samples_of, trace_summary, with_answers
+from eaglekit.report.launch import launch_as_given, with_inputs
+from eaglekit.report.measured import trace_summary, with_answers
 from eaglekit.report.record import EngineVerdict, Report
+from eaglekit.report.samples import with_samples
 from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, engine_verdicts
 from eaglekit.rules.blocks import check_k, refuse_tree_of_blocks, with_default_k
 from eaglekit.rules.drafter import once_measured, open_drafter
@@ -67,6 +68,7 @@ class Candidate:
             return ()
         name, tree = self.report.drafter.name, self.decoding.tree
         launch = launch_as_given(source.target, self.trained, name, k=k, tree=tree)
+        launch = with_inputs(launch, source.options, source.recorded)
         deployment = Deployment(self.trained.drafter, source.target, source.options.serving)
         return engine_verdicts(self.judgement.readings, deployment, launch)
 
@@ -102,6 +104,7 @@ def _judged(opened: Opened, decoding: Decoding, source: TraceSource, engines: En
         findings=(*advised, *source.findings, *unused_in_measuring(options)),
         drafter=drafter_summary(trained, saved.name),
         fingerprints={"drafter": drafter_fingerprint(trained)},
+        notes=("No engine was asked whether it serves these files.",) if options.as_trained else (),
     )
     candidate = Candidate(report, decoding, trained, judgement)
     return replace(candidate, report=replace(report, engines=candidate.verdicts(source, decoding.depth) or None))
@@ -162,6 +165,7 @@ class Examiner:
     def _gated(self, candidate: Candidate, drafter: Drafter, measurement: Measurement) -> Report:
         decoding, gates, tally = candidate.decoding, self.source.options.gates, measurement.tally
         report = with_answers(candidate.report, tally.answers, measurement.skipped)
+        report = with_samples(report, tally, decoding.depth, self.source)
         acceptance = acceptance_with_speedups(measurement, drafter, target=self.source.target, decoding=decoding)
         findings = [*check_floors(acceptance, gates), *check_lengths(candidate.judgement.limited, tally, decoding)]
         comparison = None
@@ -176,7 +180,6 @@ class Examiner:
         return replace(
             report.with_findings([*measurement.findings, *findings]),
             acceptance=acceptance,
-            samples=samples_of(tally, decoding.depth),
             live=measurement.live,
             trace=trace_summary(self.meter.opened),
             baseline=comparison,

@@ -1,7 +1,7 @@
 """The convert command, and the staged conversion that `run` measures before putting it in place."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from eaglekit.api.default_target import default_target
 from eaglekit.api.heads import repair_packaging
 from eaglekit.api.placing import put_in_place
 from eaglekit.conversion.advice import Adviser
-from eaglekit.conversion.builder import Refusal
+from eaglekit.conversion.builder import Publication, Refusal
 from eaglekit.conversion.plan import Plan, chosen_releases, outlasting, plan_conversion
 from eaglekit.conversion.spelling import is_only_gguf
 from eaglekit.files.source import ModelName
@@ -47,24 +47,27 @@ def staged_conversion(
     options: Options,
     overwrite: bool,
     dry_run: bool = False,
-    is_measured_next: bool = False,
-    published_target: str | None = None,
+    publication: Publication | None = None,
 ) -> Iterator[Converted]:
-    """With `is_measured_next`, the doubts that a measurement settles do not stop it."""
+    """A `publication` is measured next, so the doubts that this settles do not stop it. It renews its own folder."""
     selection = chosen_releases(options.convert)
     only_gguf = is_only_gguf(selection.releases, options.convert.layout)
     inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
-    permit(inputs + conversion_outputs(out, options.convert.target_out, overwrite=overwrite), dry_run=dry_run)
+    outputs = conversion_outputs(out, options.convert.target_out, overwrite=overwrite, renews=bool(publication))
+    permit(inputs + outputs, dry_run=dry_run)
     require(only_gguf or out.suffix != ".gguf", "An output named *.gguf needs --engine llamacpp alone.")
 
     opened = open_target(target, options.serving.hf_overrides)
     trained, findings = open_drafter(draft, options.overrides, opened, download=not dry_run)
-    if is_measured_next:
+    if publication:
         findings = once_measured(findings)
     report = Report(
         command="convert",
         name=str(draft),
-        findings=(*outlasting(findings), *unused_in_converting(options, only_gguf=only_gguf)),
+        findings=(
+            *outlasting(findings),
+            *unused_in_converting(options, only_gguf=only_gguf, is_measured=bool(publication)),
+        ),
         drafter=drafter_summary(trained, draft),
         target=target_summary(opened),
         versions=versions(),
@@ -76,7 +79,7 @@ def staged_conversion(
     with ExitStack() as stack:
         staged = plan = None
         try:
-            plan = plan_conversion(trained, opened, options, published_target=published_target)
+            plan = plan_conversion(trained, opened, options, publication=publication)
             advised = Adviser(trained, opened, options.serving, findings).advised(plan.findings)
             report = with_plan(report, replace(plan, findings=tuple(advised)), out)
             if report.passed and not dry_run:
@@ -101,13 +104,13 @@ def _with_lengths(report: Report, before: Report, after: Report) -> Report:
     return replace(report, conversion=conversion)
 
 
-def _steps_after(report: Report, written: Given) -> tuple[NextStep, ...]:
+def _steps_after(report: Report, written: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
     """A folder's manifest names a target on the Hub."""
     if report.conversion and report.conversion.target_out:
         written = replace(written, target=report.conversion.target_out)
     elif report.target and report.target.revision and os.path.isdir(written.draft):
         written = replace(written, target=None)
-    return written.measuring(), *serving_steps(report.engines)
+    return written.measuring(engines=engines), *serving_steps(report.engines)
 
 
 def convert(
@@ -162,4 +165,6 @@ def convert(
             after = validate_alone(target, staged.drafter.path, options=as_written, progress=progress)
             report = _with_lengths(report, before, after)
         report = put_in_place(report, staged, overwrite=overwrite)
-    return replace(report, next_steps=_steps_after(report, Given(out, target, Options(serving=serving))))
+    drafting = Decoding(k=decoding.k, tree=decoding.tree)
+    written = Given(out, target, Options(serving=serving, decoding=drafting, as_trained=not report.engines))
+    return replace(report, next_steps=_steps_after(report, written, options.engines))

@@ -23,7 +23,7 @@ from eaglekit.report.diagnosed import diagnosis_summary, repair_finding, step_af
 from eaglekit.report.measured import measured_fingerprints, measured_settings, measured_versions, with_answers_of
 from eaglekit.report.next_steps import Given
 from eaglekit.report.record import Report
-from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_as_recorded, target_summary
+from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, target_summary
 from eaglekit.rules.blocks import refuse_tree_of_blocks, with_default_k
 from eaglekit.rules.drafter import once_measured, open_drafter
 from eaglekit.runner.workers import Workers
@@ -34,10 +34,10 @@ from eaglekit.version import versions
 _NARROW_TRACE = "Only the trace's boundaries were searched; `record --taps all` keeps every one."
 
 
-def _write_repair(path: Path, job: Job, repairs: list[Finding]) -> None:
+def _write_repair(output: Output, job: Job, repairs: list[Finding]) -> None:
     status = repairs[0].message if repairs else "No reading is clearly better than the drafter's own."
-    refuse_loss(Output(path, Kind.REPAIR))  # again: the search may have taken hours
-    write_file(path, repair_text(path, job, status).encode(errors="backslashreplace"))
+    refuse_loss(output)  # again: the search may have taken hours
+    write_file(output.path, repair_text(output.path, job, status).encode(errors="backslashreplace"))
 
 
 def _other_named_target(trained: Trained, target: Target) -> str | None:
@@ -52,6 +52,7 @@ def diagnose(
     *,
     trace: str | os.PathLike[str] | None = None,
     write_recipe: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
     prompts: Prompts = Prompts(),
@@ -63,13 +64,14 @@ def diagnose(
     evidence points to. `acceptance` is that of the drafter as its files stand."""
     recipe = Path(write_recipe) if write_recipe else None
     inputs = reading(models=(draft, target), files=(trace, *prompts.files, *overrides.files))
-    permit(inputs + writing(recipe, Kind.REPAIR))
+    permit(inputs + writing(recipe, Kind.REPAIR, overwrite=overwrite))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     chosen = default_target([draft], options) if target is None and trace is None else target
     source = trace_source(chosen, trace, options=options, progress=progress)
 
     trained, static = open_drafter(draft, overrides, source.target, download=True)
     refuse_tree_of_blocks(trained.drafter, decoding)
+    stated = source.options
     decoding = with_default_k(decoding, [trained.drafter], recorded=source.recorded_k)
     options, source.options = replace(options, decoding=decoding), replace(source.options, decoding=decoding)
     static += [*source.findings, *unused_in_measuring(options)]
@@ -78,7 +80,7 @@ def diagnose(
         name=str(draft),
         findings=tuple(static),
         drafter=drafter_summary(trained, draft),
-        target=target_summary(source.target, source.details.get("revision")),
+        target=target_summary(source.target),
         versions=versions(),
     )
     if not can_diagnose(static):
@@ -95,13 +97,11 @@ def diagnose(
     if recipe:
         target_name = os.fspath(chosen) if chosen else None
         job = Job(draft=os.fspath(draft), target=target_name, overrides=outcome.overrides, serving=serving)
-        _write_repair(recipe, job, repairs)
+        _write_repair(Output(recipe, Kind.REPAIR, overwrite), job, repairs)
 
     unsettled = [each for each in once_measured(static) if each.undecided or each.code is not Code.VALUE_ASSUMED]
     is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
-    given = Given(
-        draft, target_as_recorded(source.target, source.details) if trace and not target else target, source.options
-    )
+    given = Given(draft, source.target.pinned_name if trace and not target else target, stated, trace)
     next_step = step_after(outcome, given, named_target=_other_named_target(trained, source.target))
     causes = (*repairs, *outcome.findings) if outcome.cause is Cause.MISREAD else (*outcome.findings, *repairs)
     report = replace(

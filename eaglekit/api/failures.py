@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from eaglekit.files.atomic import os_failure
 from eaglekit.findings import Code, EaglekitError
 
 
@@ -17,7 +18,6 @@ def explained_failures() -> Iterator[None]:
         if os.environ.get("EAGLEKIT_DEBUG"):
             raise
         if isinstance(error, OSError) and error.strerror:
-            message = f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
-            raise EaglekitError(Code.BAD_FILE, message, "Check the path, its permissions and the disk.") from error
+            raise os_failure(error) from error
         message = f"Unexpected {type(error).__name__}: {' '.join(str(error).split()):.500}"
         raise EaglekitError(Code.RUN_FAILED, message) from error

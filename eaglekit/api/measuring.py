@@ -108,7 +108,7 @@ class Validation:
             reports = self._measure(source, candidates)
         else:
             reports = [replace(candidate.report, versions=versions()) for candidate in candidates]
-        target = target_summary(source.target, source.details.get("revision"))
+        target = target_summary(source.target)
         return [replace(report, target=target) for report in reports]
 
 

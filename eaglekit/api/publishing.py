@@ -11,19 +11,21 @@ from eaglekit.conversion.plan import Plan
 from eaglekit.engines.catalogue import RELEASES, is_newest
 from eaglekit.files.card import Card, read_card
 from eaglekit.files.checkpoint import CARD_FILE, open_checkpoint
+from eaglekit.files.private import public_settings
 from eaglekit.files.public_names import in_hub_cache, is_local, last_part, public_name
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.named_target import named_target
 from eaglekit.outputs.folders import list_again, replaceable_files
 from eaglekit.outputs.staging import StagedOutput
 from eaglekit.recipe.file import Job
-from eaglekit.recipe.options import is_hub_id
+from eaglekit.recipe.options import BUILT_IN, is_hub_id
 from eaglekit.report.card import REPORT_FILES, new_card, with_our_section
-from eaglekit.report.converted import scrubber_for
+from eaglekit.report.converted import launch_for_others, scrubber_for, source_for_others, target_for_others
 from eaglekit.report.formats import render
-from eaglekit.report.launch import Served, local, public_launch
+from eaglekit.report.launch import ANY_TEMPLATE, Served, local
 from eaglekit.report.record import EngineVerdict, NextStep, Report
-from eaglekit.report.summaries import engine_verdicts, public_target
+from eaglekit.report.summaries import engine_verdicts
+from eaglekit.rules.catalogue import rules
 from eaglekit.rules.verdicts import Survey
 
 
@@ -49,44 +51,59 @@ def _as_downloaded(repository: str | None) -> Served:
     return Served(f"./{folder}", download=shlex.join(["hf", "download", repository, "--local-dir", folder]))
 
 
-def _verdicts(plan: Plan, job: Job, folder: Path) -> tuple[EngineVerdict, ...]:
+def _verdicts(report: Report, plan: Plan, job: Job, folder: Path) -> tuple[EngineVerdict, ...]:
     """Every release's on the written files, with a launch command for the engines that were chosen."""
-    launch = public_launch(plan.target, _as_downloaded(job.publish.repository), overlay=plan.overlay, k=plan.k)
-    launch = replace(launch, tree=job.decoding.tree)
-    if job.publish.base_model and is_local(plan.target.name) and not (plan.overlay or plan.target.adapter):
-        launch = replace(launch, target=job.publish.base_model)
+    launch = launch_for_others(plan, _as_downloaded(job.publish.repository))
+    if report.settings.get("chat_template"):  # a trace may have been recorded with it
+        launch = replace(launch, chat_template=ANY_TEMPLATE)
     readings = list(map(Survey(open_checkpoint(folder), plan.deployment, ()).lenient, RELEASES))
     chosen = {reading.release.name for reading in plan.readings} or {each.name for each in RELEASES if is_newest(each)}
     verdicts = engine_verdicts(readings, plan.deployment, launch)
     return tuple(verdict if verdict.engine in chosen else replace(verdict, launch=None) for verdict in verdicts)
 
 
-def _serving_notes(plan: Plan, job: Job) -> Iterator[str]:
+def _serving_notes(report: Report, plan: Plan, job: Job) -> Iterator[str]:
     if not job.publish.repository:
         yield "Run these commands inside this folder."
     if plan.overlay:
         yield f"They need a changed copy of the target beside this folder, named {last_part(plan.overlay)}."
+    if report.settings.get("chat_template"):
+        yield f"It was measured with a chat template of the publisher's own, which they call {ANY_TEMPLATE}."
+
+
+def _without_traffic(report: Report) -> Report:
+    """Nothing that describes the user's prompts in their own words: no file's, category's or field's name."""
+    settings, acceptance = public_settings(report.settings), report.acceptance
+    if settings.get("prompts") != BUILT_IN and acceptance:
+        settings["prompts"] = "the publisher's own"
+        requests = tuple(replace(request, category="") for request in acceptance.requests)
+        acceptance = replace(acceptance, by_category={}, requests=requests)
+    findings = [
+        replace(finding, message=rules()[finding.code].meaning) if finding.code is Code.FIELD_UNUSED else finding
+        for finding in report.findings
+    ]
+    return replace(report, settings=settings, acceptance=acceptance, findings=tuple(findings))
 
 
 def _public_report(report: Report, plan: Plan, job: Job, staged: StagedOutput) -> Report:
-    """Without the sample answers, which may be private traffic, and without what differs from run to run."""
+    """Without what is private, and without what differs from run to run."""
     import pydantic
 
     name = job.publish.repository or last_part(staged.drafter.destination)
     public = replace(
-        report,
+        _without_traffic(report),
         name=name,
-        drafter=report.drafter and replace(report.drafter, name=public_name(report.drafter.name)),
-        target=public_target(plan.target),
+        drafter=report.drafter and replace(report.drafter, name=source_for_others(plan, report.drafter.name)),
+        target=target_for_others(plan),
         conversion=report.conversion and replace(report.conversion, output=name, written=True),
-        engines=_verdicts(plan, job, staged.drafter.path),
-        notes=tuple(_serving_notes(plan, job)),
-        samples=None,
+        engines=_verdicts(report, plan, job, staged.drafter.path),
+        notes=tuple(_serving_notes(report, plan, job)),
+        samples=report.samples if job.samples else None,
         trace=None,
     )
     scrubber = scrubber_for(plan)
-    for path in filter(None, (job.trace, job.gates.baseline, plan.overlay, *job.prompts.files)):
-        scrubber.add(path, last_part(path))
+    if plan.overlay:
+        scrubber.add(plan.overlay, last_part(plan.overlay))
     for stage in filter(None, (staged.drafter, staged.overlay)):
         scrubber.add(stage.path, last_part(stage.destination))
     values = scrubber.scrubbed(public.to_dict())
@@ -97,7 +114,7 @@ def _public_report(report: Report, plan: Plan, job: Job, staged: StagedOutput) -
 def _users_card(destination: Path) -> Path | None:
     """One that they wrote or edited there. An unedited one follows the source's."""
     card = destination / CARD_FILE
-    return card if os.path.lexists(card) and CARD_FILE not in replaceable_files(destination) else None
+    return card if os.path.lexists(card) and CARD_FILE not in replaceable_files(destination, overwrite=True) else None
 
 
 def _card_to_extend(staged: StagedOutput, users: Path | None, title: str) -> Card:

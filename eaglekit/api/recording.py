@@ -15,15 +15,16 @@ from eaglekit.findings import Code, Finding, as_warning
 from eaglekit.outputs.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
-from eaglekit.report.launch import Served, launch_of, local, served_model
+from eaglekit.report.launch import Served, launch_of, served_model, with_inputs
 from eaglekit.report.measured import measured_fingerprints, recorded_settings, trace_summary, with_answers_of
 from eaglekit.report.next_steps import Given
-from eaglekit.report.record import NextStep, Report
+from eaglekit.report.record import Report
 from eaglekit.report.summaries import target_summary
 from eaglekit.rules.blocks import with_default_k
 from eaglekit.rules.drafter import check_target, unmeasurable
 from eaglekit.runner.workers import join_workers
 from eaglekit.spec.target import Target, open_target
+from eaglekit.trace.format import has_trace_header
 from eaglekit.trace.from_target import LocalTarget
 from eaglekit.trace.recorder import Recorder
 from eaglekit.trace.recording import Taps, boundaries_to_record, record_to_file
@@ -41,7 +42,7 @@ def _recorder(
     from eaglekit.server.recorder import ServedTarget, layer_boundaries
 
     launch = launch_of(target, served_model(target), Served(""), options.decoding.depth)
-    command = features_command(target, launch, layer_boundaries(boundaries, target), options)
+    command = features_command(target, with_inputs(launch, options), layer_boundaries(boundaries, target), options)
     with closing(Connection(url)) as connection:
         yield ServedTarget(
             target, options, progress, connection=connection, boundaries=boundaries, start_command=command
@@ -72,6 +73,7 @@ def record(
     drafts: Sequence[ModelName] = (),
     taps: Taps = None,
     server: str | None = None,
+    overwrite: bool = False,
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
     prompts: Prompts = Prompts(),
@@ -80,7 +82,8 @@ def record(
     progress: Progress = silent,
 ) -> Report:
     """Record the target's answers and features as a trace, keeping `taps` and whatever `drafts` read. An earlier
-    trace at `out` is kept if it is this one, and otherwise replaced. An interrupted recording resumes.
+    trace at `out` is reused if it holds this one. One of other inputs is replaced only with `overwrite`. An
+    interrupted recording resumes.
 
     `server` is the address of a vLLM that saves features. It then answers in place of the local target."""
     path = Path(out)
@@ -89,7 +92,9 @@ def record(
     if target is None:
         require(drafts, "Give --target, or a drafter that names one.")
         target = default_target([saved.name for saved in checkpoints], options)
-    permit(reading(models=(target, *drafts), files=(*prompts.files, *overrides.files)) + writing(path, Kind.TRACE))
+    inputs = reading(models=(target, *drafts), files=(*prompts.files, *overrides.files))
+    # Whether a trace that is there must go at all shows only once the inputs are fingerprinted.
+    permit(inputs + writing(path, Kind.TRACE, overwrite=overwrite or has_trace_header(path)))
     opened_target = open_target(target, serving.hf_overrides)
     described = target_summary(opened_target)
 
@@ -108,9 +113,11 @@ def record(
             path,
             boundaries=boundaries,
             workers=workers,
-            before_replacing=lambda: refuse_loss(Output(path, Kind.TRACE)),  # again: recording may have taken hours
+            overwrite=overwrite,
+            before_replacing=lambda: refuse_loss(Output(path, Kind.TRACE, overwrite)),
         )
-    replay = Given(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides))
+    drafting = Decoding(k=decoding.k, tree=decoding.tree, sample_drafts=decoding.sample_drafts)
+    replay = Given(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides, decoding=drafting), out)
     report = Report(
         command="record",
         name=str(out),
@@ -119,7 +126,7 @@ def record(
         trace=trace_summary(recorded),
         settings=recorded_settings(source),
         fingerprints=measured_fingerprints(source, recorded) if recorded else source.identity.fingerprints(),
-        next_steps=(NextStep("measure a drafter on it", replay.command("validate", "--trace", local(out).name)),),
+        next_steps=(replay.measuring("measure a drafter on it"),),
         versions=versions("torch", "transformers"),
     )
     return with_answers_of(report, recorded.trace) if recorded else report

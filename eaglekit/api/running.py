@@ -10,6 +10,7 @@ from eaglekit.api.failures import explained_failures
 from eaglekit.api.measuring import engine_choice, read_baseline_of, validate_alone
 from eaglekit.api.placing import put_in_place
 from eaglekit.api.publishing import add_card_and_report, base_model_of, upload_step
+from eaglekit.conversion.builder import Publication
 from eaglekit.conversion.plan import Plan
 from eaglekit.files.public_names import public_name
 from eaglekit.files.source import ModelName
@@ -19,7 +20,7 @@ from eaglekit.outputs.jobs import recipe_access
 from eaglekit.outputs.staging import StagedOutput
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe.file import Job, changed_values, read_recipe
-from eaglekit.recipe.options import Overrides, Prompts, require
+from eaglekit.recipe.options import Overrides, require
 from eaglekit.recipe.unused import unused
 from eaglekit.report.next_steps import Given, after_failure, after_low_acceptance, serving_steps
 from eaglekit.report.record import Report
@@ -53,7 +54,7 @@ def _published(report: Report, plan: Plan, job: Job, staged: StagedOutput, outpu
     if staged.drafter.path.is_dir():
         staged, findings = add_card_and_report(report, plan, job, staged)
         report = report.with_findings(findings)
-    report = put_in_place(report, staged, overwrite=True)
+    report = put_in_place(report, staged, overwrite=job.overwrite, renews=True)
     return replace(report, next_steps=(upload_step(job, output), *serving_steps(report.engines)))
 
 
@@ -87,10 +88,9 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
         draft,
         output,
         target,
-        options=replace(job, prompts=Prompts()),
-        overwrite=True,
-        is_measured_next=True,
-        published_target=base_model_of(job) or public_name(target),
+        options=job,
+        overwrite=job.overwrite,
+        publication=Publication(base_model_of(job) or public_name(target), job.publish.base_model),
     ) as converted:
         staged, plan = converted.staged, converted.plan
         if not staged or not plan:
@@ -139,6 +139,8 @@ def run(
     draft: ModelName | None = None,
     target: ModelName | None = None,
     trust_remote_code: bool = False,
+    samples: bool = False,
+    overwrite: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Run a recipe. A fleet gives one child report for each drafter, and one failure does not stop the others.
@@ -150,9 +152,10 @@ def run(
     reports = []
     for job in jobs:
         runtime = replace(job.runtime, trust_remote_code=trust_remote_code)
+        job = replace(job, runtime=runtime, samples=samples or job.samples, overwrite=overwrite or job.overwrite)
         try:
             with explained_failures():
-                report = _run_job(replace(job, runtime=runtime), progress)
+                report = _run_job(job, progress)
         except EaglekitError as error:
             report = Report(command="run", findings=(error.finding,), versions=versions())
         reports.append(replace(report, command="run", name=job.name or job.draft or path.stem))

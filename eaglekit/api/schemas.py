@@ -14,5 +14,7 @@ def schema(name: Literal["recipe", "report"]) -> dict[str, Any]:
     if name == "report":
         report = made["$defs"]["Report"]
         report["properties"]["passed"] = {"type": "boolean"}
+        report["properties"]["checksum"] = {"type": "string", "description": "Only in a file that eaglekit wrote."}
+        del made["$defs"]["NextStep"]["properties"]["for_terminal"]
         report["required"] = ["schema_version", "command", "passed", "findings"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **made}

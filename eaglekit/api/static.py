@@ -85,7 +85,9 @@ def check(
     served with; by default a block drafter's own, or 3."""
     engines = [engines] if isinstance(engines, str) else engines
     selection = select_releases(engines)
-    given = Given(draft, target, Options(overrides=Overrides() if source else overrides, serving=serving))
+    given = Given(
+        draft, target, Options(overrides=Overrides() if source else overrides, serving=serving, decoding=Decoding(k=k))
+    )
     if target is None:
         target = default_target([draft], Options(overrides=overrides))
     if find_head(draft):

@@ -17,7 +17,7 @@ from eaglekit.recipe.options import Decoding, Gates, Options, Overrides, Prompts
 from eaglekit.report.next_steps import Given, after_validate, new_folder
 from eaglekit.report.record import Report
 from eaglekit.report.several import compared
-from eaglekit.report.summaries import target_as_recorded
+from eaglekit.rules.blocks import with_default_k
 from eaglekit.runner.workers import join_workers
 from eaglekit.trace.source import TraceSource
 
@@ -37,7 +37,10 @@ def _with_next_steps(
 ) -> Report:
     if not report.drafter:
         return report
-    given = Given(report.drafter.name, target, source.options, trace)
+    decoding, drafters = candidate.decoding, [candidate.trained.drafter] if candidate.trained else []
+    if with_default_k(replace(decoding, k=None), drafters, recorded=source.recorded_k) == decoding:
+        decoding = replace(decoding, k=None)  # it need not be said
+    given = Given(report.drafter.name, target, replace(source.options, decoding=decoding), trace)
     if run and report.passed:
         step = given.converting("convert it", out=new_folder(run, "converted"))
         return replace(report, next_steps=(step,))
@@ -83,6 +86,7 @@ def validate(
     engine: str | None = None,
     as_trained: bool = False,
     live: bool = False,
+    samples: bool = False,
     trace: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     server: str | None = None,
     trees: Sequence[Tree] = (),
@@ -119,6 +123,7 @@ def validate(
         runtime=runtime,
         gates=gates,
         as_trained=as_trained,
+        samples=samples,
     )
 
     engines, baseline = engine_choice([] if engine is None else [engine], options), read_baseline_of(gates)
@@ -136,7 +141,7 @@ def validate(
             stated = targets[index] if targets else None
             its_trace = traces[index] if traces else None
             if traces and not targets:
-                stated = target_as_recorded(source.target, source.details)
+                stated = source.target.pinned_name
             for report, candidate in zip(validation.run(source, candidates), candidates, strict=True):
                 reports.append(_with_next_steps(report, candidate, source, target=stated, trace=its_trace, run=run))
     if len(sources) > 1:

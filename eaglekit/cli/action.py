@@ -58,6 +58,7 @@ def _record_and_validate(trace: Path, progress: Callable[[str, float, float], No
         taps=recorded_taps(_input("taps")),
         prompts=Prompts(file=_input("prompts"), limit=_number("limit")),
         decoding=decoding,
+        overwrite=True,
         progress=progress,
     )
     if not recorded.trace:
@@ -74,6 +75,7 @@ def action(trace: Path) -> None:
     paths = {"draft": "draft", "target": "target", "prompt_file": "prompts", "baseline": "baseline"}
     arguments: dict[str, list[Any]] = {parameter: [_input(name)] for parameter, name in paths.items()}
     arguments["out"] = [trace]
+    arguments["overwrite"] = [True]
     arguments["report"] = [reports / f"report.{suffix}" for suffix in _SUFFIXES]
     report = run_reporting("validate", arguments, lambda progress: _record_and_validate(trace, progress))
     _append("GITHUB_STEP_SUMMARY", eaglekit.render(report, "markdown"))

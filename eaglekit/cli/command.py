@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from types import GenericAlias, NoneType
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 import typer
 
 from eaglekit.api.failures import explained_failures
-from eaglekit.cli.options import flag
+from eaglekit.cli.options import Overwrite, flag
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.runner.launch import worker_rank
 
@@ -34,6 +35,7 @@ def _output_options(
         flag(help="Also write .json, .md, .xml, .sarif or .html. Repeatable.", panel=_PANEL, metavar="FILE"),
     ] = None,
     verbose: Annotated[bool, flag("--verbose", "-v", help="Print the whole report.", panel=_PANEL)] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Only its signature is used."""
 
@@ -71,13 +73,16 @@ def _print(report: "Report", format: str, *, to_file: bool, verbose: bool) -> No
     """With --output, stdout keeps the JSON object or gets the text."""
     from rich.console import Console
 
-    from eaglekit.report.formats import render
+    from eaglekit.report.formats import for_a_log, render
     from eaglekit.report.text import SCREEN_COLUMNS, print_brief, print_whole
 
     if format == "json" or (format != "text" and not to_file):
-        sys.stdout.buffer.write(render(report, format).encode())
+        sys.stdout.buffer.write(for_a_log(render(report, format), format).encode())
         sys.stdout.flush()
     elif report.versions:
+        if report.next_steps:  # the user's own terminal gets commands that can be pasted as they are
+            steps = (replace(step, command=step.for_terminal or step.command) for step in report.next_steps)
+            report = replace(report, next_steps=tuple(steps))
         has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
         if verbose:
             print_whole(Console(width=None if has_width else 160), report)
@@ -112,7 +117,9 @@ def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[An
     if not silent:
         format = next((each.value for each in arguments.get("format", ())), "text")
         try:
-            destinations.write(report)
+            for refusal in destinations.write(report):
+                fail(refusal)
+                report = report.with_findings([refusal.finding])
         finally:  # a disk that has filled up must not cost the measurement
             _print(report, format, to_file=bool(arguments.get("output")), verbose=any(arguments.get("verbose", ())))
     return report
@@ -144,7 +151,8 @@ def _collecting(parameter: inspect.Parameter) -> inspect.Parameter:
 def _only_value(parameter: inspect.Parameter, given: list[Any], context: typer.Context) -> Any:
     if len(set(given)) > 1:
         spelling = next(each.opts[0] for each in context.command.params if each.name == parameter.name)
-        message = f"{spelling} takes one value, but was given {listing(given)}."
+        values = "several" if parameter.name == "system" else listing(given)  # a report holds no system prompt
+        message = f"{spelling} takes one value, but was given {values}."
         raise EaglekitError(Code.BAD_OPTION, message, "Give it once, and run the command again for each other value.")
     return given[0] if given else parameter.default
 

@@ -10,7 +10,7 @@ import typer
 import eaglekit
 from eaglekit.cli import options
 from eaglekit.cli.command import reporting
-from eaglekit.cli.options import Engines, Trust, flag, recorded_taps
+from eaglekit.cli.options import Engines, Overwrite, Samples, Trust, flag, recorded_taps
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.recipe.unused import unused
@@ -100,7 +100,7 @@ def convert(
     out_flag: Annotated[Path | None, flag("--out", help="The output, if not given by position.", metavar="OUT")] = None,
     target: Target = None,
     recipe: Annotated[Path | None, flag(help="Take options from a recipe; flags win.", metavar="FILE")] = None,
-    overwrite: Annotated[bool, flag("--overwrite", help="Replace an earlier output of eaglekit.")] = False,
+    overwrite: Overwrite = False,
     dry_run: Annotated[bool, flag("--dry-run", help="Print the plan and write nothing.")] = False,
 ) -> "Report":
     """Write a checkpoint that the chosen engines read correctly (vLLM by default)."""
@@ -119,7 +119,7 @@ def convert(
         options=overlaid(job.convert, conversion),
         overrides=overlaid(job.overrides, overrides),
         serving=overlaid(job.serving, serving),
-        overwrite=overwrite,
+        overwrite=overwrite or job.overwrite,
         dry_run=dry_run,
         prompts=overlaid(job.prompts, prompts) if averaging else prompts,
         decoding=job.decoding,
@@ -153,6 +153,7 @@ def validate(
     ] = None,
     trees: Annotated[list[str] | None, options.tree_flag("Repeat it to compare.")] = None,
     server: Annotated[str | None, flag(help="Compare with a running vLLM or SGLang.", metavar="URL")] = None,
+    samples: Samples = False,
 ) -> "Report":
     """Measure acceptance and gate on it, or compare checkpoints, targets or trees."""
     return eaglekit.validate(
@@ -161,6 +162,7 @@ def validate(
         engine=engine,
         as_trained=as_trained,
         live=live,
+        samples=samples,
         trace=list(dict.fromkeys(trace or ())),
         trees=[options.tree_of(tree) for tree in trees or ()],
         server=server,
@@ -191,6 +193,7 @@ def record(
     server: Annotated[
         str | None, flag(help="Record through vLLM; if none runs, print its command.", metavar="URL")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> "Report":
     """Record the target once, for any number of replays without it. It keeps what the drafters read."""
     return eaglekit.record(
@@ -198,6 +201,7 @@ def record(
         out,
         drafts=[*(drafts or ()), *(draft_flags or ())],
         taps=recorded_taps(taps),
+        overwrite=overwrite,
         server=server,
         overrides=overrides,
         serving=serving,
@@ -222,6 +226,7 @@ def diagnose(
     trace: Annotated[Path | None, flag(help="Replay this trace; needs no target.", metavar="FILE")] = None,
     tree: OneTree = None,
     write_recipe: Annotated[Path | None, flag(help="Write the repair, for convert --recipe.", metavar="FILE")] = None,
+    overwrite: Overwrite = False,
 ) -> "Report":
     """Find out why acceptance is low, by replaying other readings of the same weights."""
     return eaglekit.diagnose(
@@ -229,6 +234,7 @@ def diagnose(
         _drafter(draft, draft_flag),
         trace=trace,
         write_recipe=write_recipe,
+        overwrite=overwrite,
         overrides=overrides,
         serving=serving,
         prompts=prompts,
@@ -248,7 +254,17 @@ def run(
     draft_flag: DraftFlag = None,
     target: Annotated[str | None, flag(help="In place of the recipe's.", metavar="TARGET")] = None,
     trust_remote_code: Trust = False,
+    samples: Samples = False,
+    overwrite: Overwrite = False,
 ) -> "Report":
     """Convert, check, validate and gate; if all pass, leave a folder that is ready for the Hub."""
     draft = _either(draft, draft_flag, "--draft")
-    return eaglekit.run(recipe, draft=draft, target=target, trust_remote_code=trust_remote_code, progress=progress)
+    return eaglekit.run(
+        recipe,
+        draft=draft,
+        target=target,
+        trust_remote_code=trust_remote_code,
+        samples=samples,
+        overwrite=overwrite,
+        progress=progress,
+    )

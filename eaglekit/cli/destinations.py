@@ -3,16 +3,17 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from eaglekit.files import limits
-from eaglekit.files.atomic import real_path, write_file
+from eaglekit.files.atomic import real_path
 from eaglekit.files.text import read_text
 from eaglekit.findings import EaglekitError
-from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, permit, reading, refuse_loss, writing
+from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, permit, reading, writing
 from eaglekit.outputs.jobs import job_inputs, recipe_access
+from eaglekit.outputs.reports import write_report
 from eaglekit.recipe.file import read_recipe
 from eaglekit.report.formats import format_of, render
 from eaglekit.report.record import Report
@@ -21,6 +22,7 @@ from eaglekit.report.record import Report
 MODELS = ("draft", "drafts", "draft_flag", "draft_flags", "source", "target")
 FILES = ("trace", "recipe", "prompt_file", "chat_template", "draft_config", "baseline")
 OUTPUTS = ("out", "out_flag", "target_out", "write_recipe")
+_MEASURING = ("validate", "diagnose", "run")
 
 Arguments = Mapping[str, list[Any]]  # by parameter, every value that was given
 
@@ -63,13 +65,20 @@ def command_access(command: str, arguments: Arguments, reports: list[Path]) -> A
 class Destinations:
     """Those that may be written get the report, even when it only says that another was refused."""
 
-    permitted: list[tuple[Path, str]] = field(default_factory=list)
+    permitted: list[tuple[Output, str]] = field(default_factory=list)
     refusals: list[EaglekitError] = field(default_factory=list)
 
-    def write(self, report: Report) -> None:
-        for path, format in self.permitted:
-            refuse_loss(Output(path, Kind.REPORT))  # again: the run may have taken hours
-            write_file(path, render(report, format).encode())
+    def write(self, report: Report) -> list[EaglekitError]:
+        """Gives the refusal for each file that is kept after all, such as a measurement where this run has none."""
+        is_measured = any(each.acceptance for each in (report, *(report.reports or ())))
+        kept = []
+        for output, format in self.permitted:
+            output = replace(output, kind=Kind.MEASUREMENT if is_measured else Kind.REPORT)
+            try:
+                write_report(output, render(report, format), format)
+            except EaglekitError as error:
+                kept.append(error)
+        return kept
 
 
 def plan_destinations(command: str, arguments: Arguments) -> Destinations:
@@ -83,12 +92,14 @@ def plan_destinations(command: str, arguments: Arguments) -> Destinations:
             destinations.refusals.append(error)
     asked = list({(real_path(path), format): (path, format) for path, format in asked}.values())
     access = command_access(command, arguments, [path for path, _ in asked])
-    access += Access(outputs=tuple(Output(path, Kind.REPORT) for path, _ in asked))
-    for path, format in asked:
+    kind = Kind.MEASUREMENT if command in _MEASURING else Kind.REPORT
+    outputs = [(Output(path, kind, overwrite=any(arguments.get("overwrite", ()))), format) for path, format in asked]
+    access += Access(outputs=tuple(output for output, _ in outputs))
+    for output, format in outputs:
         try:
-            permit(access, only=Output(path, Kind.REPORT))
+            permit(access, only=output)
         except EaglekitError as error:
             destinations.refusals.append(error)
         else:
-            destinations.permitted.append((path, format))
+            destinations.permitted.append((output, format))
     return destinations

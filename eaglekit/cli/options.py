@@ -278,6 +278,8 @@ def decoding(
     )
 
 
+Overwrite = Annotated[bool, flag("--overwrite", help="Replace what would otherwise be kept.", panel="Output")]
+Samples = Annotated[bool, flag("--samples", help="Put some prompts and answers in the reports.", panel="Output")]
 Trust = Annotated[bool, flag("--trust-remote-code", help="Let the target's own code run.", panel=_RUNTIME)]
 
 

@@ -13,9 +13,10 @@ import typer
 
 import eaglekit
 from eaglekit.cli.help import Command, Group
-from eaglekit.cli.options import flag
+from eaglekit.cli.options import Overwrite, flag
 
 if TYPE_CHECKING:
+    from eaglekit.outputs import access
     from eaglekit.report.blocks import Block
     from eaglekit.rules.catalogue import Rule
 
@@ -31,12 +32,14 @@ _MOST_NAMES = 23
 cache = typer.Typer(cls=Group, help="List or clear cached traces.", no_args_is_help=True)
 
 
-def _show(format: Plain, output: Path | None, values: dict[str, object], content: Iterable["Block"] = ()) -> None:
+def _show(
+    format: Plain, output: "access.Output | None", values: dict[str, object], content: Iterable["Block"] = ()
+) -> None:
     import io
 
     from rich.console import Console
 
-    from eaglekit.files.atomic import write_file
+    from eaglekit.outputs.reports import write_report
     from eaglekit.report.text import SCREEN_COLUMNS, print_blocks
 
     stream = io.StringIO() if output else sys.stdout
@@ -46,14 +49,17 @@ def _show(format: Plain, output: Path | None, values: dict[str, object], content
         width = 160 if output else None if stream.isatty() else SCREEN_COLUMNS
         print_blocks(Console(file=stream, width=width), content, wraps=not output)
     if output and isinstance(stream, io.StringIO):
-        write_file(output, stream.getvalue().encode())
+        write_report(output, stream.getvalue(), format)
 
 
-def _permit(output: Path | None) -> None:
-    if output:
-        from eaglekit.outputs.access import Kind, permit, writing
+def _permitted(path: Path | None, overwrite: bool) -> "access.Output | None":
+    if path is None:
+        return None
+    from eaglekit.outputs import access
 
-        permit(writing(output, Kind.REPORT))
+    output = access.Output(path, access.Kind.REPORT, overwrite)
+    access.permit(access.Access(outputs=(output,)))
+    return output
 
 
 def _passed(**values: object) -> dict[str, object]:
@@ -75,11 +81,12 @@ def explain(
     format: Format = Plain.text,
     output: Output = None,
     verbose: Verbose = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Explain a finding's code, or list them all."""
     from eaglekit.report.blocks import Line, Table
 
-    _permit(output)
+    destination = _permitted(output, overwrite)
     rules = eaglekit.explain(code)
     content: list[Block] = [
         Table(("Code", "Name", "Meaning"), [(rule.code, rule.name, rule.meaning) for rule in rules])
@@ -91,22 +98,28 @@ def explain(
         (rule,) = rules
         lines = (rule.meaning, f"Consequence: {rule.consequence}", f"Fix: {rule.fix}")
         content = [Line(f"{rule.code} {rule.name}", strong=True), *map(Line, lines)]
-    _show(format, output, _passed(rules=[asdict(rule) for rule in rules]), content)
+    _show(format, destination, _passed(rules=[asdict(rule) for rule in rules]), content)
 
 
-def schema(name: Annotated[SchemaName, typer.Argument(metavar="recipe|report")], output: Output = None) -> None:
+def schema(
+    name: Annotated[SchemaName, typer.Argument(metavar="recipe|report")],
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> None:
     """Print the JSON Schema of recipes or of JSON reports."""
-    _permit(output)
-    _show(Plain.json, output, eaglekit.schema("recipe" if name is SchemaName.recipe else "report"))
+    destination = _permitted(output, overwrite)
+    _show(Plain.json, destination, eaglekit.schema("recipe" if name is SchemaName.recipe else "report"))
 
 
 @cache.command("list", cls=Command)
-def list_cache(format: Format = Plain.text, output: Output = None, verbose: Verbose = False) -> None:
+def list_cache(
+    format: Format = Plain.text, output: Output = None, verbose: Verbose = False, overwrite: Overwrite = False
+) -> None:
     """List cached traces, the most recently used first."""
     from eaglekit.report.blocks import Line, Table
     from eaglekit.trace.cache import list_traces, size_limit, trace_folder
 
-    _permit(output)
+    destination = _permitted(output, overwrite)
     traces, limit = list_traces(), size_limit()
     is_whole = verbose or output
     rows = [
@@ -124,15 +137,15 @@ def list_cache(format: Format = Plain.text, output: Output = None, verbose: Verb
         *([Table(("Trace", "Target", "Prompts", "MB", "Last used"), rows)] if rows else []),
         Line(total),
     ]
-    _show(format, output, _passed(traces=[asdict(trace) for trace in traces], limit=limit), content)
+    _show(format, destination, _passed(traces=[asdict(trace) for trace in traces], limit=limit), content)
 
 
 @cache.command("clear", cls=Command)
-def clear_cache(format: Format = Plain.text, output: Output = None) -> None:
+def clear_cache(format: Format = Plain.text, output: Output = None, overwrite: Overwrite = False) -> None:
     """Remove every cached trace that is not in use."""
     from eaglekit.report.blocks import Line
     from eaglekit.trace.cache import shrink
 
-    _permit(output)
+    destination = _permitted(output, overwrite)
     removed = [str(path) for path in shrink(0)]
-    _show(format, output, _passed(removed=removed), [Line(f"Removed {len(removed)} traces.")])
+    _show(format, destination, _passed(removed=removed), [Line(f"Removed {len(removed)} traces.")])

@@ -30,6 +30,14 @@ class Refusal(Exception):
         self.finding = Finding(code, message, fix=fix)
 
 
+@dataclass(frozen=True, slots=True)
+class Publication:
+    """What a folder that is to be published calls a local target."""
+
+    target: str  # where a config must name one
+    base_model: str | None  # the Hub id that the user states for it
+
+
 @dataclass(slots=True, kw_only=True)
 class PlanBuilder:
     drafter: Drafter
@@ -37,7 +45,7 @@ class PlanBuilder:
     releases: tuple[Release, ...]
     options: Conversion
     serving: Serving
-    published_target: str | None = None  # what a folder that is to be published calls a local target
+    publication: Publication | None = None
     is_trial: bool = False  # only to learn whether it would succeed: large tables are sampled
     target_changes: TargetChanges = field(default_factory=TargetChanges)
     steps: list[Step] = field(default_factory=list)

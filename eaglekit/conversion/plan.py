@@ -7,7 +7,7 @@ from pathlib import Path
 from eaglekit.conversion.account import describe_names, tensor_fates
 from eaglekit.conversion.biases import normalise_biases
 from eaglekit.conversion.blocks import add_markov_head_if_needed, merge_mask_embedding, warn_of_replaced_tables
-from eaglekit.conversion.builder import PlanBuilder, Step
+from eaglekit.conversion.builder import PlanBuilder, Publication, Step
 from eaglekit.conversion.dtype import cast_weights
 from eaglekit.conversion.ignore_list import normalise_ignore_list
 from eaglekit.conversion.kv_heads import normalise_kv_heads
@@ -47,6 +47,7 @@ class Plan:
     readings: tuple[EngineReading, ...]
     findings: tuple[Finding, ...]
     k: int  # for the launch commands
+    publication: Publication | None
 
     @property
     def overlay(self) -> Path | None:
@@ -91,7 +92,12 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
 
 
 def plan_conversion(
-    trained: Trained, target: Target, options: Options, *, is_trial: bool = False, published_target: str | None = None
+    trained: Trained,
+    target: Target,
+    options: Options,
+    *,
+    is_trial: bool = False,
+    publication: Publication | None = None,
 ) -> Plan:
     """Raises `Refusal`, or gives a plan whose findings hold an error, when no files would do. A trial reads little,
     and must not be written."""
@@ -103,7 +109,7 @@ def plan_conversion(
         findings=check_overrides(trained, options.overrides, target),
         options=options.convert,
         serving=options.serving,
-        published_target=published_target,
+        publication=publication,
         is_trial=is_trial,
     )
     with naming(trained.checkpoint.name, target.name):
@@ -125,6 +131,7 @@ def plan_conversion(
         readings=tuple(readings),
         findings=(*builder.findings, *_findings_of(readings)),
         k=with_default_k(options.decoding, [trained.drafter]).depth,
+        publication=publication,
     )
 
 

@@ -52,8 +52,8 @@ def _target_name(plan: PlanBuilder) -> str:
     name = plan.target.name
     if not is_local(name) or in_hub_cache(name):
         return public_name(name)
-    if plan.published_target:
-        return plan.published_target
+    if plan.publication:
+        return plan.publication.target
     message = "The speculators layout must name its target, so config.json holds the path of that folder."
     fix = "Before you share it, convert with the target's Hub id, or use `eaglekit run`."
     plan.findings.append(Finding(Code.NOT_FOR_THE_HUB, message, "warning", fix=fix))

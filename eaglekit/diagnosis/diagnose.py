@@ -14,6 +14,7 @@ from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.layouts.read import Trained
 from eaglekit.measure.counters import Acceptance, length_of, summarise
 from eaglekit.measure.measurement import Measurement
+from eaglekit.measure.repeats import repeated_conversations, request_digests
 from eaglekit.measure.replay import replayer_for
 from eaglekit.measure.speedup import acceptance_with_speedups
 from eaglekit.models.device import Placement
@@ -21,7 +22,7 @@ from eaglekit.models.loading import ModelLoader
 from eaglekit.progress import Progress
 from eaglekit.recipe.options import BUILT_IN, Decoding, Options
 from eaglekit.rules.drafter import spread_taps, unmeasurable
-from eaglekit.runner.answers import Answer, Recording
+from eaglekit.runner.answers import Recording
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.target import Target
 from eaglekit.trace.format import Trace
@@ -79,17 +80,18 @@ def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -
     return start
 
 
-def _is_held_out(answer: Answer) -> bool:
-    return answer.conversation % 2 == 1
-
-
 def _slot_count(recordings: Sequence[Recording]) -> int:
     return sum(recording.answer.output_tokens - 1 for recording in recordings)
 
 
 def _halves(trace: Trace) -> tuple[list[Recording], list[Recording]]:
-    picking = [recording for recording in trace.recordings if not _is_held_out(recording.answer)]
-    held_out = [recording for recording in trace.recordings if _is_held_out(recording.answer)]
+    """A repeated prompt is left out: it would confirm what was picked on its twin."""
+    repeats = repeated_conversations(request_digests(trace.recordings, trace.identity.settings))
+    distinct = sorted({recording.answer.conversation for recording in trace.recordings} - repeats.keys())
+    picking, held_out = (
+        [recording for recording in trace.recordings if recording.answer.conversation in half]
+        for half in (set(distinct[::2]), set(distinct[1::2]))
+    )
     if min(_slot_count(picking), _slot_count(held_out)) < _LEAST_SLOTS:
         message = "There are too few prompts or tokens to pick a reading on some and confirm it on others."
         raise EaglekitError(Code.UNDECIDED, message, "Use at least 16 prompts of 64 new tokens.")
@@ -121,6 +123,7 @@ class Diagnoser:
             trace, options, max_k=_longest_chain(options.decoding, trace), placement=placement
         )
         self._picking, held_out = _halves(trace)
+        self._held_out_keys = {recording.answer.key for recording in held_out}
         self._held_out = sample(held_out, _MOST_SLOTS)
         self._search = Search(
             coordinates=Coordinates(self._hypotheses, trace.boundaries),
@@ -134,7 +137,7 @@ class Diagnoser:
         decoding = self._replayer.decoding
         model = self._search.model(hypothesis)
         tally = self._replayer.replay(model, recordings)
-        held_out = [rounds for rounds in tally.rounds(decoding.depth) if _is_held_out(rounds.answer)]
+        held_out = [rounds for rounds in tally.rounds(decoding.depth) if rounds.answer.key in self._held_out_keys]
         acceptance = acceptance_with_speedups(
             Measurement(tally=tally), model.drafter, target=self._trace.target, decoding=decoding
         )

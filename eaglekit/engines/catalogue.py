@@ -14,6 +14,7 @@ from eaglekit.findings import Code, EaglekitError, as_warning
 
 ENGINE_NAMES = ("vllm", "sglang", "trtllm", "llamacpp")
 DEFAULT_ENGINE = ENGINE_NAMES[0]
+GATING_ENGINES = ENGINE_NAMES[:2]
 _RUN_ON_BOTH_RUNNERS = "vllm@0.32"  # so it is listed twice; any other release is listed as a GPU runs it
 _NAME = re.compile(
     r"(?P<engine>[a-z]+)(?:@[vb]?(?P<label>\d{1,9}(?:\.\d{1,9}){0,2}[\w.]*))?(?:\+(?P<runner>cpu|gpu))?", re.ASCII
@@ -129,7 +130,7 @@ def is_newest(release: Release) -> bool:
 
 def is_gating(release: Release, container: str) -> bool:
     """Whether it counts for files in this container when no engine is named."""
-    engines = ("llamacpp",) if container == "gguf" else ("vllm", "sglang")
+    engines = ("llamacpp",) if container == "gguf" else GATING_ENGINES
     return release.engine in engines and is_newest(release)
 
 

@@ -6,7 +6,7 @@ from eaglekit.engines.catalogue import RELEASES
 from eaglekit.engines.config import reads_model_type
 from eaglekit.engines.facts import Fact
 from eaglekit.engines.families import family_of
-from eaglekit.engines.reading import Attempt, Loading, Stop
+from eaglekit.engines.reading import TRY_THE_ENGINE, Attempt, Loading, Stop
 from eaglekit.engines.release import Fault, Release, matches
 from eaglekit.findings import Code
 from eaglekit.layouts.unsupported import family_stem
@@ -32,16 +32,16 @@ def _uncovered_family(release: Release, target: Target) -> str | None:
     return None
 
 
-def check_target_is_covered(attempt: Attempt, target: Target) -> None:
+def check_target_is_covered(attempt: Attempt, target: Target, fix: str = TRY_THE_ENGINE) -> None:
     release, quantization = attempt.release, target.quantization
     if family := _uncovered_family(release, target):
-        attempt.is_not_covered(f"is not covered by eaglekit with a target of the family {family}.")
+        attempt.is_not_covered(f"is not covered by eaglekit with a target of the family {family}.", fix)
     if not quantization:
         return
     if quantization.unknown_format or not matches(quantization.method, release.quantized_targets):
         name = quantization.unknown_format or quantization.method
         predicate = f"is not covered by eaglekit with a target that is quantized as {name}."
-        attempt.is_not_covered(predicate)
+        attempt.is_not_covered(predicate, fix)
 
 
 def check_adapter(loading: Loading) -> None:

@@ -38,7 +38,7 @@ class Verdict(StrEnum):
         return self.rank >= Verdict.SILENT_LOSS.rank
 
     def said_of(self, subject: str) -> str:
-        return f"{subject} may or may not serve it." if self is Verdict.UNKNOWN else f"{subject} {self}."
+        return "The verdict is unknown." if self is Verdict.UNKNOWN else f"{subject} {self}."
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +68,8 @@ class Launch:
     adapter: str | None = None  # on the target
     token_list: str | None = None  # a file of the ids that the drafter may draft
     tree: Tree | None = None  # for an engine that drafts them; the others draft a chain of k
+    chat_template: str | None = None  # a file, in place of the target's own
+    trust_remote_code: bool = False
     before: tuple[str, ...] = ()  # commands that fetch what an engine cannot
 
 

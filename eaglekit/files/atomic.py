@@ -15,6 +15,7 @@ from eaglekit.findings import Code, EaglekitError
 WORK_SUFFIX = ".eaglekit-work"
 _OPEN_FILE = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
 _MKDIR_ATTEMPTS = 5
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def real_path(path: Path) -> Path:
@@ -156,8 +157,10 @@ def _locked(work: Path, timeout: float) -> Iterator[None]:
         with ExitStack() as stack:
             # The previous holder removes the folder as it leaves, so whoever waited must start over.
             _make_folder(work)
-            with suppress(FileNotFoundError):
+            try:
                 stack.enter_context(FileLock(work / "lock", timeout=timeout))
+            except (FileNotFoundError, FileExistsError):  # a lock file that is there by now is another run's
+                continue
             if not (work / "lock").exists():
                 continue
             try:
@@ -169,9 +172,28 @@ def _locked(work: Path, timeout: float) -> Iterator[None]:
             return
 
 
-def _cannot_write(destination: Path, reason: object) -> EaglekitError:
-    fix = "Free some space, or choose a folder that you can write to."
-    return EaglekitError(Code.BAD_OUTPUT, f"Cannot write {destination}: {reason}.", fix)
+def _cannot_write(destination: Path, error: OSError) -> EaglekitError:
+    fix = "Free some space." if error.errno in _NO_ROOM else "Choose a place that you can write to."
+    return EaglekitError(Code.BAD_OUTPUT, f"Cannot write {destination}: {error.strerror or error}.", fix)
+
+
+def os_failure(error: OSError) -> EaglekitError:
+    cause = error.strerror or str(error) or type(error).__name__
+    message = f"{cause}: {error.filename}." if error.filename else f"{cause}."
+    return EaglekitError(Code.BAD_FILE, message, "Check the path, its permissions and the disk.")
+
+
+@contextmanager
+def _with_own_cause(stage: Stage) -> Iterator[None]:
+    """Whoever holds a stage also reads files and runs models, whose errors are not the stage's."""
+    try:
+        yield
+    except OSError as error:
+        path = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes | os.PathLike) else None
+        is_of_stage = path and (path.is_relative_to(stage.work) or path.is_relative_to(stage.destination))
+        if is_of_stage or (error.errno in _NO_ROOM and not path):
+            raise
+        raise os_failure(error) from error
 
 
 @contextmanager
@@ -185,7 +207,8 @@ def staged(destination: Path, *, timeout: float = -1) -> Iterator[Stage]:
         with _locked(stage.work, timeout):
             try:
                 stage.tidy()
-                yield stage
+                with _with_own_cause(stage):
+                    yield stage
             finally:
                 stage.tidy()
                 with suppress(OSError):
@@ -193,7 +216,7 @@ def staged(destination: Path, *, timeout: float = -1) -> Iterator[Stage]:
     except TimeoutError:
         raise
     except OSError as error:
-        raise _cannot_write(destination, error.strerror or error) from error
+        raise _cannot_write(destination, error) from error
     finally:
         for folder in created:
             with suppress(OSError):
@@ -203,9 +226,9 @@ def staged(destination: Path, *, timeout: float = -1) -> Iterator[Stage]:
 def refuse_unwritable(destination: Path) -> None:
     """For what `staged` does not show: it makes only a folder beside the destination."""
     if os.path.islink(real_path(destination)):
-        raise _cannot_write(destination, os.strerror(errno.ELOOP))
+        raise _cannot_write(destination, OSError(errno.ELOOP, os.strerror(errno.ELOOP)))
     if os.path.exists(destination) and not os.access(destination, os.W_OK):
-        raise _cannot_write(destination, os.strerror(errno.EACCES))
+        raise _cannot_write(destination, OSError(errno.EACCES, os.strerror(errno.EACCES)))
 
 
 def write_file(path: Path, content: bytes) -> None:

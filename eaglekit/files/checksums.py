@@ -1,17 +1,35 @@
-"""Checksums that tell whether a file is still as eaglekit wrote it. They catch accidents, not forgery."""
+"""Checksums that tell whether a file is still as eaglekit wrote it. They catch accidents, not forgery.
+
+A *seal* is a file's own checksum, held inside it and computed with its digits set to zero. It lies at the end of a
+text, and in the header of a binary file. A word after it says what kind of file that is.
+"""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from xxhash import xxh3_128 as Checksum
 
-__all__ = ["BLANK_SEAL", "Checksum", "file_checksum", "fill_seal", "is_intact", "is_intact_file", "sealed"]
+__all__ = ["BLANK_SEAL", "Checksum", "blank_seal", "file_checksum", "fill_seal", "sealed", "sealed_kind"]
 
-# A seal is a file's own checksum, held inside it. It is computed with its digits set to zero.
 _LABEL = "eaglekit-checksum:"
-BLANK_SEAL = _LABEL + "0" * 32
-_SEAL = re.compile(_LABEL + "([0-9a-f]{32})")
-_BLOCK_BYTES = 1 << 20  # a binary file's seal lies in its first block
+_ZEROS = "0" * 32
+BLANK_SEAL = _LABEL + _ZEROS
+_SEAL = re.compile(rb"eaglekit-checksum:(?P<digits>[0-9a-f]{32})(:(?P<kind>[a-z]+))?")
+_BLOCK_BYTES = 1 << 20
+_END_BYTES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class _Seal:
+    offset: int  # of its digits
+    digits: str
+    kind: str
+
+
+def blank_seal(kind: str) -> str:
+    return f"{BLANK_SEAL}:{kind}"
 
 
 def sealed(text: str) -> str:
@@ -20,29 +38,12 @@ def sealed(text: str) -> str:
     return before + _LABEL + Checksum(text.encode()).hexdigest() + after
 
 
-def is_intact(text: str) -> bool | None:
-    """Whether the text matches its last seal; None if it has none."""
-    seals = list(_SEAL.finditer(text))
-    if not seals:
-        return None
-    blank = text[: seals[-1].start()] + BLANK_SEAL + text[seals[-1].end() :]
-    return sealed(blank) == text
-
-
-def _first_seal(block: bytes) -> re.Match[bytes] | None:
-    return re.search(_SEAL.pattern.encode(), block)
-
-
-def file_checksum(path: Path) -> str:
-    """A seal in the first block counts as blank."""
-    with path.open("rb") as file:
-        block = file.read(_BLOCK_BYTES)
-        if seal := _first_seal(block):
-            block = block.replace(seal[0], BLANK_SEAL.encode(), 1)
-        checksum = Checksum(block)
-        while block := file.read(_BLOCK_BYTES):
-            checksum.update(block)
-    return checksum.hexdigest()
+def _find_seal(file: BinaryIO) -> _Seal | None:
+    for start, length in ((max(0, file.seek(0, 2) - _END_BYTES), _END_BYTES), (0, _BLOCK_BYTES)):
+        file.seek(start)
+        if found := _SEAL.search(file.read(length)):
+            return _Seal(start + found.start("digits"), found["digits"].decode(), (found["kind"] or b"").decode())
+    return None
 
 
 def fill_seal(path: Path, checksum: str) -> None:
@@ -51,8 +52,21 @@ def fill_seal(path: Path, checksum: str) -> None:
         file.write(checksum.encode())
 
 
-def is_intact_file(path: Path) -> bool | None:
-    """Whether a binary file matches its seal; None if it has none."""
+def file_checksum(path: Path) -> str:
+    """Its seal counts as blank."""
     with path.open("rb") as file:
-        seal = _first_seal(file.read(_BLOCK_BYTES))
-    return seal[1].decode() == file_checksum(path) if seal else None
+        seal, checksum = _find_seal(file), Checksum()
+        file.seek(0)
+        if seal:
+            checksum.update(file.read(seal.offset) + _ZEROS.encode())
+            file.seek(len(_ZEROS), 1)
+        while block := file.read(_BLOCK_BYTES):
+            checksum.update(block)
+    return checksum.hexdigest()
+
+
+def sealed_kind(path: Path) -> str | None:
+    """What its seal calls it, which may be nothing. None unless it has a seal, and is unchanged."""
+    with path.open("rb") as file:
+        seal = _find_seal(file)
+    return seal.kind if seal and seal.digits == file_checksum(path) else None

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -116,7 +117,9 @@ def stream_tensor(file: BinaryIO, name: str, tensor: Tensor, checksum: Checksum)
             flushed = file.tell()
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> str:
+def write_safetensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None, *, mode: int = 0o666
+) -> str:
     """Gives the file's checksum. Widest dtypes come first, which aligns every tensor."""
     names = sorted(tensors, key=lambda name: (-DTYPES[tensors[name].dtype].itemsize, name))
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
@@ -129,7 +132,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mappi
     raw += b" " * (-len(raw) % 8)
     raw = struct.pack("<Q", len(raw)) + raw
     checksum = Checksum(raw)
-    with path.open("xb") as file:
+    with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
         file.write(raw)
         for name in names:
             stream_tensor(file, name, tensors[name], checksum)

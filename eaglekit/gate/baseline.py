@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from eaglekit.files.private import public_settings
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.measure.counters import Acceptance
-from eaglekit.measure.statistics import by_conversation, influences, margin
+from eaglekit.measure.counters import Acceptance, repeats_among
+from eaglekit.measure.statistics import by_conversation, influences, margin, merged
 from eaglekit.recipe.options import MOST_K
 
 if TYPE_CHECKING:
@@ -55,10 +56,11 @@ class BaselineComparison:
 
 def require_comparable(baseline: Baseline, settings: Mapping[str, Any], source: "TraceSource") -> None:
     identity = source.identity
+    theirs = public_settings(baseline.settings)
     differing = [
-        f"{name} ({baseline.settings.get(name)} there, {value} here)"
-        for name, value in settings.items()
-        if name not in _FREE_SETTINGS and baseline.settings.get(name) != value
+        f"{name} ({theirs.get(name)} there, {value} here)"
+        for name, value in public_settings(settings).items()
+        if name not in _FREE_SETTINGS and theirs.get(name) != value
     ]
     for name in identity.fingerprints():
         stored = baseline.fingerprints.get(name)
@@ -117,13 +119,19 @@ def compare_pairs(before: Pairs, after: Pairs, tolerance: float) -> BaselineComp
     return replace(measured, outcome=_outcome(change, half_width, tolerance), interval=interval)
 
 
+def _compare_samples(before: Pairs, after: Acceptance, tolerance: float) -> BaselineComparison:
+    """Both sides had the same prompts, and so the same repeats."""
+    repeats = repeats_among(after.requests)
+    return compare_pairs(merged(before, repeats), merged(by_conversation(after.requests), repeats), tolerance)
+
+
 def compare_paired(before: Acceptance, after: Acceptance) -> BaselineComparison:
     """Two measurements on the same prompts."""
-    return compare_pairs(by_conversation(before.requests), by_conversation(after.requests), tolerance=0)
+    return _compare_samples(by_conversation(before.requests), after, tolerance=0)
 
 
 def compare_with_baseline(baseline: Baseline, acceptance: Acceptance, tolerance: float) -> BaselineComparison:
-    comparison = compare_pairs(baseline.pairs, by_conversation(acceptance.requests), tolerance)
+    comparison = _compare_samples(baseline.pairs, acceptance, tolerance)
     return replace(comparison, position_rates=baseline.position_rates, by_context=baseline.by_context)
 
 

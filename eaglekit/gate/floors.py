@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from eaglekit.findings import Code, Finding, listing
-from eaglekit.measure.counters import Acceptance
+from eaglekit.measure.counters import Acceptance, category_key
 from eaglekit.recipe.options import Gates
 
 HARDLY_ACCEPTED = 1.05
@@ -31,7 +31,8 @@ def check_floors(acceptance: Acceptance | None, gates: Gates) -> Iterator[Findin
         rate = acceptance.position_rates[position] if position < acceptance.k else None
         yield from _below(f"The rate at position {position + 1}", rate, floor, f": k is {acceptance.k}")
     known = f": the categories are {listing(acceptance.by_category, 20)}"
+    by_key = {category_key(name): counts for name, counts in acceptance.by_category.items()}
     for category, floor in gates.min_category_lengths.items():
-        counts = acceptance.by_category.get(category)
+        counts = by_key.get(category_key(category))
         found = counts.acceptance_length if counts else None
         yield from _below(f"Acceptance length in {category}", found, floor, known)

@@ -1,14 +1,16 @@
 """Weights, config or engine? Set a server's acceptance beside the reference's, and say which is to blame."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Literal
 
 from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.reading import Deployment
 from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.findings import Code, Finding, errors
+from eaglekit.findings import Code, Finding, errors, failures
 from eaglekit.gate.floors import HARDLY_ACCEPTED
 from eaglekit.measure.counters import Acceptance, length_of, summarise
 from eaglekit.measure.tally import Tally
@@ -23,9 +25,12 @@ if TYPE_CHECKING:
 
 _EXACT = 0.005  # what near-ties can explain when the answers are the same
 _WIDER = 1.5  # from a 95% interval to about 99.7%, so that a sound server is seldom blamed
+_LEAST_AGREEMENT = 0.9  # half precision decides some near-ties the other way
+_LEAST_AGREEMENT_IF_RENAMED = 0.97
 _CAUSES = {
     "config": "The config is at fault: this engine misreads these files.",
     "engine": "The engine is at fault: the weights are sound, and it should read the files correctly.",
+    None: "Whether the config or the engine is at fault is unknown.",
 }
 
 Blame = Literal["weights", "config", "engine"]
@@ -44,6 +49,32 @@ class ServerComparison:
     identical_share: float
     other_traffic: bool
     blame: Blame | None
+
+
+def _agreement(ours: Sequence[Sequence[int]], theirs: Sequence[Sequence[int]]) -> float:
+    """Of the tokens that both chose after the same text, the share that are equal."""
+    equal = parted = 0
+    for own, other in zip(ours, theirs, strict=True):
+        equal += sum(1 for _ in takewhile(bool, map(operator.eq, own, other)))
+        parted += list(own) != list(other)
+    return equal / (equal + parted)
+
+
+def _other_model(served: "Served", trace: "Trace") -> Finding | None:
+    """Greedy answers tell a different model. One that is nearly the same is told only by its name."""
+    from eaglekit.server.connection import names_target
+
+    is_named = bool(served.model and names_target(served.model, trace.target))
+    name = f"it runs {served.model}" if served.model else "it does not say what it runs"
+    if not trace.identity.settings.greedy:
+        why = None if is_named else f"{name}, and sampled answers cannot be compared"
+    else:
+        share = _agreement([recording.output_ids() for recording in trace.recordings], served.outputs)
+        is_same = share >= (_LEAST_AGREEMENT if is_named else _LEAST_AGREEMENT_IF_RENAMED)
+        why = None if is_same else f"{name}, and only {share:.1%} of its tokens are the target's"
+    if why is None:
+        return None
+    return Finding(Code.SERVER_UNCONFIRMED, f"The server seems to run another model than {trace.target.name}: {why}.")
 
 
 def _obstacle(served: "Served", reference: Acceptance | None) -> Finding | None:
@@ -68,10 +99,16 @@ def _differs(length: float, reference: Acceptance, identical_share: float) -> bo
     return has_collapsed or abs(length - ours) > _EXACT * ours + noise
 
 
-def _disagreement(length: float, ours: float, blame: Blame) -> Finding:
+def _disagreement(length: float, ours: float, blame: Blame | None) -> Finding:
     message = f"The server's acceptance length is {length:.3f}, the reference's {ours:.3f}. {_CAUSES[blame]}"
     fix = "Convert the drafter for this engine." if blame == "config" else ""
     return Finding(Code.SERVER_DIFFERS, message, expected=f"{ours:.3f}", found=f"{length:.3f}", fix=fix)
+
+
+def _blame(misread: Sequence[Finding], otherwise: Blame) -> Blame | None:
+    if failures(misread):
+        return "config"
+    return None if misread else otherwise
 
 
 def _reference(tally: Tally, k: int, decoding: Decoding) -> Acceptance | None:
@@ -82,8 +119,9 @@ def _reference(tally: Tally, k: int, decoding: Decoding) -> Acceptance | None:
 
 def misreadings(server: "Server", checkpoint: Checkpoint, deployment: Deployment) -> list[Finding]:
     """The errors that `check` finds in the drafter's files, for the server's release."""
-    releases = select_releases([server.release]).releases
-    return errors(finding for release in releases for finding in read_as(release, checkpoint, deployment).findings)
+    selection = select_releases([server.release])
+    readings = selection.counted(read_as(release, checkpoint, deployment) for release in selection.releases)
+    return errors(finding for reading in readings for finding in reading.findings)
 
 
 def compare_server(
@@ -106,13 +144,13 @@ def compare_server(
 
     findings = []
     blame: Blame | None = None
-    if obstacle := _obstacle(served, reference):
+    if obstacle := _other_model(served, trace) or _obstacle(served, reference):
         findings = [obstacle]
     elif length and reference and _differs(length, reference, identical_share):
-        blame = "config" if misread else "engine"
+        blame = _blame(misread, "engine")
         findings = [_disagreement(length, reference.acceptance_length, blame), *misread]
     elif reference and reference.acceptance_length < HARDLY_ACCEPTED:
-        blame = "config" if misread else "weights"
+        blame = _blame(misread, "weights")
 
     comparison = ServerComparison(
         url=server.connection.url,

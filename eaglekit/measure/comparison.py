@@ -89,6 +89,8 @@ class Comparer:
         differences = []
         for request, recording, live in zip(requests, recordings, speculated, strict=True):
             tally.live_rounds.append(Rounds(encoder.answer(request, live.tokens), tuple(live.accepted)))
+            if request.key in tally.tokens:
+                tally.tokens[request.key] = request.tokens, live.tokens
             if live.tokens == recording.output_ids():
                 identical += 1
             elif encoder.settings.greedy:

@@ -1,13 +1,14 @@
 """Rounds counted as vLLM counts them, and the rates that follow. Counts are summed before any division."""
 
 import math
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from eaglekit.measure.statistics import Pair, by_conversation, influences, margin
+from eaglekit.measure.statistics import Pair, by_conversation, influences, margin, merged
 from eaglekit.runner.answers import Answer
 
 _FIRST_CONTEXT_SPAN = 128  # tokens; each later span ends at twice the one before
@@ -17,6 +18,7 @@ _FIRST_CONTEXT_SPAN = 128  # tokens; each later span ends at twice the one befor
 class Rounds:
     answer: Answer
     accepted: tuple[int, ...]  # the drafts accepted in each round
+    repeats: int | None = None  # the earlier conversation that is the same as this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class RequestCounts:
     accepted: int
     accepted_per_position: tuple[int, ...]
     acceptance_length: float | None
+    repeats: int | None = None  # the earlier conversation that is the same as this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,13 +111,19 @@ def _request_counts(request: Rounds, k: int) -> RequestCounts:
         accepted=counts.accepted,
         accepted_per_position=_per_position(request.accepted, k),
         acceptance_length=counts.acceptance_length,
+        repeats=request.repeats,
     )
 
 
+def repeats_among(requests: Iterable[RequestCounts]) -> dict[int, int]:
+    return {request.conversation: request.repeats for request in requests if request.repeats is not None}
+
+
 def _margin(requests: Sequence[Rounds], counted: Sequence[RequestCounts]) -> float:
-    units = list(by_conversation(request for request in counted if request.drafts).values())
+    pairs = by_conversation(request for request in counted if request.drafts)
+    units = list(merged(pairs, repeats_among(counted)).values())
     if len(units) == 1:  # its rounds are all that there is to go by
-        units = [Pair(1, count) for request in requests for count in request.accepted]
+        units = [Pair(1, count) for request in requests if request.repeats is None for count in request.accepted]
     return margin(influences(units)) if len(units) > 1 else math.inf
 
 
@@ -123,6 +132,17 @@ def _grouped(requests: Sequence[Rounds], group_of: Callable[[Answer], str]) -> d
     for request in requests:
         groups[group_of(request.answer)] += request.accepted
     return {group: _counts(accepted) for group, accepted in sorted(groups.items())}
+
+
+def category_key(name: str) -> str:
+    """Names that differ only in case or spacing are one category."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+
+
+def _by_category(requests: Sequence[Rounds]) -> dict[str, Counts]:
+    """Each goes by its first spelling."""
+    names = {category_key(each.answer.category): each.answer.category.strip() for each in reversed(requests)}
+    return _grouped(requests, lambda answer: names[category_key(answer.category)])
 
 
 def _by_images(requests: Sequence[Rounds]) -> dict[str, Counts]:
@@ -180,7 +200,7 @@ def summarise(requests: Sequence[Rounds], k: int, drafts_per_round: int | None =
         acceptance_rate=pooled.accepted / draft_tokens,
         position_rates=tuple(count / pooled.drafts for count in pooled.accepted_per_position),
         conditional_rates=tuple(accepted / reached if reached else None for reached, accepted in reached_and_accepted),
-        by_category=_grouped(requests, lambda answer: answer.category),
+        by_category=_by_category(requests),
         by_context=_by_context(requests),
         by_images=_by_images(requests),
         requests=counted,

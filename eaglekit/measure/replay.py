@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.measure.reached import reached_runs
+from eaglekit.measure.repeats import request_digests
 from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches, within_known
 from eaglekit.measure.replay_cache import ObservedKeys, ReplayCache, observe_batch
 from eaglekit.measure.tally import Tally
@@ -29,6 +30,7 @@ from eaglekit.trace.format import Trace
 # Which drafts are accepted, given their logits, their slots and their level.
 Judge = Callable[[Tensor, Tensor, int], Tensor]
 
+_SAMPLES = 6  # conversations whose text a report can show
 _TREE_NODES_AT_ONCE = ByDevice(cpu=4096, accelerator=32768)
 
 
@@ -150,6 +152,10 @@ class Replayer:
     def replay(self, model: Proposer, recordings: Sequence[Recording], progress: Progress = silent) -> Tally:
         answers = [recording.answer for recording in recordings]
         tally = Tally(answers, {depth: {answer.key: [] for answer in answers} for depth in self._depths(model)})
+        tally.digests = request_digests(recordings, self.settings)
+        for recording in recordings:
+            if recording.answer.conversation < _SAMPLES and not recording.answer.turn:
+                tally.tokens[recording.answer.key] = recording.prompt_ids(), recording.output_ids()
         done = sum(answer.output_tokens == 1 for answer in answers)
 
         def replay_batch(chosen: Sequence[Recording]) -> None:

@@ -1,7 +1,8 @@
-"""The uncertainty of an acceptance length. Conversations are the independent units; their turns and rounds are not."""
+"""The uncertainty of an acceptance length. Distinct conversations are the independent units;
+their turns and rounds are not."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -25,6 +26,16 @@ def by_conversation(requests: Iterable[_Request]) -> dict[int, Pair]:
     for request in requests:
         before = sums.get(request.conversation, Pair(0, 0))
         sums[request.conversation] = Pair(before.drafts + request.drafts, before.accepted + request.accepted)
+    return sums
+
+
+def merged(pairs: Mapping[int, tuple[int, int]], repeats: Mapping[int, int]) -> dict[int, Pair]:
+    """A conversation that `repeats` an earlier one adds to that one's weight, but is no new sample."""
+    sums: dict[int, Pair] = {}
+    for conversation, (drafts, accepted) in pairs.items():
+        first = repeats.get(conversation, conversation)
+        before = sums.get(first, Pair(0, 0))
+        sums[first] = Pair(before.drafts + drafts, before.accepted + accepted)
     return sums
 
 

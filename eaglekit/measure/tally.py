@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from eaglekit.measure.counters import Acceptance, Rounds, chain_length, summarise
+from eaglekit.measure.repeats import repeated_conversations
 from eaglekit.recipe.options import Decoding
 from eaglekit.runner.answers import Answer, RequestKey
 
 Runs = dict[RequestKey, list[int]]  # for each slot where a round can start, how many drafts from it would be accepted
+Tokens = tuple[Sequence[int], Sequence[int]]  # of a prompt, and of its answer
 
 
 def walk(runs: Sequence[int], k: int) -> tuple[int, ...]:
@@ -25,10 +27,14 @@ class Tally:
     answers: list[Answer] = field(default_factory=list)  # those that were replayed
     runs: dict[int, Runs] = field(default_factory=dict)  # by the depth of the replay
     live_rounds: list[Rounds] = field(default_factory=list)
+    digests: dict[RequestKey, str] = field(default_factory=dict)  # equal for requests that are one sample
+    tokens: dict[RequestKey, Tokens] = field(default_factory=dict)  # of the first few, for --samples
 
     def add(self, other: "Tally") -> None:
         self.answers += other.answers
         self.live_rounds += other.live_rounds
+        self.digests |= other.digests
+        self.tokens |= other.tokens
         for depth, runs in other.runs.items():
             self.runs.setdefault(depth, {}).update(runs)
 
@@ -36,11 +42,16 @@ class Tally:
         """From the replay at k, or else from a deeper one."""
         runs = self.runs[min(depth for depth in self.runs if depth >= k)]
         answers = sorted(self.answers, key=lambda answer: answer.key)
-        return [Rounds(answer, walk(runs[answer.key], k)) for answer in answers]
+        repeats = repeated_conversations(self.digests)
+        return [Rounds(each, walk(runs[each.key], k), repeats.get(each.conversation)) for each in answers]
 
     def rounds(self, k: int) -> list[Rounds]:
         """The live ones, if there are any."""
-        return sorted(self.live_rounds, key=lambda request: request.answer.key) or self.replayed_rounds(k)
+        if not self.live_rounds:
+            return self.replayed_rounds(k)
+        repeats = repeated_conversations(self.digests)
+        ordered = sorted(self.live_rounds, key=lambda request: request.answer.key)
+        return [replace(each, repeats=repeats.get(each.answer.conversation)) for each in ordered]
 
     def acceptance(self, decoding: Decoding) -> Acceptance | None:
         """At the chosen k or tree, with every chain that was replayed beside it."""

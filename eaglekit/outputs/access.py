@@ -10,26 +10,38 @@ from pathlib import Path
 
 from eaglekit.files.atomic import is_stream, real_path, refuse_unwritable, staged
 from eaglekit.files.checkpoint import COMPANION_FILES
+from eaglekit.files.checksums import sealed_kind
+from eaglekit.files.gguf import MAGIC
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.outputs import folders, recognition
+from eaglekit.outputs import folders
 
 Name = str | os.PathLike[str]
 
 
 class Kind(StrEnum):
-    REPORT = "report"
+    """As a file's seal names it."""
+
+    REPORT = "report"  # of a run that measured nothing
+    MEASUREMENT = "measurement"
     REPAIR = "repair"
     TRACE = "trace"
-    GGUF = "GGUF drafter"
+    GGUF = "gguf"
     FOLDER = "folder"
 
+    @property
+    def is_report(self) -> bool:
+        return self in (Kind.REPORT, Kind.MEASUREMENT)
 
-_IS_OURS = {
-    Kind.REPORT: recognition.is_report,
-    Kind.REPAIR: recognition.is_repair,
-    Kind.TRACE: recognition.is_trace,
-    Kind.GGUF: recognition.is_gguf_drafter,
+
+# What each kind replaces without --overwrite. A GGUF's seal names no kind, nor does any that version 0.1.0 wrote.
+_REPLACES: dict[Kind, set[str]] = {
+    Kind.REPORT: {Kind.REPORT},
+    Kind.MEASUREMENT: {Kind.REPORT, Kind.MEASUREMENT, ""},
+    Kind.REPAIR: {Kind.REPAIR, ""},
+    Kind.TRACE: {Kind.TRACE},
+    Kind.GGUF: {Kind.GGUF},
 }
+OVERWRITE_FIX = "Choose a new path, or pass --overwrite to replace it."
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +54,8 @@ class Input:
 class Output:
     path: Path
     kind: Kind
-    overwrite: bool = True  # whether an earlier output of eaglekit may be replaced
+    overwrite: bool = False
+    renews: bool = False  # whether eaglekit's own unchanged files in this folder are replaced without `overwrite`
     holds_reports: bool = False  # whether the same command may put its reports in this folder
 
 
@@ -75,10 +88,12 @@ def reading(
     return Access(inputs=tuple(inputs))
 
 
-def writing(path: Name | None, kind: Kind, *, overwrite: bool = True, holds_reports: bool = False) -> Access:
+def writing(
+    path: Name | None, kind: Kind, *, overwrite: bool = False, renews: bool = False, holds_reports: bool = False
+) -> Access:
     if path is None:
         return Access()
-    return Access(outputs=(Output(Path(path), kind, overwrite, holds_reports),))
+    return Access(outputs=(Output(Path(path), kind, overwrite, renews, holds_reports),))
 
 
 def drafter_kind(path: Name) -> Kind:
@@ -113,7 +128,7 @@ def _refuse_input_conflict(output: Output, given: Input) -> None:
 def _refuse_output_conflict(inner: Output, outer: Output) -> None:
     if not _is_within(inner.path, outer.path):
         return
-    if inner.kind is Kind.REPORT and outer.holds_reports and _is_left_alone(inner.path, outer):
+    if inner.kind.is_report and outer.holds_reports and _is_left_alone(inner.path, outer):
         return
     if _is_within(outer.path, inner.path):
         message = f"Two things would be written to the same output, {inner.path}."
@@ -142,26 +157,43 @@ def refuse_conflicts(access: Access, only: Output | None = None) -> None:
             _refuse_output_conflict(inner, outer)
 
 
-def refuse_loss(output: Output) -> None:
-    """Refuse to replace anything but what eaglekit wrote and nobody has changed since."""
+def _stored_kind(path: Path) -> str | None:
+    kind = sealed_kind(path)
+    with path.open("rb") as file:
+        return Kind.GGUF if kind == "" and file.read(len(MAGIC)) == MAGIC else kind
+
+
+def _refuse_loss_of_file(output: Output) -> None:
     path = output.path
-    if output.kind is Kind.REPORT and is_stream(path):
+    if not path.is_file():
+        what = "a folder" if path.is_dir() else "a device or a pipe"
+        raise EaglekitError(Code.BAD_OUTPUT, f"{path} is {what}.", "Give the name of a file.")
+    if output.overwrite or not path.stat().st_size:
         return
-    if not os.path.exists(path):
+    stored = _stored_kind(path)
+    if stored in _REPLACES[output.kind]:
         return
-    if not output.overwrite:
+    if stored is None:
+        why = "eaglekit did not write it, or it has changed since"
+    elif stored == Kind.MEASUREMENT and output.kind is Kind.REPORT:
+        why = "it holds a measurement, and this run has none"
+    else:
+        why = "it is another kind of output"
+    raise EaglekitError(Code.BAD_OUTPUT, f"The output {path} already exists, and is kept: {why}.", OVERWRITE_FIX)
+
+
+def refuse_loss(output: Output) -> None:
+    """The one rule for replacing: without `overwrite`, only what eaglekit wrote and nobody has changed since."""
+    path = output.path
+    if not os.path.exists(path) or (output.kind.is_report and is_stream(path)):
+        return
+    if output.kind is not Kind.FOLDER:
+        _refuse_loss_of_file(output)
+    elif output.overwrite or output.renews:
+        folders.replaceable_files(path, overwrite=output.overwrite)
+    else:
         fix = "Choose a new path, or pass --overwrite to replace an earlier output of eaglekit."
         raise EaglekitError(Code.BAD_OUTPUT, f"The output {path} already exists.", fix)
-    if output.kind is Kind.FOLDER:
-        folders.replaceable_files(path)
-    elif path.is_dir():
-        raise EaglekitError(Code.BAD_OUTPUT, f"{path} is a folder.", "Give the name of a file.")
-    elif not path.is_file() or (path.stat().st_size and not _IS_OURS[output.kind](path)):
-        raise EaglekitError(
-            Code.BAD_OUTPUT,
-            f"The output {path} already exists, and is not a {output.kind} as eaglekit wrote it, so it is kept.",
-            "Choose a new path, or remove it yourself.",
-        )
 
 
 def permit(access: Access, *, only: Output | None = None, dry_run: bool = False) -> None:

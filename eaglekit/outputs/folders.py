@@ -8,14 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from eaglekit.conversion.write import PAPERS
-from eaglekit.files.checkpoint import CARD_FILE, MANIFEST, open_checkpoint
-from eaglekit.files.checksums import file_checksum
+from eaglekit.files.checkpoint import CARD_FILE, MANIFEST
+from eaglekit.files.checksums import file_checksum, sealed_kind
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json, digest, json_bytes, read_object
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.layouts.read import read_drafter
-from eaglekit.layouts.table import OUR_KEY
-from eaglekit.outputs.recognition import is_report
 
 MANIFEST_VERSION = 1
 # A conversion writes these, or an engine would read them in place of what it writes.
@@ -64,34 +61,14 @@ def has_same_manifest(first: Path, second: Path) -> bool:
     return manifests[0] is not None and manifests[1] is not None and manifests[0].values == manifests[1].values
 
 
-def _is_unedited_config(folder: Path, *, is_overlay: bool) -> bool:
-    with suppress(EaglekitError, OSError):
-        config = read_object(folder / "config.json")
-        if (folder / "config.json").read_bytes() != json_bytes(config):
-            return False
-        if is_overlay:
-            return True
-        findings = read_drafter(open_checkpoint(folder)).findings
-        return list(config)[-1:] == [OUR_KEY] and all(finding.code is not Code.CONFIG_EDITED for finding in findings)
-    return False
-
-
 def _unlisted_files(folder: Path) -> set[str]:
-    """A manifest of 0.1.0 lists no files, so they are known by their names, and an edit only by what it shows."""
-    links = [path for path in folder.iterdir() if path.is_symlink()]
-    originals = {path.name: path.readlink() for path in links}
-    ours = {name for name, path in originals.items() if path.name == name or "blobs" in path.parts}
-    is_overlay = any(not PAPERS.fullmatch(name) for name in ours)
-    ours = ours if is_overlay else set()
-    ours |= {path.name for path in folder.iterdir() if _MODEL_FILES.fullmatch(path.name) and path not in links}
-    if not _is_unedited_config(folder, is_overlay=is_overlay):
-        ours.discard("config.json")
-    return ours | {MANIFEST}
+    """Of a manifest that lists no files: the model's, and an overlay's links to files of the same name."""
+    links = {path.name: path.readlink() for path in folder.iterdir() if path.is_symlink()}
+    ours = {name for name, original in links.items() if original.name == name or "blobs" in original.parts}
+    return ours | set(filter(_MODEL_FILES.fullmatch, os.listdir(folder))) | {MANIFEST}
 
 
 def _unchanged_files(folder: Path, manifest: Fields) -> set[str]:
-    if "files" not in manifest:
-        return _unlisted_files(folder)
     listed = manifest.section("files").values
     # Only names that a walk of the folder gives: an untrusted manifest may name any path.
     unchanged = {name for name in _files_under(folder) if name in listed and listed[name] == _signature(folder / name)}
@@ -109,17 +86,22 @@ def _in_the_way(folder: Path, names: list[str]) -> EaglekitError:
     )
 
 
-def replaceable_files(folder: Path) -> set[str]:
+def replaceable_files(folder: Path, *, overwrite: bool) -> set[str]:
     """The files that eaglekit wrote and that are unchanged. Refuses a folder where others are in the way."""
     manifest = _manifest(folder)
     if manifest is None:
-        if folder.is_dir() and all(path.is_file() and is_report(path) for path in folder.iterdir()):
+        if folder.is_dir() and all(
+            path.is_file() and sealed_kind(path) in ("report", "measurement") for path in folder.iterdir()
+        ):
             return set()  # empty, or left with only the report of a run that failed
         message = f"The output {folder} already exists, and eaglekit did not write it, so it is not overwritten."
         raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or remove it yourself.")
     if manifest.required_size("version") > MANIFEST_VERSION:
         raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote {folder}.", "Upgrade eaglekit.")
-    ours = _unchanged_files(folder, manifest)
+    if "files" not in manifest and not overwrite:
+        message = f"The manifest of {folder} has no checksums, so its files may be yours by now."
+        raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or pass --overwrite to replace them.")
+    ours = _unchanged_files(folder, manifest) if "files" in manifest else _unlisted_files(folder)
     needed = [name for name in os.listdir(folder) if name == MANIFEST or _MODEL_FILES.fullmatch(name)]
     if blocking := [name for name in needed if name not in ours]:
         raise _in_the_way(folder, blocking)
@@ -134,12 +116,12 @@ def is_free_name(folder: Path, file: Path) -> bool:
     return name not in (".", MANIFEST, *listed) and not _MODEL_FILES.fullmatch(name)
 
 
-def make_way(new: Path, folder: Path, extended: Collection[str] = ()) -> tuple[set[str], list[str]]:
+def make_way(new: Path, folder: Path, extended: Collection[str], *, overwrite: bool) -> tuple[set[str], list[str]]:
     """Get `new` ready to replace `folder`. Gives the files to replace there, and the user's model card and licence
     files, which stay in place of ours. Of the `extended` ones, `new` holds all the user's text."""
     if not folder.exists():
         return set(), []
-    replaced = replaceable_files(folder) | set(extended)
+    replaced = replaceable_files(folder, overwrite=overwrite) | set(extended)
     clashes = [name for name in _files_under(new) if name not in replaced and os.path.lexists(folder / name)]
     if blocking := [name for name in clashes if not PAPERS.fullmatch(name)]:
         raise _in_the_way(folder, blocking)

@@ -16,11 +16,11 @@ from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, refuse_l
 from eaglekit.outputs.folders import has_same_manifest, make_way, write_manifest
 
 
-def conversion_outputs(out: Path, overlay: Path | None, *, overwrite: bool) -> Access:
+def conversion_outputs(out: Path, overlay: Path | None, *, overwrite: bool, renews: bool) -> Access:
     # A killed run may have left its overlay. Whether that is this very one shows once it is written again.
     is_ours = overlay is not None and os.path.isfile(Path(overlay, MANIFEST))
-    access = writing(out, drafter_kind(out), overwrite=overwrite)
-    return access + writing(overlay, Kind.FOLDER, overwrite=overwrite or is_ours)
+    access = writing(out, drafter_kind(out), overwrite=overwrite, renews=renews)
+    return access + writing(overlay, Kind.FOLDER, overwrite=overwrite, renews=renews or is_ours)
 
 
 def _keep_only_gguf(stage: Stage) -> None:
@@ -37,14 +37,14 @@ class _Way:
     kept: list[str]  # the user's files, which stay in place of ours
 
 
-def _make_way(stage: Stage, *, overwrite: bool, extended: frozenset[str] = frozenset()) -> _Way:
+def _make_way(stage: Stage, *, overwrite: bool, renews: bool, extended: frozenset[str] = frozenset()) -> _Way:
     """Asked again, since another run or the user may have been there meanwhile."""
     if not stage.path.is_dir():
         refuse_loss(Output(stage.destination, Kind.GGUF, overwrite))
         return _Way(set(), [])
-    if not overwrite:
-        refuse_loss(Output(stage.destination, Kind.FOLDER, overwrite))
-    replaced, kept = make_way(stage.path, stage.destination, extended)
+    if not (overwrite or renews):
+        refuse_loss(Output(stage.destination, Kind.FOLDER))
+    replaced, kept = make_way(stage.path, stage.destination, extended, overwrite=overwrite)
     return _Way(replaced, [str(stage.destination / name) for name in kept])
 
 
@@ -68,13 +68,13 @@ class StagedOutput:
             _keep_only_gguf(self.drafter)
         return failures
 
-    def put_in_place(self, *, overwrite: bool) -> list[str]:
+    def put_in_place(self, *, overwrite: bool, renews: bool) -> list[str]:
         """Gives the user's files that stay in place of ours."""
-        way = _make_way(self.drafter, overwrite=overwrite, extended=self.extended)
+        way = _make_way(self.drafter, overwrite=overwrite, renews=renews, extended=self.extended)
         kept = list(way.kept)
         if self.overlay:  # it goes first: once the drafter is there, so is its overlay
             was_left_by_a_kill = has_same_manifest(self.overlay.path, self.overlay.destination)
-            overlay_way = _make_way(self.overlay, overwrite=overwrite or was_left_by_a_kill)
+            overlay_way = _make_way(self.overlay, overwrite=overwrite, renews=renews or was_left_by_a_kill)
             kept += overlay_way.kept
             self.overlay.commit(overlay_way.replaced)
         self.drafter.commit(way.replaced)

@@ -126,10 +126,8 @@ def file_records(path: Path) -> Records:
             else:
                 yield from _text_records(io.TextIOWrapper(file, json.detect_encoding(file.peek(4))), path, suffix)
     except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.start].decode(errors="ignore")
-        raise EaglekitError(
-            Code.BAD_FILE, f"{path} is not UTF-8 text (after {near!r}).", "Save it as UTF-8."
-        ) from error
+        message = f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x})."
+        raise EaglekitError(Code.BAD_FILE, message, "Save it as UTF-8.") from error
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise EaglekitError(Code.BAD_FILE, f"{path} is not a whole gzip file.", "Copy it again.") from error
     except OSError as error:

@@ -5,14 +5,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from eaglekit.files import limits
-from eaglekit.files.checksums import BLANK_SEAL, sealed
+from eaglekit.files.checksums import blank_seal, sealed
 from eaglekit.files.text import Json, check_structure, read_text, too_deep
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import (
@@ -58,6 +57,8 @@ class Job(Options):
     """Where the converted drafter goes if everything passes."""
     trace: Path | None = None
     """A recorded trace to measure on, instead of running the target."""
+    overwrite: bool = False
+    """Replace a GGUF file at `output` that would otherwise be kept, or a folder without checksums."""
     publish: Publishing = field(default_factory=Publishing)
 
     def unpinned(self) -> list[str]:
@@ -128,7 +129,9 @@ def _parse(path: Path) -> Json:
     except RecursionError as error:
         raise too_deep(path) from error
     except (yaml.YAMLError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        reason = " ".join(str(error).split())
+        if isinstance(error, yaml.MarkedYAMLError):  # it would quote the line, which may be a system prompt
+            reason = f"{error.problem}, at line {error.problem_mark.line + 1}" if error.problem_mark else "unreadable"
         raise EaglekitError(Code.BAD_FILE, f"{path} is not valid YAML: {reason:.300}", "Correct it.") from error
     if not isinstance(values, dict):
         raise EaglekitError(Code.BAD_FILE, f"{path} does not hold a recipe.", "See docs/recipes.md.")
@@ -273,14 +276,4 @@ def repair_text(path: Path, repair: Job, status: str) -> str:
         values["overrides"]["token_map"] = relative(repair.overrides.token_list)
     if serving := changed_values(repair.serving):
         values["serving"] = serving
-    return sealed(f"{_dumped(values)}# {BLANK_SEAL}\n")
-
-
-def is_plain_repair(path: Path, text: str) -> bool:
-    """Whether a recipe without a seal is a repair as 0.1.0 wrote it."""
-    with suppress(EaglekitError):
-        values = _parse(path)
-        keys_fit = values.keys() <= {"version", "status", "draft", "target", "overrides", "serving"}
-        status = str(values.get("status"))
-        return keys_fit and status.startswith(("Read with ", "No reading is ")) and text == _dumped(values)
-    return False
+    return sealed(f"{_dumped(values)}# {blank_seal('repair')}\n")

@@ -290,6 +290,8 @@ class Options(Strict):
     gates: Gates = field(default_factory=Gates)
     as_trained: bool = False
     """Measure the drafter without asking whether an engine serves its files."""
+    samples: bool = False
+    """Put the text of some prompts and answers in the reports, also in those of the folder for the Hub."""
 
     def __post_init__(self) -> None:
         require(not (self.as_trained and self.gates.require_engine), "--as-trained and --require-engine disagree.")

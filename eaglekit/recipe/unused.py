@@ -21,8 +21,8 @@ def unused_in_measuring(options: Options) -> Iterator[Finding]:
         yield unused("tolerance is not used: there is no baseline.")
 
 
-def unused_in_converting(options: Options, *, only_gguf: bool) -> Iterator[Finding]:
+def unused_in_converting(options: Options, *, only_gguf: bool, is_measured: bool) -> Iterator[Finding]:
     if only_gguf and options.convert.max_shard_bytes:
         yield unused("The shard size is not used: a GGUF drafter is one file.")
-    if options.prompts != Prompts() and not options.convert.average_kv_heads:
+    if options.prompts != Prompts() and not (is_measured or options.convert.average_kv_heads):
         yield unused("The prompts are not used: convert measures only around --average-kv-heads.")

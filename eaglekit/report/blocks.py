@@ -41,6 +41,7 @@ Block = Heading | Line | Table | Command | Finding
 def visible(text: str, *, lines: bool = False) -> str:
     """Users' text with nothing left in it that a terminal or parser would act on."""
     text = _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    text = re.sub(r"#(?=#(vso)?\[)", r"#\\", text)  # CI systems take `##[` for a command anywhere in a line
     return text if lines else text.replace("\n", "\\n").replace("\t", " ")
 
 

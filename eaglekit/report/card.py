@@ -19,7 +19,7 @@ _END = "<!-- eaglekit:end -->"
 _SECTION = re.compile(rf"<!-- eaglekit:begin[^\n]*?(?:Added: (?P<added>[^\n]*?) )?-->.*?{_END}", re.DOTALL)
 _SETTINGS = (
     *("prompts", "prompt_count", "answers", "k", "tree", "max_new_tokens", "temperature", "top_p", "top_k", "seed"),
-    *("sample_drafts", "all_turns", "template_options", "hf_overrides", "dtype", "device"),
+    *("sample_drafts", "all_turns", "hf_overrides", "dtype", "device"),
 )
 
 
@@ -51,8 +51,7 @@ def _measured(report: Report) -> Iterator[Block]:
     yield from speedup_line(acceptance)
     settings = {name: report.settings.get(name) for name in _SETTINGS}
     rows = [(name, shown(value)) for name, value in settings.items() if value not in (None, {})]
-    if report.settings.get("system") is not None:
-        rows.append(("system", "a system prompt of its own, which the report holds"))
+    rows += [(name, "the publisher's own") for name in ("system", "template_options") if report.settings.get(name)]
     yield Table(("Setting", "Value"), rows)
 
 

@@ -45,15 +45,18 @@ def step_after(outcome: Outcome, given: Given, *, named_target: str | None) -> N
     repaired = replace(given, options=replace(given.options, overrides=outcome.overrides))
     if outcome.cause is Cause.MISREAD:
         return repaired.converting("write the repaired drafter", out=new_folder(given.draft, "repaired"))
+    given = replace(given, options=replace(given.options, as_trained=True))  # the cause is not an engine
     if outcome.cause is Cause.UNFAMILIAR_TEXT and not outcome.evidence.is_everyday_text:
-        return NextStep("measure it on everyday prompts, to compare", given.command("validate"))
+        prompts = replace(given.options.prompts, file=None, answers=None, all_turns=False, system=None)
+        everyday = replace(given, options=replace(given.options, prompts=prompts), trace=None)
+        return everyday.measuring("measure it on everyday prompts, to compare")
     if outcome.cause is Cause.OTHER_TARGET and named_target:
-        return NextStep(
-            "measure it on the target that it names", replace(given, target=named_target).command("validate")
-        )
+        runtime = replace(given.options.runtime, trust_remote_code=False)  # that was granted to another target
+        named = replace(given, target=named_target, options=replace(given.options, runtime=runtime), trace=None)
+        return named.measuring("measure it on the target that it names")
     if outcome.cause in (Cause.UNTRAINED, Cause.WEAK) and (run := run_around(given.draft)):
-        return NextStep("compare it with the checkpoints beside it", replace(given, draft=run).command("validate"))
+        return replace(given, draft=run).measuring("compare it with the checkpoints beside it")
     if outcome.cause is None:
         return given.checking()
     inspecting = Given(given.draft, None, Options(overrides=given.options.overrides))
-    return NextStep("hold what the files say against how it was trained", inspecting.command("inspect", "--verbose"))
+    return inspecting.step("hold what the files say against how it was trained", "inspect", "--verbose")

@@ -1,6 +1,7 @@
 """Every format that a report comes in."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def render(report: Report, format: str = "text") -> str:
     if format not in _RENDERERS:
         raise EaglekitError(Code.BAD_OPTION, f"There is no format {format!r}.", f"Choose from {', '.join(_RENDERERS)}.")
     return _RENDERERS[format](report)
+
+
+def for_a_log(text: str, format: str) -> str:
+    """The same report, with nothing in it that a CI system would take for a command."""
+    if format in ("json", "sarif"):
+        return re.sub(r"#(?=#(vso)?\[)", r"\\u0023", text)
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1&#58;", text)
 
 
 def format_of(path: Path) -> str:

@@ -4,14 +4,20 @@ import os
 import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eaglekit.engines.reading import Launch
 from eaglekit.files.checkpoint import TOKEN_LIST_FILE
 from eaglekit.files.public_names import in_hub_cache, last_part, public_name
 from eaglekit.files.source import ModelName, Source
 from eaglekit.layouts.read import Trained
-from eaglekit.recipe.options import Tree
+from eaglekit.recipe.options import Options, Tree
 from eaglekit.spec.target import Target
+
+if TYPE_CHECKING:
+    from eaglekit.trace.format import Trace
+
+ANY_TEMPLATE = "TEMPLATE.jinja"  # for the reader to put their own path to
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,33 +35,36 @@ def local(path: ModelName) -> Served:
     return Served(os.path.join(".", text) if text.startswith("-") else text)
 
 
-def _downloaded(source: Source) -> Served:
+def _downloaded(name: str, revision: str) -> Served:
     """To a local folder of the same name."""
-    repository = source.name.removesuffix(f"/{source.folder}") if source.folder else source.name
-    words = ["hf", "download", repository, "--revision", str(source.revision)]
-    if source.folder:
-        words += ["--include", f"{source.folder}/*"]
-    return Served(f"./{source.name}", download=shlex.join([*words, "--local-dir", repository]))
+    repository, folder = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
+    words = ["hf", "download", repository, "--revision", revision]
+    if folder:
+        words += ["--include", f"{folder}/*"]
+    return Served(f"./{name}", download=shlex.join([*words, "--local-dir", repository]))
+
+
+def _on_the_hub(name: str, revision: str) -> Served:
+    """No engine takes a subfolder there."""
+    return _downloaded(name, revision) if name.count("/") > 1 else Served(name, revision)
 
 
 def served(name: ModelName, source: Source | None) -> Served:
-    """No engine takes a subfolder on the Hub."""
-    if not source or not source.revision:
-        return local(name)
-    return _downloaded(source) if source.folder else Served(source.name, source.revision)
+    return _on_the_hub(source.name, source.revision) if source and source.revision else local(name)
 
 
 def _adapter(target: Target) -> Served | None:
     """Engines take no revision for it, so one on the Hub is downloaded."""
     if not target.adapter:
         return None
-    source = target.adapter.source
-    return _downloaded(source) if source and source.revision else local(target.name)
+    return _downloaded(target.name, target.revision) if target.revision else local(target.name)
 
 
 def served_model(target: Target) -> Served:
     """For an adapter, its base model."""
-    return served(target.adapter.base if target.adapter else target.name, target.source)
+    if target.adapter:
+        return served(target.adapter.base, target.source)
+    return _on_the_hub(target.name, target.revision) if target.revision else local(target.name)
 
 
 def launch_of(target: Target, model: Served, draft: Served, k: int) -> Launch:
@@ -80,6 +89,18 @@ def launch_as_given(
     launch = launch_of(target, served_model(target), served(draft, trained.checkpoint.source), k)
     token_list = trained.checkpoint.token_list
     return replace(launch, tree=tree, token_list=token_list and local(token_list).name)
+
+
+def with_inputs(launch: Launch, options: Options, recorded: "Trace | None" = None) -> Launch:
+    """With what the server needs to build the same prompts. A trace knows only that a template was given."""
+    template = options.prompts.chat_template
+    if not template and recorded and recorded.identity.settings.chat_template:
+        template = Path(ANY_TEMPLATE)
+    return replace(
+        launch,
+        chat_template=local(template).name if template else None,
+        trust_remote_code=options.runtime.trust_remote_code or bool(recorded and recorded.identity.code),
+    )
 
 
 def public_launch(target: Target, draft: Served, *, overlay: Path | None, k: int) -> Launch:

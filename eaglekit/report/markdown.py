@@ -4,7 +4,6 @@ import html
 import re
 from collections.abc import Iterable
 
-from eaglekit.files.checksums import BLANK_SEAL, sealed
 from eaglekit.findings import Finding
 from eaglekit.report.blocks import Block, Command, Heading, Line, Table, finding_details, visible
 from eaglekit.report.document import blocks
@@ -45,5 +44,4 @@ def markdown_of(content: Iterable[Block], *, level: int = 2) -> str:
 
 def render_markdown(report: Report) -> str:
     title = f"## eaglekit {report.command}: {verdict(report)}"
-    seal = f"[//]: # ({BLANK_SEAL})"  # renders as nothing; a report that someone has edited is not replaced
-    return sealed("\n\n".join([title, markdown_of(blocks(report), level=3), seal]) + "\n")
+    return f"{title}\n\n{markdown_of(blocks(report), level=3)}\n"

@@ -6,11 +6,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from eaglekit.measure.answers import answer_findings, summarise_answers
-from eaglekit.measure.counters import Rounds
-from eaglekit.measure.tally import Tally
 from eaglekit.recipe.file import changed_values
 from eaglekit.recipe.options import Decoding
-from eaglekit.report.record import Report, Sample, TraceSummary
+from eaglekit.report.record import Report, TraceSummary
 from eaglekit.runner.answers import Answer
 from eaglekit.trace.format import Trace
 from eaglekit.trace.identity import LOADED_TOKENIZER
@@ -80,20 +78,3 @@ def with_answers(report: Report, answers: Sequence[Answer], skipped: int) -> Rep
 
 def with_answers_of(report: Report, trace: Trace) -> Report:
     return with_answers(report, [recording.answer for recording in trace.recordings], len(trace.skipped))
-
-
-def _marks(rounds: Rounds, depth: int) -> str:
-    """See `Sample`. The target chooses the first token, and the one that ends each round."""
-    marks = "t"
-    for count in rounds.accepted:
-        marks += "a" * count
-        marks += "t" if count == depth else "r"
-    return marks[: len(rounds.answer.pieces)]
-
-
-def samples_of(tally: Tally, depth: int) -> tuple[Sample, ...]:
-    return tuple(
-        Sample(rounds.answer.question, rounds.answer.pieces, _marks(rounds, depth))
-        for rounds in tally.rounds(depth)
-        if rounds.answer.question is not None
-    )

@@ -127,5 +127,5 @@ def gate_lines(report: Report) -> Iterator[Line]:
         yield Line(
             f"The server ({engine}) gives {number(server.acceptance_length)}, and the reference "
             f"{number(server.reference_length)}. {server.identical_share:.0%} of their outputs are equal. "
-            f"At fault: {server.blame or 'nothing found'}."
+            f"At fault: {server.blame or ('nothing found' if report.passed else 'unknown')}."
         )

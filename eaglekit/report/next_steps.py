@@ -3,20 +3,24 @@
 import itertools
 import json
 import os
+import re
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
+from eaglekit.engines.catalogue import GATING_ENGINES
 from eaglekit.engines.readers import DRAFTING_TREES
+from eaglekit.files.private import is_switch
 from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, errors
 from eaglekit.recipe.file import changed_values
-from eaglekit.recipe.options import Options, Overrides
+from eaglekit.recipe.options import Options, Overrides, Prompts
 from eaglekit.report.launch import local
 from eaglekit.report.record import EngineVerdict, NextStep, Report
 
 _FLAGS = {"layout": "--from", "config": "--draft-config", "taps": "--taps", "rope_theta": "--rope-theta"}
+_JSON_WORDS = ("true", "false", "null", "nan", "infinity")
 _LOW_ACCEPTANCE = {Code.NOT_ACCEPTED, Code.BELOW_FLOOR, Code.REGRESSION}
 
 
@@ -44,15 +48,76 @@ def new_folder(name: ModelName, suffix: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class _Private:
+    """A word of a command that ends in private text. Reports give a shell variable in its place."""
+
+    start: str
+    text: str
+    variable: str
+
+
+_Word = str | _Private
+
+
+def _joined(words: Sequence[_Word], *, with_text: bool) -> str:
+    def quoted(word: _Word) -> str:
+        if isinstance(word, str):
+            return shlex.quote(word)
+        if with_text:
+            return shlex.quote(word.start + word.text)
+        return f'{shlex.quote(word.start) if word.start else ""}"${{{word.variable}:?}}"'
+
+    return " ".join(map(quoted, words))
+
+
+def _plain_flags(values: Mapping[str, object]) -> Iterator[str]:
+    """For the options whose flag is their name."""
+    for name, value in values.items():
+        yield "-k" if name == "k" else f"--{name.replace('_', '-')}"
+        if value is not True:
+            yield local(value).name if isinstance(value, Path) else spelled(value)
+
+
+def _template_value(value: object) -> str:
+    """The command line reads a value as JSON where it can, so only a plain word goes without quotes."""
+    is_word = isinstance(value, str) and value[:1].isalpha() and value.lower() not in _JSON_WORDS
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False)
+
+
+def _prompt_flags(prompts: Prompts) -> Iterator[_Word]:
+    values = changed_values(prompts)
+    if file := values.pop("file", None):
+        yield from ("--prompts", local(file).name)
+    if (system := values.pop("system", None)) is not None:
+        yield from ("--system", _Private("", system, "SYSTEM_PROMPT"))
+    for name, value in values.pop("template_options", {}).items():
+        text, variable = _template_value(value), f"TEMPLATE_{re.sub('[^A-Z0-9]', '_', name.upper())}"
+        yield from ("--template-option", f"{name}={text}" if is_switch(value) else _Private(f"{name}=", text, variable))
+    yield from _plain_flags(values)
+
+
+def _measuring_flags(options: Options) -> Iterator[_Word]:
+    yield from _prompt_flags(options.prompts)
+    tree = {"tree": astuple(options.decoding.tree)} if options.decoding.tree else {}
+    yield from _plain_flags(changed_values(options.decoding) | tree)
+    runtime = changed_values(options.runtime)
+    for device, size in runtime.pop("max_memory", {}).items():
+        yield from ("--max-memory", f"{device}={size}")
+    if "cache" in runtime:
+        runtime["no_cache"] = not runtime.pop("cache")
+    yield from _plain_flags(runtime)
+
+
+@dataclass(frozen=True, slots=True)
 class Given:
     draft: ModelName
-    target: ModelName | None  # None where the drafter names it, or a trace stands in for it
+    target: ModelName | None  # None where the drafter names it
     options: Options = field(default_factory=Options)
     trace: ModelName | None = None
 
-    def command(self, name: str, *words: str) -> str:
+    def _words(self, name: str, *words: _Word) -> list[_Word]:
         serving = self.options.serving
-        line = ["eaglekit", name, local(self.draft).name, *words]
+        line: list[_Word] = ["eaglekit", name, local(self.draft).name, *words]
         if self.target is not None:
             line += ["--target", local(self.target).name]
         line += override_flags(self.options.overrides)
@@ -60,33 +125,37 @@ class Given:
             line += ["--hf-overrides", json.dumps(serving.hf_overrides)]
         if serving.pipeline_parallel:
             line.append("--pipeline-parallel")
-        return shlex.join(line)
+        return line
 
-    def prompt_flags(self) -> list[str]:
-        prompts, flags = self.options.prompts, []
-        if prompts.file is not None:
-            flags += ["--prompts", local(prompts.file).name]
-        if prompts.is_logged:
-            flags += ["--answers", "logged"]
-        return flags
+    def step(self, purpose: str, name: str, *words: str) -> NextStep:
+        """Of a command that runs no model."""
+        return NextStep(purpose, _joined(self._words(name, *words), with_text=True))
+
+    def _measuring_step(self, purpose: str, name: str, *words: str) -> NextStep:
+        """The same run: on the same answers, with the same settings."""
+        if self.trace is None:
+            line = self._words(name, *words)
+        else:
+            line = replace(self, target=None)._words(name, *words, "--trace", local(self.trace).name)
+        line += _measuring_flags(self.options)
+        return NextStep(purpose, _joined(line, with_text=self.options.samples), _joined(line, with_text=True))
 
     def checking(self) -> NextStep:
-        return NextStep("see which engines read it correctly", self.command("check"))
+        return self.step("see which engines read it correctly", "check")
 
-    def measuring(self) -> NextStep:
-        return NextStep("measure it", self.command("validate"))
+    def measuring(self, purpose: str = "measure it", engines: Sequence[str] = ()) -> NextStep:
+        """`engines` are known to serve it. One is named, unless the default gate asks one of them anyway."""
+        if self.options.as_trained:
+            return self._measuring_step(purpose, "validate", "--as-trained")
+        is_asked_anyway = not engines or set(engines) & set(GATING_ENGINES)
+        return self._measuring_step(purpose, "validate", *([] if is_asked_anyway else ["--engine", engines[0]]))
 
     def diagnosing(self) -> NextStep:
-        """On the same text, since that may be the cause."""
-        if self.trace is None:
-            command = self.command("diagnose", *self.prompt_flags())
-        else:
-            command = replace(self, target=None).command("diagnose", "--trace", local(self.trace).name)
-        return NextStep("look for the cause", command)
+        return self._measuring_step("look for the cause", "diagnose")
 
     def converting(self, purpose: str, engines: Sequence[str] = (), out: str | None = None) -> NextStep:
         flags = [word for engine in engines for word in ("--engine", engine)]
-        return NextStep(purpose, self.command("convert", out or new_folder(self.draft, "converted"), *flags))
+        return self.step(purpose, "convert", out or new_folder(self.draft, "converted"), *flags)
 
 
 def newest_verdicts(verdicts: Sequence[EngineVerdict] | None) -> dict[str, EngineVerdict]:
@@ -112,7 +181,7 @@ def _would_converting_help(report: Report) -> bool:
 
 def after_check(report: Report, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
     if report.passed:
-        return given.measuring(), *serving_steps(report.engines)[:1]
+        return given.measuring(engines=engines), *serving_steps(report.engines)[:1]
     return after_failure(report, given, engines)
 
 

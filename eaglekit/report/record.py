@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from eaglekit.conversion.builder import Step
 from eaglekit.diagnosis.evidence import Cause, Evidence
-from eaglekit.findings import Finding, errors
+from eaglekit.findings import Finding, errors, redacted
 from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.gate.server import ServerComparison
 from eaglekit.measure.answers import AnswersSummary
@@ -112,8 +112,11 @@ class Standing:
 
 @dataclass(frozen=True, slots=True)
 class NextStep:
+    """`command` has a shell variable for each private value. `for_terminal` has the value, and is not stored."""
+
     purpose: str
     command: str
+    for_terminal: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +162,8 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        unique = dict.fromkeys(map(completed, self.findings))
+        object.__setattr__(self, "name", self.name and redacted(self.name))
+        unique = dict.fromkeys(completed(replace(each, message=redacted(each.message))) for each in self.findings)
         object.__setattr__(self, "findings", tuple(sorted(unique, key=lambda finding: _ORDER[finding.severity])))
         object.__setattr__(self, "passed", not errors(self.findings) and all(child.passed for child in self.deciding))
 
@@ -183,6 +187,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A section that does not apply is left out."""
         whole = asdict(self)
+        for step in whole["next_steps"] or ():
+            del step["for_terminal"]
         if self.reports:
             whole["reports"] = [report.to_dict() for report in self.reports]
         kept = {column.name: whole[column.name] for column in fields(self) if whole[column.name] is not None}

@@ -1,7 +1,7 @@
 """The parts of a report that describe its inputs, and what each engine makes of them."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -75,11 +75,10 @@ def drafter_fingerprint(trained: Trained) -> str:
     return digest([checkpoint.config.values, [source.sha256(file) for file in (*checkpoint.files, *companions)]])
 
 
-def target_summary(target: Target, recorded_revision: object = None) -> TargetSummary:
-    revision = target.revision or recorded_revision
+def target_summary(target: Target) -> TargetSummary:
     return TargetSummary(
         name=target.name,
-        revision=str(revision) if revision else None,
+        revision=target.revision,
         model_type=target.model_type,
         layers=target.num_layers,
         width=target.hidden_size,
@@ -91,12 +90,6 @@ def target_summary(target: Target, recorded_revision: object = None) -> TargetSu
 def public_target(target: Target) -> TargetSummary:
     summary, cached = target_summary(target), in_hub_cache(target.name)
     return replace(summary, name=public_name(target.name), revision=cached[1] if cached else summary.revision)
-
-
-def target_as_recorded(target: Target, details: Mapping[str, object]) -> str:
-    """A trace's target, as a command takes it."""
-    revision = details.get("revision")
-    return f"{target.name}@{revision}" if revision else target.name
 
 
 def engine_verdict(reading: EngineReading, command: Callable[[Release], str]) -> EngineVerdict:

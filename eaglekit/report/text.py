@@ -24,6 +24,11 @@ _PROGRESS_LINES = 3  # the most that a log gets before a report
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 
 
+def _guard(line: str) -> str:
+    """GitHub takes a line of a log that begins with `::` for a workflow command."""
+    return "\\" if line.lstrip().startswith("::") else ""
+
+
 def _print_prose(
     console: Console, text: str, *, wraps: bool, style: str = "", label: tuple[str, str] = ("", "")
 ) -> None:
@@ -33,7 +38,7 @@ def _print_prose(
     if wraps:
         indent = "  " if prefix else ""
         lines = wrap(lines[0], console.width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
-    styled = Text("\n".join(lines), style)
+    styled = Text("\n".join(_guard(line) + line for line in lines), style)
     styled.stylize(prefix_style, 0, len(prefix))
     console.print(styled, soft_wrap=True)
 
@@ -47,7 +52,7 @@ def _print_table(console: Console, table: Table) -> None:
     for segments in console.render_lines(drawn, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
-        console.print(line, soft_wrap=True)
+        console.print(Text(_guard(line.plain)) + line, soft_wrap=True)
 
 
 def _print_finding(console: Console, finding: Finding, *, wraps: bool) -> None:
@@ -128,7 +133,7 @@ def print_whole(console: Console, report: Report) -> None:
 
 
 def render_text(report: Report) -> str:
-    """The whole report. It also ends in its verdict, by which an earlier one is known."""
+    """The whole report. It also ends in its verdict."""
     buffer = io.StringIO()
     console = _plain_console(buffer, 160)
     print_whole(console, report)

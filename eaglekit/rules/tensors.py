@@ -67,7 +67,8 @@ def _is_finite(tensor: Tensor) -> bool:
 def check_values(trained: Trained) -> Iterator[Finding]:
     """Large tensors are sampled; `convert` and `validate` go on to read every value. The embedding and the head may
     be copies of the target's, so whether they are noise is asked beside the target."""
-    broken, zeros, noise = [], [], []
+    broken, zeros = [], []
+    noise: list[str] = []
     for name, tensor in trained.drafter.weights.items():
         weight = trained.drafter.expected.get(name)
         if not _is_finite(tensor):
@@ -77,7 +78,7 @@ def check_values(trained: Trained) -> Iterator[Finding]:
         elif holds_only_zeros(tensor):
             zeros.append(_as_stored(trained, name))
         elif weight.role is Role.MATRIX and (how := initialisation(tensor, of_any_deviation=name == "fc.weight")):
-            noise.append(f"{_as_stored(trained, name)} ({how})")
+            noise.append(_as_stored(trained, name) if noise else f"{_as_stored(trained, name)} ({how})")
     if broken:
         yield Finding(Code.NOT_FINITE, f"{listing(broken)} holds NaN or infinite values.", found=listing(broken))
     if zeros:

@@ -22,7 +22,7 @@ class Fit:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """Only the first few keep their text, as samples for reports."""
+    """Only a trace of version 0.1.0 holds text: the `question` and the `pieces` of its first few."""
 
     conversation: int
     turn: int

@@ -51,6 +51,13 @@ def _names(calls: Sequence[Json]) -> list[str]:
     return [call["function"]["name"] for call in calls]
 
 
+def _quotes_no_prompt(error: Exception, template: object) -> bool:
+    """Reports hold errors, and a template or transformers may put a message's text into one."""
+    from jinja2 import TemplateSyntaxError, UndefinedError
+
+    return isinstance(error, TemplateSyntaxError | UndefinedError) or str(error) in str(template)
+
+
 def unrendered(messages: Sequence[Message], options: Json, text: str) -> tuple[str, ...]:
     """What a template was given, and left out."""
     calls = [call for message in messages for call in message.extras.get("tool_calls", ())]
@@ -70,8 +77,12 @@ class Chat:
     def render(self, messages: Sequence[Message], options: Json) -> str:
         options = {key: value for key, value in options.items() if key not in _NOT_FOR_TEMPLATES}
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-        with explained("The target's chat template refuses a conversation", "Check its roles and the system prompt."):
-            template = options.pop("chat_template", None) or self._template
+        template = options.pop("chat_template", None) or self._template
+        with explained(
+            "The target's chat template refuses a conversation",
+            "Check its roles and the system prompt.",
+            may_quote=lambda error: _quotes_no_prompt(error, template),
+        ):
             template = self._tokenizer.get_chat_template(template, options.get("tools"))
             if any(each.role == "developer" for each in messages) and not re.search("['\"]developer['\"]", template):
                 messages = _without_developer(messages)

@@ -1,6 +1,6 @@
 """transformers' noise and its errors, turned into ours."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from eaglekit.findings import Code, EaglekitError
@@ -23,14 +23,14 @@ def quiet() -> Iterator[None]:
 
 
 @contextmanager
-def explained(what: str, fix: str) -> Iterator[None]:
+def explained(what: str, fix: str, may_quote: Callable[[Exception], bool] = lambda _: True) -> Iterator[None]:
     try:
         with quiet():
             yield
     except EaglekitError:
         raise
     except Exception as error:  # transformers raises many kinds for files that it cannot use
-        reason = " ".join(str(error).split())[:400]
+        reason = " ".join(str(error).split())[:400] if may_quote(error) else ""
         if is_out_of_memory(error):
             fix = "Use --dtype bfloat16, or --max-memory to hold less of it."
         raise EaglekitError(Code.BAD_FILE, f"{what}: {reason or type(error).__name__}", fix) from error

@@ -1,6 +1,8 @@
 """From a target's files to its encoder and its model."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from eaglekit.runner.adapter import apply_adapter
 from eaglekit.runner.config import load_config
 from eaglekit.runner.loading import load_model
 from eaglekit.runner.requests import Encoder
-from eaglekit.runner.settings import Settings, read_template
+from eaglekit.runner.settings import Settings
 from eaglekit.runner.target_files import ADAPTER_FOLDER, target_files
 from eaglekit.runner.target_model import TargetModel
 from eaglekit.runner.tokenizer import load_tokenizer, loaded_fingerprint
@@ -29,20 +31,30 @@ class OpenFiles:
 
 
 def open_files(target: Target, settings: Settings, options: Options, *, with_weights: bool) -> OpenFiles:
-    trusted, template_file = options.runtime.trust_remote_code, options.prompts.chat_template
+    trusted = options.runtime.trust_remote_code
     links = tempfile.TemporaryDirectory(prefix="eaglekit-target-")
     folder = target_files(target).link_into(Path(links.name), with_weights=with_weights)
     config = load_config(target, folder, trusted=trusted)
-    template = read_template(template_file) if template_file else None
-    encoder = Encoder(target, folder, config=config, settings=settings, template=template, trusted=trusted)
+    encoder = Encoder(target, folder, config=config, settings=settings, prompts=options.prompts, trusted=trusted)
     return OpenFiles(links=links, folder=folder, config=config, encoder=encoder)
 
 
-def tokenizer_fingerprint(target: Target, *, trusted: bool) -> str | None:
+@contextmanager
+def _linked_tokenizer(target: Target, *, trusted: bool) -> Iterator[tuple[Any, Path]]:
     with tempfile.TemporaryDirectory(prefix="eaglekit-target-") as links:
         folder = target_files(target).link_into(Path(links), with_weights=False)
         config = load_config(target, folder, trusted=trusted)
-        return loaded_fingerprint(load_tokenizer(target, folder, config=config, trusted=trusted), folder)
+        yield load_tokenizer(target, folder, config=config, trusted=trusted), folder
+
+
+def tokenizer_fingerprint(target: Target, *, trusted: bool) -> str | None:
+    with _linked_tokenizer(target, trusted=trusted) as (tokenizer, folder):
+        return loaded_fingerprint(tokenizer, folder)
+
+
+def open_tokenizer(target: Target, *, trusted: bool) -> Any:
+    with _linked_tokenizer(target, trusted=trusted) as (tokenizer, _):
+        return tokenizer
 
 
 def load_target(

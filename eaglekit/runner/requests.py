@@ -12,16 +12,14 @@ from eaglekit.files.source import open_folder
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.prompts.conversation import RAW, Conversation, Image, Message
+from eaglekit.recipe.options import Prompts
 from eaglekit.runner.answers import Answer
 from eaglekit.runner.chat import Chat, Written, unrendered
 from eaglekit.runner.failures import explained
-from eaglekit.runner.settings import Settings
+from eaglekit.runner.settings import Settings, read_template
 from eaglekit.runner.tokenizer import load_tokenizer, stop_tokens
 from eaglekit.spec.target import Target
 
-_SAMPLES = 6  # conversations whose text is kept for reports
-_SAMPLE_CHARACTERS = 1000
-_SAMPLE_TOKENS = 256
 _PAST_A_CUT = 8  # tokens of a logged answer that are kept beyond max_new_tokens, for its last round
 
 
@@ -52,15 +50,17 @@ def _open_image(image: Image) -> Any:
 
 class Encoder:
     def __init__(
-        self, target: Target, folder: Path, *, config: Any, settings: Settings, template: str | None, trusted: bool
+        self, target: Target, folder: Path, *, config: Any, settings: Settings, prompts: Prompts, trusted: bool
     ) -> None:
         self.target = target
         self.folder = folder
         self.settings = settings
+        self._prompts = prompts
         self._trusted = trusted
         self.tokenizer = load_tokenizer(target, folder, config=config, trusted=trusted)
         self.stops = stop_tokens(target, folder, self.tokenizer)
         legacy = optional_object(open_folder(folder), "chat_template.json") or {}
+        template = read_template(prompts.chat_template) if prompts.chat_template else None
         self._chat = Chat(self.tokenizer, template or legacy.get("chat_template"))
 
     @cached_property
@@ -99,10 +99,10 @@ class Encoder:
         messages = []
         for message in conversation.messages[: conversation.asked[turn] + 1]:
             messages.append(Message(message.role, next(written)) if message.text is None else message)
-        if self.settings.system is None or messages[0].role == RAW:
+        if self._prompts.system is None or messages[0].role == RAW:
             return messages
         others = [each for each in messages if each.role not in ("system", "developer")]
-        return [Message("system", self.settings.system), *others]
+        return [Message("system", self._prompts.system), *others]
 
     def _prompt(self, conversation: Conversation, turn: int, messages: Sequence[Message], options: Json) -> Request:
         if messages[0].token_ids:
@@ -180,7 +180,7 @@ class Encoder:
     def request(self, conversation: Conversation, turn: int, answers: Sequence[Sequence[int]]) -> Request | None:
         """`answers` holds the target's tokens for the earlier turns. None for a prompt that is skipped."""
         messages = self._messages(conversation, turn, answers)
-        options = conversation.template_options | self.settings.template_options
+        options = conversation.template_options | self._prompts.template_options
         request = self._prompt(conversation, turn, messages, options)
         if conversation.is_logged:
             request = self._with_logged_answer(request, messages, options)
@@ -196,19 +196,9 @@ class Encoder:
                 return count
         return limit if len(tokens) >= limit else None
 
-    def _pieces(self, output: Sequence[int]) -> tuple[str, ...]:
-        """The text of each token. A character that is split over tokens goes to the one that completes it."""
-        pieces = []
-        shown = 0
-        for count in range(1, min(len(output), _SAMPLE_TOKENS) + 1):
-            text = self.tokenizer.decode(output[:count]).rstrip("\ufffd")
-            pieces.append(text[shown:])
-            shown = max(shown, len(text))
-        return tuple(pieces)
-
     def answer(self, request: Request, output: Sequence[int]) -> Answer:
         conversation = request.conversation
-        answer = Answer(
+        return Answer(
             conversation=conversation.index,
             turn=request.turn,
             category=conversation.category,
@@ -219,7 +209,3 @@ class Encoder:
             unrendered=request.unrendered,
             escapes_options=conversation.messages[0].role == RAW and self.settings.shapes_prompts,
         )
-        if conversation.index >= _SAMPLES or request.turn:
-            return answer
-        question = conversation.messages[conversation.asked[0]].text or self.tokenizer.decode(request.tokens)
-        return replace(answer, question=question[:_SAMPLE_CHARACTERS], pieces=self._pieces(output))

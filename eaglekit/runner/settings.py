@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eaglekit.files import limits
+from eaglekit.files.private import masked, masked_values
 from eaglekit.files.text import digest, read_text
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import Options, require
@@ -18,14 +19,18 @@ class Settings:
     top_k: int = 0
     seed: int = 0
     dtype: str = "float32"
-    system: str | None = None
-    template_options: dict[str, Any] = field(default_factory=dict)
+    system: str | None = None  # its fingerprint
+    template_options: dict[str, Any] = field(default_factory=dict)  # with a fingerprint for each value but a switch
     all_turns: bool = False
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     # None unless asked for, so that reports from before these settings still compare equal.
     answers: str | None = None
     chat_template: str | None = None  # its fingerprint
     skip_long_prompts: bool | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "system", masked(self.system))
+        object.__setattr__(self, "template_options", masked_values(self.template_options))
 
     @property
     def shapes_prompts(self) -> bool:
@@ -58,8 +63,8 @@ def stated_settings(options: Options) -> dict[str, Any]:
         "seed": decoding.seed,
         "top_k": 0 if decoding.top_k == -1 else decoding.top_k,  # both mean every token
         "dtype": None if options.runtime.dtype == "auto" else options.runtime.dtype,
-        "system": prompts.system,
-        "template_options": prompts.template_options or None,
+        "system": masked(prompts.system),
+        "template_options": masked_values(prompts.template_options) or None,
         "all_turns": prompts.all_turns or None,
         "hf_overrides": options.serving.hf_overrides or None,
         "answers": "logged" if prompts.is_logged else None,

@@ -1,6 +1,5 @@
 """Does a server run this target, and save the boundaries that are wanted? vLLM states neither for certain."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,18 +10,19 @@ from eaglekit.engines.vllm.launch import stated_boundaries
 from eaglekit.files.dtypes import NAMES
 from eaglekit.files.fields import Fields
 from eaglekit.files.torch import read_torch
-from eaglekit.findings import Code, Finding, listing
+from eaglekit.findings import Code, listing
 from eaglekit.runner.ends import Ends
 from eaglekit.runner.requests import Encoder
 from eaglekit.runner.settings import Settings
 from eaglekit.server.client import sampling_of
+from eaglekit.server.connection import names_target
 from eaglekit.server.features import FeatureServer
 from eaglekit.spec.target import Target
 
 _PROBE = "the river rose 12 feet in 3 days, and why?"
 _PROBE_TOKENS = 16
 _LEAST_AGREEMENT = 0.7  # of the probe's tokens with the head's first choice; half precision decides some otherwise
-_MOST_ERROR = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.1}  # of a state, as a share of its length
+_MOST_ERROR = {"float32": 0.005, "float16": 0.1, "bfloat16": 0.1}  # of a state, as a share of its length
 _MOST_ERROR_IF_QUANTIZED = 0.25
 
 OwnStates = Callable[[Sequence[int]], Tensor | None]  # [boundaries, tokens, size], if the layers are at hand
@@ -32,16 +32,11 @@ OwnStates = Callable[[Sequence[int]], Tensor | None]  # [boundaries, tokens, siz
 class Confirmed:
     boundaries: tuple[int, ...]  # that it saves
     dtype: str
-    findings: tuple[Finding, ...] = ()
-
-
-def _short_name(name: str) -> str:
-    """A model's name without its owner or folder, also from a path in the Hub's cache."""
-    return re.split("/|--", re.sub(r"/snapshots/[0-9a-f]{40}", "", name).rstrip("/"))[-1].lower()
 
 
 def is_named_like(model: Fields, target: Target) -> bool:
-    return _short_name(target.name) in {_short_name(model.text(key) or "") for key in ("root", "id")}
+    """Its id is only what requests call it."""
+    return names_target(model.text("root") or model.text("id") or "", target)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,22 +92,19 @@ class Confirmer:
             raise self._other_model(f"its features are {size} wide, in {dtype}")
         is_named = any(is_named_like(model, self.target) for model in self.models)
         saved = stated_boundaries(model.text("id") or "" for model in self.models)
-        ours = None if saved and is_named else self.own_states([*prompt, *reply.output[:-1]])
+        ours = self.own_states([*prompt, *reply.output[:-1]])
         if ours is not None:
             saved = self._matching_boundaries(states, ours, dtype)
         elif not is_named:
             names = listing(model.text("root") or model.text("id") for model in self.models)
             raise self._other_model(f"it serves {names}")
 
-        findings = []
         if not saved:
-            saved = tuple(needed) if count == len(needed) else tuple(sorted({*needed, depth}))
-            message = f"The server does not say which boundaries it saves; they are taken to be {listing(saved, 12)}."
-            findings.append(Finding(Code.SERVER_UNCONFIRMED, message, "warning", fix=self.server.start_fix))
+            raise self.server.refusal("does not say which boundaries it saves", Code.SERVER_UNCONFIRMED)
         if len(saved) != count:
             raise self._other_boundaries(f"{count} of them", needed)
         if not set(needed) <= set(saved):
             raise self._other_boundaries(listing(saved, 12), needed)
         if saved[-1] == depth and not self.target.adapter:
             self._check_head(states[:, -1], reply.output)
-        return Confirmed(saved, dtype, tuple(findings))
+        return Confirmed(saved, dtype)

@@ -1,24 +1,35 @@
 """JSON over HTTP, to the one address that the user gave."""
 
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from queue import SimpleQueue
+from threading import Thread
+from typing import TypeVar
 
 import httpx
 
 from eaglekit.files import limits
 from eaglekit.files.fields import Fields
+from eaglekit.files.public_names import in_hub_cache, is_local
 from eaglekit.files.text import Json, parse_json
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.progress import Progress
+from eaglekit.spec.target import Target
 
 KEY_VARIABLE = "EAGLEKIT_SERVER_KEY"
 _REQUESTS_AT_ONCE = 16
 _ANSWER_SECONDS = 1800
 _PROBE_SECONDS = 30
+_RETRY_PAUSES = (0.25, 1, 2, 4, 8, 16)  # seconds
+_BUSY = (408, 429, 502, 503, 504)
 
 TokenIds = Sequence[int]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +40,34 @@ class Served:
     accepted: int
     k: int | None
     outputs: list[tuple[int, ...]]
+    model: str | None  # the folder or Hub id that it was started on
     other_traffic: bool = False
+
+
+class Transient(EaglekitError):
+    """A server that is busy, drops a connection or aborts an answer may do better the next time."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.RUN_FAILED, message, "See the server's log. If it is busy, lower --batch-size.")
+
+
+def retried(ask: Callable[[], Result]) -> Result:
+    for pause in _RETRY_PAUSES:
+        with suppress(Transient):
+            return ask()
+        time.sleep(pause)
+    try:
+        return ask()
+    except Transient as error:  # so that no caller tries it all again
+        raise EaglekitError(Code.RUN_FAILED, error.finding.message, error.finding.fix) from None
+
+
+def names_target(stated: str, target: Target) -> bool:
+    """A last part alone says nothing: every training run has a `model`, and a fine-tune keeps its base's name."""
+    if is_local(stated) and is_local(target.name) and os.path.samefile(stated, os.path.expanduser(target.name)):
+        return True
+    theirs, ours = ((in_hub_cache(name) or [os.path.normpath(name)])[0].lower() for name in (stated, target.name))
+    return theirs == ours or (target.revision is not None and theirs.endswith(f"/{ours}"))
 
 
 def _root_address(url: str) -> str:
@@ -58,6 +96,8 @@ class Connection:
         self._client.close()
 
     def _read(self, path: str, response: httpx.Response) -> bytes:
+        if response.status_code in _BUSY:
+            raise Transient(f"{self.url}{path} answered {response.status_code}.")
         if not response.is_success:
             fix = "See the server's log."
             if response.status_code in (401, 403):
@@ -71,17 +111,22 @@ class Connection:
                 raise EaglekitError(Code.RUN_FAILED, message, "Check the address.")
         return bytes(content)
 
-    def text(self, path: str, body: Json | None = None, *, optional: bool = False) -> str:
-        """GET, or with a body POST. An `optional` page that is absent is empty."""
+    def _text_once(self, path: str, body: Json | None, *, optional: bool) -> str:
         method, timeout = ("POST", _ANSWER_SECONDS) if body else ("GET", _PROBE_SECONDS)
         try:
             with self._client.stream(method, self.url + path, json=body, timeout=timeout) as response:
                 if optional and response.status_code == 404:
                     return ""
                 return self._read(path, response).decode(errors="replace")
+        except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) as error:
+            raise Transient(f"The server at {self.url} dropped the connection.") from error
         except httpx.HTTPError as error:
             message = f"Cannot reach the server at {self.url} ({type(error).__name__})."
             raise EaglekitError(Code.RUN_FAILED, message, "Check that it is running.") from error
+
+    def text(self, path: str, body: Json | None = None, *, optional: bool = False) -> str:
+        """GET, or with a body POST. An `optional` page that is absent is empty."""
+        return retried(lambda: self._text_once(path, body, optional=optional))
 
     def json(self, path: str, body: Json | None = None, *, optional: bool = False) -> Fields:
         name = f"The answer of {self.url}{path}"
@@ -89,14 +134,35 @@ class Connection:
         return Fields({"answer": parse_json(text or "{}", name)}, name).section("answer")
 
 
-def ask_each(ask: Callable[[TokenIds], Fields], prompts: Sequence[TokenIds], progress: Progress) -> list[Fields]:
-    """Several at a time. The answers come in the order of the prompts."""
-    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
-    answers = []
+def ask_each(
+    ask: Callable[[Item], Result], items: Sequence[Item], progress: Progress, at_once: int = _REQUESTS_AT_ONCE
+) -> list[Result]:
+    """The answers come in the order of the items. After a failure, the requests under way still finish. After a
+    signal they do not: unlike an executor's, these threads are not waited for when the program exits."""
+    pending, answers = deque(enumerate(items)), {}
+    outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def work() -> None:
+        with suppress(IndexError):  # none is left
+            while True:
+                index, item = pending.popleft()
+                try:
+                    answers[index] = ask(item)
+                    outcomes.put(None)
+                except Exception as error:
+                    pending.clear()
+                    outcomes.put(error)
+
+    threads = [Thread(target=work, daemon=True) for _ in range(min(at_once, len(items)))]
     try:
-        for answer in pool.map(ask, prompts):
-            answers.append(answer)
-            progress("Asking the server", len(answers), len(prompts))
+        for thread in threads:
+            thread.start()
+        for count in range(1, len(items) + 1):
+            if error := outcomes.get():
+                for thread in threads:
+                    thread.join()
+                raise error
+            progress("Asking the server", count, len(items))
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    return answers
+        pending.clear()
+    return [answers[index] for index in range(len(items))]

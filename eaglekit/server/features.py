@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from eaglekit.files.source import Folder
 from eaglekit.files.tensors import Tensor
 from eaglekit.files.text import Json
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.server.connection import Connection
-from eaglekit.server.vllm import first_item
+from eaglekit.server.connection import Connection, Transient, retried
+from eaglekit.server.vllm import first_item, is_aborted
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +26,11 @@ class Reply:
 class FeatureServer:
     connection: Connection
     model: str  # as requests name it
+    vocab_size: int
     start_fix: str  # how to start a server that would do
 
-    def refusal(self, why: str) -> EaglekitError:
-        return EaglekitError(Code.RUN_FAILED, f"The server at {self.connection.url} {why}.", self.start_fix)
+    def refusal(self, why: str, code: Code = Code.RUN_FAILED) -> EaglekitError:
+        return EaglekitError(code, f"The server at {self.connection.url} {why}.", self.start_fix)
 
     def _wait_for(self, path: Path) -> None:
         """The server writes the file after it has replied, and holds the lock until then."""
@@ -54,24 +55,38 @@ class FeatureServer:
             raise self.refusal(f"saves features of the shape {list(states.shape)} for {len(tokens)} tokens")
         return states
 
-    @contextmanager
-    def ask(self, prompt: Sequence[int], sampling: Json) -> Iterator[Reply]:
-        """The server's files for this request are removed afterwards."""
+    def _answer(self, prompt: Sequence[int], sampling: Json) -> tuple[Path, Reply]:
         body = sampling | {"model": self.model, "prompt": list(prompt), "return_token_ids": True}
         saving = {"kv_transfer_params": {"include_output_tokens": True}}
         answer = self.connection.json("/v1/completions", body | saving)
         output = first_item(answer, "choices").integers("token_ids")
         stated = answer.section("kv_transfer_params").text("hidden_states_path")
+        tokens = [*prompt, *output[:-1]]
+        if is_aborted(answer):
+            with suppress(EaglekitError):  # it may have saved nothing
+                self._states(Path(stated or ""), tokens)
+                _remove(Path(stated or ""))
+            raise Transient(f"The server at {self.connection.url} aborted an answer.")
         if not (stated and output):
             raise self.refusal("does not save features")
-        path = Path(stated)
-        states = self._states(path, [*prompt, *output[:-1]])
+        return Path(stated), Reply(output, self._states(Path(stated), tokens))
+
+    @contextmanager
+    def ask(self, prompt: Sequence[int], sampling: Json) -> Iterator[Reply]:
+        """The server's files for this request are removed afterwards."""
+        path, reply = retried(lambda: self._answer(prompt, sampling))
         try:
-            yield Reply(output, states)
+            if not all(0 <= token < self.vocab_size for token in reply.output):
+                raise self.refusal(f"answered with a token id outside the target's {self.vocab_size}")
+            yield reply
         finally:
-            try:
-                path.unlink()
-                Path(f"{path}.lock").unlink()
-            except OSError as error:
-                message = f"Cannot remove the server's {path}: {error.strerror}. Its folder would fill up."
-                raise EaglekitError(Code.RUN_FAILED, message, "Let this user write in that folder.") from error
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink()
+        Path(f"{path}.lock").unlink()
+    except OSError as error:
+        message = f"Cannot remove the server's {path}: {error.strerror}. Its folder would fill up."
+        raise EaglekitError(Code.RUN_FAILED, message, "Let this user write in that folder.") from error

@@ -2,10 +2,11 @@
 
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ from eaglekit.runner.requests import Request
 from eaglekit.runner.settings import settings_for
 from eaglekit.server.client import sampling_of
 from eaglekit.server.confirmation import Confirmer, is_named_like
-from eaglekit.server.connection import Connection
+from eaglekit.server.connection import Connection, ask_each
 from eaglekit.server.features import FeatureServer, Reply
 from eaglekit.server.vllm import listed_models
 from eaglekit.spec.method import FINAL
@@ -52,7 +53,9 @@ def _connect(connection: Connection, target: Target, start_fix: str) -> tuple[Fe
             raise
         raise EaglekitError(Code.RUN_FAILED, error.finding.message, start_fix) from error
     chosen = next((model for model in models if is_named_like(model, target)), models[0])
-    return FeatureServer(connection=connection, model=chosen.text("id") or "", start_fix=start_fix), models
+    return FeatureServer(
+        connection=connection, model=chosen.text("id") or "", vocab_size=target.vocab_size, start_fix=start_fix
+    ), models
 
 
 class ServedTarget(Recorder):
@@ -74,7 +77,8 @@ class ServedTarget(Recorder):
         self._server, models = _connect(connection, target, f"Start it with: {start_command}")
         self._scratch = tempfile.TemporaryDirectory(prefix="eaglekit-tables-")
         self.target = with_local_tables(target, Path(self._scratch.name))
-        self._reading = threading.Lock()  # one request's features at a time are in memory
+        self._turn = threading.Lock()
+        self._has_ended = False
 
         trusted = options.runtime.trust_remote_code
         lengths = [target.context_length, *(model.size("max_model_len") for model in models)]
@@ -91,7 +95,6 @@ class ServedTarget(Recorder):
             own_states=lambda tokens: own_states(target, settings, options, tokens),
         )
         self._confirmed = confirmer.confirm(layer_boundaries(boundaries, target))
-        self.findings = self._confirmed.findings
         if options.runtime.dtype not in ("auto", self._confirmed.dtype):
             raise self._server.refusal(f"computes in {self._confirmed.dtype}, not {options.runtime.dtype}")
 
@@ -133,7 +136,7 @@ class ServedTarget(Recorder):
                 further = sampling | {"max_tokens": lacking, "ignore_eos": True}
                 with self._server.ask([*request.tokens, *output], further) as continued:
                     output += continued.output
-            with self._reading:
+            with self._in_turn():
                 features = self._features(self._read(reply)[: len(request.tokens) + length - 2], assignment)
                 tokens = np.array([*request.tokens, *output[: length + past_the_end]], np.int32)
                 recording = Recording(
@@ -145,7 +148,7 @@ class ServedTarget(Recorder):
     def _read_logged(self, request: Request, assignment: Assignment) -> Recording:
         encoder, lookahead = self._files.encoder, assignment.max_k
         sampling = sampling_of(encoder.settings) | {"max_tokens": 1}
-        with self._server.ask([*request.tokens, *request.logged], sampling) as reply, self._reading:
+        with self._server.ask([*request.tokens, *request.logged], sampling) as reply, self._in_turn():
             states = self._read(reply)
             features = self._features(states, assignment)
             if self.target.num_layers in self._confirmed.boundaries:
@@ -158,6 +161,14 @@ class ServedTarget(Recorder):
             assignment.keep([recording])
         return recording
 
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """One request's features at a time are in memory, and a tokenizer serves one thread at a time."""
+        with self._turn:
+            if self._has_ended:
+                raise CancelledError
+            yield
+
     def _record_conversation(
         self, conversation: Conversation, done: Mapping[RequestKey, Recording], assignment: Assignment
     ) -> None:
@@ -166,7 +177,7 @@ class ServedTarget(Recorder):
         for turn in range(len(conversation.asked)):
             recording = done.get((conversation.index, turn))
             if not recording:
-                with self._reading:  # a tokenizer serves one thread at a time
+                with self._in_turn():
                     request = self._files.encoder.request(conversation, turn, answers)
                 if request is None and not conversation.is_logged:
                     return
@@ -174,15 +185,11 @@ class ServedTarget(Recorder):
             answers += [recording.output_ids()] if recording else []
 
     def answer(self, assignment: Assignment) -> None:
-        """After a failure, the requests under way still finish, so that they are stored and their files removed."""
         done = {recording.answer.key: recording for recording in assignment.done}
-        pool = ThreadPoolExecutor(self.options.runtime.batch_size or _REQUESTS_AT_ONCE)
+        record = partial(self._record_conversation, done=done, assignment=assignment)
+        at_once = self.options.runtime.batch_size or _REQUESTS_AT_ONCE
         try:
-            futures = [
-                pool.submit(self._record_conversation, each, done, assignment) for each in assignment.conversations
-            ]
-            for count, future in enumerate(as_completed(futures), 1):
-                future.result()
-                assignment.progress("Asking the server", count, len(futures))
+            ask_each(record, assignment.conversations, assignment.progress, at_once)
         finally:
-            pool.shutdown(cancel_futures=True)
+            with self._turn:  # after a signal, a late answer must not be stored
+                self._has_ended = True

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from eaglekit.files.fields import Fields
 from eaglekit.files.text import Json
 from eaglekit.progress import Progress
-from eaglekit.server.connection import Connection, Served, TokenIds, ask_each
+from eaglekit.server.connection import Connection, Served, TokenIds, Transient, ask_each, retried
 
 INFO_PAGES = ("/server_info", "/get_server_info")
 
@@ -29,13 +29,17 @@ def ask(
     parameters["max_new_tokens"] = parameters.pop("max_tokens")
 
     def generate(ids: TokenIds) -> Fields:
-        return connection.json("/generate", {"input_ids": ids, "sampling_params": parameters})
+        answer = connection.json("/generate", {"input_ids": ids, "sampling_params": parameters})
+        if answer.section("meta_info").section("finish_reason").text("type") == "abort":
+            raise Transient(f"{connection.url} aborted an answer.")
+        return answer
 
-    answers = ask_each(generate, prompts, progress)
+    answers = ask_each(lambda ids: retried(lambda: generate(ids)), prompts, progress)
     counts = [answer.section("meta_info") for answer in answers]
     return Served(
         drafts=sum(map(_rounds, counts)),
         accepted=sum(map(_accepted, counts)),
         k=info.integer("speculative_num_steps"),
         outputs=[answer.integers("output_ids") for answer in answers],
+        model=info.text("model_path"),
     )

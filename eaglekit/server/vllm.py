@@ -23,6 +23,10 @@ def first_item(answer: Fields, key: str) -> Fields:
     return Fields({key: first}, answer.name).section(key)
 
 
+def is_aborted(answer: Fields) -> bool:
+    return first_item(answer, "choices").text("finish_reason") in ("abort", "error")
+
+
 def listed_models(connection: Connection) -> list[Fields]:
     answer = connection.json("/v1/models")
     items = answer.values.get("data")
@@ -63,10 +67,17 @@ def _is_busy(metrics: Counter[str]) -> bool:
 def ask(
     connection: Connection, _info: Fields, prompts: Sequence[TokenIds], sampling: Json, progress: Progress
 ) -> Served:
-    model = first_item(connection.json("/v1/models"), "data").text("id")
-    body = sampling | {"model": model, "return_token_ids": True}
+    model = first_item(connection.json("/v1/models"), "data")
+
+    def complete(ids: TokenIds) -> Fields:
+        body = sampling | {"model": model.text("id"), "return_token_ids": True, "prompt": ids}
+        answer = connection.json("/v1/completions", body)
+        if is_aborted(answer):  # asking again would not take its drafts out of the counters
+            raise EaglekitError(Code.RUN_FAILED, f"{connection.url} aborted an answer.", "See its log, and run again.")
+        return answer
+
     before = _metrics(connection)
-    answers = ask_each(lambda ids: connection.json("/v1/completions", body | {"prompt": ids}), prompts, progress)
+    answers = ask_each(complete, prompts, progress)
     after = _metrics_after(connection, requests=before["request_success"] + len(prompts))
 
     rise = after - before
@@ -81,5 +92,6 @@ def ask(
         accepted=rise["spec_decode_num_accepted_tokens"],
         k=k,
         outputs=[first_item(answer, "choices").integers("token_ids") for answer in answers],
+        model=model.text("root"),
         other_traffic=others_finished or others_generated or _is_busy(before) or _is_busy(after),
     )

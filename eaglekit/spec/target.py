@@ -68,6 +68,7 @@ class Target:
     tensors: Callable[[], Mapping[str, Tensor]]  # headers are read on first use; empty for a bare config
     source: Source | None = None
     adapter: Adapter | None = None
+    recorded_revision: str | None = None  # of one that is known only from a trace
     bare: bool = False  # only a config was given, whatever lies beside it
     idle_overrides: frozenset[str] = frozenset()  # the keys of those that only repeat what its files say
     _compared: dict[tuple[Tensor, Table, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
@@ -92,7 +93,12 @@ class Target:
     @property
     def revision(self) -> str | None:
         source = self.adapter.source if self.adapter else self.source
-        return source.revision if source else None
+        return source.revision if source else self.recorded_revision
+
+    @property
+    def pinned_name(self) -> str:
+        """As a command takes it."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
 
     @property
     def multimodal(self) -> bool:

@@ -2,9 +2,13 @@
 
 import os
 import re
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from filelock import FileLock
 
 from eaglekit.files.atomic import WORK_SUFFIX, remove, staged
 from eaglekit.files.source import cache_folder
@@ -13,6 +17,7 @@ from eaglekit.recipe.options import parse_size
 from eaglekit.trace.format import read_trace
 
 _DEFAULT_LIMIT = "20GB"
+_READER = ".reader-"
 _NAME = re.compile(rf"\.?([0-9a-f]{{32}}\.safetensors)({re.escape(WORK_SUFFIX)})?")
 
 
@@ -69,6 +74,28 @@ def list_traces() -> list[CachedTrace]:
     return listed
 
 
+@contextmanager
+def being_read(path: Path) -> Iterator[None]:
+    """Each reader holds a lock of its own, so that none waits for another. Enter it with the trace's lock held."""
+    mark = path.with_name(f".{path.name}{_READER}{uuid.uuid4().hex}")
+    try:
+        with FileLock(mark):
+            yield
+    finally:
+        mark.unlink(missing_ok=True)
+
+
+def has_readers(path: Path) -> bool:
+    """Ask with the trace's lock held. The marks of readers that were killed are removed."""
+    for mark in path.parent.glob(f".{path.name}{_READER}*"):
+        try:
+            with FileLock(mark, timeout=0):
+                mark.unlink(missing_ok=True)
+        except (TimeoutError, PermissionError):
+            return True
+    return False
+
+
 def shrink(limit: int) -> list[Path]:
     """Remove traces until the rest fit. One that a running command holds is left alone."""
     usage = _usage()
@@ -77,6 +104,8 @@ def shrink(limit: int) -> list[Path]:
     for path, used in usage.items():
         if total > limit or not limit:
             with suppress(TimeoutError), staged(path, timeout=0) as stage:
+                if has_readers(path):
+                    continue
                 remove(path)
                 remove(stage.kept)
                 total -= used.bytes

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from eaglekit.files.checksums import blank_seal, fill_seal
 from eaglekit.files.dtypes import FLOATS
 from eaglekit.files.fields import Fields
 from eaglekit.files.records import read_record
@@ -24,6 +25,7 @@ from eaglekit.trace.identity import Identity
 VERSION = 1
 _DESCRIPTION = "eaglekit.trace"
 _CHECKSUMS = "eaglekit.checksums"  # by tensor, and of the description under its own key
+_SEAL = "eaglekit.seal"
 _EMBEDDING = "target.embed_tokens.weight"
 _HEAD = "target.lm_head.weight"
 # A recording's tensors, and what the file calls each.
@@ -95,7 +97,8 @@ def _write(path: Path, recordings: Iterable[Recording], *, described: Json, tabl
     description = json.dumps({"version": VERSION, "checksums": True, **described, "requests": requests})
     checksums = {name: checksums_of(name, tensor) for name, tensor in tensors.items()}
     checksums[_DESCRIPTION] = [digest(json.loads(description))]
-    write_safetensors(path, tensors, {_DESCRIPTION: description, _CHECKSUMS: json.dumps(checksums)})
+    metadata = {_SEAL: blank_seal("trace"), _DESCRIPTION: description, _CHECKSUMS: json.dumps(checksums)}
+    fill_seal(path, write_safetensors(path, tensors, metadata, mode=0o600))  # token ids are as private as their text
 
 
 def write_part(path: Path, recordings: Iterable[Recording]) -> None:
@@ -219,6 +222,8 @@ def read_trace(path: Path) -> Trace:
     tables = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
     config = Fields(stored.config, f"the target's config in {path}")
     target = describe_target(stored.name, config, lambda: tables, modelopt=stored.modelopt or None)
+    revision = description.details.get("revision")
+    target = replace(target, recorded_revision=revision if isinstance(revision, str) else None)
     trace = Trace(
         identity=description.identity,
         boundaries=description.boundaries,

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from eaglekit.findings import Finding, naming
+from eaglekit.findings import EaglekitError, Finding, naming
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.options import Options, Prompts
 from eaglekit.rules.drafter import check_target
-from eaglekit.runner.opening import tokenizer_fingerprint
+from eaglekit.runner.opening import open_tokenizer, tokenizer_fingerprint
 from eaglekit.runner.settings import stated_settings
 from eaglekit.runner.target_files import target_files
 from eaglekit.runner.workers import Workers
@@ -59,18 +60,27 @@ def _check_target(trace: Trace, given: Target) -> list[Finding]:
     return []
 
 
+def _named_as(recorded: Target, given: Target) -> Target:
+    """Commands name the target that was given, unless that is only a config, which no engine can serve."""
+    if not given.weight_files():
+        return recorded
+    return replace(recorded, name=given.name, source=given.source, adapter=given.adapter, recorded_revision=None)
+
+
 class TraceFile(TraceSource):
     def __init__(self, path: Path, target: str | os.PathLike[str] | None, options: Options) -> None:
         with naming(path, options.prompts.file):
             trace = read_trace(path)
             _check_settings(trace, options)
             _check_prompts(trace, options.prompts)
-        if target is not None:
-            self.findings = _check_target(trace, open_target(target))
+        self._given = None if target is None else open_target(target)
+        if self._given:
+            self.findings = _check_target(trace, self._given)
+            trace = replace(trace, target=_named_as(trace.target, self._given))
         self._path = path
         self._trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
         self.target = trace.target
-        self.recorded_k = trace.max_k
+        self.recorded = self._trace
         # An engine must serve the target as it was recorded.
         serving = replace(options.serving, hf_overrides=trace.identity.settings.hf_overrides)
         self.options = replace(options, serving=serving)
@@ -87,6 +97,17 @@ class TraceFile(TraceSource):
     def loaded_tokenizer(self) -> str | None:
         stored = self._trace.details.get(LOADED_TOKENIZER)
         return stored if isinstance(stored, str) else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Code runs only for a target that the user named."""
+        with suppress(EaglekitError):
+            if self._given:
+                return open_tokenizer(self._given, trusted=self.options.runtime.trust_remote_code)
+            named = open_target(self.target.pinned_name)
+            if self.identity.goes_by("tokenizer", target_files(named).tokenizer_fingerprint()):
+                return open_tokenizer(named, trusted=False)
+        return None
 
     @contextmanager
     def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:

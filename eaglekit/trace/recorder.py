@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from eaglekit.files.atomic import Stage, staged
 from eaglekit.files.text import digest
@@ -19,7 +20,7 @@ from eaglekit.prompts.read import read_prompts
 from eaglekit.recipe.options import BUILT_IN, Options
 from eaglekit.runner.answers import Recording
 from eaglekit.runner.assignment import Assignment, require_answers, unanswered
-from eaglekit.runner.opening import tokenizer_fingerprint
+from eaglekit.runner.opening import open_tokenizer, tokenizer_fingerprint
 from eaglekit.runner.settings import settings_for
 from eaglekit.runner.target_files import target_files
 from eaglekit.runner.workers import Workers
@@ -72,11 +73,23 @@ class Recorder(TraceSource):
     def loaded_tokenizer(self) -> str | None:
         return tokenizer_fingerprint(self.target, trusted=self.options.runtime.trust_remote_code)
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self.target, trusted=self.options.runtime.trust_remote_code)
+
+    def question(self, conversation: int) -> str | None:
+        asked = self.conversations[conversation]
+        return asked.messages[asked.asked[0]].text
+
+    def has_inputs_of(self, trace: Trace) -> bool:
+        """A server's answers are not the local target's: it rounds otherwise, and follows no seed."""
+        if ("server" in trace.details) != ("server" in self.details):
+            return False
+        return holds_same_answers(trace.identity, self.identity, target_files(self.target))
+
     def would_repeat(self, trace: Trace, boundaries: Sequence[int]) -> bool:
         """Whether the trace holds, undamaged at these boundaries, the answers that recording would give."""
-        if trace.lacking(boundaries) or not holds_same_answers(
-            trace.identity, self.identity, target_files(self.target)
-        ):
+        if trace.lacking(boundaries) or not self.has_inputs_of(trace):
             return False
         try:
             trace.verify(boundaries)

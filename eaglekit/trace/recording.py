@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from eaglekit.files.atomic import remove, staged
-from eaglekit.findings import EaglekitError
+from eaglekit.findings import Code, EaglekitError
 from eaglekit.recipe.options import require
 from eaglekit.runner.workers import Workers
 from eaglekit.spec.drafter import Drafter
 from eaglekit.spec.method import FINAL
 from eaglekit.spec.target import Target
-from eaglekit.trace.format import read_trace, write_trace
+from eaglekit.trace.format import Trace, read_trace, write_trace
 from eaglekit.trace.parts import part_files, read_parts
 from eaglekit.trace.recorder import Recorder
 from eaglekit.trace.source import OpenTrace
@@ -36,13 +36,34 @@ def boundaries_to_record(target: Target, taps: Taps, drafters: Iterable[Drafter]
     return tuple(sorted(wanted or valid & {FINAL, *target.default_taps}))
 
 
-def _is_current(path: Path, source: Recorder, boundaries: tuple[int, ...]) -> bool:
+def _stored_trace(path: Path) -> Trace | None:
     with suppress(EaglekitError):  # absent or damaged
         held = read_trace(path)
         for table in held.target.tensors().values():
             table.read(0, 1)  # checks all of it
-        return (held.boundaries, held.max_k) == (boundaries, source.max_k) and source.would_repeat(held, boundaries)
-    return False
+        return held
+    return None
+
+
+def _is_current(held: Trace, source: Recorder, boundaries: tuple[int, ...], *, overwrite: bool) -> bool:
+    """One that holds more than is asked for serves too, unless it may be replaced."""
+    is_exact = (held.boundaries, held.max_k) == (boundaries, source.max_k)
+    holds_enough = is_exact or (held.max_k >= source.max_k and not overwrite)
+    return holds_enough and source.would_repeat(held, boundaries)
+
+
+def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, boundaries: tuple[int, ...]) -> None:
+    """Recording may have taken hours, on a machine that is gone."""
+    if held is None:
+        return
+    if not source.has_inputs_of(held):
+        why = "it is a trace of another target, other prompts or other settings"
+    elif held.max_k > source.max_k or not set(held.boundaries) <= set(boundaries):
+        why = "it holds boundaries, or a k, that this recording would not"
+    else:
+        return
+    message = f"The output {path} already exists, and is kept: {why}."
+    raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or pass --overwrite to replace it.")
 
 
 def record_to_file(
@@ -51,12 +72,18 @@ def record_to_file(
     *,
     boundaries: tuple[int, ...],
     workers: Workers,
+    overwrite: bool,
     before_replacing: Callable[[], None],
 ) -> OpenTrace | None:
     """The first worker writes the file, unless it is current. Gives the trace to that worker, and None to others."""
     is_first = workers.rank == 0
     with staged(path if is_first else path.with_name(f"{path.name}.{workers.rank}")) as stage:
-        reused = workers.gather(is_first and _is_current(path, source, boundaries))[0]
+        held = _stored_trace(path) if is_first else None
+        is_current = held is not None and _is_current(held, source, boundaries, overwrite=overwrite)
+        if is_first and not is_current and not overwrite:
+            _refuse_other_inputs(path, held, source, boundaries)
+            before_replacing()
+        reused = workers.gather(is_current)[0]
         if not reused:
             share = source.record(stage, boundaries=boundaries, max_k=source.max_k, workers=workers)
             own_parts = source.parts_folder(stage, boundaries=boundaries, max_k=source.max_k, workers=workers)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.models.device import Placement, choose_dtype, device_for
@@ -33,7 +33,7 @@ class TraceSource(ABC):
     target: Target
     options: Options
     findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
-    recorded_k: int | None = None  # the most that a given trace serves
+    recorded: Trace | None = None  # the one that the user gave
 
     @property
     @abstractmethod
@@ -48,6 +48,19 @@ class TraceSource(ABC):
     @abstractmethod
     def loaded_tokenizer(self) -> str | None:
         """A fingerprint of the tokenizer as it loads, if that is known. It may take transformers to find out."""
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Any:
+        """The target's, or None if it is not at hand."""
+
+    def question(self, conversation: int) -> str | None:
+        """The text of the first message that the target answers, if that is at hand."""
+        return None
+
+    @property
+    def recorded_k(self) -> int | None:
+        return self.recorded.max_k if self.recorded else None
 
     def has_tokenizer(self, fingerprints: Mapping[str, object]) -> bool:
         """Whether these stored ones are of its tokenizer, or of one that was only saved again."""

@@ -73,6 +73,9 @@ def test_a_half_written_checkpoint_hides_no_other(zoo, run, tmp_path):
     report = eaglekit.validate(None, copy, trace=zoo.trace())
     assert (report.passed, report.comparison.reference) == (True, str(copy / "2"))
     assert Code.BAD_FILE in codes(report, "warning")
+    measuring = {"prompts": Prompts(file=zoo.prompts), "decoding": Decoding(max_new_tokens=4), "runtime": runtime()}
+    recorded = eaglekit.record(zoo.target("llama")[1], tmp_path / "trace", drafts=[copy], **measuring)
+    assert (recorded.passed, codes(recorded, "warning")) == (True, {Code.BAD_FILE})
 
 
 def on_targets(zoo, pair, *names):

@@ -167,7 +167,8 @@ def test_another_target_leads_to_the_one_that_is_named(zoo, target, sound, tmp_p
     )
     assert (report.diagnosis.cause, report.findings[0].code) == ("other-target", Code.OTHER_TARGET)
     assert "On everyday prompts it reaches only" in report.findings[0].message
-    assert report.next_steps[0].command == f"eaglekit validate {draft} --target {target}"
+    asked = f"--prompts {zoo.many} --max-new-tokens 24 --device cpu --no-cache"
+    assert report.next_steps[0].command == f"eaglekit validate {draft} --as-trained --target {target} {asked}"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ import typer.main
 import eaglekit
 from eaglekit.cli.main import app
 from eaglekit.report.card import REPORT_FILES
-from tests.support import layouts
 from tests.support.paths import RELEASE
 from tests.support.processes import killed_at
 from tests.support.recipes import write_recipe
@@ -78,7 +77,11 @@ def test_what_people_keep_in_an_output_is_kept(cli, home, command, earlier):
     job = JOB | {"draft": "../eagle3", "target": "../target", "trace": "../greedy.trace"}
     write_recipe(home / "out" / "r.yaml", **job, output=".", convert={"dtype": "bfloat16"})
     before, identity = snapshot(home / "out"), os.stat("out").st_ino
-    result = cli("run", "out/r.yaml") if command == "run" else cli(*CONVERT, "--recipe", "out/r.yaml")
+    run = ["run", "out/r.yaml"]
+    if (command, earlier) == ("run", "released"):  # its manifest has no checksums
+        assert (cli(*run).code, snapshot(home / "out")) == (2, before)
+        run.append("--overwrite")
+    result = cli(*run) if command == "run" else cli(*CONVERT, "--recipe", "out/r.yaml")
     assert (result.code, "README.md is kept" in result.words) == (0, command == "convert"), result.text
     after, theirs = snapshot(home / "out"), {*THEIRS, "latest", "r.yaml"}
     reports = set(REPORT_FILES.values()) if command == "run" else set()
@@ -106,12 +109,6 @@ def test_a_changed_or_foreign_file_in_the_way_is_named(cli, home, name):
     before = snapshot(home)
     result = cli(*CONVERT)
     assert (result.code, f"holds {name}" in result.err, snapshot(home)) == (2, True, before)
-
-
-def test_an_edited_config_of_a_released_output_is_named(cli, home):
-    shutil.copytree("converted", "out")
-    layouts.edit_config(home / "out", max_position_embeddings=4096)
-    assert "holds config.json" in cli(*CONVERT).err
 
 
 def test_an_overlay_keeps_what_people_added(cli, home):
@@ -220,42 +217,78 @@ def test_a_conflict_is_refused_before_any_work(cli, home, name):
     assert snapshot(home) == before
 
 
-def test_what_is_sealed_is_kept_after_any_edit(cli, home):
-    for command, file in [
-        ("inspect eagle3 --report r.md", "r.md"),
-        (f"{_DIAGNOSE} --write-recipe r.yaml", "r.yaml"),
-        ("convert eagle3 r.gguf --target target --engine llamacpp --overwrite", "r.gguf"),
-    ]:
-        assert [cli(*command.split()).code for _ in range(2)] == [0, 0]
-        Path(file).write_bytes(Path(file).read_bytes().replace(b"eagle3", b"eagle4", 1))
+WRITERS = {
+    **{f"r.{suffix}": "inspect eagle3 --report" for suffix in ("txt", "md", "xml", "sarif", "html", "json")},
+    "rules.txt": "explain --output",
+    "schema.json": "schema report --output",
+    "r.yaml": f"{_DIAGNOSE} --write-recipe",
+    "r.gguf": "convert eagle3 --target target --engine llamacpp --out",
+    "r.trace": "record --target target --limit 1 --max-new-tokens 2 --out",
+}
+
+
+@pytest.mark.parametrize("file", WRITERS)
+def test_only_an_unchanged_file_of_eaglekits_is_replaced_without_overwrite(cli, home, file):
+    command, path = [*WRITERS[file].split(), file], Path(file)
+    assert [cli(*command).code for _ in range(2)] == [0, 0]
+    written = path.read_bytes()
+    middle = len(written) // 2
+    for theirs in (written[:middle] + b"\7" + written[middle + 1 :], written + b"\n", b"notes\nvalidate: passed\n"):
+        path.write_bytes(theirs)
         before = snapshot(home)
-        assert (cli(*command.split()).code, snapshot(home)) == (2, before)
+        result = cli(*command)
+        assert (result.code, "--overwrite" in result.err, snapshot(home)) == (2, True, before)
+    assert (cli(*command, "--overwrite").code, path.read_bytes()) == (0, written)
 
 
-def test_earlier_reports_and_repairs_are_replaced(cli, home):
-    reports = [f"run.{suffix}" for suffix in ("txt", "md", "xml", "sarif", "html")] + ["baseline.json"]
-    for draft in ("eagle1", "./absent", "eagle3"):
-        cli("inspect", draft, *(f"--report={name}" for name in reports))
-        assert all(draft.lstrip("./") in Path(name).read_text() for name in reports)
-    for command in (
-        "explain",
-        "explain EK404",
-        "schema recipe",
-        "schema report",
-        "cache list",
-        "cache clear",
-        "explain",
-    ):
-        assert cli(*command.split(), "--output", "run.txt").code == 0, command
-    assert cli(*_DIAGNOSE.split(), "--write-recipe", "repair.yaml").code == 0
-    assert cli("run", "recipe.yaml", "--report", "published/report.json").code == 2  # its baseline is gone
-    assert json.loads(Path("published/report.json").read_text())["command"] == "run"
+@pytest.mark.parametrize("suffix", ["json", "html", "md", "xml", "sarif", "txt"])
+def test_a_run_that_measured_nothing_keeps_a_measurement(cli, home, suffix):
+    path, validate = Path(f"r.{suffix}"), ("validate", "--trace", "greedy.trace", "--device", "cpu", "--report")
+    assert cli(*validate, path, "./typo").code == 2
+    assert cli(*validate, path, "eagle1", "--as-trained").code == cli(*validate, path, "eagle3", "-k", 2).code == 0
+    measurement = path.read_bytes()
+    assert b"eagle3" in measurement
+    for command in ((*validate, path, "./typo"), ("check", "eagle3", "--target", "target", "--report", path)):
+        result = cli(*command)
+        assert (result.code, "holds a measurement" in result.err, path.read_bytes()) == (2, True, measurement)
+    assert (cli(*validate, path, "./typo", "--overwrite").code, b"typo" in path.read_bytes()) == (2, True)
+
+
+def test_one_kind_of_output_does_not_replace_another(cli, home):
+    for file in ("r.yaml", "r.gguf", "r.trace"):
+        assert cli(*WRITERS[file].split(), file).code == 0
+        before = snapshot(home)
+        result = cli("validate", "eagle3", "--trace", "greedy.trace", "--output", file)
+        assert (result.code, "another kind" in result.err, snapshot(home)) == (2, True, before)
+
+
+def test_a_trace_is_replaced_only_by_one_that_holds_all_it_did(cli, home):
+    def record(*flags):
+        result = cli("record", "--target", "target", "--max-new-tokens", 2, "--out", "t", "--format", "json", *flags)
+        return result.json["trace"]["reused"] if result.code == 0 else result.json["findings"][0]["code"]
+
+    assert record("--limit", 2, "--taps", "1") is False
+    assert record("--limit", 2, "--taps", "1,2") is False
+    before = snapshot(home)
+    assert record("--limit", 2, "--taps", "2") is True
+    for other in (("--limit", 1, "--taps", "1,2"), ("--limit", 2, "--taps", "3"), ("--limit", 2, "--seed", 1)):
+        assert record(*other) == "EK004"
+    assert snapshot(home) == before
+    assert record("--limit", 1, "--taps", "1,2", "--overwrite") is False
+
+
+def test_a_failed_runs_report_may_lie_in_its_output_folder(cli, home):
+    write_recipe(Path("r.yaml"), **JOB, output="out", gates={"min_acceptance_length": 3.9})
+    assert cli("run", "r.yaml", "--report", "out/report.json").code == 1
+    write_recipe(Path("r.yaml"), **JOB, output="out")
+    assert cli("run", "r.yaml", "--report", "out/report.json").code == 0
+    assert json.loads(Path("out/report.json").read_text())["passed"]
 
 
 def test_a_link_is_written_through_and_permissions_are_kept(cli, home):
     os.symlink("baseline.json", "link.json")
     os.chmod("baseline.json", 0o600)
-    assert cli("inspect", "eagle3", "--report", "link.json").code == 0
+    assert cli("inspect", "eagle3", "--report", "link.json", "--overwrite").code == 0
     assert os.readlink("link.json") == "baseline.json"
     assert json.loads(Path("baseline.json").read_text())["command"] == "inspect"
     assert stat.S_IMODE(os.stat("baseline.json").st_mode) == 0o600
@@ -302,9 +335,11 @@ def test_every_path_parameter_has_a_role():
 COMMANDS = (
     "inspect eagle3/model.safetensors --report {file}",
     "check eagle3 --target target --output {any}",
-    "convert eagle3 {any} --target target --overwrite --report {file}",
+    "convert eagle3 {any} --target target --report {file}",
+    "convert eagle3 {any} --target target --overwrite",
     "convert eagle3 {folder} --target target --overwrite --dtype bfloat16",
-    "convert {folder} {any} --target target --overwrite --engine llamacpp",
+    "convert {folder} {any} --target target --engine llamacpp",
+    "convert {folder} {folder} --target target --overwrite --engine llamacpp",
     "convert eagle1 {folder} --target target --kv-heads target --target-out {folder} --overwrite",
     "validate --trace greedy.trace --draft eagle3 --baseline {file} --report {file}",
     "record --target target --limit 1 --max-new-tokens 2 --out {any}",

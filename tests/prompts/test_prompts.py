@@ -37,7 +37,7 @@ def test_shapes_and_savings_give_the_same_prompts(tmp_path, name, saving):
         (b"", "no prompts"),
         (b'{"prompt": "a"}\n{"prompt": ', "Line 2"),
         (b'{"prompt": "a"}\n{"answer": "b"}', "Line 2 .* has no prompt"),
-        ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8 text .after '{.prompt"),
+        ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8 text .it holds the byte 0xe9"),
         (b'{"prompt": "a", "image": "gone.png"}', "gone.png, which does not exist"),
         (b'{"prompt": "a", "image": "http://127.0.0.1/a.png"}', "never fetched"),
         (b'{"prompt": "a", "image": {"bytes": true}}', "not a local file"),
@@ -89,7 +89,17 @@ def recorded_prompts(cli, target, tmp_path, record, *flags):
     file = write_prompts(tmp_path / "p.jsonl", [record])
     assert (
         cli(
-            "record", "--target", target, "--prompts", file, "--max-new-tokens", 3, "--out", tmp_path / "t", *flags
+            "record",
+            "--target",
+            target,
+            "--prompts",
+            file,
+            "--max-new-tokens",
+            3,
+            "--out",
+            tmp_path / "t",
+            "--overwrite",
+            *flags,
         ).code
         == 0
     )

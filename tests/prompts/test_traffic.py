@@ -115,7 +115,7 @@ def test_tools_and_the_template_are_part_of_a_traces_identity(cli, pair, tmp_pat
             "--chat-template",
             tmp_path / "chat.jinja",
         ]
-        flags = ["--out", tmp_path / "t", "--max-new-tokens", 2, "--format", "json"]
+        flags = ["--out", tmp_path / "t", "--max-new-tokens", 2, "--overwrite", "--format", "json"]
         return cli("record", "--target", pair.target, *given, *flags).json["trace"]["reused"]
 
     tools = REQUESTS["tools"]

@@ -56,7 +56,9 @@ def test_the_card_states_what_was_measured_and_how_to_serve_it(release, tmp_path
 
     stored = json.loads((tmp_path / "out" / "eaglekit-report.json").read_text())
     jsonschema.validate(stored, eaglekit.schema("report"))
-    assert stored["acceptance"] == report.to_dict()["acceptance"]
+    measured = report.to_dict()["acceptance"]
+    unnamed = [request | {"category": ""} for request in measured["requests"]]
+    assert stored["acceptance"] == measured | {"by_category": {}, "requests": unnamed}
     assert shlex.split(report.next_steps[0].command)[:3] == ["hf", "upload", "acme/tiny-eagle3"]
 
 

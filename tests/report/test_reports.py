@@ -41,7 +41,8 @@ def report(zoo, pair, tmp_path_factory):
         eaglekit.render(zoo.validate(named, prompts=prompts, options={"engine": "vllm"}), "json")
     )
     gates = Gates(baseline=folder / "base.json", min_category_lengths={HOSTILE: 3.99})
-    return zoo.validate(named, prompts=prompts, options={"gates": gates, "engine": "vllm"})
+    options = {"gates": gates, "engine": "vllm", "samples": True}
+    return zoo.validate(named, prompts=prompts, options=options)
 
 
 def test_json_keeps_the_contract_and_the_schema(report):

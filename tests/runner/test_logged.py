@@ -152,7 +152,9 @@ def test_traces_baselines_and_diagnosis(zoo, pair, log, tmp_path):
 def test_a_changed_answer_is_recorded_anew(pair, tmp_path):
     for answer, is_reused in (([7, 8, 9], False), ([7, 8, 9], True), ([7, 8, 10], False)):
         file = write_prompts(tmp_path / "log.jsonl", [{"prompt_token_ids": [0, 9], "token_ids": answer}])
-        report = eaglekit.record(pair.target, tmp_path / "t", prompts=Prompts(file=file, answers="logged"))
+        report = eaglekit.record(
+            pair.target, tmp_path / "t", prompts=Prompts(file=file, answers="logged"), overwrite=True
+        )
         assert (report.trace.reused, read_trace(tmp_path / "t").recordings[0].output_ids()) == (is_reused, answer)
 
 

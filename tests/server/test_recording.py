@@ -3,16 +3,18 @@
 import json
 import shlex
 import shutil
+import signal
+import subprocess
 from dataclasses import replace
 
 import pytest
 
 import eaglekit
-from eaglekit import Code, Decoding, EaglekitError, Gates, Prompts
+from eaglekit import Decoding, EaglekitError, Gates, Prompts
 from eaglekit.trace.format import read_trace
-from tests.support import targets
+from tests.support import processes, targets
 from tests.support.feature_server import Features, serving_features
-from tests.support.zoo import NEW_TOKENS, assert_mixed, codes, counters, runtime, write_log, write_prompts
+from tests.support.zoo import NEW_TOKENS, assert_mixed, counters, runtime, write_log, write_prompts
 
 
 @pytest.fixture
@@ -104,7 +106,9 @@ def refusal(state, pair, tmp_path, **options):
     ("change", "said"),
     [
         ({"name": "features-at-1-3-7-8", "boundaries": (1, 3, 7, 8)}, "other boundaries: 1, 3, 7, 8, not 2, 4, 5, 8"),
-        ({"name": "x", "boundaries": (2, 8)}, "other boundaries: 2 of them"),
+        ({"boundaries": (2, 8)}, "other boundaries: 2 of them"),
+        ({"name": "x"}, "does not say which boundaries"),
+        ({"root": "tuned/llama"}, "it serves tuned/llama"),
         ({"root": "org/another"}, "it serves org/another"),
     ],
     ids=str,
@@ -113,10 +117,14 @@ def test_another_server_is_refused_without_the_layers(pair, state, tmp_path, not
     assert said in refusal(replace(state, **change), pair, tmp_path)
 
 
-def test_another_model_under_the_same_name(pair, state, tmp_path):
+def test_another_head_is_noticed_without_the_layers(pair, state, tmp_path, not_at_hand):
     other = replace(state, model=targets.make_target("llama", tmp_path / "other", seed=1))
     assert "do not follow from its last features" in refusal(other, pair, tmp_path)
-    assert "not those of the target's layers" in refusal(replace(other, name="x"), pair, tmp_path)
+
+
+def test_another_model_under_the_same_name(pair, state, tmp_path):
+    tuned = replace(state, model=targets.fine_tuned(pair.model))
+    assert "not those of the target's layers" in refusal(tuned, pair, tmp_path)
     wider = replace(state, model=targets.make_target("llama", tmp_path / "wider", hidden_size=64))
     assert "its features are 64 wide" in refusal(wider, pair, tmp_path)
     assert "computes in float32, not bfloat16" in refusal(state, pair, tmp_path, runtime=runtime(dtype="bfloat16"))
@@ -128,9 +136,52 @@ def test_layers_at_hand_settle_what_the_server_does_not_state(pair, state, tmp_p
     assert through(replace(unnamed, boundaries=range(9)), pair.target, tmp_path / "t", Prompts(limit=1)).findings == ()
 
 
-def test_boundaries_that_cannot_be_confirmed_are_a_warning(pair, state, tmp_path, not_at_hand):
-    report = through(replace(state, name="x"), pair.target, tmp_path / "t", Prompts(limit=1))
-    assert codes(report, "warning") == {Code.SERVER_UNCONFIRMED}
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("eaglekit.server.connection._RETRY_PAUSES", (0, 0))
+
+
+@pytest.mark.parametrize("fault", [429, 503, "dropped", "abort"])
+def test_a_passing_fault_is_retried_and_leaves_no_mark(zoo, pair, state, tmp_path, fault):
+    prompts = Prompts(file=zoo.prompts, limit=3)
+    through(replace(state, faults={3: fault}), pair.target, tmp_path / "t", prompts)
+    local = eaglekit.validate(None, pair.draft, trace=zoo.trace(), prompts=Prompts(limit=3))
+    assert counters(replayed(pair, tmp_path / "t")) == counters(local)
+    assert list(state.folder.iterdir()) == []
+
+
+def test_a_server_that_stays_busy_ends_the_run(pair, state, tmp_path, no_pauses):
+    busy = replace(state, faults=dict.fromkeys(range(2, 5), 429))
+    with pytest.raises(EaglekitError, match="answered 429"):
+        through(busy, pair.target, tmp_path / "t", Prompts(limit=1))
+
+
+def test_a_bad_token_id_is_refused_and_does_not_spoil_resuming(zoo, pair, state, tmp_path):
+    prompts = Prompts(file=zoo.prompts, limit=3)
+    with pytest.raises(EaglekitError, match="token id outside"):
+        through(replace(state, faults={3: "bad id"}), pair.target, tmp_path / "t", prompts)
+    assert through(state, pair.target, tmp_path / "t", prompts).trace.requests == 3
+
+
+def test_a_signal_ends_a_run_whose_server_hangs(pair, state, tmp_path):
+    hung = replace(state, faults={2: "hang"})
+    with serving_features(hung) as url:
+        words = ("record", "--target", pair.target, "--limit", 1, "--max-new-tokens", 2, "--out", tmp_path / "t")
+        program = subprocess.Popen(processes.command(*words, "--server", url), env=processes.environment())
+        try:
+            assert hung.is_hanging.wait(120)
+            program.terminate()
+            assert program.wait(20) == 128 + signal.SIGTERM
+        finally:
+            hung.released.set()
+            program.kill()
+    assert not (tmp_path / "t").exists()
+
+
+def test_a_servers_trace_is_not_taken_for_the_local_targets(pair, state, tmp_path):
+    through(state, pair.target, tmp_path / "t", Prompts(limit=1))
+    options = {"prompts": Prompts(limit=1), "decoding": Decoding(max_new_tokens=NEW_TOKENS), "runtime": runtime()}
+    assert not eaglekit.record(pair.target, tmp_path / "t", overwrite=True, **options).trace.reused
 
 
 def test_only_the_file_of_this_very_request_is_removed(pair, state, tmp_path):

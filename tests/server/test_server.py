@@ -17,10 +17,19 @@ from tests.support.zoo import codes
 def ask(zoo, pair):
     """The mock counts what `served` earns, which need not be the drafter under test."""
 
-    def run(engine="vllm", draft=pair.draft, served=pair.draft, k=3, strangers=0):
+    def run(
+        engine="vllm",
+        draft=pair.draft,
+        served=pair.draft,
+        k=3,
+        strangers=0,
+        root=None,
+        version="0.32.0+cpu",
+        change=list,
+    ):
         earned = eaglekit.validate(None, served, trace=zoo.trace(), decoding=eaglekit.Decoding(k=k)).acceptance.requests
         answers = {
-            tuple(r.prompt_ids()): (r.output_ids(), counts)
+            tuple(r.prompt_ids()): (change(r.output_ids()), counts)
             for r, counts in zip(read_trace(zoo.trace()).recordings, earned, strict=True)
         }
         done = []
@@ -44,8 +53,8 @@ def ask(zoo, pair):
 
             def do_GET(self):
                 vllm = {
-                    "/version": {"version": "0.32.0+cpu"},
-                    "/v1/models": {"data": [{"id": "m"}]},
+                    "/version": {"version": version},
+                    "/v1/models": {"data": [{"id": "m", "root": root}]},
                     "/metrics": metrics(),
                 }
                 self.reply(
@@ -84,6 +93,24 @@ def test_who_gets_the_blame(ask, tmp_path):
     assert (engine.server.blame, codes(engine)) == ("engine", {Code.SERVER_DIFFERS})
     assert ask("sglang", served=useless).server.blame == "config"  # SGLang does not register this drafter's name
     assert ask(draft=useless, served=useless).server.blame == "weights"
+
+
+def test_a_release_that_is_not_covered_gets_no_blame(ask, tmp_path):
+    report = ask(served=save(tmp_path, *random_drafter(seed=3)), version="0.99.0")
+    assert (report.server.blame, codes(report)) == (None, {Code.SERVER_DIFFERS, Code.RELEASE_NOT_COVERED})
+
+
+def test_a_server_with_other_weights_is_refused(ask, pair):
+    def parting_at(place):
+        return lambda tokens: [*tokens[:place], *((token + 1) % 40 for token in tokens[place:])]
+
+    outcomes = {
+        (is_named, place): ask(root=str(pair.target) if is_named else "org/tuned", change=parting_at(place))
+        for is_named in (True, False)
+        for place in (3, 20)
+    }
+    assert {case: report.exit_code for case, report in outcomes.items() if report.passed} == {(True, 20): 0}
+    assert all(codes(each) == {Code.SERVER_UNCONFIRMED} for each in outcomes.values() if not each.passed)
 
 
 def test_other_traffic_cannot_decide(ask):

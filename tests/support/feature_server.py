@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock
 
 import torch
 from safetensors.torch import save_file
@@ -26,6 +26,10 @@ class Features:
     name: str = "features-at-2-4-5-8"
     answers_left: float = float("inf")
     stated_path: Path | None = None
+    faults: dict = field(default_factory=dict)  # by a request's number: a status, dropped, hang, abort or bad id
+    asked: int = 0
+    is_hanging: Event = field(default_factory=Event)
+    released: Event = field(default_factory=Event)
     prompts: list = field(default_factory=list)
     most_at_once: int = 0
     running: int = 0
@@ -63,16 +67,28 @@ class Handler(BaseHTTPRequestHandler):
         state.running += 1
         with state.computing:
             state.most_at_once, state.running = max(state.most_at_once, state.running), state.running - 1
+            state.asked += 1
+            fault = state.faults.get(state.asked)
+            if isinstance(fault, int):
+                return self.reply(fault, None)
+            if fault == "hang":
+                state.is_hanging.set()
+                state.released.wait(120)
+            if fault in ("hang", "dropped"):
+                return None
             state.answers_left -= 1
             if state.answers_left < 0:
                 return self.reply(500, None)
             state.prompts.append(request["prompt"])
-            output, tensors = state.complete(request)
+            output, tensors = state.complete(request | ({"max_tokens": 2} if fault == "abort" else {}))
+        choice = {"token_ids": output, "finish_reason": "abort" if fault == "abort" else "length"}
+        if fault == "bad id":
+            output[-1] = 10**6
         path = state.folder / f"{uuid.uuid4()}.safetensors"
         with open(f"{path}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             saved = {"hidden_states_path": str(state.stated_path or path)}
-            self.reply(200, {"choices": [{"token_ids": output}], "kv_transfer_params": saved})
+            self.reply(200, {"choices": [choice], "kv_transfer_params": saved})
             time.sleep(0.02)
             return save_file(tensors, path)
 

@@ -1,5 +1,6 @@
 """Tiny seeded targets of each family, saved with a tokenizer of single characters."""
 
+import copy
 import json
 import string
 
@@ -167,3 +168,13 @@ def make_target(family, folder, seed=0, **changes):
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return model.eval()
+
+
+def fine_tuned(model):
+    """The same tables and norms, with slightly other layers."""
+    tuned, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, weight in tuned.named_parameters():
+            if ".mlp." in name:
+                weight += 0.2 * weight.std() * torch.randn(weight.shape, generator=generator)
+    return tuned

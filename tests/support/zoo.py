@@ -147,7 +147,7 @@ def write_log(path, trace):
 def recorded(target, path, prompts, **options):
     """Every boundary."""
     options = {"decoding": eaglekit.Decoding(max_new_tokens=NEW_TOKENS), "runtime": runtime()} | options
-    eaglekit.record(target, path, taps="all", prompts=prompts, **options)
+    eaglekit.record(target, path, taps="all", prompts=prompts, overwrite=True, **options)
     return read_trace(path)
 
 

@@ -101,7 +101,7 @@ def test_an_edit_in_place_means_a_new_recording(zoo, own, tmp_path, name):
     assert not cached(zoo, own, trust_remote_code=True).trace.reused
     with pytest.raises(EaglekitError, match=file):
         eaglekit.validate(own.target, own.draft, trace=trace)
-    assert not eaglekit.record(own.target, trace, **options).trace.reused
+    assert not eaglekit.record(own.target, trace, overwrite=True, **options).trace.reused
     with pytest.raises(EaglekitError, match="other files"):
         eaglekit.validate(None, own.draft, trace=trace, gates=Gates(baseline=baseline))
 
@@ -136,7 +136,7 @@ def test_a_released_trace_says_what_it_cannot_vouch_for(tmp_path):
     report = eaglekit.validate(target, drafts[0], trace=trace)
     assert (report.exit_code, codes(report)) == (2, {"EK007"})
     options = {"prompts": Prompts(file=stored / "prompts.jsonl"), "decoding": Decoding(max_new_tokens=16)}
-    assert not eaglekit.record(target, trace, drafts=drafts, runtime=runtime(), **options).trace.reused
+    assert not eaglekit.record(target, trace, drafts=drafts, runtime=runtime(), overwrite=True, **options).trace.reused
 
 
 def rewrite(source, path, change):
@@ -196,7 +196,9 @@ def test_a_damaged_trace_is_recorded_again(zoo, own, tmp_path):
     eaglekit.record(own.target, tmp_path / "sound", **options)
     for damage in (SUBTLE["one value"], SUBTLE["the embedding"]):
         trace = rewrite(tmp_path / "sound", tmp_path / "trace", damage)
-        assert not eaglekit.record(own.target, trace, **options).trace.reused
+        with pytest.raises(EaglekitError, match="has changed since"):
+            eaglekit.record(own.target, trace, **options)
+        assert not eaglekit.record(own.target, trace, overwrite=True, **options).trace.reused
         assert trace.read_bytes() == (tmp_path / "sound").read_bytes()
 
 

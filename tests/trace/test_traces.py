@@ -1,5 +1,6 @@
 """Traces: bound to what they were recorded from, replayed without the target, cached, resumed and shared out."""
 
+import errno
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ from safetensors import safe_open
 
 import eaglekit
 from eaglekit import Decoding, EaglekitError, Prompts
+from eaglekit.models.loading import ModelLoader
 from eaglekit.runner.generate import Generator
 from eaglekit.trace.cache import list_traces
 from eaglekit.trace.format import read_trace
@@ -110,7 +112,7 @@ def test_boundaries_are_the_users_choice(cli, zoo, pair, tmp_path):
         (("--taps", "0,final"), (-1, 0)),
         (("--draft", pair.draft, "--taps", "8"), (2, 4, 5, 8)),
     ]:
-        assert cli(*common, *flags).code == 0
+        assert cli(*common, *flags, "--overwrite").code == 0
         assert read_trace(tmp_path / "t").boundaries == kept
     assert cli(*common, "--taps", "9").code == 2
     (tmp_path / "t").write_text("my notes")
@@ -147,6 +149,31 @@ def test_the_cache(cli, zoo, pair, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path / "file"))
     assert counters(zoo.validate(pair, options=cached)) == counters(first)
+
+
+def test_a_cached_trace_that_is_being_read_serves_another_run(zoo, pair, tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path))
+    first, others = zoo.validate(pair, options={"runtime": runtime(cache=True)}), []
+    flags = ("--prompts", zoo.prompts, "--max-new-tokens", NEW_TOKENS, "--device", "cpu", "--format", "json")
+
+    def start_another(*_):
+        if not others:
+            others.append(processes.run("validate", pair.draft, "--target", pair.target, *flags, timeout=120))
+
+    assert zoo.validate(pair, options={"runtime": runtime(cache=True), "progress": start_another}).trace.reused
+    second = json.loads(others[0].stdout)
+    assert (second["trace"]["reused"], second["trace"]["path"]) == (True, first.trace.path)
+
+
+def test_an_error_while_a_cached_trace_is_open_keeps_its_own_cause(cli, zoo, pair, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path))
+    monkeypatch.delenv("EAGLEKIT_DEBUG")
+    monkeypatch.setattr(ModelLoader, "load", fail)
+    result = cli("validate", pair.draft, "--target", pair.target, "--prompts", zoo.prompts, "--max-new-tokens", 4)
+    assert (result.code, os.strerror(errno.EIO) in result.text, "space" in result.text) == (2, True, False)
 
 
 def test_an_interrupted_recording_resumes(record, tmp_path, monkeypatch):

@@ -63,4 +63,6 @@ def launch_command(_release: Release, _deployment: Deployment, launch: Launch) -
     """The target must be a GGUF file too, which only the user can name."""
     file = launch.draft if launch.draft.endswith(".gguf") else os.path.join(launch.draft, "model.gguf")
     words = ["llama-server", "-m", "TARGET.gguf", "-md", file, "--spec-type", "draft-eagle3"]
+    if launch.chat_template:
+        words += ["--chat-template-file", launch.chat_template]
     return shlex.join([*words, "--spec-draft-n-max", str(launch.k)])

@@ -84,7 +84,7 @@ def _check_scope(attempt: Attempt, served: Served, quantization: Quantization) -
 
 def _check_is_covered(attempt: Attempt, head: Head, serving: Serving) -> None:
     quantization = head.model.quantization
-    check_target_is_covered(attempt, head.model)
+    check_target_is_covered(attempt, head.model, _TRY_IT)
     if head.family == OTHER_FAMILY:
         predicate = f"is not covered by eaglekit with the MTP head of a {head.model.model_type} model."
         attempt.is_not_covered(predicate, _TRY_IT)

@@ -53,6 +53,10 @@ def launch_command(release: Release, deployment: Deployment, launch: Launch) -> 
         words += ["--pp-size", "2"]
     if launch.target_revision:
         words += ["--revision", launch.target_revision]
+    if launch.chat_template:
+        words += ["--chat-template", launch.chat_template]
+    if launch.trust_remote_code:
+        words.append("--trust-remote-code")
     if launch.adapter:
         words += ["--enable-lora", "--lora-paths", f"adapter={launch.adapter}"]
     if launch.draft_revision:

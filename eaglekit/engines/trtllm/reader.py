@@ -103,4 +103,8 @@ def launch_command(_: Release, deployment: Deployment, launch: Launch) -> str:
     words = ["trtllm-serve", launch.target, "--extra_llm_api_options", "eagle3.yaml"]
     if deployment.serving.pipeline_parallel:
         words += ["--pp_size", "2"]
+    if launch.chat_template:
+        words += ["--chat_template", launch.chat_template]
+    if launch.trust_remote_code:
+        words.append("--trust_remote_code")
     return f"{shlex.join(['printf', '%s', options])} > eagle3.yaml && {shlex.join(words)}"

@@ -26,6 +26,10 @@ def _target_words(target: Target, launch: Launch, *, overrides: Json, pipeline_p
         words += ["--pipeline-parallel-size", "2"]
     if launch.target_revision:
         words += ["--revision", launch.target_revision]
+    if launch.chat_template:
+        words += ["--chat-template", launch.chat_template]
+    if launch.trust_remote_code:
+        words.append("--trust-remote-code")
     if target.adapter and launch.adapter:
         limit = next((rank for rank in _ADAPTER_RANKS if rank >= target.adapter.rank), target.adapter.rank)
         module = json.dumps({"name": PurePath(launch.adapter).name, "path": launch.adapter}, ensure_ascii=False)
