@@ -6,19 +6,20 @@ usage: python -m benchmarks.targets
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
 import eaglekit
 from benchmarks.timing import EXAMPLE, TARGET
+from tests.support.hub import download
 from tests.support.quantize import quantize
 from tests.support.zoo import write_prompts
 
+MULTIMODAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DECODING, RUNTIME = eaglekit.Decoding(max_new_tokens=64), eaglekit.Runtime(cache=False)
 
 
 def quantized(folder: Path) -> None:
-    source = Path(snapshot_download(TARGET, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    source = download(TARGET)
     for method in (None, "W8A8", "FP8_DYNAMIC", "W4A16", "gptq", "awq"):
         if method:
             quantize(source, folder / method, method, group=64)
@@ -40,7 +41,7 @@ def multimodal(folder: Path) -> None:
     records += ["Describe a picture of a harbour in detail.", "What could a blue circle be a sign for? Explain."]
     prompts = eaglekit.Prompts(file=write_prompts(folder / "prompts.jsonl", records))
     report = eaglekit.validate(
-        "HuggingFaceTB/SmolVLM-256M-Instruct", EXAMPLE, live=True, prompts=prompts, decoding=DECODING, runtime=RUNTIME
+        MULTIMODAL, EXAMPLE, live=True, samples=True, prompts=prompts, decoding=DECODING, runtime=RUNTIME
     )
     print(
         report.acceptance.acceptance_length,

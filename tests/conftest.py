@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from eaglekit.cli.main import main
 from tests.support.drafters import save
+from tests.support.hub import download_or_skip
 from tests.support.paths import SHARED, SMOLLM2
 from tests.support.runs import training_run
 from tests.support.zoo import Zoo
@@ -87,12 +88,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def smollm2():
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"needs {SMOLLM2} from the Hub ({type(error).__name__})")
+    return str(download_or_skip(SMOLLM2))
 
 
 @dataclass

@@ -105,8 +105,10 @@ def recorded_prompts(cli, target, tmp_path, record, *flags):
     )
     texts = []
     for recording in read_trace(tmp_path / "t").recordings:
-        tokens = recording.tokens.array().tolist()[: recording.answer.prompt_tokens]
-        texts.append(("".join(TOKENS[token] for token in tokens), "".join(recording.answer.pieces)))
+        answer, text_of = recording.answer, dict(enumerate(TOKENS))
+        pieces = [text_of.get(token, "") for token in recording.tokens.array()]  # the vocabulary is padded
+        prompt, output = pieces[: answer.prompt_tokens], pieces[answer.prompt_tokens :][: answer.output_tokens]
+        texts.append(("".join(prompt), "".join(output)))
     return texts
 
 

@@ -36,7 +36,7 @@ OUTPUTS = {
 def upgraded(name, released):
     """The command, with the upgrade steps of CHANGELOG.md."""
     words = shlex.split(released["command"])
-    if released["json"].get("samples"):
+    if any(report.get("samples") for report in (released["json"], *released["json"].get("reports", []))):
         words.append("--samples")
     if name.startswith("baseline") or name in ("repair", "run"):  # they replace files that have no checksum
         words.append("--overwrite")

@@ -15,6 +15,7 @@ from eaglekit import Code, Conversion, EaglekitError
 from eaglekit.runner.requests import Encoder
 from eaglekit.trace.format import read_trace
 from tests.support import oracle
+from tests.support.hub import download_or_skip
 from tests.support.paths import EXAMPLE
 from tests.support.simulated_gpu import simulated_gpus
 from tests.support.targets import IMAGE
@@ -135,16 +136,9 @@ def test_a_text_target_refuses_images(zoo, pair, tmp_path):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_smolvlm(tmp_path):
-    from huggingface_hub import snapshot_download
-
-    try:
-        source = snapshot_download(
-            "HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
-        )
-    except Exception as error:
-        pytest.skip(f"needs SmolVLM from the Hub ({type(error).__name__})")
+    source = download_or_skip("HuggingFaceTB/SmolVLM-256M-Instruct")
     (target := tmp_path / "target").mkdir()
-    for file in type(tmp_path)(source).iterdir():
+    for file in source.iterdir():
         (target / file.name).symlink_to(file)
     settings = json.loads((target / "preprocessor_config.json").read_text())
     (target / "preprocessor_config.json").unlink()
@@ -161,6 +155,7 @@ def test_smolvlm(tmp_path):
         target,
         EXAMPLE,
         live=True,
+        samples=True,
         prompts=eaglekit.Prompts(file=file),
         decoding=decoding,
         runtime=runtime(),
