@@ -27,13 +27,13 @@ def work(length: int) -> float:
 
 
 def run(records: list[dict], *options: object) -> Run:
-    """Random tokens are seldom accepted, so the verdict may be a failure."""
+    """Random tokens are seldom accepted, and are no model's answers, so any verdict will do if all were measured."""
     with tempfile.TemporaryDirectory() as scratch:
         prompts = Path(scratch, "prompts.jsonl")
         prompts.write_text("".join(json.dumps(record) + "\n" for record in records))
         words = ("validate", "--target", TARGET, "--draft", EXAMPLE, "--device", "cpu", "--dtype", "float32")
         done = eaglekit(
-            *words, "--prompts", prompts, "--format", "json", *options, allowed=(0, 1), EAGLEKIT_CACHE=scratch
+            *words, "--prompts", prompts, "--format", "json", *options, allowed=(0, 1, 2), EAGLEKIT_CACHE=scratch
         )
     assert len(json.loads(done.output)["acceptance"]["requests"]) == len(records)
     return done

@@ -60,7 +60,8 @@ def main() -> None:
         write_log(log, arguments.requests, config["vocab_size"])
         words = ["validate", "--target", target, "--draft", draft, "--prompts", log, "--answers", "logged"]
         words += ["--device", "cpu", "--max-memory", "cpu=4GiB", "--no-cache"]
-        run = timed(sys.executable, "-c", PROGRAM, *words, allowed=(1,))  # generated weights are never accepted
+        run = timed(sys.executable, "-c", PROGRAM, *words, allowed=(2,))  # random tokens are not the target's answers
+    assert f"{arguments.requests} request" in run.output, run.output
     weights, seconds = map(float, run.output.split()[-2:])
     detail = f"{arguments.requests * (PROMPT_TOKENS + ANSWER_TOKENS)} tokens in {run.seconds:.0f} s"
     show("Peak memory, of the limit", run.megabytes * 1024e3 / LIMIT, at_most=1, detail=detail)
