@@ -9,11 +9,12 @@ from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Conversion
-from tests.engines.real.running import interpreter, ours
+from tests.engines.real.running import LIMIT, NEW_TOKENS, interpreter, ours
 from tests.references import cases
 from tests.references.vllm import RUNS, UNINITIALISED, run_case, stored_runs
 from tests.support import drafters, quantize
 from tests.support.paths import EXAMPLE
+from tests.support.recipes import write_recipe
 
 pytestmark = pytest.mark.engine
 
@@ -21,7 +22,10 @@ pytestmark = pytest.mark.engine
 def assert_converted_scores_the_same(vllm, target, source, out, **options):
     report = eaglekit.convert(source, out, target, options=Conversion(**{"engines": ("vllm@0.32",)} | options))
     assert report.passed
-    theirs, expected = vllm(target, out, report.drafter.kind), ours(target, source)
+    assert_scores_the_same(vllm(target, out, report.drafter.kind), ours(target, source))
+
+
+def assert_scores_the_same(theirs, expected):
     print(
         "vLLM",
         theirs["length"],
@@ -68,7 +72,18 @@ def test_eagle3_options(vllm, smollm2, tmp_path, model_type):
     }
     weights |= {n.replace("midlayer", "layers.0"): w for n, w in load_file(EXAMPLE / "model.safetensors").items()}
     source = drafters.save(tmp_path / "source", config | {"architectures": ["Eagle3LlamaForCausalLM"]}, weights)
-    assert_converted_scores_the_same(vllm, smollm2, source, tmp_path / "out")
+    # Its second layer is noise, so it is converted only beside a measurement.
+    recipe = write_recipe(
+        tmp_path / "recipe.yaml",
+        draft=source,
+        target=smollm2,
+        output=tmp_path / "out",
+        convert={"engines": ["vllm@0.32"]},
+        prompts={"limit": LIMIT},
+        decoding={"max_new_tokens": NEW_TOKENS},
+    )
+    assert eaglekit.run(recipe).passed
+    assert_scores_the_same(vllm(smollm2, tmp_path / "out", "eagle3"), ours(smollm2, source))
 
 
 def test_a_target_overlay_with_repeated_kv_heads(vllm, smollm2, tmp_path):
