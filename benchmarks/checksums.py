@@ -10,11 +10,11 @@ from pathlib import Path
 
 import eaglekit
 from benchmarks.timing import EXAMPLE, show
-from eaglekit.trace import checks as trace_checks
+from eaglekit.trace import checksums
 
 
 def main(trace: Path, draft: Path = EXAMPLE) -> None:
-    checksum, spent = trace_checks._checksum, []
+    checksum, spent = checksums._checksum, []
 
     def timed_checksum(*arguments: object) -> str:
         began = time.perf_counter()
@@ -22,7 +22,7 @@ def main(trace: Path, draft: Path = EXAMPLE) -> None:
         spent.append(time.perf_counter() - began)
         return value
 
-    trace_checks._checksum = timed_checksum
+    checksums._checksum = timed_checksum
     shares = []
     for _ in range(5):
         spent.clear()

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from benchmarks import timing
-from eaglekit.recipe.file import read_recipe
+from eaglekit.recipe import read_recipe
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import eaglekit
 from benchmarks.timing import EXAMPLE, TARGET, show
-from eaglekit.gate.baseline import Pairs, compare_pairs
-from eaglekit.measure.statistics import by_conversation
+from eaglekit.measure.gates.baseline import Pairs, compare_pairs
+from eaglekit.measure.metrics import by_conversation
 
 PROMPTS, TRIALS, LOSS = 80, 5000, 0.05
 

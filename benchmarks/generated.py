@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from eaglekit.files.dtypes import cast
-from eaglekit.files.safetensors import write_safetensors
-from eaglekit.files.tensors import Tensor, filled, from_array
+from eaglekit.io.formats.safetensors import write_safetensors
+from eaglekit.io.tensors import Tensor, cast, filled, from_array
 
 _POOL = cast(np.random.default_rng(0).laplace(0, 0.01, 1_000_003).astype(np.float32), "BF16")
 

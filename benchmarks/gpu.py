@@ -17,7 +17,7 @@ import eaglekit
 from benchmarks import large
 from benchmarks.generated import dimensions_of_8b
 from benchmarks.timing import ROOT
-from eaglekit.models.device import Placement, choose_device, release_memory
+from eaglekit.nn.device import Placement, choose_device, release_memory
 from tests.support.zoo import Zoo, runtime
 
 Row = tuple[str, str, str, bool]  # the case, what was measured, the goal, and whether it was met

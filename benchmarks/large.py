@@ -18,31 +18,28 @@ import torch
 
 from benchmarks.generated import dimensions_of_8b, noise, target_tensors, write_eagle3
 from benchmarks.timing import show
-from eaglekit.files.fields import Fields
-from eaglekit.files.tensors import from_array
-from eaglekit.measure.counters import Rounds, summarise
-from eaglekit.measure.replay import Observation
-from eaglekit.measure.replay_batch import ReplayBatch, plan_replay_batches
-from eaglekit.measure.replay_cache import observe_batch
+from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.load import ModelLoader
+from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.spec.target import Target, describe_target
+from eaglekit.io.fields import Fields
+from eaglekit.io.tensors import from_array
+from eaglekit.measure.metrics import Rounds, summarise
+from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches
+from eaglekit.measure.replay.cache import observe_batch
+from eaglekit.measure.replay.replayer import Observation
 from eaglekit.measure.tally import walk
-from eaglekit.models.device import Placement, choose_device
-from eaglekit.models.inference import inference
-from eaglekit.models.loading import ModelLoader
-from eaglekit.models.packing import PackedLinear
-from eaglekit.models.proposer import Proposer
+from eaglekit.nn.device import Placement, choose_device, inference
+from eaglekit.nn.linear import PackedLinear
+from eaglekit.options import Overrides
 from eaglekit.prompts.conversation import Conversation
-from eaglekit.recipe.options import Overrides
-from eaglekit.rules.drafter import open_drafter
-from eaglekit.runner.answers import Answer, Recording
-from eaglekit.runner.config import load_config
-from eaglekit.runner.loading import load_model
-from eaglekit.runner.requests import Encoder, Request
-from eaglekit.runner.session import Session
-from eaglekit.runner.settings import Settings
-from eaglekit.runner.target_model import TargetModel
-from eaglekit.spec.target import Target, describe_target
-from eaglekit.trace.format import Trace, read_trace, write_trace
-from eaglekit.trace.identity import Identity
+from eaglekit.target.encode.encoder import Encoder, Request
+from eaglekit.target.load.build import load_config, load_model
+from eaglekit.target.model import TargetModel
+from eaglekit.target.session import Session
+from eaglekit.trace.format import read_trace, write_trace
+from eaglekit.trace.identity import Identity, Settings
+from eaglekit.trace.records import Answer, Recording, Trace
 
 PROMPTS, NEW_TOKENS, K, SURVIVAL = 80, 256, 3, 0.767
 MOST_SECONDS, MOST_REPLAY_SECONDS = 10, 1  # the goals on an H100

@@ -13,8 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.timing import EXAMPLE, TARGET, Run, median, timed
-from eaglekit.files import libc
-from eaglekit.files.atomic import staged
+from eaglekit.io import libc
+from eaglekit.io.atomic import staged
 
 REPLACEMENTS = 1000
 WITHOUT = {"nothing": "", "mallopt": "keep_freed_memory", "malloc_trim": "trim_heap"}
@@ -22,7 +22,7 @@ WITHOUT = {"nothing": "", "mallopt": "keep_freed_memory", "malloc_trim": "trim_h
 
 def first_run(function: str, flags: list[object]) -> Run:
     """With this function of `libc` doing nothing."""
-    program = f"from eaglekit.files import libc; vars(libc)[{function!r}] = lambda: None\n"
+    program = f"from eaglekit.io import libc; vars(libc)[{function!r}] = lambda: None\n"
     program += "from eaglekit.cli.main import main; main()"
     arguments = ["validate", "--target", TARGET, "--draft", EXAMPLE, "--device", "cpu", "--no-cache", *flags]
     return timed(sys.executable, "-c", program, *arguments)

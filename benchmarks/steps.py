@@ -10,8 +10,8 @@ import torch
 from benchmarks import large
 from benchmarks.generated import dimensions_of_8b
 from benchmarks.timing import show
-from eaglekit.models.device import Placement
-from eaglekit.runner.target_model import TargetModel
+from eaglekit.nn.device import Placement
+from eaglekit.target.model import TargetModel
 from tests.support.simulated_gpu import SimulatedGpus, simulated_gpus
 
 GPU = Placement(torch.device("cuda", 0), torch.float32)

@@ -19,7 +19,7 @@ PROMPT_TOKENS, ANSWER_TOKENS = 96, 128
 # The command line, with the time counted that goes into reading and unpacking quantized weights.
 PROGRAM = """
 import atexit, sys, time
-from eaglekit.runner.deferred import InFile
+from eaglekit.target.load.deferred import InFile
 compute, sums = InFile.compute, [0, 0.0]
 def counted(self, device):
     began = time.perf_counter()

@@ -6,31 +6,27 @@ from typing import TYPE_CHECKING
 from eaglekit.version import __version__
 
 if TYPE_CHECKING:
-    from eaglekit.api.conversion import convert
-    from eaglekit.api.diagnosing import diagnose
-    from eaglekit.api.recording import record
-    from eaglekit.api.running import run
-    from eaglekit.api.schemas import schema
-    from eaglekit.api.static import check, explain, inspect
-    from eaglekit.api.validation import validate
+    from eaglekit.api.check import check
+    from eaglekit.api.convert import convert
+    from eaglekit.api.diagnose import diagnose
+    from eaglekit.api.inspect import inspect
+    from eaglekit.api.record import record
+    from eaglekit.api.reference import explain, schema
+    from eaglekit.api.run import run
+    from eaglekit.api.validate import validate
     from eaglekit.findings import Code, EaglekitError, Finding
-    from eaglekit.measure.counters import Acceptance
-    from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, Tree
-    from eaglekit.report.formats import render
+    from eaglekit.measure.metrics import Acceptance
+    from eaglekit.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, Tree
+    from eaglekit.report.formats.render import render
     from eaglekit.report.record import Report
 
 _HOMES = {
-    "api.conversion": ("convert",),
-    "api.diagnosing": ("diagnose",),
-    "api.recording": ("record",),
-    "api.running": ("run",),
-    "api.schemas": ("schema",),
-    "api.static": ("check", "explain", "inspect"),
-    "api.validation": ("validate",),
+    **{f"api.{name}": (name,) for name in ("check", "convert", "diagnose", "inspect", "record", "run", "validate")},
+    "api.reference": ("explain", "schema"),
     "findings": ("Code", "EaglekitError", "Finding"),
-    "measure.counters": ("Acceptance",),
-    "recipe.options": ("Conversion", "Decoding", "Gates", "Overrides", "Prompts", "Runtime", "Serving", "Tree"),
-    "report.formats": ("render",),
+    "measure.metrics": ("Acceptance",),
+    "options": ("Conversion", "Decoding", "Gates", "Overrides", "Prompts", "Runtime", "Serving", "Tree"),
+    "report.formats.render": ("render",),
     "report.record": ("Report",),
 }
 

@@ -20,7 +20,7 @@ _SECRET_PATTERNS = (
 
 
 class Code(StrEnum):
-    """Never renumbered or reused. `rules/catalogue.toml` explains each."""
+    """Never renumbered or reused. `rules.toml` explains each."""
 
     BAD_OPTION = "EK001"
     BAD_FILE = "EK002"
@@ -187,3 +187,24 @@ def naming(name: object, *others: object) -> Iterator[None]:
         if not any(str(each) in message for each in (name, *others) if each):
             error.finding = replace(error.finding, message=redacted(f"{name}: {message}"))
         raise
+
+
+def os_failure(error: OSError) -> EaglekitError:
+    cause = error.strerror or str(error) or type(error).__name__
+    message = f"{cause}: {error.filename}." if error.filename else f"{cause}."
+    return EaglekitError(Code.BAD_FILE, message, "Check the path, its permissions and the disk.")
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except (EaglekitError, BrokenPipeError):
+        raise
+    except Exception as error:
+        if os.environ.get("EAGLEKIT_DEBUG"):
+            raise
+        if isinstance(error, OSError) and error.strerror:
+            raise os_failure(error) from error
+        message = f"Unexpected {type(error).__name__}: {' '.join(str(error).split()):.500}"
+        raise EaglekitError(Code.RUN_FAILED, message) from error

@@ -9,14 +9,14 @@ from safetensors.torch import load_file
 
 import eaglekit
 from eaglekit import Code, Conversion
+from eaglekit.drafters.layers import Linear
+from eaglekit.drafters.load import MODELS
+from eaglekit.drafters.methods import METHODS
+from eaglekit.drafters.proposer import Proposer, State
+from eaglekit.drafters.spec.drafter import Method
+from eaglekit.drafters.spec.weights import Role, Weight, linear
 from eaglekit.engines.catalogue import RELEASES
-from eaglekit.engines.release_file import read_release
-from eaglekit.methods import METHODS
-from eaglekit.models import MODELS
-from eaglekit.models.layers import Linear
-from eaglekit.models.proposer import Proposer, State
-from eaglekit.spec.method import Method
-from eaglekit.spec.weights import Role, Weight, linear
+from eaglekit.engines.releases.files import read_release
 from tests.support import drafters, layouts
 from tests.support.zoo import assert_live_equals_replay, assert_mixed, codes, counters, oracle_counters
 

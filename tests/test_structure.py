@@ -20,7 +20,7 @@ def test_only_engines_knows_an_engines_name():
     """A running server is found out by its protocol, and two layouts are named after engines."""
     knowing = {path.as_posix() for path, node in nodes("eaglekit") if is_engine_name(node)}
     outside = {path for path in knowing if not path.startswith("eaglekit/engines/")}
-    assert outside == {"eaglekit/server/client.py", "eaglekit/layouts/table.py"}
+    assert outside == {"eaglekit/recording/server/client.py", "eaglekit/drafters/layouts/table.py"}
 
 
 def test_no_test_module_is_imported():

@@ -6,36 +6,33 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from eaglekit.conversion.advice import Adviser
+from eaglekit.drafters.checks.drafter import once_measured, open_drafter
+from eaglekit.drafters.dflash.checks import check_k, refuse_tree_of_blocks, with_default_k
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.weights import EMBEDDING
+from eaglekit.engines.judge import AS_TRAINED, EngineChoice, Judgement, judge_for_validate
+from eaglekit.engines.launch import launch_as_given, with_inputs
 from eaglekit.engines.reading import Deployment
-from eaglekit.files.training_run import Saved
 from eaglekit.findings import Code, EaglekitError, Finding, as_undecided
-from eaglekit.gate.as_served import check_embedding, check_lengths
-from eaglekit.gate.baseline import Baseline, baseline_findings, compare_with_baseline
-from eaglekit.gate.floors import check_floors
-from eaglekit.gate.server import compare_server, misreadings
-from eaglekit.layouts.read import Trained
-from eaglekit.measure.counters import Acceptance
-from eaglekit.measure.measurement import Measurement
+from eaglekit.io.formats.training_run import Saved
+from eaglekit.measure.gates.baseline import Baseline, baseline_findings, compare_with_baseline
+from eaglekit.measure.gates.floors import check_embedding, check_floors, check_lengths
+from eaglekit.measure.gates.server import compare_server, misreadings
 from eaglekit.measure.meters import Meter
+from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.speedup import acceptance_with_speedups
+from eaglekit.measure.tally import Measurement
+from eaglekit.options import Decoding, Overrides, Tree, unused_in_measuring
 from eaglekit.progress import Progress
-from eaglekit.recipe.options import Decoding, Overrides, Tree
-from eaglekit.recipe.unused import unused_in_measuring
-from eaglekit.report.launch import launch_as_given, with_inputs
-from eaglekit.report.measured import trace_summary, with_answers
+from eaglekit.recording.source import TraceSource
 from eaglekit.report.record import EngineVerdict, Report
-from eaglekit.report.samples import with_samples
-from eaglekit.report.summaries import drafter_fingerprint, drafter_summary, engine_verdicts
-from eaglekit.rules.blocks import check_k, refuse_tree_of_blocks, with_default_k
-from eaglekit.rules.drafter import once_measured, open_drafter
-from eaglekit.rules.verdicts import AS_TRAINED, EngineChoice, Judgement, judge_for_validate
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.target import Target
-from eaglekit.spec.weights import EMBEDDING
-from eaglekit.trace.source import TraceSource
+from eaglekit.report.sections.inputs import drafter_fingerprint, drafter_summary, engine_verdicts
+from eaglekit.report.sections.measurement import trace_summary, with_answers, with_samples
 
 if TYPE_CHECKING:
-    from eaglekit.server.client import Server
+    from eaglekit.recording.server.client import Server
 
 
 # Beside one of these, the figure may not be that of what the user means to serve. So no gate can fail on it.

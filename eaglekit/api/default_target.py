@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from eaglekit.files.source import ModelName, open_source
+from eaglekit.drafters.layouts.named_target import named_target
+from eaglekit.drafters.mtp.head import find_head
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.layouts.named_target import named_target
-from eaglekit.recipe.options import Options
-from eaglekit.spec.mtp import find_head
+from eaglekit.io.source import ModelName, open_source
+from eaglekit.options import Options
 
 _GIVE_IT = "Pass --target, with its folder or Hub id."
 

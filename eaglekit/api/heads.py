@@ -9,27 +9,23 @@ from pathlib import Path
 from eaglekit.api.placing import put_in_place
 from eaglekit.conversion.builder import Refusal
 from eaglekit.conversion.mtp import Repair, plan_repair, write_repair
+from eaglekit.conversion.staging import staged_output
+from eaglekit.drafters.mtp.head import Head, check_head, head_of, refuse_false_index
+from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_releases
-from eaglekit.engines.mtp.launch import launch_command
-from eaglekit.engines.mtp.reader import judged_releases, read_head_as
+from eaglekit.engines.judge import surveyed_findings
+from eaglekit.engines.launch import local, served_model
+from eaglekit.engines.mtp.reader import judged_releases, launch_command, read_head_as
 from eaglekit.engines.reading import Launch
-from eaglekit.files.public_names import Scrubber
-from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, EaglekitError, Finding, listing
-from eaglekit.outputs.access import Kind, permit, reading, writing
-from eaglekit.outputs.folders import write_manifest
-from eaglekit.outputs.staging import staged_output
-from eaglekit.recipe.file import changed_values
-from eaglekit.recipe.options import Conversion, Options, Serving
-from eaglekit.recipe.unused import unused
-from eaglekit.report.launch import local, served_model
+from eaglekit.io.access import Kind, permit, reading, writing
+from eaglekit.io.manifest import write_manifest
+from eaglekit.io.privacy import Scrubber
+from eaglekit.io.source import ModelName
+from eaglekit.options import Conversion, Options, Serving, changed_values, unused
 from eaglekit.report.next_steps import serving_steps
 from eaglekit.report.record import ConversionSummary, Report
-from eaglekit.report.summaries import engine_verdict, head_summary, public_target, target_summary
-from eaglekit.rules.mtp import check_head, refuse_false_index
-from eaglekit.rules.verdicts import surveyed_findings
-from eaglekit.spec.mtp import Head, head_of
-from eaglekit.spec.target import open_target
+from eaglekit.report.sections.inputs import engine_verdict, head_summary, public_target, target_summary
 from eaglekit.version import __version__, versions
 
 

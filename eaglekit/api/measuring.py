@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eaglekit.api.candidates import Candidate, Examiner, open_candidates
-from eaglekit.files.source import ModelName
-from eaglekit.files.training_run import Saved
-from eaglekit.gate.baseline import Baseline, require_comparable
+from eaglekit.engines.judge import AS_TRAINED, EngineChoice, choose_engines
+from eaglekit.io.formats.training_run import Saved
+from eaglekit.io.source import ModelName
+from eaglekit.measure.gates.baseline import Baseline, require_comparable
 from eaglekit.measure.meters import Meter, live_meter, replay_meter
+from eaglekit.options import Decoding, Gates, Options, require
 from eaglekit.progress import Progress
-from eaglekit.recipe.options import Decoding, Gates, Options, require
-from eaglekit.report.measured import measured_fingerprints, measured_settings, measured_versions
+from eaglekit.recording.origin import trace_source
+from eaglekit.recording.source import TraceSource
+from eaglekit.recording.workers import Workers
 from eaglekit.report.record import Report
-from eaglekit.report.summaries import target_summary
-from eaglekit.rules.verdicts import AS_TRAINED, EngineChoice, choose_engines
-from eaglekit.runner.workers import Workers
-from eaglekit.trace.source import TraceSource
-from eaglekit.trace.sources import trace_source
+from eaglekit.report.sections.inputs import target_summary
+from eaglekit.report.sections.measurement import measured_fingerprints, measured_settings, measured_versions
 from eaglekit.version import versions
 
 if TYPE_CHECKING:
-    from eaglekit.server.client import Server
+    from eaglekit.recording.server.client import Server
 
 
 def read_baseline_of(gates: Gates) -> Baseline | None:
     if not gates.baseline:
         return None
-    from eaglekit.gate.stored_report import read_baseline
+    from eaglekit.measure.gates.stored_report import read_baseline
 
     return read_baseline(Path(gates.baseline))
 
@@ -42,7 +42,7 @@ def engine_choice(names: Sequence[str], options: Options) -> EngineChoice:
 def _connect(url: str | None) -> AbstractContextManager["Server | None"]:
     if url is None:
         return nullcontext()
-    from eaglekit.server.client import connect
+    from eaglekit.recording.server.client import connect
 
     return connect(url)
 

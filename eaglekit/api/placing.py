@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from eaglekit.outputs.staging import StagedOutput
+from eaglekit.conversion.staging import StagedOutput
 from eaglekit.report.record import Report
 
 

@@ -8,25 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from eaglekit.conversion.plan import Plan
+from eaglekit.conversion.staging import StagedOutput
+from eaglekit.drafters.layouts.named_target import named_target
 from eaglekit.engines.catalogue import RELEASES, is_newest
-from eaglekit.files.card import Card, read_card
-from eaglekit.files.checkpoint import CARD_FILE, open_checkpoint
-from eaglekit.files.private import public_settings
-from eaglekit.files.public_names import in_hub_cache, is_local, last_part, public_name
+from eaglekit.engines.judge import Survey
+from eaglekit.engines.launch import ANY_TEMPLATE, Served, local
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.layouts.named_target import named_target
-from eaglekit.outputs.folders import list_again, replaceable_files
-from eaglekit.outputs.staging import StagedOutput
-from eaglekit.recipe.file import Job
-from eaglekit.recipe.options import BUILT_IN, is_hub_id
-from eaglekit.report.card import REPORT_FILES, new_card, with_our_section
-from eaglekit.report.converted import launch_for_others, scrubber_for, source_for_others, target_for_others
-from eaglekit.report.formats import render
-from eaglekit.report.launch import ANY_TEMPLATE, Served, local
+from eaglekit.io.formats.card import Card, read_card
+from eaglekit.io.formats.checkpoint import CARD_FILE, open_checkpoint
+from eaglekit.io.manifest import list_again, replaceable_files
+from eaglekit.io.privacy import in_hub_cache, is_local, last_part, public_name, public_settings
+from eaglekit.options import BUILT_IN, is_hub_id
+from eaglekit.recipe import Job
+from eaglekit.report.formats.card import REPORT_FILES, new_card, with_our_section
+from eaglekit.report.formats.render import render
 from eaglekit.report.record import EngineVerdict, NextStep, Report
-from eaglekit.report.summaries import engine_verdicts
-from eaglekit.rules.catalogue import rules
-from eaglekit.rules.verdicts import Survey
+from eaglekit.report.sections.conversion import launch_for_others, scrubber_for, source_for_others, target_for_others
+from eaglekit.report.sections.inputs import engine_verdicts
+from eaglekit.rules import rules
 
 
 def _hub_id(name: str | None) -> str | None:

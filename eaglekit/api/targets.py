@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import zip_longest
 
-from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, EaglekitError, Finding, listing
+from eaglekit.io.source import ModelName
+from eaglekit.options import Options, require
 from eaglekit.progress import Progress
-from eaglekit.recipe.options import Options, require
+from eaglekit.recording.origin import trace_source
+from eaglekit.recording.recorder import Recorder
+from eaglekit.recording.source import TraceSource
 from eaglekit.report.record import Report
-from eaglekit.trace.recorder import Recorder
-from eaglekit.trace.source import TraceSource
-from eaglekit.trace.sources import trace_source
 
 _PART_OF_THE_TARGET = ("dtype", "hf_overrides", "chat_template")
 

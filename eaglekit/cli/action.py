@@ -10,7 +10,7 @@ import typer
 import eaglekit
 from eaglekit.cli.command import run_reporting
 from eaglekit.cli.options import numbers, recorded_taps
-from eaglekit.recipe.options import Decoding, Gates, Prompts, require
+from eaglekit.options import Decoding, Gates, Prompts, require
 
 if TYPE_CHECKING:
     from eaglekit.report.record import Report

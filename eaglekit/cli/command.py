@@ -13,11 +13,10 @@ from types import GenericAlias, NoneType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
-from eaglekit.api.failures import explained_failures
 from eaglekit.cli.options import Overwrite, flag
-from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.runner.launch import worker_rank
+from eaglekit.findings import Code, EaglekitError, explained_failures, listing
 
 if TYPE_CHECKING:
     from eaglekit.report.record import Report
@@ -73,8 +72,8 @@ def _print(report: "Report", format: str, *, to_file: bool, verbose: bool) -> No
     """With --output, stdout keeps the JSON object or gets the text."""
     from rich.console import Console
 
-    from eaglekit.report.formats import for_a_log, render
-    from eaglekit.report.text import SCREEN_COLUMNS, print_brief, print_whole
+    from eaglekit.report.formats.render import for_a_log, render
+    from eaglekit.report.formats.text import SCREEN_COLUMNS, print_brief, print_whole
 
     if format == "json" or (format != "text" and not to_file):
         sys.stdout.buffer.write(for_a_log(render(report, format), format).encode())
@@ -91,11 +90,18 @@ def _print(report: "Report", format: str, *, to_file: bool, verbose: bool) -> No
 
 
 def fail(error: EaglekitError) -> None:
-    from eaglekit.report.blocks import visible
-    from eaglekit.rules.catalogue import completed
+    from eaglekit.report.formats.blocks import visible
+    from eaglekit.rules import completed
 
     finding = completed(error.finding)
     print(f"error {finding.code} {visible(finding.message)}\n  Fix: {visible(finding.fix)}", file=sys.stderr)
+
+
+def _is_later_worker() -> bool:
+    """The first worker reports for all."""
+    from eaglekit.recording.workers import worker_rank
+
+    return bool(worker_rank())
 
 
 def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[Any], "Report"]) -> "Report":
@@ -103,7 +109,7 @@ def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[An
     from eaglekit.cli.destinations import Destinations, plan_destinations
     from eaglekit.report.record import Report
 
-    silent = name in _SHARED_AMONG_WORKERS and bool(worker_rank())  # the first worker reports for all
+    silent = name in _SHARED_AMONG_WORKERS and _is_later_worker()
     destinations = Destinations()
     try:
         with explained_failures(), _progress(silent=silent) as progress:
@@ -198,3 +204,22 @@ def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
+
+
+def _without_values(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+        if isinstance(parameter, TyperArgument):  # its name says more than `<list[str]>`
+            vars(parameter)["display_type_rich"] = lambda ctx: None
+    return parameters
+
+
+class Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_values(super().get_params(ctx))
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_values(super().get_params(ctx))

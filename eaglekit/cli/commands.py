@@ -12,8 +12,7 @@ from eaglekit.cli import options
 from eaglekit.cli.command import reporting
 from eaglekit.cli.options import Engines, Overwrite, Samples, Trust, flag, recorded_taps
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.recipe.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require
-from eaglekit.recipe.unused import unused
+from eaglekit.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require, unused
 
 if TYPE_CHECKING:
     from eaglekit.progress import Progress
@@ -104,7 +103,8 @@ def convert(
     dry_run: Annotated[bool, flag("--dry-run", help="Print the plan and write nothing.")] = False,
 ) -> "Report":
     """Write a checkpoint that the chosen engines read correctly (vLLM by default)."""
-    from eaglekit.recipe.file import Job, overlaid, read_recipe
+    from eaglekit.options import overlaid
+    from eaglekit.recipe import Job, read_recipe
 
     job, *others = read_recipe(recipe) if recipe else [Job()]
     require(not others, "convert takes a recipe of one drafter; `eaglekit run` takes a fleet.")

@@ -7,15 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from eaglekit.files import limits
-from eaglekit.files.atomic import real_path
-from eaglekit.files.text import read_text
 from eaglekit.findings import EaglekitError
-from eaglekit.outputs.access import Access, Kind, Output, drafter_kind, permit, reading, writing
-from eaglekit.outputs.jobs import job_inputs, recipe_access
-from eaglekit.outputs.reports import write_report
-from eaglekit.recipe.file import read_recipe
-from eaglekit.report.formats import format_of, render
+from eaglekit.io import limits
+from eaglekit.io.access import Access, Kind, Output, drafter_kind, permit, reading, writing
+from eaglekit.io.atomic import real_path
+from eaglekit.io.text import read_text
+from eaglekit.recipe import job_inputs, read_recipe, recipe_access
+from eaglekit.report.formats.render import format_of, render, write_report
 from eaglekit.report.record import Report
 
 # The role of every parameter that names a path.

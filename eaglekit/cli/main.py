@@ -10,12 +10,10 @@ from typing import Annotated
 
 import typer
 
-from eaglekit.api.failures import explained_failures
 from eaglekit.cli import action, commands, reference
-from eaglekit.cli.command import fail
-from eaglekit.cli.help import Command, Group
-from eaglekit.files import libc
-from eaglekit.findings import EaglekitError
+from eaglekit.cli.command import Command, Group, fail
+from eaglekit.findings import EaglekitError, explained_failures
+from eaglekit.io import libc
 from eaglekit.version import __version__
 
 _TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

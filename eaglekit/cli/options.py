@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.recipe.options import (
+from eaglekit.options import (
     MAP_CONVENTIONS,
     Conversion,
     Decoding,

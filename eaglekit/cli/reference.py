@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import eaglekit
-from eaglekit.cli.help import Command, Group
+from eaglekit.cli.command import Command, Group
 from eaglekit.cli.options import Overwrite, flag
 
 if TYPE_CHECKING:
-    from eaglekit.outputs import access
-    from eaglekit.report.blocks import Block
-    from eaglekit.rules.catalogue import Rule
+    from eaglekit.io import access
+    from eaglekit.report.formats.blocks import Block
+    from eaglekit.rules import Rule
 
 Plain = StrEnum("Plain", ["text", "json"])
 SchemaName = StrEnum("SchemaName", ["recipe", "report"])
@@ -39,8 +39,8 @@ def _show(
 
     from rich.console import Console
 
-    from eaglekit.outputs.reports import write_report
-    from eaglekit.report.text import SCREEN_COLUMNS, print_blocks
+    from eaglekit.report.formats.render import write_report
+    from eaglekit.report.formats.text import SCREEN_COLUMNS, print_blocks
 
     stream = io.StringIO() if output else sys.stdout
     if format is Plain.json:
@@ -55,7 +55,7 @@ def _show(
 def _permitted(path: Path | None, overwrite: bool) -> "access.Output | None":
     if path is None:
         return None
-    from eaglekit.outputs import access
+    from eaglekit.io import access
 
     output = access.Output(path, access.Kind.REPORT, overwrite)
     access.permit(access.Access(outputs=(output,)))
@@ -67,8 +67,8 @@ def _passed(**values: object) -> dict[str, object]:
 
 
 def _by_topic(rules: list["Rule"]) -> Iterator["Block"]:
-    from eaglekit.report.blocks import Line
-    from eaglekit.rules.catalogue import TOPICS
+    from eaglekit.report.formats.blocks import Line
+    from eaglekit.rules import TOPICS
 
     for prefix, topic in TOPICS.items():
         if codes := [rule.code for rule in rules if rule.code.startswith(prefix)]:
@@ -84,7 +84,7 @@ def explain(
     overwrite: Overwrite = False,
 ) -> None:
     """Explain a finding's code, or list them all."""
-    from eaglekit.report.blocks import Line, Table
+    from eaglekit.report.formats.blocks import Line, Table
 
     destination = _permitted(output, overwrite)
     rules = eaglekit.explain(code)
@@ -116,7 +116,7 @@ def list_cache(
     format: Format = Plain.text, output: Output = None, verbose: Verbose = False, overwrite: Overwrite = False
 ) -> None:
     """List cached traces, the most recently used first."""
-    from eaglekit.report.blocks import Line, Table
+    from eaglekit.report.formats.blocks import Line, Table
     from eaglekit.trace.cache import list_traces, size_limit, trace_folder
 
     destination = _permitted(output, overwrite)
@@ -143,7 +143,7 @@ def list_cache(
 @cache.command("clear", cls=Command)
 def clear_cache(format: Format = Plain.text, output: Output = None, overwrite: Overwrite = False) -> None:
     """Remove every cached trace that is not in use."""
-    from eaglekit.report.blocks import Line
+    from eaglekit.report.formats.blocks import Line
     from eaglekit.trace.cache import shrink
 
     destination = _permitted(output, overwrite)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from eaglekit.conversion.builder import Refusal
 from eaglekit.conversion.plan import Plan, plan_conversion
+from eaglekit.drafters.checks.drafter import unrepaired
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import RELEASES, is_newest
 from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Code, EaglekitError, Finding, errors, failures, listing
-from eaglekit.layouts.read import Trained
-from eaglekit.recipe.options import Conversion, Options, Serving
-from eaglekit.rules.catalogue import rules
-from eaglekit.rules.drafter import unrepaired
-from eaglekit.spec.target import Target
+from eaglekit.options import Conversion, Options, Serving
+from eaglekit.rules import rules
 
 _CONVERT = "Convert it for this engine"
 _OVERLAY = Path("overlay")  # never written

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from eaglekit.conversion.biases import with_fc_bias_folded
-from eaglekit.conversion.blocks import lacks_markov_head, with_idle_markov_head
-from eaglekit.conversion.kv_heads import with_kv_heads
-from eaglekit.conversion.rope import with_latent_pairs_adjacent
-from eaglekit.conversion.vocabulary import with_vocabulary
+from eaglekit.conversion.transforms.biases import with_fc_bias_folded
+from eaglekit.conversion.transforms.blocks import lacks_markov_head, with_idle_markov_head
+from eaglekit.conversion.transforms.config import with_latent_pairs_adjacent
+from eaglekit.conversion.transforms.kv_heads import with_kv_heads
+from eaglekit.conversion.transforms.vocabulary import with_vocabulary
+from eaglekit.drafters.checks.tensors import TABLES, own_table_against_target
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.weights import TOKEN_MAP
 from eaglekit.engines.catalogue import spans
+from eaglekit.engines.compare import computing_options, read_as, shown, shown_patterns
 from eaglekit.engines.reading import Deployment, EngineReading, Verdict
-from eaglekit.files.dtypes import floats
-from eaglekit.files.tensors import Tensor, compare, is_zero
 from eaglekit.findings import Code, Finding, Severity, failures, listing
-from eaglekit.layouts.read import Trained
-from eaglekit.rules.engine import TABLES, computing_options, own_table_against_target, read_as, shown, shown_patterns
-from eaglekit.spec.attention import shown_causality
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.rope import same_rotation
-from eaglekit.spec.target import Target
-from eaglekit.spec.weights import TOKEN_MAP
+from eaglekit.io.tensors import Tensor, compare, floats, is_zero
+from eaglekit.nn.patterns import shown_causality
+from eaglekit.nn.rope import same_rotation
 
 _LEAST_COSINE = 0.8
 

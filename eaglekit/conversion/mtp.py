@@ -4,21 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from eaglekit.conversion.builder import Refusal, Step
-from eaglekit.conversion.target_changes import TargetChanges
+from eaglekit.conversion.builder import Refusal, Step, TargetChanges
 from eaglekit.conversion.write import link_other_files, write_changed_configs
+from eaglekit.drafters.mtp.head import Head, module_of
 from eaglekit.engines.mtp.modules import Served
 from eaglekit.engines.mtp.reader import knows_ignore_list, misbuilt_modules
-from eaglekit.engines.quantization import Module, with_ignored
-from eaglekit.engines.release import Release
-from eaglekit.files.checkpoint import read_weights, require_shards
-from eaglekit.files.dtypes import BY_NAME, cast
-from eaglekit.files.quantized import fold_quantized
-from eaglekit.files.safetensors import write_safetensors
-from eaglekit.files.tensors import Tensor, map_blocks
-from eaglekit.files.text import json_bytes, read_object
+from eaglekit.engines.releases.release import Release
+from eaglekit.engines.shared.quantization import Module, with_ignored
 from eaglekit.findings import Code, listing
-from eaglekit.spec.mtp import Head, module_of
+from eaglekit.io.formats.checkpoint import read_weights, require_shards
+from eaglekit.io.formats.safetensors import write_safetensors
+from eaglekit.io.quantization.folding import fold_quantized
+from eaglekit.io.tensors import BY_NAME, Tensor, cast, map_blocks
+from eaglekit.io.text import json_bytes, read_object
 
 _HEAD_FILE = "model-mtp.safetensors"
 _INDEX = "model.safetensors.index.json"

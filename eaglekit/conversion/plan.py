@@ -4,34 +4,77 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from eaglekit.conversion.account import describe_names, tensor_fates
-from eaglekit.conversion.biases import normalise_biases
-from eaglekit.conversion.blocks import add_markov_head_if_needed, merge_mask_embedding, warn_of_replaced_tables
-from eaglekit.conversion.builder import PlanBuilder, Publication, Step
-from eaglekit.conversion.dtype import cast_weights
-from eaglekit.conversion.ignore_list import normalise_ignore_list
-from eaglekit.conversion.kv_heads import normalise_kv_heads
-from eaglekit.conversion.quantization import dequantize_if_needed, quantized_weights
-from eaglekit.conversion.rope import normalise_rope
-from eaglekit.conversion.spelling import spell
-from eaglekit.conversion.tables import normalise_tables
-from eaglekit.conversion.target_changes import TargetChanges
-from eaglekit.conversion.values import describe_reading, move_overrides_to_overlay, name_image_token, raise_context
-from eaglekit.conversion.vocabulary import normalise_vocabulary
+from eaglekit.conversion.builder import PlanBuilder, Publication, Step, TargetChanges
+from eaglekit.conversion.spelling import Spelled, spell
+from eaglekit.conversion.transforms.biases import normalise_biases
+from eaglekit.conversion.transforms.blocks import (
+    add_markov_head_if_needed,
+    merge_mask_embedding,
+    warn_of_replaced_tables,
+)
+from eaglekit.conversion.transforms.config import (
+    describe_reading,
+    move_overrides_to_overlay,
+    name_image_token,
+    normalise_rope,
+    raise_context,
+)
+from eaglekit.conversion.transforms.ignore_list import normalise_ignore_list
+from eaglekit.conversion.transforms.kv_heads import normalise_kv_heads
+from eaglekit.conversion.transforms.precision import cast_weights, dequantize_if_needed, quantized_weights
+from eaglekit.conversion.transforms.vocabulary import normalise_tables, normalise_vocabulary
+from eaglekit.drafters.checks.drafter import REPAIRED, open_drafter, unrepaired
+from eaglekit.drafters.checks.overrides import check_overrides
+from eaglekit.drafters.dflash.checks import with_default_k
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target, open_target
+from eaglekit.drafters.spec.weights import TOKEN_MAP
 from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_releases
-from eaglekit.engines.faults import without_unable_runners
+from eaglekit.engines.compare import read_as
 from eaglekit.engines.reading import Deployment, EngineReading
-from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.findings import Code, Finding, errors, failures, naming
-from eaglekit.layouts.read import Trained
-from eaglekit.recipe.options import Conversion, Options, Overrides
-from eaglekit.rules.blocks import with_default_k
-from eaglekit.rules.drafter import REPAIRED, open_drafter, unrepaired
-from eaglekit.rules.engine import read_as
-from eaglekit.rules.overrides import check_overrides
-from eaglekit.spec.target import Target, open_target
+from eaglekit.engines.releases.faults import without_unable_runners
+from eaglekit.findings import Code, Finding, errors, failures, listing, naming
+from eaglekit.io.formats.checkpoint import Checkpoint
+from eaglekit.options import Conversion, Options, Overrides
 
 _SETTLED = (*REPAIRED, Code.LAYER_COUNT, Code.TIED_HEAD, Code.VOCABULARY_PADDED)  # the steps put these right
+
+
+def _is_kept(name: str, trained: Trained, converted: Drafter) -> bool:
+    if name == TOKEN_MAP and not trained.findings:
+        return True  # it is always made anew, with the same values
+    return converted.weights[name] is trained.drafter.weights.get(name)
+
+
+def tensor_fates(trained: Trained, converted: Drafter, spelled: Spelled) -> dict[str, str]:
+    fates = {stored: f"dropped: {why}" for stored, why in trained.dropped.items()}
+    for name, stored in trained.stored_names.items():
+        if name not in converted.weights:
+            fates.setdefault(stored, "dropped: see the changes")
+            continue
+        fates[stored] = "kept" if _is_kept(name, trained, converted) else "rewritten"
+        if spelled.names[name] != [stored]:
+            fates[stored] += f" as {' and '.join(spelled.names[name])}"
+    for name in converted.weights.keys() - trained.stored_names.keys():
+        fates[spelled.names[name][0]] = "added"
+    return dict(sorted(fates.items()))
+
+
+def describe_names(plan: PlanBuilder, trained: Trained, output: Checkpoint) -> None:
+    before = listing(trained.checkpoint.config.texts("architectures"))
+    after = listing(output.config.texts("architectures")) or f"GGUF {plan.drafter.method.kind}"
+    renamed = trained.checkpoint.tensors.keys() - output.tensors.keys() - trained.dropped.keys()
+
+    changes = []
+    if before != after:
+        changes.append(f"architecture {before or 'none'} -> {after}")
+    if renamed:
+        changes.append(f"{len(renamed)} tensor names changed")
+    if changes:
+        plan.did("names", "; ".join(changes), "the reader's spelling")
+    else:
+        plan.skipped("names", "the architecture and tensors have the reader's names")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,23 +4,70 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from eaglekit.conversion.builder import PlanBuilder, Refusal
-from eaglekit.conversion.tokenizer import gguf_tokenizer
-from eaglekit.engines.release import DrafterClass, Release
-from eaglekit.engines.requirements import unshifted_taps
-from eaglekit.files.checkpoint import TOKEN_LIST_FILE, Checkpoint
-from eaglekit.files.fields import Fields
-from eaglekit.files.mask import MaskFile
-from eaglekit.files.public_names import in_hub_cache, is_local, public_name
-from eaglekit.files.text import Json
-from eaglekit.findings import Code, Finding, listing
-from eaglekit.layouts import write
-from eaglekit.layouts.canonical import canonical_values
-from eaglekit.layouts.gguf import TENSOR_NAMES, spell_gguf
-from eaglekit.layouts.read import Trained
-from eaglekit.layouts.table import OUR_KEY
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.method import Spelling
-from eaglekit.spec.weights import HEAD, MASK_EMBEDDING
+from eaglekit.drafters.layouts import write
+from eaglekit.drafters.layouts.canonical import canonical_values
+from eaglekit.drafters.layouts.gguf import TENSOR_NAMES, spell_gguf
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.layouts.table import OUR_KEY
+from eaglekit.drafters.spec.drafter import Drafter, Spelling
+from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.weights import HEAD, MASK_EMBEDDING
+from eaglekit.engines.releases.faults import unshifted_taps
+from eaglekit.engines.releases.release import DrafterClass, Release
+from eaglekit.findings import Code, EaglekitError, Finding, listing
+from eaglekit.io import limits
+from eaglekit.io.fields import Fields
+from eaglekit.io.formats.checkpoint import TOKEN_LIST_FILE, Checkpoint
+from eaglekit.io.formats.companions import MaskFile
+from eaglekit.io.privacy import in_hub_cache, is_local, public_name
+from eaglekit.io.text import Json, read_object
+
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
+
+
+def _tokens(stored: Fields, vocab_size: int) -> list[tuple[str, int]]:
+    """The text and the type of each."""
+    vocabulary = stored.section("model").values["vocab"]
+    if isinstance(vocabulary, dict):
+        tokens = {index: (str(piece), _NORMAL) for piece, index in vocabulary.items()}
+    else:  # pairs of a piece and its score
+        tokens = {index: (str(pair[0]), _NORMAL) for index, pair in enumerate(vocabulary)}
+    for added in stored.values.get("added_tokens") or ():
+        tokens[added["id"]] = (str(added["content"]), _CONTROL if added.get("special") else _USER_DEFINED)
+    return [tokens.get(index, (f"[PAD{index}]", _UNUSED)) for index in range(vocab_size)]
+
+
+def _model(stored: Fields) -> Json:
+    stated = stored.section("model").values.get("merges") or ()
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in stated]
+    if merges and "ByteLevel" in str(stored.values.get("decoder")):
+        return {"model": "gpt2", "pre": "default", "merges": merges}
+    return {"model": "llama"}
+
+
+def _metadata(stored: Fields, target: Target) -> Json:
+    tokens = _tokens(stored, target.vocab_size)
+    values = _model(stored)
+    values["tokens"] = [piece for piece, _ in tokens]
+    values["token_type"] = [kind for _, kind in tokens]
+    for key in ("bos_token_id", "eos_token_id"):
+        token = target.text.values.get(key)
+        if isinstance(token, list) and token:
+            token = token[0]
+        if type(token) is int and 0 <= token < target.vocab_size:
+            values[key] = token
+    return values
+
+
+def gguf_tokenizer(target: Target) -> Json:
+    values: Json = {"model": "none"}
+    if target.source and "tokenizer.json" in target.source.files:
+        path = target.source.fetch("tokenizer.json")
+        try:
+            values = _metadata(Fields(read_object(path, limits.DATA_BYTES), str(path)), target)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise EaglekitError(Code.BAD_FILE, f"{path} is not a tokenizer.", "Download it again.") from error
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
 
 
 @dataclass(frozen=True, slots=True)

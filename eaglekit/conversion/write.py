@@ -1,25 +1,24 @@
 """Write a plan's files into a folder that the caller will put in place."""
 
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from eaglekit.conversion.target_changes import TargetChanges
-from eaglekit.files.checkpoint import MANIFEST, MASK_FILE, MODELOPT_FILE, Checkpoint, read_weights
-from eaglekit.files.gguf import write_gguf
-from eaglekit.files.safetensors import write_safetensors
-from eaglekit.files.source import Source
-from eaglekit.files.tensors import Tensor
-from eaglekit.files.text import Json, json_bytes, read_object
-from eaglekit.files.token_list import token_list_bytes
+from eaglekit.conversion.builder import TargetChanges
+from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.spec.target import Target
+from eaglekit.io.formats.checkpoint import MANIFEST, MASK_FILE, MODELOPT_FILE, Checkpoint, read_weights
+from eaglekit.io.formats.companions import token_list_bytes
+from eaglekit.io.formats.gguf import write_gguf
+from eaglekit.io.formats.safetensors import write_safetensors
+from eaglekit.io.manifest import PAPERS
+from eaglekit.io.source import Source
+from eaglekit.io.tensors import Tensor
+from eaglekit.io.text import Json, json_bytes, read_object
 
-PAPERS = re.compile(r"(readme|model_?card|licen[cs]e|notice|copying|use_policy)[\w.-]*", re.IGNORECASE)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".index.json")
 
 

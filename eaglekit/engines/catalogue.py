@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 
-from eaglekit.engines.facts import Fact
 from eaglekit.engines.reading import Attempt, EngineReading
-from eaglekit.engines.release import Release, Version
-from eaglekit.engines.release_file import ENGINES_FOLDER, parse_version, read_release
+from eaglekit.engines.releases.files import ENGINES_FOLDER, parse_version, read_release
+from eaglekit.engines.releases.release import Fact, Release, Version
 from eaglekit.findings import Code, EaglekitError, as_warning
 
 ENGINE_NAMES = ("vllm", "sglang", "trtllm", "llamacpp")
@@ -29,7 +28,7 @@ def _on_cpu(release: Release) -> Release:
 
 def _read_releases() -> list[Release]:
     releases = []
-    for release in map(read_release, ENGINES_FOLDER.glob("*/releases/*.toml")):
+    for release in map(read_release, ENGINES_FOLDER.glob("*/versions/*.toml")):
         if release.number == _RUN_ON_BOTH_RUNNERS:
             releases += [replace(release, runner="gpu"), replace(release, runner="cpu")]
         else:

@@ -1,15 +1,14 @@
 """Each engine's reader and launch command."""
 
-from eaglekit.engines.coverage import check_adapter, check_target_is_covered
-from eaglekit.engines.llamacpp import reader as llamacpp
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.engines import llamacpp, trtllm
 from eaglekit.engines.reading import Deployment, Launch, Loading
-from eaglekit.engines.release import Release
+from eaglekit.engines.releases.release import Release
 from eaglekit.engines.sglang import launch as sglang_launch
 from eaglekit.engines.sglang import reader as sglang
-from eaglekit.engines.trtllm import reader as trtllm
+from eaglekit.engines.shared.coverage import check_adapter, check_target_is_covered
 from eaglekit.engines.vllm import launch as vllm_launch
 from eaglekit.engines.vllm import reader as vllm
-from eaglekit.spec.drafter import Drafter
 
 _READERS = {"vllm": vllm.build, "sglang": sglang.build, "trtllm": trtllm.build, "llamacpp": llamacpp.build}
 _COMMANDS = {

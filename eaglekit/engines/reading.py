@@ -3,14 +3,14 @@
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
-from eaglekit.engines.faults import strikes
-from eaglekit.engines.release import Fault, Release
-from eaglekit.files.checkpoint import Checkpoint
-from eaglekit.files.text import Json
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.releases.faults import strikes
+from eaglekit.engines.releases.release import Fault, Release
 from eaglekit.findings import Code, Finding
-from eaglekit.recipe.options import Serving, Tree
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.target import Target
+from eaglekit.io.formats.checkpoint import Checkpoint
+from eaglekit.io.text import Json
+from eaglekit.options import Serving, Tree
 
 AS_PRINTED = "Launch with the printed command."
 TRY_THE_ENGINE = "Try it on the engine itself. `eaglekit validate --as-trained` measures it without asking an engine."

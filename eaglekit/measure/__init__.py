@@ -1,1 +1,1 @@
-"""Counting what a drafter gets accepted: replay, the live loop, counters and statistics."""
+"""Counting what a proposer gets accepted, and deciding on that."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from eaglekit.findings import Code, Finding, listing
-from eaglekit.runner.answers import Answer, Fit
+from eaglekit.trace.records import Answer, Fit
 
 _MOST_EXCESS = 0.05  # nats for each token, and three standard errors; tokenizing a text anew costs a little
 _LEAST_GREEDY_SHARE = 0.9  # rounding decides some near-ties the other way

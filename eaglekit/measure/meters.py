@@ -5,18 +5,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from eaglekit.measure.comparison import Comparer, live_measurement
-from eaglekit.measure.measurement import Measurement
-from eaglekit.measure.replay import replayer_for
-from eaglekit.measure.tally import combined
-from eaglekit.models.loading import ModelLoader
+from eaglekit.drafters.load import ModelLoader
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.measure.live.comparison import Comparer, live_measurement
+from eaglekit.measure.replay.replayer import replayer_for
+from eaglekit.measure.tally import Measurement, combined
+from eaglekit.options import Decoding
 from eaglekit.progress import Progress
-from eaglekit.recipe.options import Decoding
-from eaglekit.runner.assignment import require_answers, unanswered
-from eaglekit.runner.workers import Workers
-from eaglekit.spec.drafter import Drafter
-from eaglekit.trace.from_target import LocalTarget
-from eaglekit.trace.source import OpenTrace, TraceSource
+from eaglekit.recording.local import LocalTarget
+from eaglekit.recording.source import OpenTrace, TraceSource
+from eaglekit.recording.workers import Workers
+from eaglekit.target.session import require_answers, unanswered
 
 
 class Meter(Protocol):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from eaglekit.measure.counters import Acceptance
-from eaglekit.measure.measurement import Measurement
-from eaglekit.recipe.options import Decoding
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.reading_cost import drafter_step_bytes, target_pass_bytes
-from eaglekit.spec.target import Target
+from eaglekit.drafters.spec.cost import drafter_step_bytes, target_pass_bytes
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.measure.metrics import Acceptance
+from eaglekit.measure.tally import Measurement
+from eaglekit.options import Decoding
 
 # An A100 multiplies for about this many tokens in the time that it takes to read the weights: 312 TFLOP/s, 2 TB/s.
 _TOKENS_IN_ONE_READING = 150

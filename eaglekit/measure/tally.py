@@ -1,15 +1,40 @@
-"""What replays and live runs counted, and the rounds that follow from it at any k."""
+"""What replays and live runs counted, and the rounds that follow from it at any k. It needs no torch."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from eaglekit.measure.counters import Acceptance, Rounds, chain_length, summarise
-from eaglekit.measure.repeats import repeated_conversations
-from eaglekit.recipe.options import Decoding
-from eaglekit.runner.answers import Answer, RequestKey
+from eaglekit.findings import Finding
+from eaglekit.io.text import digest
+from eaglekit.measure.metrics import Acceptance, Rounds, chain_length, summarise
+from eaglekit.options import Decoding
+from eaglekit.trace.identity import Settings
+from eaglekit.trace.records import Answer, Recording, RequestKey
 
 Runs = dict[RequestKey, list[int]]  # for each slot where a round can start, how many drafts from it would be accepted
 Tokens = tuple[Sequence[int], Sequence[int]]  # of a prompt, and of its answer
+
+
+def request_digests(recordings: Iterable[Recording], settings: Settings) -> dict[RequestKey, str]:
+    """Empty where answers are sampled here. A logged answer, or one about an image, is not settled by the prompt's
+    tokens, so it counts too."""
+    if not (settings.greedy or settings.is_logged):
+        return {}
+    digests = {}
+    for recording in recordings:
+        output = recording.output_ids() if settings.is_logged or recording.answer.images else None
+        digests[recording.answer.key] = digest([recording.prompt_ids(), output])
+    return digests
+
+
+def repeated_conversations(digests: Mapping[RequestKey, str]) -> dict[int, int]:
+    """For each conversation whose every turn equals an earlier one's, that earlier one."""
+    turns = defaultdict(list)
+    for (conversation, _), each in sorted(digests.items()):
+        turns[conversation].append(each)
+    firsts: dict[tuple[str, ...], int] = {}
+    found = {conversation: firsts.setdefault(tuple(its), conversation) for conversation, its in turns.items()}
+    return {conversation: first for conversation, first in found.items() if first != conversation}
 
 
 def walk(runs: Sequence[int], k: int) -> tuple[int, ...]:
@@ -70,3 +95,26 @@ def combined(tallies: Iterable[Tally]) -> Tally:
     for tally in tallies:
         total.add(tally)
     return total
+
+
+@dataclass(frozen=True, slots=True)
+class LiveSummary:
+    """Seconds are those of generation, prefill included and loading not."""
+
+    seconds: float
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    speedup: float
+    identical_share: float
+    near_ties: int
+    differences: int
+    replayed_acceptance_length: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measurement:
+    tally: Tally
+    skipped: int = 0  # requests that were too long
+    findings: tuple[Finding, ...] = ()
+    live: LiveSummary | None = None
+    drafting_cost: float | None = None  # of a whole round, as timed against its verification

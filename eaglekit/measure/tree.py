@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eaglekit.models.proposer import DraftCache, Nodes, Proposer, State
-from eaglekit.recipe.options import Tree
+from eaglekit.drafters.proposer import DraftCache, Nodes, Proposer, State
+from eaglekit.options import Tree
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from eaglekit.files.text import Json, digest
+from eaglekit.io.text import Json, digest
 
 Image = Path | bytes
 
@@ -48,3 +48,7 @@ class Conversation:
         if self.template_options:
             described.append(repr(self.template_options))  # the order of a tool's keys reaches the prompt
         return digest([*described, "greedy"] if self.is_greedy else described)
+
+
+class Unfit(ValueError):
+    """Its text follows the record's place, as in "Line 3 of log.jsonl has no user message"."""

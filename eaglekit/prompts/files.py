@@ -14,9 +14,9 @@ from typing import Any, TextIO
 
 import ijson
 
-from eaglekit.files import limits
-from eaglekit.files.text import check_structure, parse_json, refuse_pointer
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.io import limits
+from eaglekit.io.text import check_structure, parse_json, refuse_pointer
 from eaglekit.prompts.shapes import PROMPT_KEYS
 from eaglekit.prompts.tables import Records, csv_records, find_delimiter, has_columns, parquet_records
 

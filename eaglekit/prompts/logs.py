@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from eaglekit.files import limits
-from eaglekit.files.text import Json
-from eaglekit.prompts.conversation import Message
+from eaglekit.io import limits
+from eaglekit.io.text import Json
+from eaglekit.prompts.conversation import Message, Unfit
 from eaglekit.prompts.messages import read_message
-from eaglekit.prompts.unfit import Unfit
 
 _REQUEST_KEYS = ("request", "body")
 PROMPT_ID_KEYS = ("prompt_token_ids", "input_ids")

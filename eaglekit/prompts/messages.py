@@ -1,17 +1,17 @@
-"""One message of a record, in OpenAI's spelling or ShareGPT's."""
+"""One message of a record, in OpenAI's spelling or ShareGPT's. Tools and their calls take the form in which vLLM hands
+them to a chat template, since templates print them key by key."""
 
 import base64
 import binascii
 import io
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from eaglekit.files.text import Json
-from eaglekit.prompts.conversation import Image, Message
-from eaglekit.prompts.tools import read_tool_call
-from eaglekit.prompts.unfit import Unfit
+from eaglekit.io.text import Json
+from eaglekit.prompts.conversation import Image, Message, Unfit
 
 _ROLES = {
     "human": "user",
@@ -22,6 +22,33 @@ _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _PASSED_ON = ("tool_call_id", "name", "task")
 MESSAGE_KEYS = ("role", "from", "tool_calls", "function_call", *_CONTENT_KEYS, *_REASONING_KEYS, *_PASSED_ON)
+
+
+def _function(item: Any, what: str) -> Json:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise Unfit(f"has a {what} that is not a function with a name")
+    return function
+
+
+def read_tool(item: Any) -> Json:
+    function = _function(item, "tool")
+    always = {key: function.get(key) for key in ("name", "description", "parameters")}
+    if_stated = {key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None}
+    return {"type": "function", "function": always | if_stated}
+
+
+def _arguments(stated: Any) -> Json:
+    """Whatever is not an object becomes an empty one."""
+    with suppress(RecursionError, TypeError, ValueError):
+        stated = json.loads(stated)
+    return stated if isinstance(stated, dict) else {}
+
+
+def read_tool_call(item: Any) -> Json:
+    function = _function(item, "tool call")
+    call = {"function": {"arguments": _arguments(function.get("arguments")), "name": function["name"]}}
+    return ({"id": item["id"]} if "id" in item else {}) | call | {"type": "function"}
 
 
 def read_image(value: Any, folder: Path) -> Image:

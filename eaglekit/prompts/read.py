@@ -4,11 +4,11 @@ from itertools import islice
 from pathlib import Path
 
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.options import DATASET_PREFIX, Prompts, require
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.files import file_records
 from eaglekit.prompts.shapes import to_conversation
 from eaglekit.prompts.tables import Records, with_parsed_cells, without_nulls
-from eaglekit.recipe.options import DATASET_PREFIX, Prompts, require
 
 BUILT_IN = Path(__file__).with_name("built_in.jsonl")
 

@@ -6,15 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from eaglekit.files import limits
-from eaglekit.files.text import Json, parse_json
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.prompts.conversation import RAW, Conversation, Message
+from eaglekit.io import limits
+from eaglekit.io.text import Json, parse_json
+from eaglekit.options import Prompts
+from eaglekit.prompts.conversation import RAW, Conversation, Message, Unfit
 from eaglekit.prompts.logs import LOG_KEYS, PROMPT_ID_KEYS, Exchange, is_token_list, logged_answer, token_ids, unwrap
-from eaglekit.prompts.messages import MESSAGE_KEYS, read_image, read_message
-from eaglekit.prompts.tools import read_tool
-from eaglekit.prompts.unfit import Unfit
-from eaglekit.recipe.options import Prompts
+from eaglekit.prompts.messages import MESSAGE_KEYS, read_image, read_message, read_tool
 
 _TEXT_KEYS = (
     *("turns", "messages", "conversations", "conversation"),

@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from eaglekit.files import limits
-from eaglekit.files.text import Json, parse_json
 from eaglekit.findings import Code, EaglekitError
+from eaglekit.io import limits
+from eaglekit.io.text import Json, parse_json
 from eaglekit.prompts.shapes import PROMPT_KEYS
 
 Records = Iterator[tuple[str, Any]]  # each with where it stands, for messages

@@ -10,13 +10,12 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 from eaglekit.engines.catalogue import GATING_ENGINES
+from eaglekit.engines.launch import local
 from eaglekit.engines.readers import DRAFTING_TREES
-from eaglekit.files.private import is_switch
-from eaglekit.files.source import ModelName
 from eaglekit.findings import Code, errors
-from eaglekit.recipe.file import changed_values
-from eaglekit.recipe.options import Options, Overrides, Prompts
-from eaglekit.report.launch import local
+from eaglekit.io.privacy import is_switch
+from eaglekit.io.source import ModelName
+from eaglekit.options import Options, Overrides, Prompts, changed_values
 from eaglekit.report.record import EngineVerdict, NextStep, Report
 
 _FLAGS = {"layout": "--from", "config": "--draft-config", "taps": "--taps", "rope_theta": "--rope-theta"}

@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from eaglekit.conversion.builder import Step
-from eaglekit.diagnosis.evidence import Cause, Evidence
 from eaglekit.findings import Finding, errors, redacted
-from eaglekit.gate.baseline import REPORT_VERSION, BaselineComparison
-from eaglekit.gate.server import ServerComparison
 from eaglekit.measure.answers import AnswersSummary
-from eaglekit.measure.counters import Acceptance
-from eaglekit.measure.measurement import LiveSummary
-from eaglekit.rules.catalogue import completed
+from eaglekit.measure.diagnosis.evidence import Cause, Evidence
+from eaglekit.measure.gates.baseline import REPORT_VERSION, BaselineComparison
+from eaglekit.measure.gates.server import ServerComparison
+from eaglekit.measure.metrics import Acceptance
+from eaglekit.measure.tally import LiveSummary
+from eaglekit.rules import completed
 
 Compared = Literal["drafters", "checkpoints", "targets", "trees"]
 

@@ -1,1 +1,1 @@
-"""A target's recorded answers and features: the format, its identity, the cache, and where a trace comes from."""
+"""A target's recorded answers and hidden states: the records, their file format, and the cache."""

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from eaglekit.files.atomic import WORK_SUFFIX, remove, staged
-from eaglekit.files.source import cache_folder
 from eaglekit.findings import EaglekitError
-from eaglekit.recipe.options import parse_size
+from eaglekit.io.atomic import WORK_SUFFIX, remove, staged
+from eaglekit.io.local import cache_folder
+from eaglekit.options import parse_size
 from eaglekit.trace.format import read_trace
 
 _DEFAULT_LIMIT = "20GB"

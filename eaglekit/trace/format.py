@@ -1,26 +1,27 @@
 """The trace format: one safetensors file with a target's answers, its features, and its two tables."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from eaglekit.files.checksums import blank_seal, fill_seal
-from eaglekit.files.dtypes import FLOATS
-from eaglekit.files.fields import Fields
-from eaglekit.files.records import read_record
-from eaglekit.files.safetensors import read_safetensors, write_safetensors
-from eaglekit.files.source import Folder
-from eaglekit.files.tensors import Tensor
-from eaglekit.files.text import Json, digest, parse_json
+from pydantic import BaseModel, PositiveInt, field_validator
+
+from eaglekit.drafters.spec.target import Adapter, describe_target
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.runner.answers import Answer, Recording, RequestKey
-from eaglekit.spec.method import FINAL
-from eaglekit.spec.target import Adapter, Target, describe_target
-from eaglekit.trace.checks import DAMAGE_FIX, checked, checksums_of, damaged_trace
-from eaglekit.trace.description import Description, PartDescription
+from eaglekit.io import limits
+from eaglekit.io.checksums import blank_seal, fill_seal
+from eaglekit.io.fields import Fields, read_record
+from eaglekit.io.formats.safetensors import read_safetensors, write_safetensors
+from eaglekit.io.local import Folder
+from eaglekit.io.tensors import FLOATS, Tensor
+from eaglekit.io.text import Json, digest, parse_json
+from eaglekit.trace.checksums import DAMAGE_FIX, checked, checksums_of, damaged_trace
 from eaglekit.trace.identity import Identity
+from eaglekit.trace.records import Answer, Recording, Trace
 
 VERSION = 1
 _DESCRIPTION = "eaglekit.trace"
@@ -32,53 +33,52 @@ _HEAD = "target.lm_head.weight"
 _STORED_AS = {"tokens": "tokens", "features": "features", "probabilities": "chances", "positions": "positions"}
 
 
-def _boundary_names(boundaries: Iterable[int]) -> str:
-    return listing(("the final state" if boundary == FINAL else boundary for boundary in boundaries), 12)
+class StoredAdapter(BaseModel):
+    base: str
+    rank: PositiveInt
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Trace:
+class StoredTarget(BaseModel):
+    name: str
+    config: dict[str, Any]
+    modelopt: dict[str, Any] | None = None
+    adapter: StoredAdapter | None = None
+
+
+class PartDescription(BaseModel):
+    """All that one batch of an unfinished recording has."""
+
+    requests: list[Answer]
+
+    @field_validator("requests")
+    @classmethod
+    def _are_possible(cls, answers: list[Answer]) -> list[Answer]:
+        for answer in answers:
+            if min(answer.prompt_tokens, answer.output_tokens) < 1 or min(answer.conversation, answer.turn) < 0:
+                raise ValueError("a request has an impossible number or length")
+            if (answer.known_tokens or math.inf) < answer.output_tokens or (answer.fit and answer.fit.tokens < 1):
+                raise ValueError("a logged answer has an impossible length")
+        return answers
+
+
+class Description(PartDescription):
     identity: Identity
     boundaries: tuple[int, ...]
-    max_k: int
-    target: Target
-    recordings: tuple[Recording, ...]
-    skipped: tuple[RequestKey, ...] = ()  # as too long
-    details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
-    name: str = ""  # its file, for messages
+    max_k: PositiveInt
+    target: StoredTarget
+    skipped: tuple[tuple[int, int], ...] = ()
+    details: dict[str, Any] = {}
 
-    @property
-    def has_probabilities(self) -> bool:
-        """They are known only for answers that were sampled here."""
-        settings = self.identity.settings
-        return not (settings.greedy or settings.is_logged or "server" in self.details)
-
-    def lacking(self, boundaries: Iterable[int]) -> list[int]:
-        return sorted(set(boundaries) - set(self.boundaries))
-
-    def require(self, boundaries: Sequence[int], max_k: int) -> None:
-        if lacking := self.lacking(boundaries):
-            raise EaglekitError(
-                Code.TRACE_MISMATCH,
-                f"The drafter taps {_boundary_names(lacking)}, which the trace lacks; "
-                f"the boundaries of {self.name} are {_boundary_names(self.boundaries)}.",
-                "Record it again with this --draft, or with --taps all.",
-            )
-        if max_k > self.max_k:
-            message = f"The trace {self.name} was recorded for k up to {self.max_k}, not {max_k}."
-            raise EaglekitError(Code.TRACE_MISMATCH, message, f"Record it again with --max-k {max_k}.")
-
-    def verify(self, boundaries: Iterable[int]) -> None:
-        """Raise now what reading the answers at these boundaries would raise later."""
-        rows = [self.boundaries.index(boundary) for boundary in set(boundaries)]
-        for recording in self.recordings:
-            recording.verify(rows)
-
-    def first(self, conversations: int) -> "Trace":
-        identity = replace(self.identity, prompts=self.identity.prompts[:conversations])
-        kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
-        skipped = tuple(key for key in self.skipped if key[0] < conversations)
-        return replace(self, identity=identity, recordings=kept, skipped=skipped)
+    @field_validator("identity")
+    @classmethod
+    def _has_possible_settings(cls, identity: Identity) -> Identity:
+        settings = identity.settings
+        if settings.dtype not in ("float32", "bfloat16", "float16"):
+            raise ValueError("its dtype is unknown")
+        numbers = (settings.temperature, settings.top_p, settings.top_k, settings.max_new_tokens)
+        if settings.seed < 0 or not all(0 <= number < limits.DIMENSION for number in numbers):
+            raise ValueError("a setting is out of range")
+        return identity
 
 
 def _request_name(answer: Answer) -> str:

@@ -1,15 +1,87 @@
-"""What a recording depends on: fingerprints of the target, its tokenizer and the prompts, and the settings."""
+"""What a recording depends on: the settings, and fingerprints of the target, its tokenizer and the prompts."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from eaglekit.files.text import digest
-from eaglekit.findings import Code, EaglekitError, Finding, listing
-from eaglekit.prompts.conversation import Conversation
-from eaglekit.runner.settings import Settings
-from eaglekit.runner.target_files import TargetFiles
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.io import limits
+from eaglekit.io.privacy import masked, masked_values
+from eaglekit.io.text import digest, read_text
+from eaglekit.options import Options, require
 
 LOADED_TOKENIZER = "loaded_tokenizer"  # the key of that fingerprint, in a report and in a trace's details
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    max_new_tokens: int = 128  # 0 takes logged answers whole
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    dtype: str = "float32"
+    system: str | None = None  # its fingerprint
+    template_options: dict[str, Any] = field(default_factory=dict)  # with a fingerprint for each value but a switch
+    all_turns: bool = False
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    # None unless asked for, so that reports from before these settings still compare equal.
+    answers: str | None = None
+    chat_template: str | None = None  # its fingerprint
+    skip_long_prompts: bool | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "system", masked(self.system))
+        object.__setattr__(self, "template_options", masked_values(self.template_options))
+
+    @property
+    def shapes_prompts(self) -> bool:
+        return self.system is not None or bool(self.template_options or self.chat_template)
+
+    @property
+    def is_logged(self) -> bool:
+        return self.answers == "logged"
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5  # vLLM's threshold
+
+
+def read_template(path: Path) -> str:
+    require(not Path(path).is_fifo(), "--chat-template takes a file, not a pipe.")
+    text = read_text(Path(path), limits.RECIPE_BYTES)
+    if "{{" not in text:
+        raise EaglekitError(Code.BAD_FILE, f"{path} is not a chat template.", "Give a Jinja template.")
+    return text
+
+
+def stated_settings(options: Options) -> dict[str, Any]:
+    """Only those that the user gave. The rest are a given trace's, or else the defaults."""
+    decoding, prompts = options.decoding, options.prompts
+    settings = {
+        "max_new_tokens": decoding.max_new_tokens,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        "seed": decoding.seed,
+        "top_k": 0 if decoding.top_k == -1 else decoding.top_k,  # both mean every token
+        "dtype": None if options.runtime.dtype == "auto" else options.runtime.dtype,
+        "system": masked(prompts.system),
+        "template_options": masked_values(prompts.template_options) or None,
+        "all_turns": prompts.all_turns or None,
+        "hf_overrides": options.serving.hf_overrides or None,
+        "answers": "logged" if prompts.is_logged else None,
+        "chat_template": prompts.chat_template and digest(read_template(prompts.chat_template)),
+        "skip_long_prompts": prompts.skip_long_prompts or None,
+    }
+    stated: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    for name in stated.keys() & {"temperature", "top_p"}:
+        stated[name] = float(stated[name])  # 1 and 1.0 must give one fingerprint
+    return stated
+
+
+def settings_for(options: Options, dtype: str) -> Settings:
+    defaults: dict[str, Any] = {"max_new_tokens": 0} if options.prompts.is_logged else {}
+    return replace(Settings(**defaults | stated_settings(options)), dtype=dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,54 +110,3 @@ class Identity:
         """Whether a stored fingerprint of this name is its own."""
         own = self.fingerprints()[name]
         return stored in (own, self.aliases.get(name, own))
-
-
-def identify(
-    files: TargetFiles, conversations: Sequence[Conversation], settings: Settings, *, trusted: bool
-) -> Identity:
-    return Identity(
-        target=files.target_fingerprint(),
-        tokenizer=files.tokenizer_fingerprint(),
-        prompts=tuple(conversation.fingerprint() for conversation in conversations),
-        settings=settings,
-        files=files.other_fingerprints(),
-        code=files.code_fingerprint(trusted=trusted),
-        aliases=files.xet_fingerprints(),
-    )
-
-
-def holds_same_answers(stored: Identity, wanted: Identity, files: TargetFiles) -> bool:
-    """A trace of 0.1.0 does only if nothing that it left out of its fingerprints could matter."""
-    if stored.files is not None:
-        return stored == wanted
-    return (
-        not wanted.code
-        and not files.unknown_to_first_release()
-        and wanted.goes_by("target", stored.target)
-        and wanted.goes_by("tokenizer", stored.tokenizer)
-        and (stored.prompts, stored.settings) == (wanted.prompts, wanted.settings)
-    )
-
-
-def mismatch(what: str, recorded: object, given: object) -> EaglekitError:
-    message = f"The trace does not match the {what}: it was recorded with {recorded}, not {given}."
-    return EaglekitError(Code.TRACE_MISMATCH, message, "Record it again, or leave that option out.")
-
-
-def check_files(
-    stored: Identity, files: TargetFiles, *, recorded_from: str, loads_alike: Callable[[], bool]
-) -> list[Finding]:
-    """Raise unless a trace was recorded from these files. Gives a finding for those that it cannot vouch for."""
-    name = files.source.name
-    given = identify(files, (), stored.settings, trusted=False)
-    if not given.goes_by("target", stored.target):
-        raise mismatch("target", f"other weights or another config, those of {recorded_from}", name)
-    if not given.goes_by("tokenizer", stored.tokenizer) and not loads_alike():
-        raise mismatch("tokenizer", "another tokenizer or chat template", f"that of {name}")
-    if stored.files is not None:
-        if changed := {file for file, _ in stored.files.items() ^ (given.files or {}).items()}:
-            raise mismatch("target", f"another version of {listing(sorted(changed))}", f"that of {name}")
-    elif unknown := files.unknown_to_first_release():
-        message = f"eaglekit 0.1.0 recorded this trace, and kept no fingerprint of the target's {listing(unknown)}."
-        return [Finding(Code.TRACE_MISMATCH, message, fix="Record it again, or leave out --target.")]
-    return []

@@ -9,7 +9,7 @@ import transformers
 
 import eaglekit
 from eaglekit import Code, Decoding, Prompts, Tree
-from eaglekit.files.training_run import drafters_in
+from eaglekit.io.formats.training_run import drafters_in
 from tests.support import targets
 from tests.support.runs import training_run
 from tests.support.zoo import NEW_TOKENS, codes, runtime

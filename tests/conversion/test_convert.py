@@ -167,8 +167,8 @@ def test_embeddings_are_copied_and_tied(zoo, pair, tmp_path):
 
 
 def test_a_table_that_differs_in_one_value_is_never_dropped(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("eaglekit.files.tensors._WHOLE_BYTES", {False: 0})
-    monkeypatch.setattr("eaglekit.files.tensors._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("eaglekit.io.tensors._WHOLE_BYTES", {False: 0})
+    monkeypatch.setattr("eaglekit.io.tensors._SAMPLE_BYTES", 1)
     config, weights = random_drafter()
     table = pair.model.get_input_embeddings().weight.detach().clone()
     table[5, 3] += 1

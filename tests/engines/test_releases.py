@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import eaglekit
 from eaglekit import Code
 from eaglekit.engines.catalogue import RELEASES, releases_of, select_releases, spans
-from eaglekit.engines.release_file import known_faults
+from eaglekit.engines.releases.files import known_faults
 from tests.support.drafters import random_drafter, save
 from tests.support.zoo import codes
 

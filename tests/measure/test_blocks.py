@@ -5,7 +5,7 @@ import torch
 
 import eaglekit
 from eaglekit import Code, EaglekitError, Prompts, Tree
-from eaglekit.models.dflash import DFlashModel
+from eaglekit.drafters.dflash.model import DFlashModel
 from tests.support import block_oracle, blocks, drafters, oracle
 from tests.support.simulated_gpu import simulated_gpus
 from tests.support.zoo import (

@@ -5,7 +5,7 @@ import torch
 
 import eaglekit
 from eaglekit import Tree
-from eaglekit.models.device import ByDevice
+from eaglekit.nn.device import ByDevice
 from tests.support import targets
 from tests.support.zoo import TEXTS, assert_live_equals_replay, assert_mixed, counters, oracle_counters, runtime
 
@@ -66,15 +66,15 @@ def test_a_tree_that_keeps_every_first_choice_accepts_what_they_cover(zoo, pair)
 def test_batches_passes_and_blocks_change_nothing(zoo, monkeypatch):
     pair = zoo.pair("llama", "mixed-windows")
     whole = counters(zoo.validate(pair))
-    monkeypatch.setattr("eaglekit.runner.prefill._SEGMENT_TOKENS", 5)
-    monkeypatch.setattr("eaglekit.models.proposer._LOGITS_AT_ONCE", 300)
+    monkeypatch.setattr("eaglekit.target.generate.prefill._SEGMENT_TOKENS", 5)
+    monkeypatch.setattr("eaglekit.drafters.proposer._LOGITS_AT_ONCE", 300)
     sizes = {
-        "runner.prefill._PASS_TOKENS": 7,
-        "measure.replay_cache._SCORES_AT_ONCE": 600,
-        "measure.replay_batch._SLOTS_AT_ONCE": 100,
+        "target.generate.prefill._PASS_TOKENS": 7,
+        "measure.replay.cache._SCORES_AT_ONCE": 600,
+        "measure.replay.batch._SLOTS_AT_ONCE": 100,
         # As on a GPU, where finished rows run on between looks.
-        "runner.generate.STEPS_BETWEEN_LOOKS": 16,
-        "measure.live.STEPS_BETWEEN_LOOKS": 16,
+        "target.generate.generator.STEPS_BETWEEN_LOOKS": 16,
+        "measure.live.speculator.STEPS_BETWEEN_LOOKS": 16,
     }
     for name, size in sizes.items():
         monkeypatch.setattr(f"eaglekit.{name}", ByDevice(cpu=size, accelerator=size))

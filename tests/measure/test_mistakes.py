@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from eaglekit import Code
-from eaglekit.measure import live as live_loop
-from eaglekit.measure.live import Speculator
-from eaglekit.measure.live_cache import LiveCache
-from eaglekit.measure.replay_batch import ReplayBatch
-from eaglekit.models.layers import DecoderLayer
-from eaglekit.models.proposer import Proposer
-from eaglekit.spec.drafter import Drafter
+from eaglekit.drafters.layers import DecoderLayer
+from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.measure.live import speculator
+from eaglekit.measure.live.cache import LiveCache
+from eaglekit.measure.live.speculator import Speculator
+from eaglekit.measure.replay.batch import ReplayBatch
 from tests.support import targets
 from tests.support.zoo import (
     codes,
@@ -53,7 +53,7 @@ MISTAKES = {
         "following_tokens",
         lambda right, batch: right(batch).roll(1),
     ),
-    "unshifted inputs in live": ("eagle3", live_loop, "following_tokens", lambda _right, prompt, _first: prompt),
+    "unshifted inputs in live": ("eagle3", speculator, "following_tokens", lambda _right, prompt, _first: prompt),
     "rejected drafts left in the cache": ("eagle3", LiveCache, "rewind", into_a_copy),
     "absolute d2t": ("eagle3", Drafter, "token_ids", as_absolute_ids),
 }

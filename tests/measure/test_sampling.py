@@ -8,16 +8,16 @@ import torch
 import transformers
 
 import eaglekit
-from eaglekit.measure import rejection
-from eaglekit.measure.live import Speculator
-from eaglekit.models.loading import ModelLoader
+from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.load import ModelLoader
+from eaglekit.drafters.spec.target import open_target
+from eaglekit.measure.live.speculator import Speculator
+from eaglekit.nn import sampling
+from eaglekit.nn.sampling import distribution, draw
+from eaglekit.options import Options
 from eaglekit.prompts.conversation import Conversation, Message
-from eaglekit.recipe.options import Options
-from eaglekit.rules.drafter import open_drafter
-from eaglekit.runner.sampling import distribution, draw
-from eaglekit.runner.session import open_session
-from eaglekit.runner.settings import Settings
-from eaglekit.spec.target import open_target
+from eaglekit.target.session import open_session
+from eaglekit.trace.identity import Settings
 from tests.support import oracle
 from tests.support.zoo import CPU, assert_mixed, counters, prompt_tokens, runtime, write_prompts
 
@@ -87,7 +87,7 @@ def test_live_output_follows_the_target(pair, decoding):
 
 @pytest.mark.parametrize(("name", "wrong"), [("is_kept", lambda p, _q, _uniform: p > 0), ("leftover", lambda p, _q: p)])
 def test_a_wrong_acceptance_rule_is_caught(pair, monkeypatch, name, wrong):
-    monkeypatch.setattr(rejection, name, wrong)
+    monkeypatch.setattr(sampling, name, wrong)
     assert misfit(pair, sample_drafts=True) > 3.5
 
 

@@ -9,8 +9,8 @@ import eaglekit
 from benchmarks import gpu, large
 from benchmarks.generated import dimensions_of_8b
 from eaglekit import Prompts, Tree
-from eaglekit.models.device import Placement
-from eaglekit.runner.target_model import TargetModel
+from eaglekit.nn.device import Placement
+from eaglekit.target.model import TargetModel
 from tests.support.quantize import quantize
 from tests.support.simulated_gpu import simulated_gpus
 from tests.support.targets import LAYERS
@@ -79,7 +79,7 @@ def test_a_quantized_target_held_spread_or_streamed(zoo, pair, tmp_path, answers
 @pytest.fixture
 def steps(monkeypatch):
     """Gives what 32 more steps of recording add to each count, on answers that never stop."""
-    monkeypatch.setattr("eaglekit.runner.requests.stop_tokens", lambda *_: frozenset())
+    monkeypatch.setattr("eaglekit.target.encode.encoder.stop_tokens", lambda *_: frozenset())
 
     def added(run):
         counts = []

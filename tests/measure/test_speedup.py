@@ -8,8 +8,8 @@ import transformers
 
 import eaglekit
 from eaglekit import Decoding
-from eaglekit.spec.reading_cost import target_pass_bytes
-from eaglekit.spec.target import open_target
+from eaglekit.drafters.spec.cost import target_pass_bytes
+from eaglekit.drafters.spec.target import open_target
 from tests.support import targets
 from tests.support.layouts import edit_config
 

@@ -7,11 +7,11 @@ import pytest
 
 import eaglekit
 from eaglekit import Code, Decoding, EaglekitError, Prompts
+from eaglekit.drafters.spec.target import open_target
+from eaglekit.options import Options
 from eaglekit.prompts.read import read_prompts
-from eaglekit.recipe.options import Options
-from eaglekit.runner.opening import open_files
-from eaglekit.runner.settings import settings_for
-from eaglekit.spec.target import open_target
+from eaglekit.target.session import open_files
+from eaglekit.trace.identity import settings_for
 from tests.references.cases import DRAFTERS
 from tests.references.tokenized import STORED, TEMPLATES
 from tests.support.paths import EXAMPLE

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import eaglekit
-from eaglekit.files.checkpoint import open_checkpoint
+from eaglekit.io.formats.checkpoint import open_checkpoint
 from tests.released import freeze, interface
 from tests.support.paths import RELEASE, RELEASES, ROOT
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from eaglekit import EaglekitError
-from eaglekit.files.hub import open_repository
+from eaglekit.io.hub import open_repository
 
 
 def download(name):

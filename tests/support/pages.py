@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 
 import eaglekit
+from eaglekit.drafters.methods import METHODS
+from eaglekit.drafters.mtp.head import FAMILY_TITLES
 from eaglekit.engines.catalogue import releases_of
-from eaglekit.engines.facts import Fact
-from eaglekit.engines.release import matches
-from eaglekit.engines.release_file import known_faults, parse_version
-from eaglekit.methods import METHODS
-from eaglekit.spec.mtp import FAMILY_TITLES
+from eaglekit.engines.releases.files import known_faults, parse_version
+from eaglekit.engines.releases.release import Fact, matches
 
 DOCS = Path(__file__).parents[2] / "docs"
 

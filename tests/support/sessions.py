@@ -1,9 +1,9 @@
 """A loaded target, for tests of the runner."""
 
-from eaglekit.recipe.options import Options
-from eaglekit.runner.session import open_session
-from eaglekit.runner.settings import Settings
-from eaglekit.spec.target import open_target
+from eaglekit.drafters.spec.target import open_target
+from eaglekit.options import Options
+from eaglekit.target.session import open_session
+from eaglekit.trace.identity import Settings
 from tests.support.zoo import CPU
 
 

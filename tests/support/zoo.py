@@ -10,15 +10,15 @@ import transformers
 from filelock import FileLock
 
 import eaglekit
+from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.load import ModelLoader
+from eaglekit.drafters.proposer import Nodes
 from eaglekit.engines.catalogue import select_releases
+from eaglekit.engines.compare import read_as
 from eaglekit.engines.reading import Deployment
-from eaglekit.measure.replay_batch import ReplayBatch
-from eaglekit.measure.replay_cache import ReplayCache, observe_batch
-from eaglekit.models.device import Placement
-from eaglekit.models.loading import ModelLoader
-from eaglekit.models.proposer import Nodes
-from eaglekit.rules.drafter import open_drafter
-from eaglekit.rules.engine import read_as
+from eaglekit.measure.replay.batch import ReplayBatch
+from eaglekit.measure.replay.cache import ReplayCache, observe_batch
+from eaglekit.nn.device import Placement
 from eaglekit.trace.format import read_trace
 from tests.support import block_oracle, blocks, drafters, oracle, targets
 

@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from eaglekit.engines.facts import Fact
+from eaglekit.engines.releases.release import Fact
 from tools.engine_facts import sglang, vllm
 from tools.engine_facts.__main__ import add_release, wrong_ranges
 from tools.engine_facts.archive import read_archive

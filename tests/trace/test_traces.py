@@ -10,8 +10,8 @@ from safetensors import safe_open
 
 import eaglekit
 from eaglekit import Decoding, EaglekitError, Prompts
-from eaglekit.models.loading import ModelLoader
-from eaglekit.runner.generate import Generator
+from eaglekit.drafters.load import ModelLoader
+from eaglekit.target.generate.generator import Generator
 from eaglekit.trace.cache import list_traces
 from eaglekit.trace.format import read_trace
 from tests.support import processes, targets

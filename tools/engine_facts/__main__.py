@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from eaglekit.engines.facts import Fact
-from eaglekit.engines.release_file import ENGINES_FOLDER, known_faults, parse_version
-from eaglekit.files.source import cache_folder
+from eaglekit.engines.releases.files import ENGINES_FOLDER, known_faults, parse_version
+from eaglekit.engines.releases.release import Fact
+from eaglekit.io.local import cache_folder
 from tools.engine_facts import sglang, vllm
 from tools.engine_facts.archive import Archive, download, read_archive
 from tools.engine_facts.release_files import Entry, read_entries, write_entries
@@ -54,7 +54,7 @@ def main() -> int:
     parser.add_argument("versions", nargs="+", metavar="version")
     parser.add_argument("--archives", type=Path, default=cache_folder() / "archives", help="where to keep downloads")
     arguments = parser.parse_args()
-    engine, folder = arguments.engine, ENGINES_FOLDER / arguments.engine / "releases"
+    engine, folder = arguments.engine, ENGINES_FOLDER / arguments.engine / "versions"
     entries = read_entries(folder)
     problems = []
     for version in arguments.versions:

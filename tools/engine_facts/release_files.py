@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from textwrap import fill
 
-from eaglekit.engines.release_file import parse_version, read_release
+from eaglekit.engines.releases.files import parse_version, read_release
 
 Facts = Mapping[str, Set[str]]
 

@@ -1,11 +1,11 @@
-"""SGLang's facts. eaglekit/engines/facts.py says what each one means."""
+"""SGLang's facts. eaglekit/engines/releases/release.py says what each one means."""
 
 import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from eaglekit.engines.facts import Fact
+from eaglekit.engines.releases.release import Fact
 from tools.engine_facts.symbols import Class, Package, assigned, fields_read, yarn_fields
 
 _MODELS = "sglang.srt.models"

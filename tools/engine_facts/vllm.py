@@ -1,9 +1,9 @@
-"""vLLM's facts. eaglekit/engines/facts.py says what each one means."""
+"""vLLM's facts. eaglekit/engines/releases/release.py says what each one means."""
 
 import ast
 from collections import defaultdict
 
-from eaglekit.engines.facts import Fact
+from eaglekit.engines.releases.release import Fact
 from tools.engine_facts.symbols import Class, Package, assigned, fields_read, functions, strings, yarn_fields
 
 _MODELS = "vllm.model_executor.models"

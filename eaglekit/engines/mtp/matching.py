@@ -4,7 +4,8 @@ from enum import Enum, auto
 from fnmatch import fnmatchcase
 
 from eaglekit.engines.mtp.modules import Served
-from eaglekit.engines.quantization import (
+from eaglekit.engines.releases.release import Fault
+from eaglekit.engines.shared.quantization import (
     Module,
     gptq_allow_list,
     gptq_excludes,
@@ -12,8 +13,7 @@ from eaglekit.engines.quantization import (
     modelopt_entries,
     quantizes,
 )
-from eaglekit.engines.release import Fault
-from eaglekit.files.quantized import Quantization
+from eaglekit.io.quantization.config import Quantization
 
 _LATENT_PROJECTIONS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 

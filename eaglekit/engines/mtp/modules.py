@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from eaglekit.engines.quantization import Module
-from eaglekit.engines.release import Fault, Release, matches
-from eaglekit.files.fields import Fields
-from eaglekit.spec.mtp import Head
+from eaglekit.drafters.mtp.head import Head
+from eaglekit.engines.releases.release import Fault, Release, matches
+from eaglekit.engines.shared.quantization import Module
+from eaglekit.io.fields import Fields
 
 _LINEAR = re.compile(r"\.self_attn\.(?!.*norm)|\.(gate|up|down)_proj$|\.experts$|^mtp\.fc$")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}

@@ -1,24 +1,26 @@
-"""What one release makes of a head's packaging."""
+"""What one release makes of an MTP head's packaging, and the command that serves it."""
 
+import json
+import shlex
 from collections.abc import Sequence
 
+from eaglekit.drafters.mtp.head import OTHER_FAMILY, Head
 from eaglekit.engines.catalogue import RELEASES
-from eaglekit.engines.coverage import check_target_is_covered
 from eaglekit.engines.mtp.matching import Built, Matcher
 from eaglekit.engines.mtp.modules import Served
-from eaglekit.engines.quantization import (
+from eaglekit.engines.reading import Attempt, EngineReading, Launch
+from eaglekit.engines.releases.release import Fault, Release
+from eaglekit.engines.shared.coverage import check_target_is_covered
+from eaglekit.engines.shared.quantization import (
     LISTING_METHODS,
     Module,
     explained_patterns,
     is_packed,
     refuse_slow_patterns,
 )
-from eaglekit.engines.reading import Attempt, EngineReading
-from eaglekit.engines.release import Fault, Release
-from eaglekit.files.quantized import Quantization
 from eaglekit.findings import Code, EaglekitError, listing
-from eaglekit.recipe.options import Serving
-from eaglekit.spec.mtp import OTHER_FAMILY, Head
+from eaglekit.io.quantization.config import Quantization
+from eaglekit.options import Serving
 
 _ENGINES = ("vllm", "sglang")
 _TRY_IT = "Try it on the engine itself."
@@ -108,3 +110,16 @@ def read_head_as(release: Release, head: Head, serving: Serving = Serving()) -> 
     elif quantization and knows_ignore_list(head):
         _check_scope(attempt, served, quantization)
     return EngineReading(release, attempt.verdict, None, tuple(attempt.findings))
+
+
+def launch_command(release: Release, launch: Launch) -> str:
+    if release.engine == "vllm":
+        speculation = {"method": "mtp", "num_speculative_tokens": launch.k}
+        words = ["vllm", "serve", launch.target, "--speculative-config", json.dumps(speculation)]
+    else:
+        words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target]
+        words += ["--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"]
+        words += ["--speculative-num-steps", str(launch.k), "--speculative-num-draft-tokens", str(launch.k + 1)]
+    if launch.target_revision:
+        words += ["--revision", launch.target_revision]
+    return " && ".join([*launch.before, shlex.join(words)])

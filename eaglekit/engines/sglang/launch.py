@@ -3,11 +3,11 @@
 import json
 import shlex
 
-from eaglekit.engines.faults import strikes
+from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.reading import Deployment, Launch
-from eaglekit.engines.release import Fault, Release
-from eaglekit.recipe.options import Tree
-from eaglekit.spec.target import Target
+from eaglekit.engines.releases.faults import strikes
+from eaglekit.engines.releases.release import Fault, Release
+from eaglekit.options import Tree
 
 
 def launch_window(release: Release, deployment: Deployment) -> int | None:

@@ -2,28 +2,55 @@
 
 from dataclasses import replace
 
-from eaglekit.engines import taps, weights
-from eaglekit.engines.building import build_layers, stated_taps
-from eaglekit.engines.config import require_transformers_files, with_defaults
-from eaglekit.engines.coverage import stop_at_undescribed_class
-from eaglekit.engines.facts import Fact
-from eaglekit.engines.families import family_of
-from eaglekit.engines.quantization import check_scope, note_unknown_scope, runtime_modules
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import overridden
+from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 from eaglekit.engines.reading import AS_PRINTED, Loading
-from eaglekit.engines.release import DrafterClass, Fault
-from eaglekit.engines.sglang.blocks import check_layer_ids, flat_config, kept_by_blocks
+from eaglekit.engines.releases.faults import family_of
+from eaglekit.engines.releases.release import BlockFields, DrafterClass, Fact, Fault
 from eaglekit.engines.sglang.launch import launch_window
 from eaglekit.engines.sglang.serving import check_context, check_dtype, choose_format
-from eaglekit.engines.sglang.tables import settle_tables
-from eaglekit.engines.targets import check_target_class
-from eaglekit.files.fields import Fields
-from eaglekit.files.quantized import fold_quantized, read_quantization
-from eaglekit.files.tensors import Tensor
+from eaglekit.engines.sglang.sharing import settle_tables
+from eaglekit.engines.shared import aux_layers, weights
+from eaglekit.engines.shared.aux_layers import check_target_class
+from eaglekit.engines.shared.building import build_layers, stated_taps
+from eaglekit.engines.shared.config import require_transformers_files, with_defaults
+from eaglekit.engines.shared.coverage import stop_at_undescribed_class
+from eaglekit.engines.shared.quantization import check_scope, note_unknown_scope, runtime_modules
 from eaglekit.findings import Code, listing
-from eaglekit.spec.attention import AttentionPattern
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.target import overridden
-from eaglekit.spec.weights import TOKEN_MAP
+from eaglekit.io.fields import Fields
+from eaglekit.io.quantization.config import read_quantization
+from eaglekit.io.quantization.folding import fold_quantized
+from eaglekit.io.tensors import Tensor
+from eaglekit.nn.patterns import AttentionPattern
+
+
+def flat_config(loading: Loading) -> Fields:
+    """Of the speculators layout it translates only DSpark on Qwen3, with the whole vocabulary."""
+    outer = loading.checkpoint.config
+    is_translated = outer.text("speculators_model_type") in loading.release.speculators_types
+    if not is_translated or outer.texts("architectures") != ("DSparkDraftModel",):
+        return outer
+    inner = outer.section("transformer_layer_config")
+    if inner.text("model_type") != "qwen3" or outer.size("draft_vocab_size") not in (None, inner.size("vocab_size")):
+        predicate = "takes DSpark in the speculators layout only with qwen3 layers and the whole vocabulary."
+        raise loading.stop(Code.ARCHITECTURE, predicate)
+    values = {**outer.values, **inner.values, "architectures": ["DSparkDraftModel"]}
+    values["target_layer_ids"] = [tap - 1 for tap in outer.integers("aux_hidden_state_layer_ids")]
+    del values["speculators_model_type"]
+    return Fields(values, outer.name)
+
+
+def kept_by_blocks(config: Fields, tensors: dict[str, Tensor], block: BlockFields) -> dict[str, Tensor]:
+    """It takes the target's tables, and no token map."""
+    keeps_head = block.own_head_field and config.flag(block.own_head_field)
+    dropped = (EMBEDDING, TOKEN_MAP) if keeps_head else (EMBEDDING, TOKEN_MAP, HEAD)
+    return {name: tensor for name, tensor in tensors.items() if name not in dropped}
+
+
+def check_layer_ids(loading: Loading, ids: tuple[int, ...]) -> None:
+    if min(ids) < 0:
+        loading.fails_to_start(Code.ENGINE_TAPS, "cannot tap the embeddings for a block drafter.", found=str(list(ids)))
 
 
 def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass) -> DrafterClass:
@@ -103,12 +130,12 @@ def _asked_taps(loading: Loading, config: Fields, drafter: Drafter, drafter_clas
 def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
     check_target_class(loading, takes_taps=bool(drafter.method.tap_count))
     if not drafter.method.tap_count:
-        taps.check_final_state(loading, drafter)
+        aux_layers.check_final_state(loading, drafter)
         return drafter
     reaches_last = family_of(loading.release, loading.target) in loading.release.fact(Fact.TAPPED_AT_LAST_BOUNDARY)
     asked = _asked_taps(loading, config, drafter, drafter_class)
-    drafter = taps.capture(loading, drafter, asked, reaches_last=reaches_last)
-    return drafter if drafter_class.block else taps.without_skipped_fc(loading, drafter)
+    drafter = aux_layers.capture(loading, drafter, asked, reaches_last=reaches_last)
+    return drafter if drafter_class.block else aux_layers.without_skipped_fc(loading, drafter)
 
 
 def build(loading: Loading) -> Drafter:

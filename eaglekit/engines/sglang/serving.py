@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from eaglekit.engines.mistral import translated
 from eaglekit.engines.reading import AS_PRINTED, Loading, Stop
-from eaglekit.engines.release import Fault
+from eaglekit.engines.releases.release import Fault
 from eaglekit.engines.sglang.launch import launch_dtype
-from eaglekit.files.fields import Fields
+from eaglekit.engines.shared.config import translated
 from eaglekit.findings import Code
+from eaglekit.io.fields import Fields
 
 
 def _translate_mistral(loading: Loading, path: str) -> None:

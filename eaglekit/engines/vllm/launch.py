@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
+from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.reading import Deployment, Launch
-from eaglekit.engines.release import Release
-from eaglekit.engines.requirements import missing_image_field
-from eaglekit.files.text import Json
-from eaglekit.recipe.options import Options
-from eaglekit.spec.target import Target
+from eaglekit.engines.releases.faults import missing_image_field
+from eaglekit.engines.releases.release import Release
+from eaglekit.io.text import Json
+from eaglekit.options import Options
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # it takes no limit in between
 _FEATURES_NAME = "features-at-"  # vLLM does not say which boundaries it saves, so the served name does

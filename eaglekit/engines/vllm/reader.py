@@ -4,30 +4,54 @@ import math
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from eaglekit.blocks.mla import LatentAttention, latent_scale
-from eaglekit.engines import taps, weights
-from eaglekit.engines.building import build_layers, stated_taps
-from eaglekit.engines.config import require_transformers_files, with_defaults
-from eaglekit.engines.coverage import stop_at_undescribed_class
-from eaglekit.engines.facts import Fact
-from eaglekit.engines.faults import runs_older_runner
-from eaglekit.engines.mistral import translated
+from eaglekit.drafters.dflash2.config import DFlash2
+from eaglekit.drafters.dspark.config import DSpark
+from eaglekit.drafters.layouts.names import reorder_pairs
+from eaglekit.drafters.layouts.table import flatten_wrapper
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.latent import LatentAttention, latent_scale
+from eaglekit.drafters.spec.weights import HEAD, TOKEN_MAP
 from eaglekit.engines.reading import Loading
-from eaglekit.engines.release import DrafterClass, Fault
-from eaglekit.engines.targets import check_target_class
-from eaglekit.engines.vllm.blocks import check_block_drafter
+from eaglekit.engines.releases.faults import loses_key_norms, runs_older_runner
+from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
+from eaglekit.engines.shared import aux_layers, weights
+from eaglekit.engines.shared.aux_layers import check_target_class
+from eaglekit.engines.shared.building import build_layers, stated_taps
+from eaglekit.engines.shared.config import require_transformers_files, translated, with_defaults
+from eaglekit.engines.shared.coverage import stop_at_undescribed_class
 from eaglekit.engines.vllm.serving import check_serving
+from eaglekit.engines.vllm.sharing import settle_embedding, settle_head
 from eaglekit.engines.vllm.speculators import from_speculators
-from eaglekit.engines.vllm.tables import settle_embedding, settle_head
-from eaglekit.files.fields import Fields
-from eaglekit.files.quantized import fold_quantized, read_quantization
 from eaglekit.findings import Code, listing
-from eaglekit.layouts.names import reorder_pairs
-from eaglekit.layouts.table import flatten_wrapper
-from eaglekit.spec.drafter import Drafter
-from eaglekit.spec.weights import HEAD, TOKEN_MAP
+from eaglekit.io.fields import Fields
+from eaglekit.io.quantization.config import read_quantization
+from eaglekit.io.quantization.folding import fold_quantized
 
 _PREFIXES = {"eagle": "Eagle", "eagle3": "Eagle3", "dflash": "DFlash"}
+
+
+def _check_runner(loading: Loading, config: Fields) -> None:
+    trained = loading.deployment.trained
+    if loading.has(Fault.NEEDS_NEWER_RUNNER) and runs_older_runner(loading.release, trained, loading.target):
+        loading.fails_to_start(Code.ENGINE_OPTION, f"runs {trained.method.title} only with the runner that GPUs use.")
+    if loading.has(Fault.REFUSES_ANCHOR_ROW) and config.section("dflash_config").flag("sample_from_anchor"):
+        loading.fails_to_start(Code.ENGINE_OPTION, "refuses sample_from_anchor: true under dflash_config.")
+
+
+def _check_key_norms(loading: Loading, drafter: Drafter) -> None:
+    if loses_key_norms(loading.release, drafter):
+        fix = f"The fault is in a CPU kernel: serve it on a GPU, and name {loading.release.number}+gpu."
+        loading.loses_acceptance(Code.ENGINE_OPTION, "gives every layer's context the first layer's k_norm.", fix=fix)
+
+
+def check_block_drafter(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
+    _check_runner(loading, config)
+    _check_key_norms(loading, drafter)
+    if isinstance(drafter.method, DFlash2):  # its selector takes the head's rows for token ids
+        return drafter.without(TOKEN_MAP)
+    if isinstance(drafter.method, DSpark) and drafter.draft_vocab_size != loading.target.vocab_size:
+        return weights.leave_uninitialised(loading, drafter, [HEAD])  # it shares only a head of the same size
+    return drafter
 
 
 def _translate_mistral(loading: Loading) -> None:
@@ -128,11 +152,11 @@ def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_c
     check_target_class(loading, takes_taps=bool(drafter.method.tap_count))
     if drafter.method.tap_count:
         asked = _asked_taps(loading, config, drafter_class)
-        return taps.capture(loading, drafter, asked, reaches_last=not loading.has(Fault.MISSES_LAST_BOUNDARY))
+        return aux_layers.capture(loading, drafter, asked, reaches_last=not loading.has(Fault.MISSES_LAST_BOUNDARY))
     if drafter_class.untapped_by and loading.has(Fault.ALWAYS_TAPS):
         predicate = "does not read use_aux_hidden_state, and gives three states to a drafter that takes one."
         loading.fails_to_draft(Code.ENGINE_TAPS, predicate)
-    taps.check_final_state(loading, drafter)
+    aux_layers.check_final_state(loading, drafter)
     return drafter
 
 

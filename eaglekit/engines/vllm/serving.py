@@ -2,15 +2,13 @@
 
 from pathlib import PurePath
 
-from eaglekit.engines.facts import Fact
-from eaglekit.engines.families import family_of
-from eaglekit.engines.quantization import check_scope, note_unknown_scope, runtime_modules
+from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines.reading import Loading
-from eaglekit.engines.release import DrafterClass, Fault
-from eaglekit.engines.requirements import missing_image_field, needs_equal_pages
-from eaglekit.engines.weights import noise
+from eaglekit.engines.releases.faults import family_of, missing_image_field, needs_equal_pages
+from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
+from eaglekit.engines.shared.quantization import check_scope, note_unknown_scope, runtime_modules
+from eaglekit.engines.shared.weights import noise
 from eaglekit.findings import Code
-from eaglekit.spec.drafter import Drafter
 
 
 def _rotated_positions(drafter: Drafter) -> int:

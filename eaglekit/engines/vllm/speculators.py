@@ -1,12 +1,11 @@
 """The flat config that vLLM makes of the speculators layout."""
 
-from eaglekit.engines.facts import Fact
+from eaglekit.drafters.dflash2.config import SIZE_FIELDS
 from eaglekit.engines.reading import Loading
-from eaglekit.engines.release import Fault, matches
-from eaglekit.files.fields import Fields
-from eaglekit.files.text import Json
+from eaglekit.engines.releases.release import Fact, Fault, matches
 from eaglekit.findings import Code
-from eaglekit.methods.dflash2 import SIZE_FIELDS
+from eaglekit.io.fields import Fields
+from eaglekit.io.text import Json
 
 _DSPARK_FIELDS = ("mask_token_id", "markov_rank", "markov_head_type")
 

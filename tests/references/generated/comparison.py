@@ -10,13 +10,13 @@ from pathlib import Path
 
 import eaglekit
 from eaglekit import Code, EaglekitError
+from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.catalogue import select_releases
+from eaglekit.engines.launch import launch_as_given
 from eaglekit.engines.readers import launch_command
 from eaglekit.engines.reading import Deployment
-from eaglekit.files.checkpoint import open_checkpoint
-from eaglekit.report.launch import launch_as_given
-from eaglekit.rules.drafter import open_drafter
-from eaglekit.spec.target import open_target
+from eaglekit.io.formats.checkpoint import open_checkpoint
 from tests.references.generated.cases import NEW_TOKENS, Case
 
 OUTCOMES = {

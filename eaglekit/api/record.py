@@ -1,0 +1,137 @@
+"""The record command."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from eaglekit.api.candidates import Opened, open_drafters
+from eaglekit.api.default_target import default_target
+from eaglekit.drafters.checks.drafter import check_target, unmeasurable
+from eaglekit.drafters.dflash.checks import with_default_k
+from eaglekit.drafters.spec.target import Target, open_target
+from eaglekit.engines.launch import Served, launch_of, served_model, with_inputs
+from eaglekit.engines.vllm.launch import features_command
+from eaglekit.findings import Code, Finding, as_warning
+from eaglekit.io.access import Kind, Output, permit, reading, refuse_loss, writing
+from eaglekit.io.formats.training_run import drafters_in
+from eaglekit.io.source import ModelName
+from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
+from eaglekit.progress import Progress, silent
+from eaglekit.recording.local import LocalTarget
+from eaglekit.recording.output import Taps, boundaries_to_record, record_to_file
+from eaglekit.recording.recorder import Recorder
+from eaglekit.recording.workers import join_workers
+from eaglekit.report.next_steps import Given
+from eaglekit.report.record import Report
+from eaglekit.report.sections.inputs import target_summary
+from eaglekit.report.sections.measurement import (
+    measured_fingerprints,
+    recorded_settings,
+    trace_summary,
+    with_answers_of,
+)
+from eaglekit.trace.format import has_trace_header
+from eaglekit.version import versions
+
+
+@contextmanager
+def _recorder(
+    target: Target, options: Options, progress: Progress, url: str | None, boundaries: Sequence[int]
+) -> Iterator[Recorder]:
+    if url is None:
+        yield LocalTarget(target, options, progress)
+        return
+    from eaglekit.recording.server.connection import Connection
+    from eaglekit.recording.server.recorder import ServedTarget, layer_boundaries
+
+    launch = launch_of(target, served_model(target), Served(""), options.decoding.depth)
+    command = features_command(target, with_inputs(launch, options), layer_boundaries(boundaries, target), options)
+    with closing(Connection(url)) as connection:
+        yield ServedTarget(
+            target, options, progress, connection=connection, boundaries=boundaries, start_command=command
+        )
+
+
+def _obstacles(opened: Sequence[Opened], *, has_taps: bool) -> tuple[list[Finding], list[Finding]]:
+    """The errors that stop the recording, and a warning for each checkpoint that a training run can do without."""
+    faults = {}
+    for each in opened:
+        # Stated taps may be the very ones to diagnose it on.
+        found = [one for one in unmeasurable(each.findings) if not (has_taps and one.code is Code.TAPS_INVALID)]
+        faults[each.saved] = found
+    usable_runs = {saved.run for saved, found in faults.items() if saved.run and not found}
+    obstacles, left_out = [], []
+    for saved, found in faults.items():
+        if saved.run not in usable_runs:
+            obstacles += found
+        elif found:
+            left_out.append(as_warning(replace(found[0], message=f"{saved.name}: {found[0].message}")))
+    return obstacles, left_out
+
+
+def record(
+    target: ModelName | None,
+    out: str | os.PathLike[str],
+    *,
+    drafts: Sequence[ModelName] = (),
+    taps: Taps = None,
+    server: str | None = None,
+    overwrite: bool = False,
+    overrides: Overrides = Overrides(),
+    serving: Serving = Serving(),
+    prompts: Prompts = Prompts(),
+    decoding: Decoding = Decoding(),
+    runtime: Runtime = Runtime(),
+    progress: Progress = silent,
+) -> Report:
+    """Record the target's answers and features as a trace, keeping `taps` and whatever `drafts` read. An earlier
+    trace at `out` is reused if it holds this one. One of other inputs is replaced only with `overwrite`. An
+    interrupted recording resumes.
+
+    `server` is the address of a vLLM that saves features. It then answers in place of the local target."""
+    path = Path(out)
+    options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
+    checkpoints = [saved for draft in drafts for saved in drafters_in(draft)]
+    if target is None:
+        require(drafts, "Give --target, or a drafter that names one.")
+        target = default_target([saved.name for saved in checkpoints], options)
+    inputs = reading(models=(target, *drafts), files=(*prompts.files, *overrides.files))
+    # Whether a trace that is there must go at all shows only once the inputs are fingerprinted.
+    permit(inputs + writing(path, Kind.TRACE, overwrite=overwrite or has_trace_header(path)))
+    opened_target = open_target(target, serving.hf_overrides)
+    described = target_summary(opened_target)
+
+    opened = open_drafters(checkpoints, overrides, opened_target, download=False)
+    obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
+    drafters = [each.trained.drafter for each in opened if each.trained]
+    boundaries = boundaries_to_record(opened_target, taps, drafters)
+    if obstacles:
+        return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
+    options = replace(options, decoding=with_default_k(decoding, drafters))
+
+    with _recorder(opened_target, options, progress, server, boundaries) as source, join_workers() as workers:
+        workers.agree("target, prompts and settings", (source.identity.key, boundaries, source.max_k))
+        recorded = record_to_file(
+            source,
+            path,
+            boundaries=boundaries,
+            workers=workers,
+            overwrite=overwrite,
+            before_replacing=lambda: refuse_loss(Output(path, Kind.TRACE, overwrite)),
+        )
+    drafting = Decoding(k=decoding.k, tree=decoding.tree, sample_drafts=decoding.sample_drafts)
+    replay = Given(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides, decoding=drafting), out)
+    report = Report(
+        command="record",
+        name=str(out),
+        findings=(*check_target(opened_target), *source.findings, *left_out),
+        target=described,
+        trace=trace_summary(recorded),
+        settings=recorded_settings(source),
+        fingerprints=measured_fingerprints(source, recorded) if recorded else source.identity.fingerprints(),
+        next_steps=(replay.measuring("measure a drafter on it"),),
+        versions=versions("torch", "transformers"),
+    )
+    return with_answers_of(report, recorded.trace) if recorded else report

@@ -1,1 +1,0 @@
-"""The parts of a drafter's layer: for each, its config fields and its weights."""

@@ -1,0 +1,1 @@
+"""Static checks that hold whatever the engine."""

@@ -1,0 +1,1 @@
+"""DFlash, on which the other block drafters build."""

@@ -1,0 +1,61 @@
+"""Rules on a block drafter: its mask token, the depth of its target, and k against the block that it was trained on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.options import DEFAULT_K, MOST_K, Decoding
+
+
+def check_mask_token(drafter: Drafter, target: Target | None) -> Iterator[Finding]:
+    if not drafter.method.drafts_blocks:
+        return
+    token = drafter.options["mask_token_id"]
+    count = min(drafter.vocab_size, target.vocab_size) if target else drafter.vocab_size
+    expected = f"an id below {count}"
+    if token is None:
+        yield Finding(Code.MASK_TOKEN, "The config states no mask_token_id.", expected=expected, found="nothing")
+    elif not 0 <= token < count:
+        message = f"The mask token, {token}, lies outside the vocabulary of {count}."
+        yield Finding(Code.MASK_TOKEN, message, expected=expected, found=str(token))
+
+
+def check_depth(drafter: Drafter, target: Target) -> Iterator[Finding]:
+    """Some configs hold the count of taps in that field."""
+    ours, theirs = drafter.options.get("target_layers"), target.num_layers
+    if ours not in (None, theirs, drafter.method.tap_count):
+        message = f"Wrong target: the drafter was trained on one of {ours} layers, but {target.name} has {theirs}."
+        yield Finding(Code.WRONG_TARGET, message, expected=str(ours), found=str(theirs))
+
+
+def with_default_k(
+    decoding: Decoding, drafters: Iterable[Drafter], *, of_baseline: int | None = None, recorded: int | None = None
+) -> Decoding:
+    """Every command takes its k from here. Unstated, it is the baseline's, or else the one that all these drafters
+    were trained for, as far as a trace was `recorded`."""
+    if decoding.k or decoding.tree:
+        return decoding
+    trained = {drafter.method.trained_k for drafter in drafters}
+    own = trained.pop() if len(trained) == 1 else None
+    if own:
+        own = min(own, recorded or MOST_K, MOST_K)
+    return replace(decoding, k=of_baseline or own or DEFAULT_K)
+
+
+def check_k(drafter: Drafter, k: int) -> list[Finding]:
+    trained_k = drafter.method.trained_k
+    if trained_k is None or k == trained_k:
+        return []
+    trained = f"its block of {drafter.options['block_size']} rows was trained for k={trained_k}"
+    if k < trained_k:
+        return [Finding(Code.BLOCK_SIZE, f"This is at k={k}, but {trained}. Try -k {trained_k}.", "info")]
+    message = f"k={k} is more than the drafter knows: {trained}."
+    return [Finding(Code.BLOCK_SIZE, message, "warning", expected=f"k of at most {trained_k}", found=f"k={k}")]
+
+
+def refuse_tree_of_blocks(drafter: Drafter, decoding: Decoding) -> None:
+    if decoding.tree and drafter.method.drafts_blocks:
+        message = f"{drafter.method.title} drafts one block in a round, so it takes no tree."
+        raise EaglekitError(Code.BAD_OPTION, message, "Leave out --tree, and choose the block's length with -k.")

@@ -1,0 +1,1 @@
+"""Each trainer's spelling of a checkpoint, to and from the canonical drafter."""

@@ -1,0 +1,46 @@
+"""The target that a checkpoint says it was made for."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from eaglekit.findings import EaglekitError
+from eaglekit.io.fields import Fields
+from eaglekit.io.formats.card import read_card
+from eaglekit.io.formats.checkpoint import CARD_FILE, MANIFEST, optional_object
+from eaglekit.io.source import ModelName, Source, open_source
+from eaglekit.io.text import read_object
+
+_FIELDS = ("target_model_name_or_path", "target_model_path", "base_model_name_or_path")
+
+
+def _in_manifest(source: Source) -> str | None:
+    """Only one on the Hub: of a folder, a manifest keeps just the name."""
+    target = Fields(optional_object(source, MANIFEST) or {}).section("target")
+    name, revision = target.text("name"), target.text("revision")
+    return f"{name}@{revision}" if name and revision else None
+
+
+def _in_config(source: Source, config: Path | None) -> str | None:
+    fields = Fields(read_object(Path(config)) if config else optional_object(source, "config.json") or {})
+    verifier = fields.section("speculators_config").section("verifier")
+    return next(filter(None, (verifier.text("name_or_path"), *map(fields.text, _FIELDS))), None)
+
+
+def _in_card(source: Source) -> str | None:
+    stated = read_card(source.fetch(CARD_FILE)).data.get("base_model") if CARD_FILE in source.files else None
+    if isinstance(stated, list) and len(stated) == 1:
+        stated = stated[0]
+    return stated if isinstance(stated, str) else None
+
+
+def target_named_by(source: Source, config: Path | None = None) -> str | None:
+    """`config` takes the place of its own. A file that cannot be read names nothing."""
+    for read in (_in_manifest, lambda source: _in_config(source, config), _in_card):
+        with suppress(EaglekitError):
+            if name := read(source):
+                return name
+    return None
+
+
+def named_target(draft: ModelName, config: Path | None = None) -> str | None:
+    return target_named_by(open_source(draft)[0], config)

@@ -1,0 +1,150 @@
+"""An MTP head: a drafter that lies inside its target's own files. It is known from the config and tensor names."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from eaglekit.drafters.spec.target import Target, open_model
+from eaglekit.findings import Code, EaglekitError, Finding, listing
+from eaglekit.io import limits
+from eaglekit.io.formats.checkpoint import read_weights, require_shards, tensor_files
+from eaglekit.io.source import ModelName, Source, open_source
+
+COUNT_FIELDS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
+OTHER_FAMILY = "other"  # engines' names for its modules are not known
+FAMILY_TITLES = {"qwen3_5": "Qwen3.5", "qwen3_next": "Qwen3-Next", "deepseek": "DeepSeek-V3", "glm": "GLM-4.5"}
+_FAMILIES = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen3_5"),
+    "qwen3_next": "qwen3_next",
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), "deepseek"),
+    "glm4_moe": "glm",
+}
+_NAMED_AS_HEAD = re.compile(r"(^|\.)mtp[._]")
+_LAYER = re.compile(r"^(model\.)?(language_model\.)?(model\.)?layers\.(?P<number>\d{1,6})\.")
+_ONLY_IN_DRAFTERS = re.compile(r"^(model\.)?(fc|context_proj)\.|hidden_norm\.")
+_QUANTIZED_PART = re.compile(r"scale|zero|packed|qweight|g_idx|absmax|blocks")
+
+
+def module_of(tensor: str) -> str:
+    """All the experts of a layer are one module."""
+    home, experts, _ = tensor.partition(".experts.")
+    return f"{home}.experts" if experts else tensor.rpartition(".")[0]
+
+
+def _layer_number(tensor: str) -> int:
+    found = _LAYER.match(tensor)
+    return int(found["number"]) if found else -1
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    model: Target
+    source: Source
+    files: Mapping[str, str]  # the file of every tensor of the model, the head's among them
+
+    @property
+    def family(self) -> str:
+        return _FAMILIES.get(self.model.model_type, OTHER_FAMILY)
+
+    @property
+    def declared(self) -> dict[str, int]:
+        """The field that counts its layers, if the config has one above zero."""
+        for fields in (self.model.text, self.model.config):
+            for key in COUNT_FIELDS:
+                if fields.integer(key):
+                    return {key: fields.required_size(key, limits.LAYERS)}
+        return {}
+
+    @property
+    def is_undeclared(self) -> bool:
+        """Engines take a Qwen head to have one layer, but must be told of these."""
+        return not self.declared and self.family in ("deepseek", "glm")
+
+    @property
+    def layer_count(self) -> int:
+        return max(self.declared.values(), default=1)
+
+    @property
+    def tensors(self) -> list[str]:
+        """Named for the head, or numbered on from the model's layers."""
+        depth = self.model.num_layers
+        return [name for name in self.files if _NAMED_AS_HEAD.search(name) or _layer_number(name) >= depth]
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted({self.files[name] for name in self.tensors})
+
+    @property
+    def modules(self) -> dict[str, bool]:
+        """Whether each is stored quantized."""
+        quantized = {module_of(name) for name in self.tensors if _QUANTIZED_PART.search(name.rpartition(".")[2])}
+        return {module: module in quantized for module in map(module_of, self.tensors)}
+
+    def _required(self) -> Iterable[str]:
+        """How the names of its parts begin."""
+        if self.family.startswith("qwen"):
+            yield from ("mtp.fc.", "mtp.pre_fc_norm_embedding.", "mtp.pre_fc_norm_hidden.", "mtp.norm.")
+        for index in range(self.layer_count):
+            if self.family.startswith("qwen"):
+                yield from (f"mtp.layers.{index}.{part}." for part in ("self_attn", "mlp"))
+            elif self.family != OTHER_FAMILY:
+                parts = ("eh_proj", "enorm", "hnorm", "shared_head.norm", "self_attn", "mlp")
+                yield from (f"model.layers.{self.model.num_layers + index}.{part}." for part in parts)
+
+    @property
+    def missing(self) -> list[str]:
+        """The parts that the files lack."""
+        held = self.tensors
+        absent = [f"{start}*" for start in self._required() if not any(name.startswith(start) for name in held)]
+        return absent or ([] if held else ["every tensor"])
+
+
+def head_of(model: Target) -> Head:
+    if not model.source or not (files := tensor_files(model.source)):
+        message = f"An MTP head is found by its tensors' names, but {model.name} has no weights."
+        raise EaglekitError(Code.BAD_FILE, message, "Give the model with its weights, not only its config.")
+    return Head(model, model.source, files)
+
+
+def find_head(name: ModelName) -> Head | None:
+    """None unless this is a whole model whose config or family has a head. Many drafters copy such a config."""
+    source, chosen = open_source(name)
+    with suppress(EaglekitError):  # what is wrong with a drafter is said when it is read as one
+        model = open_model(source, chosen, None)
+        if model.model_type not in _FAMILIES and not Head(model, source, {}).declared:
+            return None
+        head = head_of(model)
+        is_whole = any(f"layers.{model.num_layers - 1}." in tensor for tensor in head.files)
+        if is_whole and not any(map(_ONLY_IN_DRAFTERS.search, head.files)):
+            return head
+    return None
+
+
+def refuse_measuring(name: ModelName) -> None:
+    if find_head(name):
+        message = f"{name} is a whole model with an MTP (multi-token prediction) head. eaglekit does not measure those."
+        fix = "It checks and repairs their packaging: `eaglekit check MODEL --target MODEL`."
+        raise EaglekitError(Code.UNSUPPORTED, message, fix)
+
+
+def refuse_false_index(head: Head) -> None:
+    """Only the headers of the head's own shards are read."""
+    held = read_weights(head.source, require_shards(head.source, head.shards)).tensors
+    if absent := [name for name in head.tensors if name not in held]:
+        message = f"The index of {head.model.name} lists tensors that its shards lack: {listing(absent)}."
+        raise EaglekitError(Code.BAD_FILE, message, "Remove them from the index; `convert` can then put them back.")
+
+
+def check_head(head: Head) -> list[Finding]:
+    findings = []
+    if head.missing:
+        declared = ", ".join(f"{key} = {count}" for key, count in head.declared.items())
+        subject = f"The config declares an MTP head ({declared})" if declared else "The model's family has an MTP head"
+        message = f"{subject}, but the files lack {listing(head.missing)}. Quantizers often drop it."
+        findings.append(Finding(Code.MTP_HEAD_MISSING, message))
+    elif head.is_undeclared:
+        message = "The files hold an MTP head, but num_nextn_predict_layers does not declare it."
+        fix = "Set that field, or let `convert --target-out` copy it from the unquantized model."
+        findings.append(Finding(Code.CONFIG_CONTRADICTED, message, fix=fix))
+    return findings

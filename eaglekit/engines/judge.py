@@ -1,0 +1,192 @@
+"""A drafter's files before several engines: which findings count, and which reading `validate` runs."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from eaglekit.drafters.checks.drafter import unmeasurable
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.engines.catalogue import RELEASES, Selection, is_gating, releases_of, select_releases, spans
+from eaglekit.engines.compare import read_as
+from eaglekit.engines.reading import Deployment, EngineReading, Loading, Verdict
+from eaglekit.engines.releases.faults import without_unable_runners
+from eaglekit.engines.releases.release import Release
+from eaglekit.findings import Code, EaglekitError, Finding, as_warning, errors, failures, listing
+from eaglekit.io.formats.checkpoint import Checkpoint
+from eaglekit.io.limits import SlowPattern
+
+_NO_ENGINE_COULD_RUN = {Code.WRONG_TARGET, Code.NOT_FINITE, Code.TENSOR_SHAPE}
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    readings: Sequence[EngineReading]
+    findings: list[Finding]  # the general ones, and the engines'
+    to_measure: Drafter | None = None
+    limited: EngineReading | None = None  # one that the result rests on, and that drafts only for short requests
+
+
+@dataclass(frozen=True, slots=True)
+class EngineChoice:
+    """What `validate` asks of the engines."""
+
+    named: Selection = field(default_factory=Selection)  # each must be fine; with none, one of the gating releases must
+    measured: Collection[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
+    is_asking: bool = True
+
+
+AS_TRAINED = EngineChoice(is_asking=False)
+
+
+def choose_engines(names: Sequence[str], *, both_runners: bool) -> EngineChoice:
+    """Of a release's two model runners the GPU's is measured, unless the name says otherwise."""
+    named = select_releases(names)
+    on_cpu = select_releases(name for name in names if "+" in name).releases
+    measured = tuple(release for release in named.releases if release.runner != "cpu" or release in on_cpu)
+    return EngineChoice(named if both_runners else replace(named, releases=measured), measured)
+
+
+def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
+    return [finding for reading in readings for finding in reading.findings]
+
+
+class Survey:
+    """Releases' readings of one drafter's files, each made once."""
+
+    def __init__(self, checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> None:
+        self._checkpoint = checkpoint
+        self._deployment = deployment
+        self.strict = cache(lambda release: read_as(release, checkpoint, deployment, general=general))
+
+    def lenient(self, release: Release) -> EngineReading:
+        """A field that only this release needs, and cannot read, stops only this one."""
+        try:
+            return self.strict(release)
+        except EaglekitError as error:
+            if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
+                raise
+            loading = Loading(release, self._checkpoint, self._deployment)
+            if error.finding.code is Code.UNSUPPORTED:
+                predicate = f"is not covered by eaglekit for these files: {error.finding.message}"
+                loading.is_not_covered(predicate)
+            else:
+                predicate = f"cannot read these files: {error.finding.message}"
+                loading.fails_to_start(Code.ENGINE_CONFIG, predicate, fix=error.finding.fix)
+            return loading.reading(None)
+
+    def _gone_from(self, code: Code, release: Release) -> str | None:
+        """The first release of the unbroken run, up to the newest, that gets far enough to show the fault's absence."""
+        gone_from = None
+        for later in reversed(releases_of(release.engine)):
+            if later.version <= release.version:
+                break
+            if later.runner == "cpu":
+                continue
+            reading = self.lenient(later)
+            if not reading.is_complete or any(finding.code is code for finding in errors(reading.findings)):
+                break
+            gone_from = later.number
+        return gone_from
+
+    def dated(self, release: Release) -> EngineReading:
+        """Each error says from which release it is gone."""
+        reading = self.strict(release)
+        findings = [
+            replace(finding, gone_from=self._gone_from(finding.code, release))
+            if finding.severity == "error"
+            else finding
+            for finding in reading.findings
+        ]
+        return replace(reading, findings=tuple(findings))
+
+
+def _gating(readings: Sequence[EngineReading], container: str) -> list[EngineReading]:
+    return [reading for reading in readings if is_gating(reading.release, container)]
+
+
+def _best(readings: Sequence[EngineReading]) -> Verdict:
+    return min((reading.verdict for reading in readings), key=lambda verdict: verdict.rank)
+
+
+def _reason(reading: EngineReading) -> str:
+    if reading.verdict is Verdict.UNKNOWN:
+        return errors(reading.findings)[0].message.removesuffix(".")
+    return f"{reading.release.name} {reading.verdict}"
+
+
+def _unserved(readings: Sequence[EngineReading], container: str) -> list[Finding]:
+    """An error unless one of the gating releases is fine. Any other serves only those who name it."""
+    gating = _gating(readings, container)
+    if _best(gating) is Verdict.FINE:
+        return []
+    reasons = "; ".join(map(_reason, gating))
+    others = listing(spans([reading.release.name for reading in readings if reading.verdict is Verdict.FINE]))
+    aside = f" Only {others} would." if others else ""
+    if _best(gating) is Verdict.UNKNOWN:
+        message = f"Whether a current engine would serve these files is unknown: {reasons}.{aside}"
+        fix = "`eaglekit check` says what would settle it. `validate --as-trained` measures without asking an engine."
+        return [Finding(Code.NO_ENGINE, message, consequence="It does not pass.", fix=fix, undecided=True)]
+    return [Finding(Code.NO_ENGINE, f"No current engine would serve these files as they are: {reasons}.{aside}")]
+
+
+def _inescapable(readings: Sequence[EngineReading]) -> set[Code]:
+    codes = [{finding.code for finding in failures(each.findings)} for each in readings if each.applicable]
+    return set.intersection(*codes) if codes else set()
+
+
+def surveyed_findings(readings: Sequence[EngineReading], general: list[Finding], container: str) -> list[Finding]:
+    """With no engine named. The errors that the result does not rest on become warnings."""
+    inescapable, is_unknown = _inescapable(readings), _best(_gating(readings, container)) is Verdict.UNKNOWN
+    findings = list(general)
+    for reading in readings:
+        is_open = is_unknown and reading.verdict is Verdict.UNKNOWN and is_gating(reading.release, container)
+        for finding in reading.findings:
+            decides = is_open or (finding.code in inescapable and not finding.undecided)
+            findings.append(finding if decides else as_warning(finding))
+    if not failures(findings) and not is_unknown:
+        findings += _unserved(readings, container)
+    return findings
+
+
+def _named_readings(survey: Survey, named: Selection, trained: Drafter) -> list[EngineReading]:
+    return named.counted(map(survey.dated, without_unable_runners(named.releases, trained)))
+
+
+def judge_for_check(
+    checkpoint: Checkpoint, deployment: Deployment, *, named: Selection, general: list[Finding]
+) -> Judgement:
+    """Every named release must be fine. With none named, every one is read, and a gating one must be."""
+    survey = Survey(checkpoint, deployment, general)
+    readings = _named_readings(survey, named, deployment.trained) or list(map(survey.dated, RELEASES))
+    if any(finding.code is Code.WRONG_TARGET for finding in general):
+        return Judgement(readings, general)
+    if named.releases:
+        return Judgement(readings, general + _findings_of(readings))
+    return Judgement(readings, surveyed_findings(readings, general, checkpoint.container))
+
+
+def _longest_request(reading: EngineReading) -> float:
+    return reading.longest_request or math.inf
+
+
+def judge_for_validate(
+    checkpoint: Checkpoint, deployment: Deployment, *, engines: EngineChoice, general: list[Finding]
+) -> Judgement:
+    survey, trained = Survey(checkpoint, deployment, general), deployment.trained
+    fatal = {finding.code for finding in unmeasurable(general)}
+    if engines.measured:
+        readings = _named_readings(survey, engines.named, trained)
+        if fatal & _NO_ENGINE_COULD_RUN:
+            return Judgement(readings, general)
+        measured = [reading for reading in readings if reading.release in engines.measured]
+        worst = max(measured, key=lambda reading: reading.verdict.rank)
+        return Judgement(readings, general + _findings_of(readings), worst.drafter, min(readings, key=_longest_request))
+    if fatal:
+        return Judgement((), general)
+    if not engines.is_asking:
+        return Judgement((), general, trained)
+    readings = list(map(survey.lenient, RELEASES))
+    fine = [reading for reading in _gating(readings, checkpoint.container) if reading.verdict is Verdict.FINE]
+    limited = max(fine, key=_longest_request, default=None)
+    return Judgement(readings, general + _unserved(readings, checkpoint.container), trained, limited)

@@ -1,0 +1,1 @@
+"""Each release of each engine, as data."""

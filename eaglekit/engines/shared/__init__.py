@@ -1,0 +1,1 @@
+"""The steps of loading a drafter that the engines have in common."""

@@ -1,0 +1,112 @@
+"""The drafter that TensorRT-LLM builds, and the command that serves it. Its taps are a launch option."""
+
+import json
+import shlex
+from dataclasses import replace
+
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.weights import TOKEN_MAP
+from eaglekit.engines.reading import AS_PRINTED, Deployment, Launch, Loading
+from eaglekit.engines.releases.release import Release, matches
+from eaglekit.engines.shared import aux_layers as taps
+from eaglekit.engines.shared import weights
+from eaglekit.engines.shared.aux_layers import check_pipeline
+from eaglekit.engines.shared.building import build_layers
+from eaglekit.engines.shared.config import require_transformers_files, with_defaults
+from eaglekit.engines.shared.coverage import without_class
+from eaglekit.findings import Code
+from eaglekit.io.fields import Fields
+from eaglekit.io.quantization.config import Quantization, read_quantization
+from eaglekit.io.quantization.folding import fold_quantized
+from eaglekit.io.text import Json
+
+_FINAL_STATE = -1  # among the layers to capture
+
+
+def _read_quantization(loading: Loading, config: Fields) -> Quantization | None:
+    quantization = read_quantization(config, loading.checkpoint.modelopt)
+    if quantization and not matches(quantization.method, loading.release.loads_quantized):
+        predicate = f"is not covered by eaglekit with a drafter that is quantized as {quantization.method}."
+        loading.is_not_covered(predicate)
+    return quantization
+
+
+def _capture_taps(loading: Loading, drafter: Drafter) -> Drafter:
+    trained = loading.deployment.trained.method
+    if not trained.tap_count:
+        predicate = "takes the final state only with the printed command's eagle3_layers_to_capture."
+        loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
+        taps.check_final_state(loading, drafter)
+        return drafter
+    if trained.taps != loading.target.default_taps:
+        predicate = "reads taps only from the printed command's eagle3_layers_to_capture."
+        loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
+    # It captures the outputs of layers, so the embeddings at boundary 0 are out of its reach.
+    drafter = taps.capture(loading, drafter, [tap for tap in trained.taps if tap], reaches_last=True)
+    return taps.without_skipped_fc(loading, drafter)
+
+
+def _check_tie(loading: Loading, config: Fields, drafter: Drafter) -> None:
+    if not config.flag("tie_word_embeddings"):
+        return
+    details = {"expected": "false", "found": "true"}
+    if drafter.target_hidden_size == drafter.hidden_size:
+        loading.fails_to_start(Code.TIED_HEAD, "ties the head to an embedding that it has not built.", **details)
+    else:
+        loading.loses_acceptance(Code.TIED_HEAD, "loads the head and the embedding into one table.", **details)
+
+
+def _settle_token_map(loading: Loading, drafter: Drafter) -> Drafter:
+    if drafter.draft_vocab_size == drafter.vocab_size:
+        return drafter.without(TOKEN_MAP)
+    if TOKEN_MAP not in drafter.weights:
+        loading.loses_acceptance(Code.UNINITIALISED, "builds d2t and finds no such tensor.")
+    weights.check_token_map(loading, drafter)
+    return drafter
+
+
+def build(loading: Loading) -> Drafter:
+    checkpoint, trained = loading.checkpoint, loading.deployment.trained
+    drafter_class = loading.release.class_for(trained)
+    if drafter_class is None:
+        raise without_class(loading)
+    require_transformers_files(loading)
+    if "speculators_model_type" in checkpoint.config:
+        raise loading.stop(Code.ARCHITECTURE, "does not read the speculators layout.")
+    config = with_defaults(loading, checkpoint.config, drafter_class)
+    quantization = _read_quantization(loading, config)
+    drafter = build_layers(loading, config, drafter_class).with_options(tap_count=trained.method.tap_count)
+    drafter = replace(drafter, quantization=quantization)
+    if drafter.method.flags.get("fc_norm"):  # it builds one of the two norms before fc, never both
+        drafter = drafter.with_options(norm_before_fc=False)
+    tensors = weights.renamed(fold_quantized(checkpoint.tensors, quantization), drafter_class)
+    drafter = weights.load_weights(loading, drafter, tensors, drafter_class)
+    drafter = _capture_taps(loading, drafter)
+    _check_tie(loading, config, drafter)
+    check_pipeline(loading, takes_taps=bool(trained.method.tap_count))
+    drafter = _settle_token_map(loading, drafter)
+    drafter = weights.share_head_if_absent(loading, drafter)
+    return weights.share_embedding_unless_narrow(loading, drafter)
+
+
+def launch_command(_: Release, deployment: Deployment, launch: Launch) -> str:
+    speculation = {
+        "decoding_type": deployment.trained.method.kind.capitalize(),
+        "speculative_model": launch.draft,
+        "max_draft_len": launch.k,
+        "eagle3_layers_to_capture": [tap - 1 for tap in deployment.trained.method.taps] or [_FINAL_STATE],
+    }
+    settings: Json = {"speculative_config": speculation}
+    if deployment.overrides:
+        settings["model_kwargs"] = deployment.overrides
+    if launch.target_revision:
+        settings["revision"] = launch.target_revision
+    options = json.dumps(settings, ensure_ascii=False)  # JSON is YAML too
+    words = ["trtllm-serve", launch.target, "--extra_llm_api_options", "eagle3.yaml"]
+    if deployment.serving.pipeline_parallel:
+        words += ["--pp_size", "2"]
+    if launch.chat_template:
+        words += ["--chat_template", launch.chat_template]
+    if launch.trust_remote_code:
+        words.append("--trust_remote_code")
+    return f"{shlex.join(['printf', '%s', options])} > eagle3.yaml && {shlex.join(words)}"

@@ -1,1 +1,0 @@
-"""TensorRT-LLM's PyTorch backend."""

@@ -1,1 +1,0 @@
-"""Local and Hub files: reading headers, streaming tensors and writing atomically."""

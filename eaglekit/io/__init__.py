@@ -1,0 +1,1 @@
+"""Local and Hub files: reading headers, streaming tensors, and writing without loss."""

@@ -1,0 +1,1 @@
+"""The files that trainers and engines keep a drafter in."""

@@ -1,0 +1,110 @@
+"""The bridge between lazy tensors and torch's, and the only place that unpickles."""
+
+import argparse
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.io import limits
+from eaglekit.io.formats.safetensors import damaged
+from eaglekit.io.local import truncated
+from eaglekit.io.tensors import BY_NAME, DTYPES, NAMES, Array, Tensor
+from eaglekit.io.text import refuse_pointer
+
+
+def _wrap(array: Array, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    kind = getattr(torch, NAMES[dtype])
+    if not array.size:
+        return torch.empty(shape, dtype=kind, device="cpu")
+    aligned = np.require(array, requirements=["C", "W", "A"]).reshape(-1).view(np.uint8)
+    return torch.from_numpy(aligned).view(kind).reshape(shape)
+
+
+def read_torch(tensor: Tensor) -> torch.Tensor:
+    """On the CPU, in memory that is given back with the result."""
+    return _wrap(tensor.array(), tensor.dtype, tensor.shape)
+
+
+def to_torch(tensor: Tensor) -> torch.Tensor:
+    """On the CPU. The library maps a file rather than reading it, so that rows never used cost no memory."""
+    if not tensor.location:
+        return read_torch(tensor)
+    if tensor.verify:
+        tensor.verify()
+    path, name = tensor.location
+    try:
+        with safetensors.safe_open(path, "pt") as file, torch.device("cpu"):
+            loaded: torch.Tensor = file.get_tensor(name)
+    except safetensors.SafetensorError as error:
+        raise damaged(path, str(error)) from error
+    return loaded
+
+
+def from_torch(value: torch.Tensor) -> Tensor:
+    dtype = BY_NAME[str(value.dtype).removeprefix("torch.")]
+    rows = torch.atleast_1d(value.detach())
+
+    def read(start: int, stop: int) -> Array:
+        block = rows[start:stop].cpu()
+        flat = block.reshape(-1).clone(memory_format=torch.contiguous_format)
+        return np.reshape(flat.view(torch.uint8).numpy().view(DTYPES[dtype]), block.shape)
+
+    return Tensor(dtype, tuple(value.shape), read)
+
+
+def unpickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(64)
+    refuse_pointer(start, path)
+    archive = start.startswith(b"PK")
+    if not start or (archive and not zipfile.is_zipfile(path)):
+        raise truncated(path)
+    try:
+        # Trainers store their arguments beside the weights, and a namespace only holds attributes.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
+    except pickle.UnpicklingError as error:
+        needed = re.search(r"GLOBAL (\S+)", str(error))
+        if not needed:
+            raise damaged(path, "it is not a pickle of weights only") from error
+        raise EaglekitError(
+            Code.BAD_FILE,
+            f"{path} is a pickle that would run code ({needed[1]}); pickles are loaded weights-only.",
+            "Ask its author for safetensors, or export them where you trust the file.",
+        ) from error
+    except Exception as error:  # torch raises many kinds for a broken archive
+        raise damaged(path, f"torch cannot read it ({type(error).__name__})") from error
+
+
+def _require_plain(path: Path, name: object, value: Any) -> None:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.device.type == "cpu"
+    if not (isinstance(name, str) and dense and str(value.dtype).removeprefix("torch.") in BY_NAME):
+        raise damaged(path, f"its entry {name!r:.80} is not a plain tensor")
+    if value.nbytes > value.untyped_storage().nbytes():
+        raise damaged(path, f"{name} is larger than its storage")
+
+
+def plain_vector(path: Path, key: str, value: Any) -> Tensor:
+    _require_plain(path, key, value)
+    return from_torch(value.reshape(-1))
+
+
+def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, at the top or under the first of `keys` present, and the plain values stored beside them."""
+    stored = unpickle(path)
+    key = next((key for key in keys if key in stored), None) if isinstance(stored, dict) else None
+    state = stored[key] if key else stored
+    if not isinstance(state, dict) or len(state) > limits.TENSORS:
+        raise damaged(path, f"it does not hold a dictionary of at most {limits.TENSORS} tensors")
+    for name, value in state.items():
+        _require_plain(path, name, value)
+    beside = {name: value for name, value in stored.items() if isinstance(value, str | int)} if key else {}
+    return {name: from_torch(value) for name, value in state.items()}, {**beside, "key": key}

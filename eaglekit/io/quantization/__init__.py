@@ -1,0 +1,1 @@
+"""Quantized weights, read as the floats that they stand for."""

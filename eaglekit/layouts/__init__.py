@@ -1,1 +1,0 @@
-"""Readers that turn each trainer's spelling of a checkpoint into the canonical drafter."""

@@ -1,0 +1,230 @@
+"""Why is acceptance low? Pick the best hypothesis on half of the prompts, and confirm it on the other half."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from eaglekit.drafters.checks.drafter import spread_taps, unmeasurable
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.load import ModelLoader
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.measure.diagnosis.coordinates import Coordinates
+from eaglekit.measure.diagnosis.evidence import LOW_LENGTH, Cause, Evidence, Outcome, explain_evidence, likeliest_cause
+from eaglekit.measure.diagnosis.hypotheses import Hypotheses, Hypothesis
+from eaglekit.measure.diagnosis.likelihood import Slots, gain, gather_evidence, log_likelihoods, sample_slots
+from eaglekit.measure.diagnosis.search import Search
+from eaglekit.measure.meters import replay_meter
+from eaglekit.measure.metrics import Acceptance, length_of, summarise
+from eaglekit.measure.replay.replayer import replayer_for
+from eaglekit.measure.speedup import acceptance_with_speedups
+from eaglekit.measure.tally import Measurement, repeated_conversations, request_digests
+from eaglekit.nn.device import Placement
+from eaglekit.options import BUILT_IN, Decoding, Options, Prompts
+from eaglekit.progress import Progress
+from eaglekit.recording.local import LocalTarget
+from eaglekit.recording.output import every_boundary
+from eaglekit.recording.source import TraceSource
+from eaglekit.recording.workers import Workers
+from eaglekit.trace.records import Recording, Trace
+
+Control = Callable[[Drafter], float | None]  # its acceptance length on everyday text
+
+_SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING, Code.MASK_TOKEN)
+_LEAST_CONFIRMED_GAIN = 0.015  # nats for each token, and three standard errors, on the held-out prompts
+_LEAST_SLOTS = 32
+_MOST_SLOTS = 2560
+
+_PROMPTS = 10
+_NEW_TOKENS = 48
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    acceptance: Acceptance | None
+    held_out_length: float
+
+    @property
+    def length(self) -> float:
+        return length_of(self.acceptance) or 1.0
+
+    def improves_on(self, before: "_Result") -> bool:
+        """A hypothesis that only makes a broken drafter less sure of itself is likelier, but no repair."""
+        least_ratio = 1.005 if self.length >= LOW_LENGTH else 1.05
+        return self.length > before.length * least_ratio
+
+
+def can_diagnose(static: Sequence[Finding]) -> bool:
+    return all(finding.code in _SEARCHABLE for finding in unmeasurable(static))
+
+
+def boundaries_to_search(drafter: Drafter, target: Target) -> tuple[int, ...]:
+    return every_boundary(target) if drafter.method.tap_count else drafter.needed_boundaries(target)
+
+
+def _runnable_taps(drafter: Drafter, trace: Trace) -> tuple[int, ...]:
+    spread = spread_taps(drafter.method.tap_count, trace.target.num_layers)
+    held = [boundary for boundary in trace.boundaries if boundary >= 0]
+    if held and trace.lacking(spread):
+        return tuple(held[: len(spread)])
+    return spread
+
+
+def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -> Hypothesis:
+    """The least change after which the drafter runs at all."""
+    codes = {finding.code for finding in static}
+    start: dict[str, object] = {}
+    if Code.TAPS_INVALID in codes:
+        start["taps"] = _runnable_taps(drafter, trace)
+    if Code.HEAD_MISSING in codes:
+        start["head"] = "target"
+    if Code.MASK_TOKEN in codes:
+        start["mask_token_id"] = 0
+    return start
+
+
+def _slot_count(recordings: Sequence[Recording]) -> int:
+    return sum(recording.answer.output_tokens - 1 for recording in recordings)
+
+
+def _halves(trace: Trace) -> tuple[list[Recording], list[Recording]]:
+    """A repeated prompt is left out: it would confirm what was picked on its twin."""
+    repeats = repeated_conversations(request_digests(trace.recordings, trace.identity.settings))
+    distinct = sorted({recording.answer.conversation for recording in trace.recordings} - repeats.keys())
+    picking, held_out = (
+        [recording for recording in trace.recordings if recording.answer.conversation in half]
+        for half in (set(distinct[::2]), set(distinct[1::2]))
+    )
+    if min(_slot_count(picking), _slot_count(held_out)) < _LEAST_SLOTS:
+        message = "There are too few prompts or tokens to pick a reading on some and confirm it on others."
+        raise EaglekitError(Code.UNDECIDED, message, "Use at least 16 prompts of 64 new tokens.")
+    return picking, held_out
+
+
+def _sample_sizes(slot_count: int) -> list[int]:
+    first = min(192, max(96, slot_count // 8))
+    if slot_count > 1536:
+        return [first, 768, _MOST_SLOTS]
+    return [first, _MOST_SLOTS]
+
+
+def _longest_chain(decoding: Decoding, trace: Trace) -> int:
+    """Longer chains than k are replayed only when they are asked about."""
+    return decoding.lookahead(decoding.depth if decoding.draft_cost is None else trace.max_k)
+
+
+class Diagnoser:
+    def __init__(
+        self, trained: Trained, trace: Trace, *, options: Options, placement: Placement, progress: Progress
+    ) -> None:
+        def sample(recordings: Sequence[Recording], count: int) -> Slots:
+            return sample_slots(recordings, count, boundaries=trace.boundaries, placement=placement)
+
+        self._trace = trace
+        self._hypotheses = Hypotheses(trained, trace.target, options.overrides)
+        self._replayer = replayer_for(
+            trace, options, max_k=_longest_chain(options.decoding, trace), placement=placement
+        )
+        self._picking, held_out = _halves(trace)
+        self._held_out_keys = {recording.answer.key for recording in held_out}
+        self._held_out = sample(held_out, _MOST_SLOTS)
+        self._search = Search(
+            coordinates=Coordinates(self._hypotheses, trace.boundaries),
+            loader=ModelLoader(trace.target, placement),
+            samples=[sample(self._picking, size) for size in _sample_sizes(_slot_count(self._picking))],
+            steps=min(2, trace.max_k),
+            progress=progress,
+        )
+
+    def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> _Result:
+        decoding = self._replayer.decoding
+        model = self._search.model(hypothesis)
+        tally = self._replayer.replay(model, recordings)
+        held_out = [rounds for rounds in tally.rounds(decoding.depth) if rounds.answer.key in self._held_out_keys]
+        acceptance = acceptance_with_speedups(
+            Measurement(tally=tally), model.drafter, target=self._trace.target, decoding=decoding
+        )
+        return _Result(acceptance, length_of(summarise(held_out, decoding.depth)) or 1.0)
+
+    def _picking_length(self, hypothesis: Hypothesis) -> float:
+        return self._measure(hypothesis, self._picking).length
+
+    def _evidence(self, hypothesis: Hypothesis) -> Evidence:
+        return gather_evidence(self._search.model(hypothesis), self._search.samples[-1], self._held_out)
+
+    def _pick(self, start: Hypothesis) -> tuple[Hypothesis, Evidence]:
+        """Also gives the evidence under the best token map."""
+        search, coordinates = self._search, self._search.coordinates
+        required = {**start, **coordinates.without_missing_norms()}
+        best = search.race(coordinates.token_map(), required)
+        evidence = self._evidence(best)
+        # The target's head would hide a stale map without restoring the drafter.
+        best = search.climb(list(coordinates.in_order(keep_head=evidence.stale_map)), best)
+        best = search.polished(best)
+        best = search.settled(best, self._picking_length)
+        best = search.with_settled_mask(best, self._picking_length)
+        return search.pruned(best, required), evidence
+
+    def _confirmed_gain(self, best: Hypothesis, start: Hypothesis) -> float | None:
+        search = self._search
+        found = gain(
+            log_likelihoods(search.model(best), self._held_out, search.steps),
+            log_likelihoods(search.model(start), self._held_out, search.steps),
+        )
+        return found.mean if found.mean > max(_LEAST_CONFIRMED_GAIN, 3 * found.error) else None
+
+    def _with_control(self, evidence: Evidence, best: Hypothesis, length: float, control: Control) -> Evidence:
+        """It is run only where it can change the verdict."""
+        if self._trace.details.get("prompts") == BUILT_IN:
+            return replace(evidence, is_everyday_text=True)
+        if likeliest_cause(evidence, length) in (None, Cause.UNTRAINED, Cause.STALE_MAP):
+            return evidence
+        return replace(evidence, everyday_length=control(self._hypotheses.drafter(best)))
+
+    def diagnose(self, static: Sequence[Finding], control: Control) -> Outcome:
+        start = _starting_point(self._hypotheses.trained.drafter, self._trace, static)
+        boundaries = self._hypotheses.drafter(start).needed_boundaries(self._trace.target)
+        self._trace.require(boundaries, self._replayer.max_k)
+        best, evidence = self._pick(start)
+
+        before = after = self._measure(start, self._trace.recordings)
+        likelihood_gain = None if best == start else self._confirmed_gain(best, start)
+        if likelihood_gain:
+            after = self._measure(best, self._trace.recordings)
+        if after.improves_on(before):
+            evidence = self._evidence(best)
+        else:
+            best, after, likelihood_gain = start, before, None
+        evidence = self._with_control(evidence, best, after.length, control)
+
+        # The least change that lets a drafter run is not the cause if it then stays useless.
+        cause = likeliest_cause(evidence, after.length)
+        is_misread = bool(best) and (likelihood_gain is not None or cause is None)
+        return Outcome(
+            cause=Cause.MISREAD if is_misread else cause,
+            is_repair=bool(best),
+            overrides=self._hypotheses.overrides(best),
+            before=None if start else before.acceptance,
+            after=after.acceptance,
+            held_out_before=None if start else before.held_out_length,
+            held_out_after=after.held_out_length,
+            likelihood_gain=likelihood_gain,
+            hypotheses_tried=len(self._search.tried),
+            evidence=evidence,
+            findings=tuple(explain_evidence(evidence, after.length)),
+        )
+
+
+def everyday_length(source: TraceSource, drafter: Drafter, progress: Progress) -> float | None:
+    """None without a target that may generate: whoever gives a log has spared it that."""
+    given = source.options.prompts
+    if not isinstance(source, LocalTarget) or given.is_logged:
+        return None
+    prompts = Prompts(limit=_PROMPTS, template_options=given.template_options, chat_template=given.chat_template)
+    decoding = Decoding(k=source.options.decoding.depth, max_new_tokens=_NEW_TOKENS)
+    control = type(source)(source.target, replace(source.options, prompts=prompts, decoding=decoding), progress)
+    try:
+        with replay_meter(control, [drafter], workers=Workers(), progress=progress) as meter:
+            return length_of(meter.measure(drafter, decoding).tally.acceptance(decoding))
+    except EaglekitError:  # the target cannot take these prompts, which says nothing of the user's
+        return None

@@ -1,0 +1,149 @@
+"""Compare with a stored report, prompt by prompt. Pairing cancels the differences between prompts, which are far
+larger than the drop to be caught."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.io.privacy import public_settings
+from eaglekit.measure.metrics import Acceptance, by_conversation, influences, margin, merged, repeats_among
+from eaglekit.options import MOST_K
+
+if TYPE_CHECKING:
+    from eaglekit.recording.source import TraceSource
+
+Pairs = Mapping[int, tuple[int, int]]  # drafts and accepted, by conversation
+Outcome = Literal["passed", "failed", "undecided"]
+
+REPORT_VERSION = 1
+_FEWEST_PROMPTS = 4
+# These change how the same quantity is computed, or draw another sample of it. An engine
+# is part of what is gated, as the drafter is.
+_FREE_SETTINGS = ("seed", "device", "mode", "engine", "prompts", "max_k", "overrides", "skip_long_prompts")
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    path: Path
+    settings: Mapping[str, Any]
+    fingerprints: Mapping[str, Any]
+    pairs: Pairs
+    position_rates: tuple[float, ...]
+    by_context: dict[str, float | None]
+
+    @property
+    def k(self) -> int | None:
+        stored = self.settings.get("k")
+        return stored if isinstance(stored, int) and 0 < stored <= MOST_K else None
+
+
+@dataclass(frozen=True, slots=True)
+class BaselineComparison:
+    """`change` and its 95% `interval` are shares of the baseline's acceptance length."""
+
+    outcome: Outcome
+    prompts: int
+    tolerance: float
+    acceptance_length: float
+    change: float
+    interval: tuple[float, float] | None
+    position_rates: tuple[float, ...] = ()
+    by_context: dict[str, float | None] | None = None
+
+
+def require_comparable(baseline: Baseline, settings: Mapping[str, Any], source: "TraceSource") -> None:
+    identity = source.identity
+    theirs = public_settings(baseline.settings)
+    differing = [
+        f"{name} ({theirs.get(name)} there, {value} here)"
+        for name, value in public_settings(settings).items()
+        if name not in _FREE_SETTINGS and theirs.get(name) != value
+    ]
+    for name in identity.fingerprints():
+        stored = baseline.fingerprints.get(name)
+        if name == "target_files" and stored is None:
+            continue  # 0.1.0 stored none
+        is_same = source.has_tokenizer(baseline.fingerprints) if name == "tokenizer" else identity.goes_by(name, stored)
+        if not is_same:
+            differing.append(f"the {name.replace('_files', ' (its other files)')}")
+    if differing:
+        message = f"The baseline {baseline.path} was measured with other settings: {', '.join(differing)}."
+        fix = "Use its settings, or store a new baseline."
+        if "the target" in differing:
+            fix += " To compare two targets, give --target or --trace twice."
+        raise EaglekitError(Code.UNDECIDED, message, fix)
+
+
+def _length(pairs: list[tuple[int, int]]) -> float:
+    return 1 + sum(accepted for _, accepted in pairs) / sum(drafts for drafts, _ in pairs)
+
+
+def _outcome(change: float, half_width: float, tolerance: float) -> Outcome:
+    """Fail on a drop beyond the tolerance whose interval excludes no change. Pass within the tolerance if the
+    interval also rules out a drop of twice that, or of 2% if that is more. Anything else is undecided."""
+    if change < -tolerance and change + half_width < 0:
+        return "failed"
+    if change >= -tolerance and change - half_width >= -max(2 * tolerance, 0.02):
+        return "passed"
+    return "undecided"
+
+
+def compare_pairs(before: Pairs, after: Pairs, tolerance: float) -> BaselineComparison:
+    undecided = BaselineComparison(
+        outcome="undecided",
+        prompts=0,
+        tolerance=tolerance,
+        acceptance_length=_length(list(before.values())),
+        change=0.0,
+        interval=None,
+    )
+    shared = [prompt for prompt in before if prompt in after and (before[prompt][0] or after[prompt][0])]
+    old = [before[prompt] for prompt in shared]
+    new = [after[prompt] for prompt in shared]
+    if not (any(drafts for drafts, _ in old) and any(drafts for drafts, _ in new)):
+        return undecided
+
+    old_length = _length(old)
+    ratio = _length(new) / old_length
+    change = ratio - 1
+    measured = replace(undecided, prompts=len(shared), acceptance_length=old_length, change=change)
+    if len(shared) < _FEWEST_PROMPTS:
+        return measured
+
+    paired = zip(influences(old), influences(new), strict=True)
+    half_width = margin([(now - ratio * then) / old_length for then, now in paired])
+    interval = (change - half_width, change + half_width)
+    return replace(measured, outcome=_outcome(change, half_width, tolerance), interval=interval)
+
+
+def _compare_samples(before: Pairs, after: Acceptance, tolerance: float) -> BaselineComparison:
+    """Both sides had the same prompts, and so the same repeats."""
+    repeats = repeats_among(after.requests)
+    return compare_pairs(merged(before, repeats), merged(by_conversation(after.requests), repeats), tolerance)
+
+
+def compare_paired(before: Acceptance, after: Acceptance) -> BaselineComparison:
+    """Two measurements on the same prompts."""
+    return _compare_samples(by_conversation(before.requests), after, tolerance=0)
+
+
+def compare_with_baseline(baseline: Baseline, acceptance: Acceptance, tolerance: float) -> BaselineComparison:
+    comparison = _compare_samples(baseline.pairs, acceptance, tolerance)
+    return replace(comparison, position_rates=baseline.position_rates, by_context=baseline.by_context)
+
+
+def baseline_findings(comparison: BaselineComparison) -> Iterator[Finding]:
+    interval = comparison.interval
+    span = f" (95% interval {interval[0]:+.1%} to {interval[1]:+.1%})" if interval else ""
+    change = f"{comparison.change:+.1%}"
+    moved = f"{change} from the baseline's {comparison.acceptance_length:.3f}{span}"
+    allowed = f"{comparison.tolerance:.1%}"
+    if comparison.outcome == "failed":
+        yield Finding(
+            Code.REGRESSION, f"Acceptance length moved {moved}.", expected=f"a drop within {allowed}", found=change
+        )
+    if comparison.outcome == "undecided":
+        message = f"Too few prompts ({comparison.prompts}) to decide at a tolerance of {allowed}: it moved {moved}."
+        yield Finding(Code.UNDECIDED, message, fix="Use more prompts or longer answers, here and in the baseline.")

@@ -1,0 +1,73 @@
+"""What a measurement must show: the floors, that an engine drafts for all of its requests, and a trained embedding."""
+
+from collections.abc import Iterator
+
+from eaglekit.engines.reading import EngineReading
+from eaglekit.findings import Code, Finding, listing
+from eaglekit.measure.gates.baseline import compare_paired
+from eaglekit.measure.metrics import Acceptance, category_key
+from eaglekit.measure.tally import Tally
+from eaglekit.options import Decoding, Gates
+
+HARDLY_ACCEPTED = 1.05
+
+_HARMLESS_GAIN = 0.03  # as a share of the acceptance length; a larger one needs the prompts to tell
+
+
+def _below(what: str, found: float | None, floor: float, why_not: str = "") -> Iterator[Finding]:
+    if found is None:
+        yield Finding(Code.UNDECIDED, f"{what} has a floor, but was not measured{why_not}.")
+    elif found < floor:
+        message = f"{what} is {found:.4f}, under the floor of {floor:g}."
+        yield Finding(Code.BELOW_FLOOR, message, expected=f"at least {floor:g}", found=f"{found:.4f}")
+
+
+def check_floors(acceptance: Acceptance | None, gates: Gates) -> Iterator[Finding]:
+    if acceptance is None:
+        yield Finding(Code.UNDECIDED, "Nothing was measured: every answer ended at its first token, before any round.")
+        return
+    length = acceptance.acceptance_length
+    if length < HARDLY_ACCEPTED:
+        message = f"The drafter is hardly ever accepted: acceptance length is {length:.3f}."
+        yield Finding(Code.NOT_ACCEPTED, message, expected=f"at least {HARDLY_ACCEPTED}", found=f"{length:.3f}")
+    if gates.min_acceptance_length is not None:
+        yield from _below("Acceptance length", length, gates.min_acceptance_length)
+    for position, floor in enumerate(gates.min_position_rates):
+        rate = acceptance.position_rates[position] if position < acceptance.k else None
+        yield from _below(f"The rate at position {position + 1}", rate, floor, f": k is {acceptance.k}")
+    known = f": the categories are {listing(acceptance.by_category, 20)}"
+    by_key = {category_key(name): counts for name, counts in acceptance.by_category.items()}
+    for category, floor in gates.min_category_lengths.items():
+        counts = by_key.get(category_key(category))
+        found = counts.acceptance_length if counts else None
+        yield from _below(f"Acceptance length in {category}", found, floor, known)
+
+
+def check_lengths(reading: EngineReading | None, tally: Tally, decoding: Decoding) -> Iterator[Finding]:
+    """How much an engine loses past the drafter's context depends on its batches, so no figure can be given."""
+    if not reading or not reading.longest_request:
+        return
+    lengths = [answer.prompt_tokens + answer.output_tokens + decoding.depth for answer in tally.answers]
+    if count := sum(length > reading.longest_request for length in lengths):
+        message = (
+            f"{reading.release.name} drafts only within {reading.longest_request} tokens, which {count} of "
+            f"{len(lengths)} requests exceed. The figure is that of drafting throughout, so its own is unknown."
+        )
+        yield Finding(Code.CONTEXT, message, fix="Convert it, which raises the context.", undecided=True)
+
+
+def check_embedding(own: Acceptance, shared: Acceptance) -> Iterator[Finding]:
+    """The two were measured with the drafter's own embedding, and with the target's."""
+    paired = compare_paired(own, shared)
+    if paired.change <= 0:
+        return
+    message = (
+        f"The drafter's own embedding gives an acceptance length of {own.acceptance_length:.3f}, "
+        f"and the target's {shared.acceptance_length:.3f}."
+    )
+    fix = "Its own was never trained: pass --set embedding=target to `convert`, or put that among the overrides."
+    if paired.interval and paired.interval[0] > 0:
+        yield Finding(Code.OWN_EMBEDDING, message, fix=fix)
+    elif not paired.interval or paired.change > _HARMLESS_GAIN:
+        fix = "Use more prompts, or say which to use with --set embedding=own or =target."
+        yield Finding(Code.OWN_EMBEDDING, message, fix=fix, undecided=True)

@@ -1,0 +1,60 @@
+"""Read a baseline from a stored JSON report."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, FiniteFloat
+
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.io import limits
+from eaglekit.io.fields import Fields, read_record
+from eaglekit.io.text import read_object
+from eaglekit.measure.gates.baseline import REPORT_VERSION, Baseline
+from eaglekit.measure.metrics import by_conversation
+
+_FIX = "Store one with `eaglekit validate --format json --output FILE`."
+_Count = Annotated[int, Field(ge=0, lt=limits.DIMENSION)]
+_Figure = Annotated[FiniteFloat, Field(ge=0, lt=limits.DIMENSION)]
+
+
+class _Request(BaseModel):
+    conversation: _Count
+    drafts: _Count
+    accepted: _Count
+
+
+class _Counts(BaseModel):
+    acceptance_length: _Figure | None = None
+
+
+class _Acceptance(BaseModel):
+    requests: list[_Request] = []
+    position_rates: tuple[_Figure, ...] = ()
+    by_context: dict[str, _Counts] = {}
+
+
+class _StoredReport(BaseModel):
+    """The parts that a comparison needs."""
+
+    schema_version: int | None = None
+    acceptance: _Acceptance = _Acceptance()
+    settings: dict[str, Any] = {}
+    fingerprints: dict[str, str] = {}
+
+
+def read_baseline(path: Path) -> Baseline:
+    values = read_object(path, limits.DATA_BYTES)
+    if (Fields(values, str(path)).size("schema_version") or 0) > REPORT_VERSION:
+        raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote the baseline {path}.", "Upgrade eaglekit.")
+    report = read_record(_StoredReport, values, name=f"The baseline {path}", fix=_FIX)
+    acceptance = report.acceptance
+    if not report.schema_version or not any(request.drafts for request in acceptance.requests):
+        raise EaglekitError(Code.BAD_FILE, f"The baseline {path} holds no per-request measurement.", _FIX)
+    return Baseline(
+        path=path,
+        settings=report.settings,
+        fingerprints=report.fingerprints,
+        pairs=by_conversation(acceptance.requests),
+        position_rates=acceptance.position_rates,
+        by_context={span: counts.acceptance_length for span, counts in acceptance.by_context.items()},
+    )

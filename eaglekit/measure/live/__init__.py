@@ -1,0 +1,1 @@
+"""Measuring by really decoding, beside the target."""

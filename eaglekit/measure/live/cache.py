@@ -1,0 +1,91 @@
+"""The drafter's cache in the live loop: one row for each request, as in an engine. It shares nothing with the replay's
+cache, so that each checks the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from eaglekit.drafters.layers import DraftStep
+from eaglekit.drafters.proposer import Images, Nodes, Proposer, State
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.nn.attention import LayerAttention, attend, store_only
+from eaglekit.nn.device import Placement
+from eaglekit.nn.kv_cache import Caches, Segment
+from eaglekit.target.generate.prefill import Prefilled, plan_passes
+
+
+def _step(drafter: Drafter, segments: Sequence[Segment], positions: Tensor) -> DraftStep:
+    def attend_in_layer(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        how = LayerAttention(layer, drafter.attention.patterns[layer])
+        return attend(segments, how, queries=queries, keys=keys, values=values)
+
+    return DraftStep(positions, attend_in_layer, store=partial(store_only, segments))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LiveCache:
+    """The drafter's caches, as they stand in one round."""
+
+    drafter: Drafter
+    caches: Caches
+    last: Tensor  # [B]: the index of the token that the target chose last; the slot before it has been observed
+    token: Tensor  # [B]: that token
+    shift: Tensor  # [B]: see `Prefilled.shifts`
+    bounds: Sequence[int]  # for each row, a number above `last` that the host knows
+
+    def _step_at(self, segments: Sequence[Segment], indices: Tensor) -> DraftStep:
+        positions = indices + self.shift[:, None] if self.drafter.attention.rope.sections else indices
+        return _step(self.drafter, segments, positions.flatten())
+
+    def extend(self, level: int, nodes: Nodes) -> DraftStep:
+        indices = (self.last[:, None] - 1 + level).expand_as(nodes.tokens)
+        if nodes.lineage is None:
+            return self._step_at(self.caches.causal(indices, [bound + level for bound in self.bounds]), indices)
+        rows, width, node_count = nodes.lineage.shape
+        depth = (torch.arange(node_count, device=indices.device) // width).expand(rows, -1)
+        return self._step_at(
+            self.caches.tree(self.last, depth=depth, lineage=nodes.lineage, bounds=self.bounds), indices
+        )
+
+    def block(self, rows: int) -> tuple[Tensor, DraftStep]:
+        return self.token, self.rewind(rows)
+
+    def rewind(self, count: int) -> DraftStep:
+        """For observing `count` slots from `last`. Their keys take the place of the drafts'."""
+        indices = self.last[:, None] + torch.arange(count, device=self.last.device)
+        return self._step_at(self.caches.causal(indices, [bound + count for bound in self.bounds]), indices)
+
+
+def following_tokens(prompt: Tensor, first: Tensor) -> Tensor:
+    """For each slot of a prompt. The last takes the first token of the answer."""
+    return torch.cat([prompt[1:], first[None]])
+
+
+def _prompt_images(image_token: int, tokens: Tensor, features: Tensor) -> Images:
+    is_image = tokens == image_token
+    is_image[-1] = False  # the answer's first token
+    return Images(is_image, features[:, -1].roll(-1, 0))
+
+
+def observe_prompts(
+    model: Proposer, caches: Caches, *, tokens: Sequence[Tensor], start: Prefilled, placement: Placement
+) -> State:
+    """`tokens` holds each prompt's following tokens. Gives the state of each prompt's last slot."""
+    multimodal = start.positions if model.drafter.attention.rope.sections else [None] * len(tokens)
+    by_row = []
+    if model.image_token is not None:
+        by_row = [_prompt_images(model.image_token, *row) for row in zip(tokens, start.features, strict=True)]
+    ends: dict[int, Tensor] = {}
+    for each in plan_passes(caches, list(map(len, tokens))):
+        images = None
+        if by_row:
+            images = Images(each.gather([row.is_image for row in by_row]), each.gather([row.embeds for row in by_row]))
+        step = _step(model.drafter, each.segments, each.positions(multimodal, placement))
+        state = model.observe(each.gather(tokens), each.gather(start.features), step, images)
+        for row, part in each.split(torch.stack([state.outputs, state.hidden], dim=1)):
+            ends[row] = part[-1].clone()
+    outputs, hidden = torch.stack([ends[row] for row in range(len(tokens))]).unbind(1)
+    return State(outputs, hidden)

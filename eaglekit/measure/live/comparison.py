@@ -1,0 +1,215 @@
+"""Decode with and without the drafter: count the live rounds, time both, and confirm that the outputs agree."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from eaglekit.drafters.proposer import Proposer
+from eaglekit.findings import Code, EaglekitError, Finding, listing
+from eaglekit.measure.live.speculator import Speculator
+from eaglekit.measure.metrics import Rounds, length_of, summarise
+from eaglekit.measure.replay.replayer import Replayer
+from eaglekit.measure.tally import LiveSummary, Measurement, Tally, combined
+from eaglekit.nn.device import inference
+from eaglekit.options import Decoding
+from eaglekit.progress import Advanced, Progress
+from eaglekit.prompts.conversation import Conversation
+from eaglekit.target.encode.encoder import Request
+from eaglekit.target.generate.prefill import prefill
+from eaglekit.target.model import TargetModel
+from eaglekit.target.session import Session
+from eaglekit.trace.records import Recording
+
+# How far rounding can move two logits, as a share of the largest. Rounded activations turn the last bit of a sum
+# into a whole step of their grid.
+_NEAR_TIE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_NEAR_TIE_ROUNDED = 1e-1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Difference:
+    """The first output position at which the two chose different tokens."""
+
+    conversation: int
+    position: int
+    gap: float  # between their logits
+    near_tie: bool
+
+    def __str__(self) -> str:
+        return f"prompt {self.conversation + 1} at token {self.position + 1} (gap {self.gap:.2g})"
+
+
+def _logits_after(model: TargetModel, request: Request, output: Sequence[int]) -> Tensor:
+    start = prefill(model, [request], boundaries=(), room=len(output) + 1)
+    states = start.states
+    if output:
+        cells = model.placement.arange(len(output)) + len(request.tokens)
+        segments = start.caches.causal(cells[None], [len(request.tokens) + len(output)])
+        tokens = model.placement.integers(output)
+        states, _ = model.forward(tokens, cells + start.shifts, segments=segments, boundaries=())
+    return model.logits(states[-1:])[0].float()
+
+
+def _tolerance(model: TargetModel) -> float:
+    quantization = model.target.quantization
+    if quantization and quantization.rounds_activations:
+        return _NEAR_TIE_ROUNDED
+    return _NEAR_TIE[model.placement.dtype]
+
+
+@inference()
+def first_difference(model: TargetModel, request: Request, *, plain: Sequence[int], live: Sequence[int]) -> Difference:
+    conversation = request.conversation.index
+    shared_length = min(len(plain), len(live))
+    position = next((index for index in range(shared_length) if plain[index] != live[index]), None)
+    if position is None:  # one ended early
+        return Difference(conversation=conversation, position=shared_length, gap=0.0, near_tie=False)
+    logits = _logits_after(model, request, plain[:position])
+    gap = float(logits.max() - min(logits[plain[position]], logits[live[position]]))
+    near_tie = gap <= _tolerance(model) * float(logits.abs().max())
+    return Difference(conversation=conversation, position=position, gap=gap, near_tie=near_tie)
+
+
+def difference_findings(differences: Sequence[Difference]) -> list[Finding]:
+    findings = []
+    if real := listing(difference for difference in differences if not difference.near_tie):
+        message = f"Speculative and plain decoding part beyond a near-tie in the logits: {real}."
+        findings.append(Finding(Code.OUTPUT_DIFFERS, message))
+    if ties := listing(difference for difference in differences if difference.near_tie):
+        message = f"Speculative and plain decoding part at a near-tie in the logits, which rounding decides: {ties}."
+        findings.append(Finding(Code.OUTPUT_DIFFERS, message, "warning"))
+    return findings
+
+
+@dataclass(slots=True)
+class Speed:
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class Comparison:
+    """Of one worker's share."""
+
+    tally: Tally = field(default_factory=Tally)  # the live rounds, and a replay of the plain answers
+    differences: list[Difference] = field(default_factory=list)
+    identical: int = 0
+    speculative: Speed = field(default_factory=Speed)
+    plain: Speed = field(default_factory=Speed)
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+
+def _require_rewinding(model: TargetModel, requests: Sequence[Request]) -> None:
+    if not all(map(model.can_batch, requests)):
+        why = "runs images only through its own cache" if model.rewinds else "keeps a state that cannot rewind"
+        message = f"--live cannot run this {model.target.model_type} target, which {why}."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live: replay needs no rewinding.")
+
+
+@inference()
+def _warm_up(model: TargetModel, request: Request) -> None:
+    """The first pass loads kernels and weights, which neither side should pay for."""
+    prefill(model, [request], boundaries=(), room=1)
+    model.placement.wait()
+
+
+class Comparer:
+    def __init__(self, session: Session, proposer: Proposer, *, decoding: Decoding, max_k: int) -> None:
+        model, encoder = session.model, session.encoder
+        boundaries = tuple(dict.fromkeys(proposer.drafter.needed_boundaries(model.target)))
+        self._session = session
+        self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, decoding=decoding)
+        self._generator = session.generator(boundaries, max_k, least_room=self._speculator.room)
+        self._replayer = Replayer(
+            boundaries=boundaries,
+            settings=encoder.settings,
+            decoding=decoding,
+            max_k=max_k,
+            placement=model.placement,
+        )
+        self._result = Comparison()
+
+    def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
+        """Nothing is counted until nothing can run out of memory any more: the batch would then be run again."""
+        model, encoder, result = self._session.model, self._session.encoder, self._result
+        _require_rewinding(model, requests)
+        if not result.tally.answers:
+            _warm_up(model, requests[0])
+        began = time.perf_counter()
+        recordings = self._generator.generate(requests, lambda done: advanced(done / 3))
+        between = time.perf_counter()
+        speculated = self._speculator.run(requests, lambda done: advanced((len(requests) + 2 * done) / 3))
+        ended = time.perf_counter()
+
+        tally = self._replayer.replay(self._speculator.proposer, recordings)
+        identical = 0
+        differences = []
+        for request, recording, live in zip(requests, recordings, speculated, strict=True):
+            tally.live_rounds.append(Rounds(encoder.answer(request, live.tokens), tuple(live.accepted)))
+            if request.key in tally.tokens:
+                tally.tokens[request.key] = request.tokens, live.tokens
+            if live.tokens == recording.output_ids():
+                identical += 1
+            elif encoder.settings.greedy:
+                differences.append(first_difference(model, request, plain=recording.output_ids(), live=live.tokens))
+
+        result.tally.add(tally)
+        result.identical += identical
+        result.differences += differences
+        result.speculative.tokens += sum(len(live.tokens) for live in speculated)
+        result.speculative.seconds += ended - between
+        result.plain.tokens += sum(answer.output_tokens + self._generator.lookahead - 1 for answer in tally.answers)
+        result.plain.seconds += between - began
+        return recordings
+
+    def compare(self, conversations: Sequence[Conversation], progress: Progress) -> Comparison:
+        self._session.run(
+            conversations,
+            self._compare_batch,
+            limits=replace(self._generator.limits, refills=0),  # the live loop keeps to one batch, so both sides do
+            label="Decoding",
+            progress=progress,
+        )
+        self._result.draft_seconds = self._speculator.draft_seconds
+        self._result.verify_seconds = self._speculator.verify_seconds
+        return self._result
+
+
+def _side_by_side(speeds: Sequence[Speed]) -> Speed:
+    """Workers' tokens add up, and the slowest sets the time."""
+    return Speed(sum(speed.tokens for speed in speeds), max(speed.seconds for speed in speeds))
+
+
+def _drafting_cost(shares: Sequence[Comparison]) -> float | None:
+    verifying = sum(share.verify_seconds for share in shares)
+    return sum(share.draft_seconds for share in shares) / verifying if verifying else None
+
+
+def live_measurement(shares: Sequence[Comparison], depth: int) -> Measurement:
+    tally = combined(share.tally for share in shares)
+    differences = [difference for share in shares for difference in share.differences]
+    near_ties = sum(difference.near_tie for difference in differences)
+    speculative = _side_by_side([share.speculative for share in shares])
+    plain = _side_by_side([share.plain for share in shares])
+    rate = speculative.tokens / speculative.seconds
+    plain_rate = plain.tokens / plain.seconds
+    summary = LiveSummary(
+        seconds=speculative.seconds,
+        tokens_per_second=rate,
+        plain_tokens_per_second=plain_rate,
+        speedup=rate / plain_rate,
+        identical_share=sum(share.identical for share in shares) / len(tally.answers),
+        near_ties=near_ties,
+        differences=len(differences) - near_ties,
+        replayed_acceptance_length=length_of(summarise(tally.replayed_rounds(depth), depth)),
+    )
+    return Measurement(
+        tally=tally,
+        findings=tuple(difference_findings(differences)),
+        live=summary,
+        drafting_cost=_drafting_cost(shares),
+    )

@@ -1,0 +1,272 @@
+"""Speculative decoding as an engine does it: draft, verify in one target pass, accept, rewind."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+
+import torch
+from torch import Tensor
+
+from eaglekit.drafters.proposer import Nodes, Proposer, State
+from eaglekit.measure.live.cache import LiveCache, following_tokens, observe_prompts
+from eaglekit.measure.tree import Drafts, grow_tree
+from eaglekit.nn.buckets import filled_to_bucket
+from eaglekit.nn.device import inference
+from eaglekit.nn.kv_cache import Caches, new_caches
+from eaglekit.nn.sampling import Stream, accept_sampled, choose, distribution, draw, tempered, uniforms
+from eaglekit.options import Decoding
+from eaglekit.progress import Advanced
+from eaglekit.target.encode.encoder import Encoder, Request
+from eaglekit.target.generate.generator import STEPS_BETWEEN_LOOKS
+from eaglekit.target.generate.prefill import prefill
+from eaglekit.target.model import TargetModel
+
+_FINISHED = -1  # in the log, for a row that ran on after its answer had ended
+
+
+@dataclass(slots=True, kw_only=True)
+class _Rows:
+    """The requests still running; every field has one entry for each."""
+
+    request: Tensor  # its place in the batch
+    last: Tensor  # the index of its last token, which the target has chosen but not yet read
+    token: Tensor  # that token
+    produced: Tensor  # output tokens so far
+    done: Tensor
+    shift: Tensor  # see `Prefilled.shifts`
+    outputs: Tensor  # these two are the drafter's state at slot `last - 1`
+    hidden: Tensor
+    random: Tensor  # [B, streams, output positions]
+
+    def select(self, order: Tensor) -> "_Rows":
+        return _Rows(**{column.name: getattr(self, column.name)[order] for column in fields(self)})
+
+    def uniform(self, stream: Stream, depth: Tensor) -> Tensor:
+        """The random numbers for the tokens that follow nodes at these depths, [B, N]."""
+        return self.random[:, stream].gather(1, self.produced[:, None] + depth)
+
+
+@dataclass(slots=True, kw_only=True)
+class _Batch:
+    rows: _Rows
+    target_caches: Caches
+    draft_caches: Caches
+    bounds: list[int]  # for each row, a number above `last` that the host knows
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    """Along each row's accepted path."""
+
+    tokens: Tensor  # [B, depth + 1]: the accepted drafts, then the target's own token
+    features: Tensor  # [B, depth + 1, boundaries, size]
+    accepted: Tensor  # [B]
+
+
+@dataclass(slots=True)
+class Speculated:
+    tokens: list[int]
+    accepted: list[int] = field(default_factory=list)  # in each round
+
+
+@dataclass(slots=True, kw_only=True)
+class Speculator:
+    target: TargetModel
+    proposer: Proposer
+    encoder: Encoder
+    decoding: Decoding
+    draft_seconds: float = 0.0  # these two are sums over the rounds that were timed
+    verify_seconds: float = 0.0
+
+    @property
+    def room(self) -> int:
+        """The cache cells that a request may take beyond its prompt."""
+        tree = self.decoding.tree
+        nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.decoding.depth
+        return self.encoder.settings.max_new_tokens + self.decoding.depth + nodes + 2
+
+    @property
+    def _boundaries(self) -> tuple[int, ...]:
+        return self.proposer.drafter.needed_boundaries(self.target.target)
+
+    def _is_stop(self, tokens: Tensor) -> Tensor:
+        is_stop = torch.zeros_like(tokens, dtype=torch.bool)
+        for stop in self.encoder.stops:
+            is_stop |= tokens == stop
+        return is_stop
+
+    def _start(self, requests: Sequence[Request]) -> _Batch:
+        """The target reads the prompts and chooses each first token. Then the drafter observes them."""
+        placement, settings = self.target.placement, self.encoder.settings
+        lengths = [len(request.tokens) for request in requests]
+        keys = [request.key for request in requests]
+        streams = [uniforms(settings, stream, keys, count=self.room, placement=placement) for stream in Stream]
+        start = prefill(self.target, requests, boundaries=self._boundaries, room=self.room)
+        first, _ = choose(self.target.logits(start.states), settings, streams[Stream.TARGET][:, 0])
+
+        draft_caches = new_caches(lengths, self.room, placement)
+        prompts = [placement.integers(request.tokens) for request in requests]
+        following = list(map(following_tokens, prompts, first))
+        state = observe_prompts(self.proposer, draft_caches, tokens=following, start=start, placement=placement)
+        rows = _Rows(
+            request=placement.arange(len(requests)),
+            last=placement.integers(lengths),
+            token=first,
+            produced=torch.ones_like(first),
+            done=self._is_stop(first) | (settings.max_new_tokens == 1),
+            shift=start.shifts,
+            outputs=state.outputs,
+            hidden=state.hidden,
+            random=torch.stack(streams, dim=1),
+        )
+        bounds = [length + 1 for length in lengths]
+        return _Batch(rows=rows, target_caches=start.caches, draft_caches=draft_caches, bounds=bounds)
+
+    def _draft_cache(self, batch: _Batch) -> LiveCache:
+        return LiveCache(
+            drafter=self.proposer.drafter,
+            caches=batch.draft_caches,
+            last=batch.rows.last,
+            token=batch.rows.token,
+            shift=batch.rows.shift,
+            bounds=batch.bounds,
+        )
+
+    def _draft_distribution(self, logits: Tensor) -> Tensor:
+        """Over the target's vocabulary."""
+        by_row = tempered(logits, self.encoder.settings)
+        by_token = by_row.new_zeros(len(by_row), len(self.proposer.head_rows))
+        return by_token.index_add_(1, self.proposer.token_ids, by_row)
+
+    def _draft(self, batch: _Batch) -> tuple[Drafts, Tensor | None]:
+        """The drafts and, if they were sampled, their distributions."""
+        rows, k = batch.rows, self.decoding.depth
+        state = State(rows.outputs, rows.hidden)
+        cache = self._draft_cache(batch)
+        if self.decoding.tree:
+            return grow_tree(self.proposer, self.decoding.tree, roots=rows.token, state=state, cache=cache), None
+
+        depth = self.target.placement.arange(k + 1).expand(len(rows.last), -1)
+        tokens = [rows.token]
+        distributions = []
+
+        def choose_one(level: int, outputs: Tensor) -> Nodes:
+            logits = self.proposer.logits(outputs)
+            if self.decoding.sample_drafts and not self.encoder.settings.greedy:
+                distributions.append(self._draft_distribution(logits))
+                tokens.append(draw(distributions[-1], rows.uniform(Stream.DRAFT, depth)[:, level]))
+            else:
+                tokens.append(self.proposer.likeliest(logits))
+            return Nodes(tokens[-1][:, None])
+
+        self.proposer.propose(state, k, choose_one, cache)
+        chain = Drafts(torch.stack(tokens, dim=1), parents=depth - 1, depth=depth)
+        return chain, torch.stack(distributions, dim=1) if distributions else None
+
+    def _score(self, batch: _Batch, drafts: Drafts) -> tuple[Tensor, Tensor]:
+        """The target's logits and features at every node, from one pass."""
+        rows, steps, caches = batch.rows, self.decoding.depth, batch.target_caches
+        indices = rows.last[:, None] + drafts.depth
+        if self.decoding.tree:
+            segments = caches.tree(rows.last, depth=drafts.depth, lineage=drafts.lineage(steps), bounds=batch.bounds)
+        else:
+            segments = caches.causal(indices, [bound + steps for bound in batch.bounds])
+        tokens = drafts.tokens.flatten()
+        positions = (indices + rows.shift[:, None]).flatten()
+        states, features = self.target.forward(tokens, positions, segments=segments, boundaries=self._boundaries)
+        shape = drafts.tokens.shape
+        return self.target.logits(states).unflatten(0, shape), features.unflatten(0, shape)
+
+    def verify(self, batch: _Batch, drafts: Drafts, q: Tensor | None) -> Verified:
+        rows, steps, settings = batch.rows, self.decoding.depth, self.encoder.settings
+        logits, features = self._score(batch, drafts)
+        drawing = rows.uniform(Stream.TARGET, drafts.depth)
+        if q is not None:
+            tokens, accepted = accept_sampled(
+                drafts.tokens[:, 1:],
+                p=distribution(logits, settings),
+                q=q,
+                accepting=rows.uniform(Stream.ACCEPT, drafts.depth[:, :-1]),
+                drawing=drawing,
+            )
+            return Verified(tokens, features, accepted)
+        # Accepting an argmax draft x with probability p(x) is the same as sampling from p and seeing whether it is x.
+        chosen, _ = choose(logits, settings, drawing)
+        path, accepted = drafts.follow(steps, lambda _, node: chosen.gather(1, node))
+        if self.decoding.tree:
+            base = rows.last[:, None]
+            batch.target_caches.move(base + path, base + self.target.placement.arange(steps + 1))
+        each_row = self.target.placement.arange(len(path))[:, None]
+        return Verified(chosen.gather(1, path), features[each_row, path], accepted)
+
+    def _advance(self, batch: _Batch, verified: Verified) -> None:
+        """The drafter observes the true features in place of its guesses. A finished row stays where it is."""
+        rows, tokens, accepted = batch.rows, verified.tokens, verified.accepted
+        row_count, length = tokens.shape
+        step = self._draft_cache(batch).rewind(length)
+        state = self.proposer.observe(tokens.flatten(), verified.features.flatten(0, 1), step)
+        last_accepted = self.target.placement.arange(row_count) * length + accepted
+        rows.outputs = state.outputs[last_accepted]
+        rows.hidden = state.hidden[last_accepted]
+        rows.token = tokens.flatten()[last_accepted]
+
+        moved = torch.where(rows.done, 0, accepted + 1)
+        rows.last = rows.last + moved
+        rows.produced = rows.produced + moved
+        batch.bounds = [bound + length for bound in batch.bounds]
+        is_output = self.target.placement.arange(length) <= accepted[:, None]
+        has_stopped = (self._is_stop(tokens) & is_output).any(1)
+        rows.done = rows.done | has_stopped | (rows.produced >= self.encoder.settings.max_new_tokens)
+
+    def _clock(self, timed: bool) -> float:
+        if not timed:
+            return 0.0
+        self.target.placement.wait()
+        return time.perf_counter()
+
+    def _round(self, batch: _Batch, *, timed: bool) -> Tensor:
+        """Gives a line of the log for each row: its request, the count accepted, and the tokens."""
+        began = self._clock(timed)
+        drafts, q = self._draft(batch)
+        drafted = self._clock(timed)
+        verified = self.verify(batch, drafts, q)
+        scored = self._clock(timed)
+        accepted = verified.accepted.masked_fill(batch.rows.done, _FINISHED)
+        lines = torch.cat([batch.rows.request[:, None], accepted[:, None], verified.tokens], dim=1)
+        self._advance(batch, verified)
+        self.verify_seconds += scored - drafted
+        self.draft_seconds += (drafted - began) + (self._clock(timed) - scored)
+        return lines
+
+    def _drop_finished(self, batch: _Batch) -> float:
+        """Gives how many requests' worth of work may be left. Only this makes the host wait for the device."""
+        rows = batch.rows
+        done, last, produced = torch.stack([rows.done.long(), rows.last, rows.produced]).tolist()
+        running = {row for row, is_done in enumerate(done) if not is_done}
+        kept = filled_to_bucket(running, len(done), self.target.placement)
+        batch.draft_caches.keep(kept)
+        order = batch.target_caches.keep(kept)
+        batch.rows = rows.select(self.target.placement.integers(order))
+        batch.bounds = [last[row] + 1 for row in order]
+        return float(sum(1 - produced[row] / self.encoder.settings.max_new_tokens for row in running))
+
+    @inference()
+    def run(self, requests: Sequence[Request], advanced: Advanced) -> list[Speculated]:
+        """The requests come shortest first."""
+        batch = self._start(requests)
+        results = [Speculated([token]) for token in batch.rows.token.tolist()]
+        rounds_between_looks = STEPS_BETWEEN_LOOKS.on(self.target.placement) // 2
+        log = []
+        while left := self._drop_finished(batch):
+            advanced(len(requests) - left)
+            log += [self._round(batch, timed=turn == 0) for turn in range(rounds_between_looks)]
+        advanced(len(requests))
+
+        lines = torch.cat(log).tolist() if log else []
+        for request, accepted, *tokens in lines:
+            if accepted != _FINISHED:
+                results[request].tokens += tokens[: accepted + 1]
+                results[request].accepted.append(accepted)
+        for result in results:
+            result.tokens = result.tokens[: self.encoder.answer_length(result.tokens)]
+        return results

@@ -1,0 +1,1 @@
+"""Measuring on a trace, without the target."""

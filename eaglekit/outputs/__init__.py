@@ -1,1 +1,0 @@
-"""The one place that decides what a command may write or replace."""

@@ -1,1 +1,0 @@
-"""What the user asked for: option records, and the recipe files that hold them."""

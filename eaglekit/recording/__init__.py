@@ -1,0 +1,1 @@
+"""Where a trace comes from: a file, the cache, the local target or a server."""

@@ -1,0 +1,124 @@
+"""A trace from the target on this machine, which generates its answers or reads logged ones; or from the cache."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.io.atomic import Stage, staged
+from eaglekit.io.text import digest
+from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits, parameter_count
+from eaglekit.options import Options
+from eaglekit.progress import Progress
+from eaglekit.recording.recorder import Recorder
+from eaglekit.recording.source import OpenTrace
+from eaglekit.recording.workers import Workers
+from eaglekit.target.load.residency import streaming_bytes
+from eaglekit.target.session import Assignment, Session, open_session
+from eaglekit.trace import cache
+from eaglekit.trace.format import read_trace, write_trace
+from eaglekit.trace.records import Trace
+
+_PROGRAM_BYTES = 700 << 20  # Python, torch and transformers
+
+
+class LocalTarget(Recorder):
+    def __init__(self, target: Target, options: Options, progress: Progress) -> None:
+        super().__init__(target, options, progress)
+        self.findings = list(self._limit_findings()) if options.runtime.max_memory else []
+
+    def _limit_findings(self) -> Iterator[Finding]:
+        target, placement = self.target, self.placement
+        tables = {target.table("head"), target.table("embedding")} - {None}
+        in_tables = len(tables) * target.vocab_size * target.hidden_size
+        layer_bytes = (parameter_count(target) - in_tables) * placement.dtype.itemsize // target.num_layers
+        least = streaming_bytes(layer_bytes) + _PROGRAM_BYTES * placement.on_cpu
+        if placement.limits.get(placement.device, least) < least:
+            message = (
+                f"--max-memory cannot be kept: this target needs about {least / 1e9:.1f} GB on {placement.device}."
+            )
+            yield Finding(Code.MEMORY_LIMIT, message, "warning")
+
+    @cached_property
+    def placement(self) -> Placement:
+        runtime = self.options.runtime
+        device = device_for(runtime)
+        dtype = choose_dtype(runtime.dtype, device, self.target, must_fit=not self.options.prompts.is_logged)
+        return Placement(device, dtype, memory_limits(runtime.max_memory))
+
+    @property
+    def dtype_name(self) -> str:
+        return self.placement.dtype_name
+
+    def runnable(self) -> "LocalTarget":
+        return self
+
+    def load(self) -> Session:
+        settings = self.identity.settings
+        self.progress("Loading the target", 0, 1)
+        session = open_session(self.target, settings, placement=self.placement, options=self.options)
+        self.progress("Loading the target", 1, 1)
+        return session
+
+    def answer(self, assignment: Assignment) -> None:
+        self.load().record(assignment)
+
+
+def _shrink(limit: int) -> None:
+    with suppress(EaglekitError):  # the cache is read-only
+        cache.shrink(limit)
+
+
+class CachedTarget(LocalTarget):
+    """The cache keeps only whole traces, so several workers do without it. So does a run that cannot write there."""
+
+    def _read(self, path: Path) -> Trace | None:
+        """The target's own tables serve in place of the stored ones."""
+        try:
+            trace = read_trace(path)
+        except (EaglekitError, PermissionError):  # absent, damaged or another user's
+            return None
+        with suppress(OSError):  # another user's, in a shared cache
+            os.utime(path)
+        return replace(trace, target=self.target) if trace.identity == self.identity else None
+
+    def _current_trace(self, stage: Stage, boundaries: Sequence[int], max_k: int) -> OpenTrace | None:
+        """None if it must be recorded again, while another run is reading it."""
+        held = self._read(stage.destination)
+        if held and held.max_k >= max_k and self.would_repeat(held, boundaries):
+            return OpenTrace(trace=held, path=stage.destination, requests=len(held.recordings), reused=True)
+        if cache.has_readers(stage.destination):
+            return None
+        if held:  # whatever it served before, it still does
+            boundaries = [*boundaries, *held.boundaries]
+            max_k = max(max_k, held.max_k)
+        write_trace(
+            stage.path, self.record(stage, boundaries=tuple(sorted(set(boundaries))), max_k=max_k, workers=Workers())
+        )
+        stage.commit()
+        trace = replace(read_trace(stage.destination), target=self.target)
+        return OpenTrace(trace=trace, path=stage.destination, requests=len(trace.recordings), reused=False)
+
+    def _open_cached(self, reading: ExitStack, boundaries: Sequence[int], max_k: int) -> OpenTrace | None:
+        """The trace's lock is held only while it is checked or recorded."""
+        path = cache.trace_path(digest([self.identity.key, self.placement.device.type]))
+        reading.callback(_shrink, cache.size_limit())
+        with ExitStack() as writing:
+            try:
+                stage = writing.enter_context(staged(path))
+            except EaglekitError:
+                return None
+            opened = self._current_trace(stage, boundaries, max_k)
+            if opened:
+                reading.enter_context(cache.being_read(stage.destination))
+            return opened
+
+    @contextmanager
+    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+        with ExitStack() as stack:
+            cached = self._open_cached(stack, boundaries, max_k) if workers.size == 1 else None
+            yield cached or stack.enter_context(super().open(boundaries, max_k, workers))

@@ -1,0 +1,178 @@
+"""A source that records its trace, in parts, so that memory stays flat and an interrupted run resumes."""
+
+import os
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import EaglekitError
+from eaglekit.io.atomic import Stage, remove, staged
+from eaglekit.io.text import digest
+from eaglekit.nn.device import choose_device
+from eaglekit.options import BUILT_IN, Options
+from eaglekit.progress import Progress
+from eaglekit.prompts.conversation import Conversation
+from eaglekit.prompts.read import read_prompts
+from eaglekit.recording.source import OpenTrace, TraceSource
+from eaglekit.recording.workers import Workers
+from eaglekit.target.load.files import holds_same_answers, identify, target_files
+from eaglekit.target.session import Assignment, open_tokenizer, require_answers, tokenizer_fingerprint, unanswered
+from eaglekit.trace.format import read_part, write_part
+from eaglekit.trace.identity import LOADED_TOKENIZER, Identity, settings_for
+from eaglekit.trace.records import Recording, Trace
+from eaglekit.version import versions
+
+
+def parts_folder(kept: Path, name: str) -> Path:
+    """Where one recording's parts go. Those of any other are removed."""
+    for other in kept.glob("*"):
+        if other.name != name:
+            remove(other)
+    return kept / name
+
+
+def part_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.part"))
+
+
+def read_parts(folder: Path) -> list[Recording]:
+    return [recording for path in part_files(folder) for recording in read_part(path)]
+
+
+def _remove_damaged_parts(folder: Path) -> None:
+    """A power failure can leave one. Its requests are then recorded again."""
+    for path in part_files(folder):
+        try:
+            for recording in read_part(path):
+                recording.verify(range(recording.features.rows))
+        except EaglekitError:
+            path.unlink()
+
+
+def add_part(folder: Path, recordings: Sequence[Recording]) -> None:
+    """Several threads may add parts at once."""
+    conversation, turn = recordings[0].answer.key
+    unfinished = folder / f"{conversation}-{turn}.unfinished"
+    folder.mkdir(parents=True, exist_ok=True)
+    remove(unfinished)
+    write_part(unfinished, recordings)
+    unfinished.rename(unfinished.with_suffix(".part"))
+
+
+def sound_parts(folder: Path) -> list[Recording]:
+    """What an interrupted run has left."""
+    _remove_damaged_parts(folder)
+    return read_parts(folder)
+
+
+class Recorder(TraceSource):
+    """It records anew each time, and keeps nothing."""
+
+    def __init__(self, target: Target, options: Options, progress: Progress) -> None:
+        self.target = target
+        self.options = options
+        self.progress = progress
+
+    @cached_property
+    def conversations(self) -> list[Conversation]:
+        return read_prompts(self.options.prompts)
+
+    @property
+    @abstractmethod
+    def dtype_name(self) -> str:
+        """That in which the target computes."""
+
+    @abstractmethod
+    def answer(self, assignment: Assignment) -> None: ...
+
+    @cached_property
+    def identity(self) -> Identity:
+        conversations = self.conversations
+        files = target_files(self.target)
+        settings = settings_for(self.options, self.dtype_name)
+        return identify(files, conversations, settings, trusted=self.options.runtime.trust_remote_code)
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        file = self.options.prompts.file
+        return {
+            "revision": self.target.revision,
+            "prompts": os.path.basename(file) if file and os.path.exists(file) else str(file or BUILT_IN),
+            "device": choose_device(self.options.runtime.device).type,
+            "versions": versions("torch", "transformers"),
+        }
+
+    @cached_property
+    def loaded_tokenizer(self) -> str | None:
+        return tokenizer_fingerprint(self.target, trusted=self.options.runtime.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self.target, trusted=self.options.runtime.trust_remote_code)
+
+    def question(self, conversation: int) -> str | None:
+        asked = self.conversations[conversation]
+        return asked.messages[asked.asked[0]].text
+
+    def has_inputs_of(self, trace: Trace) -> bool:
+        """A server's answers are not the local target's: it rounds otherwise, and follows no seed."""
+        if ("server" in trace.details) != ("server" in self.details):
+            return False
+        return holds_same_answers(trace.identity, self.identity, target_files(self.target))
+
+    def would_repeat(self, trace: Trace, boundaries: Sequence[int]) -> bool:
+        """Whether the trace holds, undamaged at these boundaries, the answers that recording would give."""
+        if trace.lacking(boundaries) or not self.has_inputs_of(trace):
+            return False
+        try:
+            trace.verify(boundaries)
+        except EaglekitError:
+            return False
+        return True
+
+    def parts_folder(self, stage: Stage, *, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Path:
+        return parts_folder(
+            stage.kept, digest([self.identity.key, "server" in self.details, boundaries, max_k, asdict(workers)])
+        )
+
+    def record(self, stage: Stage, *, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
+        """This worker's share. Its tensors lie in parts, in the stage's kept folder."""
+        folder = self.parts_folder(stage, boundaries=boundaries, max_k=max_k, workers=workers)
+        conversations, recordings = workers.share(self.conversations), sound_parts(folder)
+        if unanswered(conversations, (recording.answer for recording in recordings)):
+            assignment = Assignment(
+                conversations=conversations,
+                boundaries=boundaries,
+                max_k=max_k,
+                done=recordings,
+                keep=partial(add_part, folder),
+                progress=self.progress,
+            )
+            self.answer(assignment)
+            recordings = read_parts(folder)
+        require_answers(sum(workers.gather(len(recordings))))
+        return Trace(
+            identity=self.identity,
+            boundaries=boundaries,
+            max_k=max_k,
+            target=self.target,
+            recordings=_in_order(recordings),
+            skipped=unanswered(conversations, (recording.answer for recording in recordings)),
+            details={**self.details, LOADED_TOKENIZER: self.loaded_tokenizer},
+        )
+
+    @contextmanager
+    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+        with tempfile.TemporaryDirectory() as scratch, staged(Path(scratch, "trace")) as stage:
+            trace = self.record(stage, boundaries=tuple(sorted(set(boundaries))), max_k=max_k, workers=workers)
+            yield OpenTrace(trace=trace, path=None, requests=len(trace.recordings), reused=False)
+
+
+def _in_order(recordings: Sequence[Recording]) -> tuple[Recording, ...]:
+    return tuple(sorted(recordings, key=lambda recording: recording.answer.key))

@@ -1,0 +1,1 @@
+"""A running engine: its answers, its counters and its hidden states."""

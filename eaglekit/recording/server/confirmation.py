@@ -1,0 +1,110 @@
+"""Does a server run this target, and save the boundaries that are wanted? vLLM states neither for certain."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.vllm.launch import stated_boundaries
+from eaglekit.findings import Code, listing
+from eaglekit.io.fields import Fields
+from eaglekit.io.formats.torch import read_torch
+from eaglekit.io.tensors import NAMES
+from eaglekit.recording.server.client import sampling_of
+from eaglekit.recording.server.connection import names_target
+from eaglekit.recording.server.hidden_states import FeatureServer
+from eaglekit.recording.server.lm_head import Ends
+from eaglekit.target.encode.encoder import Encoder
+from eaglekit.trace.identity import Settings
+
+_PROBE = "the river rose 12 feet in 3 days, and why?"
+_PROBE_TOKENS = 16
+_LEAST_AGREEMENT = 0.7  # of the probe's tokens with the head's first choice; half precision decides some otherwise
+_MOST_ERROR = {"float32": 0.005, "float16": 0.1, "bfloat16": 0.1}  # of a state, as a share of its length
+_MOST_ERROR_IF_QUANTIZED = 0.25
+
+OwnStates = Callable[[Sequence[int]], Tensor | None]  # [boundaries, tokens, size], if the layers are at hand
+
+
+@dataclass(frozen=True, slots=True)
+class Confirmed:
+    boundaries: tuple[int, ...]  # that it saves
+    dtype: str
+
+
+def is_named_like(model: Fields, target: Target) -> bool:
+    """Its id is only what requests call it."""
+    return names_target(model.text("root") or model.text("id") or "", target)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Confirmer:
+    server: FeatureServer
+    models: Sequence[Fields]  # those that it lists
+    target: Target
+    encoder: Encoder
+    ends: Ends
+    own_states: OwnStates
+
+    def _other_model(self, why: str) -> Exception:
+        return self.server.refusal(f"runs another model than {self.target.name}: {why}")
+
+    def _other_boundaries(self, found: object, wanted: Sequence[int]) -> Exception:
+        return self.server.refusal(f"saves other boundaries: {found}, not {listing(wanted, 12)}")
+
+    def _probe_tokens(self) -> list[int]:
+        ours: list[int] = self.encoder.tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
+        body = {"model": self.server.model, "prompt": _PROBE, "add_special_tokens": False}
+        theirs = self.server.connection.json("/tokenize", body, optional=True).integers("tokens")
+        if theirs and list(theirs) != ours:
+            raise self._other_model("its tokenizer differs")
+        return ours
+
+    def _check_head(self, last_boundary: Tensor, output: Sequence[int]) -> None:
+        choices = self.ends.logits(self.ends.final_states(last_boundary[-len(output) :])).argmax(-1)
+        if (choices == torch.tensor(output)).float().mean() < _LEAST_AGREEMENT:
+            raise self.server.refusal(
+                f"runs another model than {self.target.name}, or does not save its last boundary: "
+                "its tokens do not follow from its last features"
+            )
+
+    def _matching_boundaries(self, theirs: Tensor, ours: Tensor, dtype: str) -> tuple[int, ...]:
+        """For each boundary that it saves, the one of ours that it equals."""
+        found = []
+        for states in theirs.float().unbind(1):
+            errors = ((ours - states).norm(dim=-1) / ours.norm(dim=-1)).median(-1).values
+            if not errors.min() <= (_MOST_ERROR_IF_QUANTIZED if self.target.quantization else _MOST_ERROR[dtype]):
+                raise self._other_model("its features are not those of the target's layers")
+            found.append(int(errors.argmin()))
+        return tuple(found)
+
+    def confirm(self, needed: Sequence[int]) -> Confirmed:
+        """`needed` is ascending. The server is meant to save those and the last boundary; more are let through only
+        where it is known which they are."""
+        prompt, depth = self._probe_tokens(), self.target.num_layers
+        sampling = sampling_of(Settings(max_new_tokens=_PROBE_TOKENS)) | {"ignore_eos": True}
+        with self.server.ask(prompt, sampling) as reply:
+            states, dtype = read_torch(reply.states), NAMES[reply.states.dtype]
+        _, count, size = states.shape
+        if size != self.target.hidden_size or dtype not in _MOST_ERROR:
+            raise self._other_model(f"its features are {size} wide, in {dtype}")
+        is_named = any(is_named_like(model, self.target) for model in self.models)
+        saved = stated_boundaries(model.text("id") or "" for model in self.models)
+        ours = self.own_states([*prompt, *reply.output[:-1]])
+        if ours is not None:
+            saved = self._matching_boundaries(states, ours, dtype)
+        elif not is_named:
+            names = listing(model.text("root") or model.text("id") for model in self.models)
+            raise self._other_model(f"it serves {names}")
+
+        if not saved:
+            raise self.server.refusal("does not say which boundaries it saves", Code.SERVER_UNCONFIRMED)
+        if len(saved) != count:
+            raise self._other_boundaries(f"{count} of them", needed)
+        if not set(needed) <= set(saved):
+            raise self._other_boundaries(listing(saved, 12), needed)
+        if saved[-1] == depth and not self.target.adapter:
+            self._check_head(states[:, -1], reply.output)
+        return Confirmed(saved, dtype)

@@ -1,0 +1,194 @@
+"""A trace recorded through a running vLLM, which answers and supplies the features."""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.io.fields import Fields
+from eaglekit.io.formats.torch import from_torch, read_torch
+from eaglekit.io.tensors import from_array
+from eaglekit.options import Options, require
+from eaglekit.progress import Progress
+from eaglekit.prompts.conversation import Conversation
+from eaglekit.recording.recorder import Recorder
+from eaglekit.recording.server.client import sampling_of
+from eaglekit.recording.server.confirmation import Confirmer, is_named_like
+from eaglekit.recording.server.connection import Connection, ask_each
+from eaglekit.recording.server.hidden_states import FeatureServer, Reply
+from eaglekit.recording.server.lm_head import load_ends, with_local_tables
+from eaglekit.recording.server.probing import own_states
+from eaglekit.recording.server.vllm import listed_models
+from eaglekit.target.encode.encoder import Request
+from eaglekit.target.logged.likelihood import Scored, logged_recording, logged_recordings, scored_positions
+from eaglekit.target.session import Assignment, open_files
+from eaglekit.trace.identity import settings_for
+from eaglekit.trace.records import Recording, RequestKey
+
+_REQUESTS_AT_ONCE = 64
+
+
+def layer_boundaries(boundaries: Sequence[int], target: Target) -> list[int]:
+    """The final state is the last boundary after the final norm, which is applied here."""
+    return sorted({target.num_layers if boundary == FINAL else boundary for boundary in boundaries})
+
+
+def _connect(connection: Connection, target: Target, start_fix: str) -> tuple[FeatureServer, list[Fields]]:
+    try:
+        models = listed_models(connection)
+    except EaglekitError as error:
+        if error.__cause__ is None:
+            raise
+        raise EaglekitError(Code.RUN_FAILED, error.finding.message, start_fix) from error
+    chosen = next((model for model in models if is_named_like(model, target)), models[0])
+    return FeatureServer(
+        connection=connection, model=chosen.text("id") or "", vocab_size=target.vocab_size, start_fix=start_fix
+    ), models
+
+
+class ServedTarget(Recorder):
+    """Making one asks the server, and raises unless that would do."""
+
+    def __init__(
+        self,
+        target: Target,
+        options: Options,
+        progress: Progress,
+        *,
+        connection: Connection,
+        boundaries: Sequence[int],
+        start_command: str,
+    ) -> None:
+        super().__init__(target, options, progress)
+        images = (message.images for each in self.conversations for message in each.messages)
+        require(not any(images), "--server sends token ids, so it takes no images.")
+        self._server, models = _connect(connection, target, f"Start it with: {start_command}")
+        self._scratch = tempfile.TemporaryDirectory(prefix="eaglekit-tables-")
+        self.target = with_local_tables(target, Path(self._scratch.name))
+        self._turn = threading.Lock()
+        self._has_ended = False
+
+        trusted = options.runtime.trust_remote_code
+        lengths = [target.context_length, *(model.size("max_model_len") for model in models)]
+        room = min(filter(None, lengths), default=1 << 20) - self.max_k
+        settings = settings_for(options, dtype="float32")  # an encoder has no use for the dtype
+        self._files = open_files(replace(target, context_length=room), settings, options, with_weights=False)
+        self._ends = load_ends(self.target, self._files.config, trusted=trusted)
+        confirmer = Confirmer(
+            server=self._server,
+            models=models,
+            target=target,
+            encoder=self._files.encoder,
+            ends=self._ends,
+            own_states=lambda tokens: own_states(target, settings, options, tokens),
+        )
+        self._confirmed = confirmer.confirm(layer_boundaries(boundaries, target))
+        if options.runtime.dtype not in ("auto", self._confirmed.dtype):
+            raise self._server.refusal(f"computes in {self._confirmed.dtype}, not {options.runtime.dtype}")
+
+    @property
+    def dtype_name(self) -> str:
+        return self._confirmed.dtype
+
+    @cached_property
+    def _version(self) -> str | None:
+        return self._server.connection.json("/version", optional=True).text("version")
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        return {**super().details, "device": "server", "server": self._version}
+
+    def _state(self, states: Tensor, boundary: int) -> Tensor:
+        saved = self._confirmed.boundaries
+        if boundary == FINAL:
+            return self._ends.final_states(states[:, saved.index(self.target.num_layers)]).to(states.dtype)
+        return states[:, saved.index(boundary)]
+
+    def _read(self, reply: Reply) -> Tensor:
+        if reply.states.shape[1:] != (len(self._confirmed.boundaries), self.target.hidden_size):
+            raise self._server.refusal("has changed since the recording began")
+        return read_torch(reply.states)
+
+    def _features(self, states: Tensor, assignment: Assignment) -> Tensor:
+        return torch.stack([self._state(states, boundary) for boundary in assignment.boundaries])
+
+    def _generate(self, request: Request, assignment: Assignment) -> Recording:
+        """Engines count drafts past a stop token, so an answer that stops is continued by a second request."""
+        encoder, sampling = self._files.encoder, sampling_of(self._files.encoder.settings)
+        past_the_end = assignment.max_k - 1
+        most = {"max_tokens": encoder.settings.max_new_tokens + past_the_end}
+        with self._server.ask(request.tokens, sampling | most) as reply:
+            output = reply.output
+            length = encoder.answer_length(output) or len(output)
+            if lacking := max(0, length + past_the_end - len(output)):
+                further = sampling | {"max_tokens": lacking, "ignore_eos": True}
+                with self._server.ask([*request.tokens, *output], further) as continued:
+                    output += continued.output
+            with self._in_turn():
+                features = self._features(self._read(reply)[: len(request.tokens) + length - 2], assignment)
+                tokens = np.array([*request.tokens, *output[: length + past_the_end]], np.int32)
+                recording = Recording(
+                    encoder.answer(request, output[:length]), from_array(tokens), from_torch(features)
+                )
+                assignment.keep([recording])
+        return recording
+
+    def _read_logged(self, request: Request, assignment: Assignment) -> Recording:
+        encoder, lookahead = self._files.encoder, assignment.max_k
+        sampling = sampling_of(encoder.settings) | {"max_tokens": 1}
+        with self._server.ask([*request.tokens, *request.logged], sampling) as reply, self._in_turn():
+            states = self._read(reply)
+            features = self._features(states, assignment)
+            if self.target.num_layers in self._confirmed.boundaries:
+                scored = Scored(request, features, self._state(states[scored_positions(request)], FINAL).float())
+                (recording,) = logged_recordings(encoder, [scored], self._ends.logits, lookahead)
+            else:
+                recording = logged_recording(
+                    encoder, request, features=features, following=reply.output[0], lookahead=lookahead, fit=None
+                )
+            assignment.keep([recording])
+        return recording
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """One request's features at a time are in memory, and a tokenizer serves one thread at a time."""
+        with self._turn:
+            if self._has_ended:
+                raise CancelledError
+            yield
+
+    def _record_conversation(
+        self, conversation: Conversation, done: Mapping[RequestKey, Recording], assignment: Assignment
+    ) -> None:
+        answers: list[list[int]] = []
+        record = self._read_logged if conversation.is_logged else self._generate
+        for turn in range(len(conversation.asked)):
+            recording = done.get((conversation.index, turn))
+            if not recording:
+                with self._in_turn():
+                    request = self._files.encoder.request(conversation, turn, answers)
+                if request is None and not conversation.is_logged:
+                    return
+                recording = record(request, assignment) if request else None
+            answers += [recording.output_ids()] if recording else []
+
+    def answer(self, assignment: Assignment) -> None:
+        done = {recording.answer.key: recording for recording in assignment.done}
+        record = partial(self._record_conversation, done=done, assignment=assignment)
+        at_once = self.options.runtime.batch_size or _REQUESTS_AT_ONCE
+        try:
+            ask_each(record, assignment.conversations, assignment.progress, at_once)
+        finally:
+            with self._turn:  # after a signal, a late answer must not be stored
+                self._has_ended = True

@@ -1,0 +1,140 @@
+"""A trace that the user gives. Whatever else they state must be what it was recorded with."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from eaglekit.drafters.checks.drafter import check_target
+from eaglekit.drafters.spec.target import Target, open_target, overridden
+from eaglekit.findings import Code, EaglekitError, Finding, listing, naming
+from eaglekit.options import Options, Prompts
+from eaglekit.prompts.read import read_prompts
+from eaglekit.recording.source import OpenTrace, TraceSource
+from eaglekit.recording.workers import Workers
+from eaglekit.target.load.files import TargetFiles, identify, target_files
+from eaglekit.target.session import open_tokenizer, tokenizer_fingerprint
+from eaglekit.trace.format import read_trace
+from eaglekit.trace.identity import LOADED_TOKENIZER, Identity, stated_settings
+from eaglekit.trace.records import Trace
+
+
+def mismatch(what: str, recorded: object, given: object) -> EaglekitError:
+    message = f"The trace does not match the {what}: it was recorded with {recorded}, not {given}."
+    return EaglekitError(Code.TRACE_MISMATCH, message, "Record it again, or leave that option out.")
+
+
+def check_files(
+    stored: Identity, files: TargetFiles, *, recorded_from: str, loads_alike: Callable[[], bool]
+) -> list[Finding]:
+    """Raise unless a trace was recorded from these files. Gives a finding for those that it cannot vouch for."""
+    name = files.source.name
+    given = identify(files, (), stored.settings, trusted=False)
+    if not given.goes_by("target", stored.target):
+        raise mismatch("target", f"other weights or another config, those of {recorded_from}", name)
+    if not given.goes_by("tokenizer", stored.tokenizer) and not loads_alike():
+        raise mismatch("tokenizer", "another tokenizer or chat template", f"that of {name}")
+    if stored.files is not None:
+        if changed := {file for file, _ in stored.files.items() ^ (given.files or {}).items()}:
+            raise mismatch("target", f"another version of {listing(sorted(changed))}", f"that of {name}")
+    elif unknown := files.unknown_to_first_release():
+        message = f"eaglekit 0.1.0 recorded this trace, and kept no fingerprint of the target's {listing(unknown)}."
+        return [Finding(Code.TRACE_MISMATCH, message, fix="Record it again, or leave out --target.")]
+    return []
+
+
+def _check_settings(trace: Trace, options: Options) -> None:
+    if options.prompts.answers == "generated" and trace.identity.settings.is_logged:
+        raise mismatch("setting answers", "logged answers", "generated ones")
+    for name, stated in stated_settings(options).items():
+        recorded = getattr(trace.identity.settings, name)
+        if recorded != stated and name != "skip_long_prompts":  # a trace that skipped nothing suits that too
+            raise mismatch(f"setting {name}", repr(recorded), repr(stated))
+
+
+def _check_prompts(trace: Trace, prompts: Prompts) -> None:
+    recorded = trace.identity.prompts
+    if prompts.file is not None:
+        answers: Any = trace.identity.settings.answers
+        given = read_prompts(replace(prompts, all_turns=trace.identity.settings.all_turns, answers=answers))
+        if tuple(conversation.fingerprint() for conversation in given) != recorded[: prompts.limit]:
+            raise mismatch("prompts", f"{len(recorded)} from {trace.details.get('prompts')}", f"these {len(given)}")
+    elif prompts.limit and prompts.limit > len(recorded):
+        raise mismatch("prompts", len(recorded), prompts.limit)
+
+
+def _check_target(trace: Trace, given: Target) -> list[Finding]:
+    """Of a bare config, only that can be compared."""
+
+    def loads_alike() -> bool:
+        stored = trace.details.get(LOADED_TOKENIZER)
+        return stored is not None and stored == tokenizer_fingerprint(given, trusted=False)
+
+    if given.weight_files():
+        files = target_files(given)
+        doubts = check_files(trace.identity, files, recorded_from=trace.target.name, loads_alike=loads_alike)
+        return doubts + check_target(given)
+    if given.source:
+        given.source.raise_if_unlisted(even_offline=False)
+    if overridden(given.config.values, trace.identity.settings.hf_overrides) != trace.target.config.values:
+        raise mismatch("target", f"the config of {trace.target.name}", f"that of {given.name}")
+    return []
+
+
+def _named_as(recorded: Target, given: Target) -> Target:
+    """Commands name the target that was given, unless that is only a config, which no engine can serve."""
+    if not given.weight_files():
+        return recorded
+    return replace(recorded, name=given.name, source=given.source, adapter=given.adapter, recorded_revision=None)
+
+
+class TraceFile(TraceSource):
+    def __init__(self, path: Path, target: str | os.PathLike[str] | None, options: Options) -> None:
+        with naming(path, options.prompts.file):
+            trace = read_trace(path)
+            _check_settings(trace, options)
+            _check_prompts(trace, options.prompts)
+        self._given = None if target is None else open_target(target)
+        if self._given:
+            self.findings = _check_target(trace, self._given)
+            trace = replace(trace, target=_named_as(trace.target, self._given))
+        self._path = path
+        self._trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
+        self.target = trace.target
+        self.recorded = self._trace
+        # An engine must serve the target as it was recorded.
+        serving = replace(options.serving, hf_overrides=trace.identity.settings.hf_overrides)
+        self.options = replace(options, serving=serving)
+
+    @property
+    def identity(self) -> Identity:
+        return self._trace.identity
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        return self._trace.details
+
+    @property
+    def loaded_tokenizer(self) -> str | None:
+        stored = self._trace.details.get(LOADED_TOKENIZER)
+        return stored if isinstance(stored, str) else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Code runs only for a target that the user named."""
+        with suppress(EaglekitError):
+            if self._given:
+                return open_tokenizer(self._given, trusted=self.options.runtime.trust_remote_code)
+            named = open_target(self.target.pinned_name)
+            if self.identity.goes_by("tokenizer", target_files(named).tokenizer_fingerprint()):
+                return open_tokenizer(named, trusted=False)
+        return None
+
+    @contextmanager
+    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+        recordings = self._trace.recordings
+        share = replace(self._trace, recordings=tuple(workers.share(recordings)))
+        yield OpenTrace(trace=share, path=self._path, requests=len(recordings), reused=True)

@@ -1,0 +1,1 @@
+"""A report as text, JSON, Markdown, HTML, JUnit XML, SARIF or a model card."""

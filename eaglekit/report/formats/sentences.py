@@ -1,0 +1,216 @@
+"""The sentences and tables that state a report's result, and what it is about."""
+
+from collections.abc import Iterator, Sequence
+
+from eaglekit.drafters.methods import METHODS
+from eaglekit.engines.catalogue import spans
+from eaglekit.engines.reading import Verdict
+from eaglekit.measure.answers import AnswersSummary
+from eaglekit.measure.diagnosis.evidence import Cause
+from eaglekit.measure.metrics import Acceptance
+from eaglekit.measure.tally import LiveSummary
+from eaglekit.report.formats.blocks import Block, Command, Line, Table, change_text, number
+from eaglekit.report.formats.children import comparison_lines
+from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, EngineVerdict, NextStep, Report
+
+_BASIS = {
+    "estimated": "That is an estimate from the models' sizes, for one request at a time.",
+    "stated": "That is modelled from the cost of drafting that was given.",
+    "measured": "That was measured, with the reference decoder.",
+}
+
+_CAUSES = {
+    Cause.MISREAD: "the files do not say how the drafter was trained",
+    Cause.STALE_MAP: "the token map, d2t, is not the one that it was trained with",
+    Cause.UNTRAINED: "the weights were never trained",
+    Cause.OTHER_TARGET: "the drafter was trained for another target",
+    Cause.UNFAMILIAR_TEXT: "this text is unfamiliar to the drafter",
+    Cause.WEAK: "too little training, or a target that has changed since",
+}
+
+
+def length_line(report: Report, acceptance: Acceptance) -> Line:
+    low, high = acceptance.interval
+    tree = report.settings.get("tree")
+    setting = f"tree {','.join(map(str, tree.values()))}" if tree else f"k={acceptance.k}"
+    return Line(
+        f"Acceptance length {acceptance.acceptance_length:.3f} (95% interval {low:.3f} to {high:.3f}), {setting}, "
+        f"{len(acceptance.requests)} requests.",
+        strong=True,
+    )
+
+
+def rates_line(acceptance: Acceptance) -> Line:
+    return Line(f"Drafts accepted, by position: {', '.join(f'{rate:.0%}' for rate in acceptance.position_rates)}.")
+
+
+def _verdict_on_speed(acceptance: Acceptance, speedup: float) -> str:
+    by_k = {chain.k: chain.speedup or 0 for chain in acceptance.by_k}
+    if acceptance.speedup_source == "measured" and by_k:
+        worth = "Worth serving" if speedup > 1 else "Not worth serving"
+        return f"{worth} at k={acceptance.k}: {speedup:.2f} times the speed without it."
+    if acceptance.best_k:
+        best_k = acceptance.best_k
+        return f"Worth serving, best at k={best_k}: about {by_k[best_k]:.2f} times the speed without it."
+    if speedup > 1:
+        return f"Worth serving: about {speedup:.2f} times the speed without it."
+    return f"Not worth serving: at best {max([speedup, *by_k.values()]):.2f} times the speed without it."
+
+
+def _more_to_try(acceptance: Acceptance, speedup: float) -> str:
+    best = max(acceptance.by_k, key=lambda chain: chain.speedup or 0, default=None)
+    if not best or (best.speedup or 0) <= 1:
+        return ""
+    if acceptance.speedup_source == "measured" and (best.speedup or 0) > 1.02 * speedup:
+        return f" By a model of that, k={best.k} may give {best.speedup:.2f}."
+    return " A larger --max-k may find better." if best.k == len(acceptance.by_k) > 1 else ""
+
+
+def speedup_line(acceptance: Acceptance) -> Iterator[Line]:
+    speedup, source = acceptance.speedup, acceptance.speedup_source
+    if speedup is not None and source:
+        yield Line(f"{_verdict_on_speed(acceptance, speedup)} {_BASIS[source]}{_more_to_try(acceptance, speedup)}")
+
+
+def position_table(acceptance: Acceptance) -> Table:
+    columns = zip(
+        acceptance.accepted_per_position, acceptance.position_rates, acceptance.conditional_rates, strict=True
+    )
+    rows = [
+        (str(position), str(count), f"{rate:.1%}", number(if_reached, ".1%"))
+        for position, (count, rate, if_reached) in enumerate(columns, 1)
+    ]
+    return Table(("Position", "Accepted", "Of all drafts", "If reached"), rows)
+
+
+def chain_table(acceptance: Acceptance) -> Iterator[Table]:
+    title = "Estimated speed-up" if acceptance.speedup_source == "estimated" else "Modelled speed-up"
+    rows = []
+    for chain in acceptance.by_k:
+        was_timed = acceptance.speedup_source == "measured" and chain.k == acceptance.k
+        speedup = number(chain.speedup, ".2f") + (" (measured)" if was_timed else "")
+        rows.append((str(chain.k), number(chain.acceptance_length), speedup))
+    if len(rows) > 1:
+        yield Table(("k", "Acceptance length", title), rows)
+
+
+def acceptance_details(acceptance: Acceptance) -> Iterator[Block]:
+    yield Line(f"The length is 1 + {acceptance.accepted} accepted tokens / {acceptance.drafts} drafts.")
+    if acceptance.draft_cost is not None:
+        yield Line(f"A draft step is taken to cost {acceptance.draft_cost:.3f} of a pass of the target.")
+    yield position_table(acceptance)
+    yield from chain_table(acceptance)
+    groups = {"Category": acceptance.by_category, "Context": acceptance.by_context, "Images": acceptance.by_images}
+    for title, group in groups.items():
+        if len(group) > 1:
+            rows = [(name, str(counts.drafts), number(counts.acceptance_length)) for name, counts in group.items()]
+            yield Table((title, "Drafts", "Acceptance length"), rows)
+
+
+def logged_lines(answers: AnswersSummary) -> Iterator[Block]:
+    yield Line("The answers are logged. One token past the end of each is known; later drafts count as rejected.")
+    if fit := answers.fit:
+        yield Line(
+            f"Fit: {fit.likeliest_share:.0%} of their tokens are the target's likeliest. Their surprise is "
+            f"{fit.surprise:.2f} nats, and that of its own samples at most {fit.expected_surprise:.2f}."
+        )
+
+
+def live_line(live: LiveSummary) -> Line:
+    return Line(
+        f"{live.tokens_per_second:.0f} tokens/s with the drafter and {live.plain_tokens_per_second:.0f} without. "
+        f"{live.identical_share:.0%} of outputs are identical, and {live.near_ties} part at a near-tie. "
+        f"Replay gives {number(live.replayed_acceptance_length)}."
+    )
+
+
+def gate_lines(report: Report) -> Iterator[Line]:
+    """Against a baseline, and against a server."""
+    if baseline := report.baseline:
+        yield Line(
+            f"Baseline {baseline.outcome}: {change_text(baseline.change, baseline.interval)} from "
+            f"{baseline.acceptance_length:.3f}, on {baseline.prompts} paired prompts with a tolerance of "
+            f"{baseline.tolerance:.1%}."
+        )
+    if server := report.server:
+        engine = " ".join(filter(None, (server.engine, server.version)))
+        yield Line(
+            f"The server ({engine}) gives {number(server.acceptance_length)}, and the reference "
+            f"{number(server.reference_length)}. {server.identical_share:.0%} of their outputs are equal. "
+            f"At fault: {server.blame or ('nothing found' if report.passed else 'unknown')}."
+        )
+
+
+def verdict(report: Report) -> str:
+    return ("passed", "failed", "could not run or decide")[report.exit_code]
+
+
+def method_title(drafter: DrafterSummary) -> str:
+    return METHODS[drafter.method].title if drafter.method in METHODS else drafter.kind.upper()
+
+
+def served_by(engines: Sequence[EngineVerdict] | None) -> list[str]:
+    return spans([each.engine for each in engines or () if each.verdict == Verdict.FINE])
+
+
+def _diagnosis_line(diagnosis: Diagnosis) -> Line:
+    if diagnosis.cause:
+        return Line(f"Most likely cause: {_CAUSES[diagnosis.cause]}.", strong=True)
+    return Line(f"No fault found: none of {diagnosis.readings_tried} readings is clearly better than its own.", True)
+
+
+def _conversion_lines(conversion: ConversionSummary) -> Iterator[Line]:
+    places = " and ".join(filter(None, dict.fromkeys((conversion.output, conversion.target_out))))
+    yield Line(f"Wrote {places}." if conversion.written else "Nothing was written.", strong=True)
+    if conversion.acceptance_length_after is not None:
+        before, after = map(number, (conversion.acceptance_length_before, conversion.acceptance_length_after))
+        yield Line(f"Acceptance length: {before} before, {after} after.", strong=True)
+
+
+def result_lines(report: Report) -> Iterator[Line]:
+    if report.diagnosis:
+        yield _diagnosis_line(report.diagnosis)
+    if report.conversion:
+        yield from _conversion_lines(report.conversion)
+    if (trace := report.trace) and report.command == "record":
+        action = "Kept" if trace.reused else "Recorded"
+        size = f"{trace.requests} requests, {trace.bytes / 1e6:.0f} MB, k up to {trace.max_k}"
+        yield Line(f"{action} {trace.path}: {size}.", strong=True)
+    if report.comparison:
+        yield from comparison_lines(report, report.comparison)
+    if report.comparison and report.comparison.of == "targets":
+        return
+    if report.acceptance:
+        yield length_line(report, report.acceptance)
+    if report.acceptance and report.passed and not report.diagnosis:
+        yield from speedup_line(report.acceptance)
+    if report.live:
+        yield live_line(report.live)
+    yield from gate_lines(report)
+
+
+def subject_lines(report: Report) -> Iterator[Line]:
+    """What the children of a comparison differ in is in its table."""
+    varying = report.comparison.of if report.comparison else None
+    if (drafter := report.drafter) and varying not in ("drafters", "checkpoints"):
+        yield Line(f"Drafter: {drafter.name} ({method_title(drafter)}, {drafter.layout} layout)")
+    if drafter and drafter.target:
+        yield Line(f"Made for: {drafter.target}")
+    if (target := report.target) and varying != "targets":
+        yield Line(f"Target: {target.name} ({target.model_type}, {target.layers} layers)")
+
+
+def engine_table(engines: Sequence[EngineVerdict]) -> Table:
+    """One row for all the releases of an engine that have the same verdict."""
+    groups: dict[tuple[str, str], list[EngineVerdict]] = {}
+    for each in engines:
+        groups.setdefault((each.engine.partition("@")[0], each.verdict), []).append(each)
+    rows = []
+    for (_, outcome), group in groups.items():
+        codes = dict.fromkeys(code for each in group for code in each.codes)
+        rows.append((", ".join(spans([each.engine for each in group])), outcome, " ".join(codes)))
+    return Table(("Engine", "Verdict", "Findings"), rows)
+
+
+def step_blocks(step: NextStep, *, is_first: bool) -> list[Block]:
+    return [Line(f"{'Next' if is_first else 'Or'}, {step.purpose}:"), Command(step.command)]

@@ -1,0 +1,120 @@
+"""The parts of a report that describe its inputs, and what each engine makes of them."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
+from functools import partial
+
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.mtp.head import FAMILY_TITLES, Head
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_TENSORS
+from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
+from eaglekit.engines.readers import launch_command
+from eaglekit.engines.reading import Deployment, EngineReading, Launch, Verdict
+from eaglekit.engines.releases.release import Release
+from eaglekit.io.formats.checkpoint import COMPANION_FILES, MISTRAL_FILE
+from eaglekit.io.privacy import in_hub_cache, public_name
+from eaglekit.io.source import ModelName
+from eaglekit.io.tensors import NAMES
+from eaglekit.io.text import digest
+from eaglekit.nn.patterns import full_attention, shown_causality
+from eaglekit.report.record import DrafterSummary, EngineVerdict, TargetSummary, Value
+
+
+def _taps(drafter: Drafter) -> object:
+    if not drafter.method.tap_count:
+        return "the target's final state"
+    return list(drafter.method.taps) or f"{drafter.method.default_taps_rule} for N target layers"
+
+
+def _attention(drafter: Drafter) -> object:
+    patterns = drafter.attention.patterns
+    if drafter.method.drafts_blocks:
+        windows = drafter.attention.windows
+        return f"{f'windows {windows}' if any(windows) else 'full'}; blocks are {shown_causality(patterns)}"
+    return "full" if patterns == full_attention(drafter.num_layers) else list(map(asdict, patterns))
+
+
+def _owner(drafter: Drafter, table: str) -> str:
+    return "own" if table in drafter.weights else "the target's"
+
+
+def drafter_summary(trained: Trained, name: ModelName) -> DrafterSummary:
+    drafter, source = trained.drafter, trained.checkpoint.source
+    values = drafter.values() | {
+        "taps": _taps(drafter),
+        "rope": str(drafter.attention.rope),
+        "attention": _attention(drafter),
+        "biases": sorted(bias.removesuffix("_bias") for bias in drafter.biases),
+        "embedding": _owner(drafter, EMBEDDING),
+        "head": _owner(drafter, HEAD),
+        "dtype": NAMES[drafter.dtype],
+        "quantization": drafter.quantization.method if drafter.quantization else "none",
+    }
+    if drafter.method.drafts_blocks:
+        values["block_size"] = drafter.options["block_size"]
+    return DrafterSummary(
+        name=os.fspath(name),
+        revision=source.revision if source else None,
+        layout=trained.layout.name,
+        kind=drafter.method.kind,
+        method=drafter.method.name,
+        values={key: Value(value, drafter.sources.get(key, FROM_TENSORS)) for key, value in values.items()},
+    )
+
+
+def drafter_fingerprint(trained: Trained) -> str:
+    source, checkpoint = trained.checkpoint.source, trained.checkpoint
+    if source is None:
+        return digest([checkpoint.config.values, None])
+    companions = [
+        file for file in COMPANION_FILES if file in source.files and file not in ("config.json", MISTRAL_FILE)
+    ]
+    return digest([checkpoint.config.values, [source.sha256(file) for file in (*checkpoint.files, *companions)]])
+
+
+def target_summary(target: Target) -> TargetSummary:
+    return TargetSummary(
+        name=target.name,
+        revision=target.revision,
+        model_type=target.model_type,
+        layers=target.num_layers,
+        width=target.hidden_size,
+        vocabulary=target.vocab_size,
+        quantization=target.quantization.method if target.quantization else None,
+    )
+
+
+def public_target(target: Target) -> TargetSummary:
+    summary, cached = target_summary(target), in_hub_cache(target.name)
+    return replace(summary, name=public_name(target.name), revision=cached[1] if cached else summary.revision)
+
+
+def engine_verdict(reading: EngineReading, command: Callable[[Release], str]) -> EngineVerdict:
+    return EngineVerdict(
+        engine=reading.release.name,
+        verdict=reading.verdict.value,
+        codes=tuple(dict.fromkeys(finding.code.value for finding in reading.findings)),
+        launch=command(reading.release) if reading.verdict is Verdict.FINE else None,
+    )
+
+
+def engine_verdicts(
+    readings: Iterable[EngineReading], deployment: Deployment, launch: Launch
+) -> tuple[EngineVerdict, ...]:
+    command = partial(launch_command, deployment=deployment, launch=launch)
+    return tuple(engine_verdict(reading, command) for reading in readings)
+
+
+def head_summary(head: Head) -> DrafterSummary:
+    quantized = sum(head.modules.values())
+    values = {
+        "layers": Value(head.layer_count, next((f"config field {key}" for key in head.declared), FROM_DEFAULT)),
+        "tensors": Value(len(head.tensors), FROM_TENSORS),
+        "files": Value(head.shards, FROM_TENSORS),
+        "quantized": Value(f"{quantized} of {len(head.modules)} modules", FROM_TENSORS),
+    }
+    layout = FAMILY_TITLES.get(head.family, head.model.model_type)
+    return DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")

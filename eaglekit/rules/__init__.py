@@ -1,1 +1,0 @@
-"""Static checks, and the catalogue that explains every finding."""

@@ -1,1 +1,0 @@
-"""The target: loading it, its caches, batching, sampling and workers."""

@@ -1,1 +1,0 @@
-"""A running engine: its answers to recorded prompts, and what it counted."""

@@ -1,0 +1,107 @@
+"""Our attention, called from inside the target's own layers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eaglekit.nn.attention import LayerAttention, attend, attend_shared
+from eaglekit.nn.kv_cache import Segment
+from eaglekit.nn.patterns import AttentionPattern
+
+Attend = Callable[..., Tensor]  # takes `queries`, `keys` and `values`, each [T, heads, d]
+
+ATTENTION = "eaglekit"  # its name in transformers
+# Passes that are paused each have their own.
+WHOLE_PASS: ContextVar[Sequence[tuple[Tensor, slice]]] = ContextVar("spans")
+
+
+def has_latents(attention: Any) -> bool:
+    expansion = getattr(attention, "kv_b_proj", None)
+    return type(expansion) is nn.Linear and expansion.bias is None and hasattr(attention, "qk_nope_head_dim")
+
+
+class LatentAttention:
+    def __init__(self, attention: Any) -> None:
+        self._attention = attention
+        self._latents: list[Tensor] = []
+        attention.kv_b_proj.register_forward_pre_hook(self._keep)
+
+    def _keep(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._latents[:] = args[:1]
+
+    @property
+    def cell_size(self) -> int:
+        size: int = 2 * self._attention.kv_b_proj.in_features + self._attention.qk_rope_head_dim
+        return size
+
+    def attend(self, attend: Attend, queries: Tensor, expanded_keys: Tensor) -> Tensor:
+        plain_size = self._attention.qk_nope_head_dim  # the rest of a query or key is rotated
+        by_head = self._attention.kv_b_proj.weight.unflatten(0, (queries.shape[1], -1))
+        to_keys, to_values = by_head[:, :plain_size], by_head[:, plain_size:]
+        latents = self._latents.pop().reshape(len(queries), 1, -1)
+        absorbed = torch.einsum("thd,hdl->thl", queries[..., :plain_size], to_keys)
+        mixed = attend(
+            queries=torch.cat([absorbed, queries[..., plain_size:]], dim=-1),
+            keys=torch.cat([latents, expanded_keys[:, :1, plain_size:]], dim=-1),
+            values=latents,
+        )
+        return torch.einsum("thl,hdl->thd", mixed, to_values)
+
+
+@dataclass(frozen=True, slots=True)
+class Adopted:
+    """What our attention needs to know of one of the target's layers."""
+
+    segments: list[Segment]  # of the current pass; none for whole sequences
+    layer: int
+    pattern: AttentionPattern
+    latent: LatentAttention | None
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: Mapping[str, Any]) -> Tensor:
+        """All are [T, heads, d]. The options are those that the layer gives to transformers' attention."""
+        how = LayerAttention(
+            layer=self.layer,
+            pattern=self.pattern,
+            scale=options.get("scaling") or queries.shape[-1] ** -0.5,
+            sinks=options.get("s_aux"),
+            softcap=options.get("softcap"),
+        )
+        if not self.segments:
+            queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
+            return attend_shared(WHOLE_PASS.get(), how, queries=queries, keys=keys, values=values)[0]
+        if self.latent:
+            return self.latent.attend(partial(attend, self.segments, how), queries, keys)
+        return attend(self.segments, how, queries=queries, keys=keys, values=values)
+
+
+def _attention(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface. A pass has one row, so the tensors are [1, heads, T, d]."""
+    queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
+    return module.eaglekit_layer.attend(queries, keys, values, options)[None], None
+
+
+def adopt(attentions: Sequence[Any], config: Any, segments: list[Segment]) -> None:
+    """Give each layer's attention module an `eaglekit_layer`. It attends over whatever `segments` then holds."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(ATTENTION, _attention)
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(attentions)
+    for layer, module in enumerate(attentions):
+        tuned = getattr(module, "attn_temperature_tuning", False) and not module.use_rope
+        pattern = AttentionPattern(
+            window=window if kinds[layer] == "sliding_attention" else None,
+            chunk=config.attention_chunk_size if kinds[layer] == "chunked_attention" else None,
+            temperature=(module.floor_scale, module.attn_scale) if tuned else None,
+        )
+        if tuned:  # its own version counts positions along the pass, which here holds many requests
+            module.attn_temperature_tuning = False
+        latent = LatentAttention(module) if has_latents(module) else None
+        module.eaglekit_layer = Adopted(segments, layer, pattern, latent)

@@ -1,0 +1,36 @@
+"""transformers' noise and its errors, turned into ours."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.nn.device import is_out_of_memory
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def explained(what: str, fix: str, may_quote: Callable[[Exception], bool] = lambda _: True) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except EaglekitError:
+        raise
+    except Exception as error:  # transformers raises many kinds for files that it cannot use
+        reason = " ".join(str(error).split())[:400] if may_quote(error) else ""
+        if is_out_of_memory(error):
+            fix = "Use --dtype bfloat16, or --max-memory to hold less of it."
+        raise EaglekitError(Code.BAD_FILE, f"{what}: {reason or type(error).__name__}", fix) from error

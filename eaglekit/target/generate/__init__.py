@@ -1,0 +1,1 @@
+"""Plain decoding, with continuous batching."""

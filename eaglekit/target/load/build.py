@@ -1,0 +1,199 @@
+"""Build a target's model with transformers. Its weights stay in their files until `residency` places them.
+
+A PEFT adapter is never merged, since the weights under it may still be packed.
+"""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.io.limits import refuse_slow_patterns
+from eaglekit.io.quantization.folding import fold_quantized
+from eaglekit.nn.device import Placement
+from eaglekit.nn.linear import input_rounding
+from eaglekit.target.errors import explained
+from eaglekit.target.load.deferred import Deferred, InFile, deferred
+
+_UNSAFE = ("_implementation", "_implementation_internal", "transformers_weights")
+_RUNS_AS = {"kimi_k2": "deepseek_v3"}  # as in the engines
+_TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}  # JSON has no words for them
+
+# Tensors that a model may leave unused, and still give the answers that an engine gives.
+_HARMLESS = re.compile(
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|_extra_state)$"  # buffers, not weights
+    r"|\.([kvq]|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.output_scale$"  # for a quantized cache
+    r"|(^|\.)(mtp\w*|v_head|value_head|score)\."  # heads that generation does not use
+    r"|(^|\.)(audio_tower|embed_audio)\."  # prompts hold no sound
+)
+
+
+def _prepared(value: Any) -> Any:
+    """A config can name kernels on the Hub or another weights file; an untrusted one gets no such say."""
+    if isinstance(value, list):
+        return [_prepared(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"} and str(value["__float__"]) in _TAGGED_FLOATS:
+        return _TAGGED_FLOATS[value["__float__"]]
+    return {key: _prepared(item) for key, item in value.items() if not key.endswith(_UNSAFE)}
+
+
+def load_config(target: Target, folder: Path, *, trusted: bool) -> Any:
+    import transformers
+
+    values = _prepared(dict(target.config.values)) | {"name_or_path": str(folder)}
+    if target.quantization and target.quantization.can_be_unpacked:
+        for section in (values, values.get("text_config") or {}):
+            section.pop("quantization_config", None)
+    stated = target.config.text("model_type") or ""
+    has_own_code = "auto_map" in values and stated not in transformers.CONFIG_MAPPING
+    with explained(f"transformers cannot read the config of {target.name}", "Check it, or upgrade transformers."):
+        if has_own_code and trusted:
+            return type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)).from_dict(values)
+        if (model_type := _RUNS_AS.get(stated, stated)) in transformers.CONFIG_MAPPING:
+            return transformers.CONFIG_MAPPING[model_type].from_dict(values | {"model_type": model_type})
+    fix = "Pass --trust-remote-code if you trust it." if has_own_code else "Upgrade transformers."
+    raise EaglekitError(Code.UNSUPPORTED, f"transformers has no code of its own for a {stated} target.", fix)
+
+
+def _is_harmless(name: str, target: Target) -> bool:
+    layer = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
+    mtp_layers = range(target.num_layers, target.num_layers + (target.text.integer("num_nextn_predict_layers") or 0))
+    return bool(_HARMLESS.search(name) or (layer and int(layer[1]) in mtp_layers))
+
+
+def _refuse_partial_load(target: Target, info: dict[str, Any]) -> None:
+    if missing := sorted(info["missing_keys"]):
+        raise EaglekitError(Code.BAD_FILE, f"The target {target.name} lacks {listing(missing)}.", "Download it again.")
+    if unused := sorted(name for name in info["unexpected_keys"] if not _is_harmless(name, target)):
+        raise EaglekitError(
+            Code.UNSUPPORTED,
+            f"The target {target.name} holds {listing(unused)}, which its model does not take, so its answers would "
+            "be wrong.",
+            "Give the unquantized target, or check that its config is the one that belongs to these weights.",
+        )
+
+
+def _module_names(target: Target) -> set[str]:
+    """Every module that holds a tensor, and its parents."""
+    parts = [name.split(".") for name in target.tensors()]
+    return {".".join(name[:end]) for name in parts for end in range(1, len(name))}
+
+
+def empty_model(target: Target, config: Any, *, trusted: bool) -> Any:
+    """Without weights."""
+    with explained(f"transformers cannot build {target.name}", "Check its config."), torch.device("meta"):
+        return _auto_class(target).from_config(config, trust_remote_code=trusted)
+
+
+def _auto_class(target: Target) -> Any:
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if target.multimodal else transformers.AutoModelForCausalLM
+
+
+def _model_class(target: Target, config: Any, *, trusted: bool) -> Any:
+    if trusted and getattr(config, "auto_map", None):
+        return type(empty_model(target, config, trusted=True))
+    return _auto_class(target)._model_mapping[type(config)]
+
+
+def _deferred_weights(target: Target, config: Any) -> dict[str, torch.Tensor]:
+    """Engines ignore a stored head where the config ties it to the embedding."""
+    tensors = fold_quantized(target.tensors(), target.quantization)
+    if getattr(config, "tie_word_embeddings", False) and target.table("embedding"):
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("lm_head.weight")}
+    return {name: deferred(name, tensor, target.quantization) for name, tensor in tensors.items()}
+
+
+def _round_inputs(model: Any) -> None:
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, Deferred) and isinstance(source := weight.recipe, InFile):
+            name = source.name.removesuffix(".weight")
+            if rounding := input_rounding(name, source.stored, source.quantization):
+                module.register_forward_pre_hook(lambda _, args, rounding=rounding: rounding(args[0]))
+
+
+def _refuse_unknown_format(target: Target) -> None:
+    """transformers would load a method that it does not know as if the weights were plain."""
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    quantization = target.quantization
+    if not quantization or not quantization.unknown_format:
+        return
+    if quantization.unknown_format not in AUTO_QUANTIZER_MAPPING:
+        message = f"The target {target.name} is quantized as {quantization.unknown_format}, which eaglekit cannot run."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Give the unquantized target, or use `record --server`.")
+
+
+def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
+    """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
+    import transformers
+
+    if not trusted:
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download code for some layers
+    options = {
+        "config": config,
+        "dtype": placement.dtype,
+        "generation_config": transformers.GenerationConfig(),
+        "output_loading_info": True,
+    }
+    auto, quantization = _auto_class(target), target.quantization
+    loading = explained(f"transformers cannot load {target.name}", "Check that its weights match its config.")
+    with loading, torch.device("cpu"):
+        if quantization and not quantization.can_be_unpacked:
+            quantization.refuse_slow_patterns(_module_names(target))
+            _refuse_unknown_format(target)
+            free = {
+                device.type if device.index is None else device.index: size for device, size in placement.free().items()
+            }
+            options |= {"device_map": "auto", "max_memory": free, "trust_remote_code": trusted}
+            model, info = auto.from_pretrained(folder, **options)
+        else:
+            family = _model_class(target, config, trusted=trusted)
+            model, info = family.from_pretrained(None, state_dict=_deferred_weights(target, config), **options)
+        if hasattr(model, "ct_decompress_hook"):  # it would fire only on the outer model, which is never called
+            model.hf_quantizer.compressor.decompress_model(model)
+    _refuse_partial_load(target, info)
+    _round_inputs(model)
+    return model.eval().requires_grad_(False)
+
+
+def _patterns(config: Any) -> list[str]:
+    """The regular expressions that peft will match against the names of the modules."""
+    single = [getattr(config, name, None) for name in ("target_modules", "exclude_modules", "layers_pattern")]
+    by_module = [key for name in ("rank_pattern", "alpha_pattern") for key in getattr(config, name, None) or ()]
+    return [pattern for pattern in (*single, *by_module) if isinstance(pattern, str)]
+
+
+def apply_adapter(model: Any, target: Target, folder: Path) -> None:
+    import peft
+
+    with explained(f"peft cannot apply the adapter {target.name}", "Check that it belongs to its base model."):
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            message = f"{target.name} is an adapter that acts on the prompt, not on the weights alone."
+            raise EaglekitError(Code.UNSUPPORTED, message, "Give a LoRA adapter, or a merged model.")
+        refuse_slow_patterns(_patterns(config), [name for name, _ in model.named_modules()], target.name)
+        if hasattr(config, "megatron_config"):
+            config.megatron_config = None  # with it, peft imports whatever module the config names
+        config.inference_mode = True
+        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+        weights = peft.load_peft_weights(str(folder), device="cpu")
+        loaded = peft.set_peft_model_state_dict(model, _unprefixed(weights), low_cpu_mem_usage=True)
+    unfilled = [name for name, weight in model.named_parameters() if weight.is_meta]
+    if misfit := listing([*loaded.unexpected_keys, *unfilled]):
+        message = f"The tensors of the adapter {target.name} do not fit its config or its base model: {misfit}."
+        raise EaglekitError(Code.BAD_FILE, message, "Check base_model_name_or_path in its adapter_config.json.")
+    model.eval().requires_grad_(False)
+
+
+def _unprefixed(weights: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("base_model.model."): weight for name, weight in weights.items()}

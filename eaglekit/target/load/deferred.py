@@ -1,0 +1,171 @@
+"""Tensors that stand for weights which are still in their files.
+
+transformers renames, stacks and splits a checkpoint's tensors as it loads a model. Given these, it does all that
+without reading a byte: each operation is only noted, and is carried out when the weight is needed.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from eaglekit.io import tensors as lazy
+from eaglekit.io.formats.torch import read_torch
+from eaglekit.io.quantization.config import Quantization
+from eaglekit.io.quantization.folding import unpacked
+from eaglekit.io.tensors import NAMES
+
+_aten = torch.ops.aten
+_UNCHANGING = (_aten.detach.default, _aten.alias.default, _aten.clone.default)
+_HEAD_BLOCK = 1 << 24  # weights
+
+
+class Recipe(Protocol):
+    def compute(self, device: torch.device) -> Tensor: ...
+
+    def sources(self) -> list["InFile"]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class InFile:
+    name: str
+    stored: lazy.Tensor
+    quantization: Quantization | None
+    dtype: torch.dtype
+    held: dict[str, Tensor] = field(default_factory=dict)  # its packed parts, once they are kept on a device
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(part.nbytes for part in self.stored.parts.values())
+
+    def _parts(self, device: torch.device) -> dict[str, Tensor]:
+        return self.held or {name: read_torch(part).to(device) for name, part in self.stored.parts.items()}
+
+    def hold_packed(self, device: torch.device) -> None:
+        self.held.update(self._parts(device))
+
+    def rows(self, start: int, stop: int, device: torch.device) -> Tensor:
+        return read_torch(lazy.from_array(self.stored.read(start, stop))).to(device).to(self.dtype)
+
+    def compute(self, device: torch.device) -> Tensor:
+        if self.stored.parts and self.quantization:
+            module = self.name.removesuffix(".weight")
+            return unpacked(module, self._parts(device), self.quantization, shape=self.stored.shape, dtype=self.dtype)
+        return read_torch(self.stored).to(device).to(self.dtype)
+
+    def sources(self) -> list["InFile"]:
+        return [self]
+
+
+@dataclass(frozen=True, slots=True)
+class _Operation:
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], Mapping[str, Any]]
+    output: int  # which of the function's
+
+    def compute(self, device: torch.device) -> Tensor:
+        args, kwargs = _computed(self.arguments, device)
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": device}
+        result: Tensor = tree_leaves(self.function(*args, **kwargs))[self.output]
+        return result
+
+    def sources(self) -> list[InFile]:
+        inputs = [each for each in tree_leaves(self.arguments) if isinstance(each, Deferred)]
+        return [source for each in inputs for source in each.recipe.sources()]
+
+
+@dataclass(frozen=True, slots=True)
+class _Changed:
+    """A weight that was changed in place, and so must be kept."""
+
+    value: Tensor
+
+    def compute(self, device: torch.device) -> Tensor:
+        return self.value.to(device)
+
+    def sources(self) -> list[InFile]:
+        return []
+
+
+def _computed(values: Any, device: torch.device) -> Any:
+    return tree_map_only(Deferred, lambda each: each.recipe.compute(device), values)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _embed(table: InFile, tokens: Tensor) -> Tensor:
+    wanted, places = tokens.unique(return_inverse=True)
+    return torch.cat([table.rows(token, token + 1, tokens.device) for token in wanted.tolist()])[places]
+
+
+def _multiply(inputs: Tensor, matrix: InFile) -> Tensor:
+    rows, columns = matrix.stored.shape
+    step = math.ceil(_HEAD_BLOCK / columns)
+    blocks = (matrix.rows(start, min(start + step, rows), inputs.device) for start in range(0, rows, step))
+    return torch.cat([functional.linear(inputs, block) for block in blocks], dim=-1)
+
+
+class Deferred(Tensor):
+    """Used together with a real tensor, it is computed for that one use. A table is then read only in parts."""
+
+    recipe: Recipe
+
+    @staticmethod
+    def __new__(cls, like: Tensor, recipe: Recipe) -> "Deferred":
+        made: Deferred = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=torch.device("cpu"))
+        made.recipe = recipe
+        return made
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Deferred({list(self.shape)}, {self.dtype})"
+
+    @property
+    def table(self) -> InFile | None:
+        """Its source, if single rows of it can be read."""
+        return self.recipe if isinstance(self.recipe, InFile) and not self.recipe.stored.parts else None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (functional.embedding, functional.linear) and (table := getattr(args[1], "table", None)):
+            if function is functional.embedding:
+                return _embed(table, args[0])
+            bias = args[2] if len(args) > 2 else None
+            return _multiply(args[0], table) if bias is None else _multiply(args[0], table) + bias
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if function in _UNCHANGING:
+            return Deferred(first, first.recipe)
+        if function is _aten._to_copy.default and isinstance(first.recipe, InFile):
+            dtype = kwargs.get("dtype") or first.dtype
+            return Deferred(_like(first).to(dtype), replace(first.recipe, dtype=dtype))
+        real = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and not isinstance(each, cls)]
+        if function._schema.is_mutable and isinstance(first, cls):
+            first.recipe = _Changed(first.recipe.compute(first.device))
+        gives_tensors = all("Tensor" in str(result.type) for result in function._schema.returns)
+        if real or function._schema.is_mutable or not gives_tensors:
+            args, kwargs = _computed((args, kwargs), real[0].device if real else torch.device("cpu"))
+            return function(*args, **kwargs)
+        like_args, like_kwargs = tree_map_only(cls, _like, (args, kwargs))
+        outputs = function(*like_args, **like_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        made = [Deferred(each, _Operation(function, (args, kwargs), i)) for i, each in enumerate(tree_leaves(outputs))]
+        return made[0] if isinstance(outputs, Tensor) else type(outputs)(made)
+
+
+def deferred(name: str, stored: lazy.Tensor, quantization: Quantization | None) -> Tensor:
+    """Norms, biases and the like are read at once."""
+    if len(stored.shape) < 2:
+        return read_torch(stored)
+    like = torch.empty(stored.shape, dtype=getattr(torch, NAMES[stored.dtype]), device="meta")
+    return Deferred(like, InFile(name, stored, quantization, like.dtype))

@@ -1,0 +1,193 @@
+"""Which of a target's weights stay on a device. The rest are read and unpacked each time that their layer runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+
+from eaglekit.nn.linear import PackedLinear
+from eaglekit.target.load.deferred import Deferred
+
+_SHARE_FOR_WEIGHTS = 0.85  # of a device's memory; the rest is for caches and activations
+_SHARED_BY_LAYERS = ["cache", "past_key_values", "shared_kv_states"]  # arguments that must not be copied
+
+
+def streaming_bytes(layer_bytes: int) -> int:
+    """What a layer that is not held takes while it runs: its weights, and room to unpack one of them."""
+    return 3 * layer_bytes // 2
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    owner: nn.Module
+    name: str
+    weight: Deferred
+    is_projection: bool  # nothing reads it but its own module's multiplication
+
+
+def _is_projection(path: str, owner: nn.Module) -> bool:
+    """Latent attention also reads the weight of kv_b_proj."""
+    name = path.removesuffix(".base_layer")
+    return type(owner) is nn.Linear and (not name or name.endswith("_proj")) and not name.endswith("kv_b_proj")
+
+
+class Weights:
+    """The deferred weights of one module and of those inside it."""
+
+    def __init__(self, module: nn.Module, *, recurse: bool = True) -> None:
+        self.module = module
+        self.device = torch.device("cpu")
+        self._users = 0
+        self._slots = [
+            _Slot(owner, name, weight, _is_projection(path, owner))
+            for path, owner in (module.named_modules() if recurse else [("other", module)])
+            for name, weight in owner.named_parameters(recurse=False)
+            if isinstance(weight, Deferred)
+        ]
+        self._sources = [source for slot in self._slots for source in slot.weight.recipe.sources()]
+        self.bytes = sum(slot.weight.numel() * slot.weight.element_size() for slot in self._slots)
+        self.packed_bytes = sum(source.packed_bytes for source in self._sources)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._users > 0 or not self._slots
+
+    def hold_packed(self) -> None:
+        for source in self._sources:
+            source.hold_packed(self.device)
+
+    def load(self, *, for_good: bool = False) -> None:
+        self._users += 1
+        if self._users > 1:
+            return
+        try:
+            for slot in self._slots:
+                value = slot.weight.recipe.compute(self.device)
+                if slot.is_projection and self.device.type == "cpu":
+                    bias: Any = slot.owner.bias
+                    slot.owner.forward = PackedLinear(value, bias, reorder=for_good).forward
+                else:
+                    setattr(slot.owner, slot.name, nn.Parameter(value, requires_grad=False))
+        except BaseException:  # as when memory runs out
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._users = max(0, self._users - 1)
+        for slot in () if self._users else self._slots:
+            slot.owner._parameters[slot.name] = slot.weight  # type: ignore[assignment]
+            if slot.is_projection:
+                vars(slot.owner).pop("forward", None)
+
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        self.load()
+        try:
+            yield
+        finally:
+            self.release()
+
+    def load_on_demand(self) -> None:
+        self.module.register_forward_pre_hook(lambda *_: self.load())
+        self.module.register_forward_hook(lambda *_: self.release(), always_call=True)
+
+
+def move_loaded(module: nn.Module, device: torch.device) -> None:
+    """`Module.to` would touch the deferred weights too."""
+    for owner in module.modules():
+        stores: list[dict[str, Any]] = [owner._parameters, owner._buffers]
+        for store in stores:
+            for name, value in store.items():
+                if isinstance(value, Deferred) and store is owner._buffers:
+                    store[name] = value.recipe.compute(device)
+                elif value is not None and not isinstance(value, Deferred):
+                    store[name] = value.detach().to(device)
+
+
+def _sent(values: Any, device: torch.device) -> Any:
+    from accelerate.utils import send_to_device
+
+    return send_to_device(values, device, skip_keys=_SHARED_BY_LAYERS)
+
+
+def _receive_inputs(module: nn.Module, device: torch.device) -> None:
+    module.register_forward_pre_hook(lambda _, args, kwargs: _sent((args, kwargs), device), with_kwargs=True)
+
+
+def _spread(layers: Sequence[Weights], room: Mapping[torch.device, float]) -> None:
+    """In order, and in proportion to each device's room. The first device alone takes them if it can."""
+    total = sum(layer.bytes for layer in layers)
+    sizes = [max(1.0, size) for size in room.values()]
+    ends = [total] if total <= sizes[0] else [total * end / sum(sizes) for end in accumulate(sizes)]
+    for layer, end in zip(layers, accumulate(layer.bytes for layer in layers), strict=True):
+        middle = end - layer.bytes / 2
+        layer.device = next((device for device, last in zip(room, ends, strict=False) if middle <= last), layer.device)
+
+
+def _keep_what_fits(groups: Sequence[Weights], room: float) -> None:
+    """Packed weights first: they take little, and reading them again would cost as much as unpacking them."""
+    packed = []
+    for group in groups:
+        if 0 < group.packed_bytes <= room:
+            packed.append(group)
+            room -= group.packed_bytes
+    for group in groups:
+        growth = group.bytes - (group.packed_bytes if group in packed else 0)
+        if growth <= room:
+            room -= growth
+            group.load(for_good=True)
+        elif group in packed:
+            group.hold_packed()
+
+
+def settle(
+    model: nn.Module,
+    layers: Sequence[nn.Module],
+    *,
+    tables: Sequence[nn.Module],
+    free: Mapping[torch.device, int],
+    is_read_once: bool,
+) -> list[Weights]:
+    """Put the weights in their places, and give each layer's. The first device takes all that is outside the layers.
+
+    A target that `is_read_once` runs layer by layer over many requests, so it keeps all its layers or none."""
+    first = next(iter(free))
+    by_layer, by_table = [Weights(layer) for layer in layers], [Weights(table) for table in tables]
+    apart = {id(inner) for module in (*layers, *tables) for inner in module.modules()}
+    others = [Weights(module, recurse=False) for module in model.modules() if id(module) not in apart]
+    room = {device: _SHARE_FOR_WEIGHTS * size for device, size in free.items()}
+    for group in (*by_layer, *by_table, *others):
+        group.device = first
+    for group in others:
+        room[first] -= group.bytes
+        group.load(for_good=True)
+
+    move_loaded(model, first)
+    _spread(by_layer, room | {first: room[first] - sum(table.bytes for table in by_table)})
+    is_spread = any(layer.device != first for layer in by_layer)
+    for layer in by_layer if is_spread else ():
+        move_loaded(layer.module, layer.device)
+        _receive_inputs(layer.module, layer.device)
+    if is_spread:
+        layers[-1].register_forward_hook(lambda _, __, output: _sent(output, first))
+
+    working = 2 * max(layer.bytes for layer in by_layer)  # a layer, and what unpacking or reordering it takes
+    for device, size in room.items():
+        own = [layer for layer in by_layer if layer.device == device]
+        own_tables = by_table if device == first else []
+        is_all_kept = sum(group.bytes for group in (*own, *own_tables)) + working / 2 <= size
+        if is_all_kept and not (is_read_once and any(layer.packed_bytes for layer in own)):
+            _keep_what_fits([*own_tables, *own], size)
+        else:
+            _keep_what_fits(own_tables if is_read_once else [*own, *own_tables], (size - working) / (1 + is_read_once))
+    for group in (*by_layer, *(table for table in by_table if table.packed_bytes)):
+        if not group.is_loaded:
+            group.load_on_demand()
+    for table in by_table:
+        if first.type != "cpu" and not table.is_loaded:  # Llama 4 sends its tokens to where the table seems to be
+            _receive_inputs(table.module, first)
+    return by_layer

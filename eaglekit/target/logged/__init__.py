@@ -1,0 +1,1 @@
+"""Hidden states for answers that are already written."""

@@ -1,0 +1,83 @@
+"""Recordings of logged answers, with how well each fits the target."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eaglekit.io.formats.torch import from_torch
+from eaglekit.io.tensors import from_array
+from eaglekit.nn.sampling import Stream, choose, uniforms_of
+from eaglekit.target.encode.encoder import Encoder, Request
+from eaglekit.trace.records import Fit, Recording
+
+_SAMPLED = 16  # of each answer's tokens; the head would otherwise be a large share of the work
+_ROWS_AT_ONCE = 256
+
+Head = Callable[[Tensor], Tensor]  # the logits for final states
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """A logged request after the target has read it."""
+
+    request: Request
+    features: Tensor  # [boundaries, at least P + A - 2, size]
+    states: Tensor  # the final states at `scored_positions`
+    positions: Tensor | None = None
+
+
+def scored_positions(request: Request) -> list[int]:
+    """A few spread over the answer, each before a token that is judged. The last is that of the answer's last token."""
+    first, count = len(request.tokens) - 1, len(request.logged)
+    sampled = min(count, _SAMPLED)
+    return [*(first + (2 * index + 1) * count // (2 * sampled) for index in range(sampled)), first + count]
+
+
+def _fit(request: Request, logits: Tensor) -> Fit:
+    whole = (*request.tokens, *request.logged)
+    tokens = torch.tensor([whole[at + 1] for at in scored_positions(request)[:-1]], device=logits.device)
+    surprises = -logits.float().log_softmax(-1)
+    own = surprises.gather(1, tokens[:, None])[:, 0]
+    excess = own - torch.special.entr((-surprises).exp()).sum(-1)
+    return Fit(
+        tokens=len(tokens),
+        likeliest=int((own <= surprises.amin(-1)).sum()),
+        surprise=float(own.sum()),
+        excess=float(excess.sum()),
+        excess_squares=float(excess.square().sum()),
+        is_greedy=request.conversation.is_greedy,
+    )
+
+
+def logged_recording(
+    encoder: Encoder, request: Request, *, features: Tensor, following: int, lookahead: int, fit: Fit | None
+) -> Recording:
+    """Past the answer, only the token that the target gives next and what the log holds beyond a cut are known."""
+    known = [*request.logged, following]
+    length = encoder.answer_length(request.logged) or len(request.logged)
+    tokens = [*request.tokens, *known, *[following] * lookahead][: len(request.tokens) + length + lookahead - 1]
+    answer = replace(encoder.answer(request, known[:length]), known_tokens=len(known), fit=fit)
+    slots = len(request.tokens) + length - 2
+    return Recording(answer, from_array(np.array(tokens, np.int32)), from_torch(features[:, :slots]))
+
+
+def logged_recordings(encoder: Encoder, scored: Sequence[Scored], head: Head, lookahead: int) -> list[Recording]:
+    recordings = []
+    at_once = _ROWS_AT_ONCE // (_SAMPLED + 1)
+    for start in range(0, len(scored), at_once):
+        chosen = scored[start : start + at_once]
+        by_request = head(torch.cat([each.states for each in chosen])).split([len(each.states) for each in chosen])
+        for each, logits in zip(chosen, by_request, strict=True):
+            request = each.request
+            uniform = torch.from_numpy(uniforms_of(encoder.settings, Stream.TARGET, request.key, 1))
+            following, _ = choose(logits[-1:], encoder.settings, uniform.to(logits.device))
+            fit = _fit(request, logits[:-1])
+            recording = logged_recording(
+                encoder, request, features=each.features, following=int(following), lookahead=lookahead, fit=fit
+            )
+            positions = None if each.positions is None else from_torch(each.positions[:, : len(request.tokens)].int())
+            recordings.append(replace(recording, positions=positions))
+    return recordings

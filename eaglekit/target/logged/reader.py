@@ -1,0 +1,184 @@
+"""The features of answers that are already written: one parallel pass over each, and no cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+
+from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.io import libc
+from eaglekit.nn.device import ByDevice, inference
+from eaglekit.nn.prefixes import SharedRow, Span, whole_span
+from eaglekit.progress import Advanced
+from eaglekit.target.encode.encoder import Encoder, Request
+from eaglekit.target.load.residency import Weights, streaming_bytes
+from eaglekit.target.logged.likelihood import Scored, logged_recordings, scored_positions
+from eaglekit.target.model import TargetModel, multimodal_positions
+from eaglekit.trace.records import Recording
+
+_PASS_TOKENS = ByDevice(cpu=1024, accelerator=16384)
+_MOST_PADDING = 1.1
+# A sweep is the requests that go through the layers together, and are stored together.
+_SWEEP_TOKENS_IF_HELD = ByDevice(cpu=24_576, accelerator=262_144)
+_STATES_IN_FLIGHT = 4  # for each token of a paused pass: its embedding, the residual stream and what rotates it
+
+
+def _pause_before(index: int) -> Callable[..., None]:
+    def pause(*_: Any) -> None:
+        getcurrent().parent.switch(index)
+
+    return pause
+
+
+def run_in_lockstep(
+    passes: Sequence[Callable[[], None]], layers: Sequence[Weights], advanced: Callable[[float], None]
+) -> None:
+    """`advanced` hears the share of the work that is done."""
+    runners = [greenlet(each) for each in passes]
+    with ExitStack() as stack:
+        for index, layer in enumerate(layers):
+            stack.enter_context(layer.module.register_forward_pre_hook(_pause_before(index), prepend=True))
+        for runner in runners:
+            stack.callback(runner.throw)  # ends one that an error has left paused
+        waiting = {runner: runner.switch() for runner in runners}  # for each, the layer that it wants next
+        while waiting := {runner: index for runner, index in waiting.items() if not runner.dead}:
+            current = min(waiting.values())
+            with layers[current].loaded():
+                for runner in [runner for runner, index in waiting.items() if index == current]:
+                    waiting[runner] = runner.switch()
+            libc.trim_heap()
+            advanced((current + 1) / len(layers))
+
+
+def _tokens(request: Request) -> tuple[int, ...]:
+    return request.tokens + request.logged
+
+
+def _length(request: Request) -> int:
+    return len(request.tokens) + len(request.logged)
+
+
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    requests: Sequence[Request]
+    inputs: dict[str, Any]  # for the language model
+    spans: Sequence[Span]  # each request's places among the tokens of all the rows
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoggedReader:
+    model: TargetModel
+    encoder: Encoder
+    boundaries: tuple[int, ...]
+    lookahead: int
+
+    def _sweep_tokens(self) -> int:
+        """A target that is not held is read once for each sweep, so those are as long as memory allows."""
+        model, placement = self.model, self.model.placement
+        state_bytes = model.target.hidden_size * placement.dtype.itemsize
+        host_bytes = (len(self.boundaries) + _STATES_IN_FLIGHT * placement.on_cpu) * state_bytes
+        for_weights = 0 if model.is_held else streaming_bytes(max(layer.bytes for layer in model.layers))
+        on_device = placement.working_bytes(placement.device, besides=for_weights)
+        on_the_host = placement.working_bytes(torch.device("cpu"), besides=for_weights * placement.on_cpu)
+        most = min(on_device // (_STATES_IN_FLIGHT * state_bytes), on_the_host // host_bytes)
+        return min(most, _SWEEP_TOKENS_IF_HELD.on(placement)) if model.is_held else most
+
+    def sweeps(self, requests: Sequence[Request], most_rows: int | None) -> Iterator[list[Request]]:
+        """Requests that begin alike stay together."""
+        most_tokens = self._sweep_tokens()
+        sweep: list[Request] = []
+        tokens = 0
+        for request in sorted(requests, key=_tokens):
+            if sweep and (tokens + _length(request) > most_tokens or len(sweep) == most_rows):
+                yield sweep
+                sweep, tokens = [], 0
+            sweep.append(request)
+            tokens += _length(request)
+        if sweep:
+            yield sweep
+
+    def _shared_passes(self, requests: Sequence[Request]) -> Iterator[_Pass]:
+        """A request that is mostly a repetition may overfill a pass, up to a few times."""
+        placement, most = self.model.placement, _PASS_TOKENS.on(self.model.placement)
+        rows: list[tuple[list[Request], SharedRow]] = []
+        for request in sorted(requests, key=_tokens):
+            tokens = _tokens(request)
+            shared = rows[-1][1].shared_length(tokens) if rows else 0
+            if not rows or len(rows[-1][1].tokens) + len(tokens) - shared > max(most, min(4 * most, 8 * shared)):
+                rows.append(([], SharedRow()))
+            rows[-1][0].append(request)
+            rows[-1][1].add(tokens)
+        for chosen, row in rows:
+            inputs = {
+                "input_ids": placement.integers([row.tokens]),
+                "position_ids": placement.integers([row.positions]),
+            }
+            yield _Pass(chosen, inputs, row.spans)
+
+    def _padded_passes(self, requests: Sequence[Request]) -> Iterator[_Pass]:
+        """Rows are padded at the end, which changes nothing before it in any causal model, hybrid or not."""
+        batches: list[list[Request]] = []
+        for request in sorted(requests, key=_length):
+            is_full = batches and (len(batches[-1]) + 1) * _length(request) > _PASS_TOKENS.on(self.model.placement)
+            if not batches or is_full or _length(request) > _MOST_PADDING * _length(batches[-1][0]):
+                batches.append([])
+            batches[-1].append(request)
+        for batch in batches:
+            width = _length(batch[-1])
+            padded = [_tokens(each) + each.logged[-1:] * (width - _length(each)) for each in batch]
+            spans = [whole_span(_length(each), start=row * width) for row, each in enumerate(batch)]
+            yield _Pass(batch, {"input_ids": self.model.placement.integers(padded)}, spans)
+
+    def _image_pass(self, request: Request) -> _Pass:
+        """The language model gets what the outer model would hand it."""
+        model, inputs = self.model, self.model.model_inputs(request)
+        for name, value in inputs.items():
+            if value.shape == (1, len(request.tokens)) and not name.startswith(("pixel", "image")):
+                inputs[name] = torch.nn.functional.pad(value, (0, len(request.logged)), value=name == "attention_mask")
+        with model.watching_inputs(stop=True) as seen:
+            model.model(**inputs | {"input_ids": model.placement.integers([_tokens(request)])}, use_cache=False)
+        return _Pass([request], seen, [whole_span(_length(request))])
+
+    def _read_pass(self, given: _Pass, scored: list[Scored]) -> None:
+        found = {
+            boundary: states.flatten(0, 1)
+            for boundary, states in self.model.read_whole(given.inputs, given.spans).items()
+        }
+        self.model.check_finite(found[FINAL])
+        features = torch.stack([found[boundary].cpu() for boundary in self.boundaries]).to(self.model.placement.dtype)
+        for request, span in zip(given.requests, given.spans, strict=True):
+            each = Scored(
+                request=request,
+                features=features[:, span.places],
+                states=found[FINAL][span.places[scored_positions(request)]],
+                positions=multimodal_positions(given.inputs) if request.images else None,
+            )
+            scored.append(each)
+
+    def _read_together(self, requests: Sequence[Request], advanced: Advanced, *, ours: bool) -> list[Scored]:
+        """`ours` says whether our attention can take them."""
+        model, texts = self.model, [request for request in requests if not request.images]
+        passes = [self._image_pass(request) for request in requests if request.images]
+        passes += self._shared_passes(texts) if ours else self._padded_passes(texts)
+        scored: list[Scored] = []
+        with model.tapping(self.boundaries), model.attending(ours=ours):
+            if model.is_held:
+                for each in passes:
+                    self._read_pass(each, scored)
+                    advanced(len(scored))
+            else:
+                calls = [partial(self._read_pass, each, scored) for each in passes]
+                run_in_lockstep(calls, model.layers, lambda share: advanced(share * len(requests)))
+        return scored
+
+    @inference()
+    def read(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
+        scored = []
+        for ours, alike in groupby(sorted(requests, key=self.model.can_batch), key=self.model.can_batch):
+            scored += self._read_together(list(alike), advanced, ours=ours)
+        return logged_recordings(self.encoder, scored, self.model.logits, self.lookahead)

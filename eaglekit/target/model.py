@@ -1,0 +1,254 @@
+"""Any transformers decoder, run on our caches. Its layers are its own, with our attention and some parts fused."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.nn.device import Placement
+from eaglekit.nn.kv_cache import Segment
+from eaglekit.nn.prefixes import Span
+from eaglekit.target.attention import ATTENTION, WHOLE_PASS, adopt
+from eaglekit.target.encode.encoder import Request
+from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms
+from eaglekit.target.load.residency import settle
+
+_REWINDABLE = {"full_attention", "sliding_attention", "chunked_attention"}
+_FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm")
+
+_FOUND: ContextVar[dict[int, Tensor]] = ContextVar("found")  # passes that are paused each have their own
+
+
+class _Captured(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: Tensor  # [P]
+    embeds: Tensor | None = None  # [P, size], if there are images to merge in
+    positions: Tensor | None = None  # [3, P], if they are multimodal
+
+
+def _language_model(model: Any, target: Target) -> Any:
+    """The module that holds the embedding and the layers, however deep it lies in a multimodal model."""
+    for module in model.modules():
+        layers = getattr(module, "layers", None)
+        hidden_size = getattr(getattr(module, "config", None), "hidden_size", None)
+        has_layers = isinstance(layers, nn.ModuleList) and len(layers) == target.num_layers
+        has_embedding = any(isinstance(each, nn.Embedding) for each in module.modules())
+        if has_layers and has_embedding and hidden_size == target.hidden_size:
+            return module
+    message = f"No decoder layers were found in this {target.model_type} target."
+    raise EaglekitError(Code.UNSUPPORTED, message, "Use a target whose language model keeps them in `layers`.")
+
+
+def final_norm(model: Any, target: Target) -> Any:
+    text = _language_model(model, target)
+    return next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
+
+
+def scaled_logits(logits: Tensor, config: Any) -> Tensor:
+    """What a family does to the head's output. `config` is the language model's."""
+    scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+    if scale != 1:
+        logits = logits * scale
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+class TargetModel:
+    """A target that `is_read_once` serves one pass over logged answers, and generates nothing."""
+
+    def __init__(self, model: Any, target: Target, placement: Placement, *, is_read_once: bool = False) -> None:
+        self.model = model
+        self.target = target
+        self.placement = placement
+        self._text = _language_model(model, target)
+        self._config = self._text.config
+        self._final_norm = final_norm(model, target)
+        self._head = model.get_output_embeddings()
+        self._segments: list[Segment] = []
+        self._attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in self._text.layers]
+        kinds = set(getattr(self._config, "layer_types", None) or ())
+        self.rewinds = bool(
+            kinds <= _REWINDABLE
+            and all(module and not getattr(module, "indexer", None) for module in self._attentions)  # sparse attention
+            and getattr(self._text, "_supports_attention_backend", False)
+            and not getattr(model, "_is_stateful", False)
+        )
+        if self.rewinds:
+            adopt(self._attentions, self._config, self._segments)
+        if not is_read_once:
+            self._fuse()
+        embeddings = [module for module in self._text.modules() if isinstance(module, nn.Embedding)]
+        self.layers = settle(
+            model, self._text.layers, tables=[self._head, *embeddings], free=placement.free(), is_read_once=is_read_once
+        )
+
+    @property
+    def is_held(self) -> bool:
+        """Whether every layer's weights stay in memory, ready for use."""
+        return all(layer.is_loaded for layer in self.layers)
+
+    @property
+    def _runs_images_itself(self) -> bool:
+        """Some families let an image's tokens see each other, or add its features to several layers, which only their
+        own forward pass does."""
+        return self.target.multimodal and self.target.model_type.startswith(("gemma", "qwen3_vl"))
+
+    def _fuse(self) -> None:
+        fuse_norms(self._text.layers)
+        fuse_mlps(self._text.layers)
+        if self.rewinds and not self._runs_images_itself:
+            with self.attending(ours=True):
+                fuse_attentions(self._text)
+
+    def _cell_size(self, attention: Any) -> int:
+        """Families may differ from their config, and from layer to layer."""
+        if self.rewinds and attention.eaglekit_layer.latent:
+            return int(attention.eaglekit_layer.latent.cell_size)
+        if hasattr(attention, "qk_head_dim"):
+            return int(self.target.num_heads * (attention.qk_head_dim + attention.v_head_dim))
+        if hasattr(attention, "num_key_value_groups") and hasattr(attention, "head_dim"):
+            return int(2 * self.target.num_heads // attention.num_key_value_groups * attention.head_dim)
+        return 2 * self.target.kv_size
+
+    @property
+    def cell_bytes(self) -> int:
+        """Of the KV cache, for one token."""
+        return sum(map(self._cell_size, self._attentions)) * self.placement.dtype.itemsize
+
+    @contextmanager
+    def tapping(self, boundaries: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        """Collects the residual stream, [B, T, size], at these boundaries of the next pass."""
+        found: dict[int, Tensor] = {}
+        entered: list[Any] = [*self._text.layers, self._final_norm]
+
+        def keep_input(boundary: int, _: Any, args: Any, kwargs: Any) -> None:
+            _FOUND.get()[boundary] = args[0] if args else kwargs["hidden_states"]
+
+        def keep_output(_: Any, __: Any, output: Any) -> None:
+            _FOUND.get()[FINAL] = output[0]
+
+        with ExitStack() as stack:
+            stack.callback(_FOUND.reset, _FOUND.set(found))
+            for boundary in set(boundaries) - {FINAL}:
+                hook = entered[boundary].register_forward_pre_hook(partial(keep_input, boundary), with_kwargs=True)
+                stack.enter_context(hook)
+            stack.enter_context(self._text.register_forward_hook(keep_output))
+            yield found
+
+    @contextmanager
+    def attending(self, *, ours: bool, segments: Sequence[Segment] = ()) -> Iterator[None]:
+        """With our attention over these caches, or with none over whole sequences; or else with the model's own."""
+        own_attention = self._config._attn_implementation
+        self._config._attn_implementation = ATTENTION if ours else own_attention
+        self._segments[:] = segments
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = own_attention
+            self._segments.clear()
+
+    def read_whole(self, inputs: Mapping[str, Any], spans: Sequence[Span]) -> dict[int, Tensor]:
+        """One pass of the language model, inside `tapping` and `attending`. Gives what that collects. Only our
+        attention takes the `spans` of a shared row."""
+        found: dict[int, Tensor] = {}
+
+        def run() -> None:
+            _FOUND.set(found)
+            WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
+            self._text(**{**inputs, "use_cache": False})
+
+        copy_context().run(run)
+        return found
+
+    def check_finite(self, states: Tensor) -> None:
+        if not states.sum(dtype=torch.float32).isfinite():
+            message = f"The target computes NaN or infinite values in {self.placement.dtype_name}."
+            raise EaglekitError(Code.NOT_FINITE, message, "Check its weights, or use --dtype float32.")
+
+    def stack(self, found: dict[int, Tensor], boundaries: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The final states, [T, size], and the features, [T, boundaries, size]. One row follows another."""
+        states = {
+            boundary: state.flatten(0, 1).to(self.placement.device, self.placement.dtype)
+            for boundary, state in found.items()
+        }
+        final = states[FINAL]
+        if not boundaries:
+            return final, final.new_empty(len(final), 0, final.shape[1])
+        return final, torch.stack([states[boundary] for boundary in boundaries], dim=1)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        embeds: Tensor = self.model.get_input_embeddings()(tokens)
+        return embeds.to(self.placement.device)
+
+    def forward(
+        self, inputs: Tensor, positions: Tensor, *, segments: Sequence[Segment], boundaries: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """One pass over T flat tokens at `positions`, [T] or [3, T]. Gives what `stack` does.
+
+        `inputs` holds their ids, or for images their embeddings. Gemma 4 needs the ids, to look up more tables."""
+        name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
+        with self.attending(ours=True, segments=segments), self.tapping(boundaries) as found:
+            self._text(**{name: inputs[None]}, position_ids=positions.unsqueeze(-2), use_cache=False)
+        return self.stack(found, boundaries)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return scaled_logits(self._head(states).to(self.placement.device), self._config)
+
+    def model_inputs(self, request: Request) -> dict[str, Any]:
+        inputs = request.inputs() if request.inputs else {"input_ids": self.placement.integers([request.tokens])}
+        return {
+            name: value.to(self.placement.device, self.placement.dtype if value.is_floating_point() else None)
+            for name, value in inputs.items()
+            if isinstance(value, Tensor)
+        }
+
+    def forget_image_offset(self) -> None:
+        """Qwen-VL remembers how far the last request's images shifted its positions."""
+        for module in self.model.modules():
+            if hasattr(module, "rope_deltas"):
+                module.rope_deltas = None
+
+    @contextmanager
+    def watching_inputs(self, *, stop: bool) -> Iterator[dict[str, Any]]:
+        """Collects what the outer model hands its language model on the first pass."""
+        seen: dict[str, Any] = {}
+
+        def keep(_: Any, __: Any, kwargs: dict[str, Any]) -> None:
+            if not seen:
+                seen.update(kwargs)
+            if stop:
+                raise _Captured
+
+        self.forget_image_offset()
+        with self._text.register_forward_pre_hook(keep, with_kwargs=True), suppress(_Captured):
+            yield seen
+
+    def prompt(self, request: Request) -> Prompt:
+        tokens = self.placement.integers(request.tokens)
+        if not request.inputs:
+            return Prompt(tokens)
+        with self.watching_inputs(stop=True) as seen:
+            self.model(**self.model_inputs(request), use_cache=False)
+        return Prompt(tokens, seen["inputs_embeds"][0].to(self.placement.device), multimodal_positions(seen))
+
+    def can_batch(self, request: Request) -> bool:
+        """Whether our caches can run this request."""
+        return self.rewinds and not (request.images and self._runs_images_itself)
+
+
+def multimodal_positions(inputs: dict[str, Any]) -> Tensor | None:
+    positions = inputs.get("position_ids")
+    return positions[-3:, 0] if isinstance(positions, Tensor) and positions.dim() == 3 else None

@@ -1,0 +1,204 @@
+"""A loaded target, and the loop that takes conversations through it turn by turn and wave by wave."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.io import libc
+from eaglekit.nn.device import Placement
+from eaglekit.options import Options
+from eaglekit.progress import Advanced, Progress
+from eaglekit.prompts.conversation import Conversation
+from eaglekit.target.encode.encoder import Encoder, Request
+from eaglekit.target.encode.tokenizer import load_tokenizer, loaded_fingerprint
+from eaglekit.target.generate.batching import BatchLimits, batch_limits, run_halving
+from eaglekit.target.generate.generator import Generator, decoding_steps
+from eaglekit.target.load.build import apply_adapter, load_config, load_model
+from eaglekit.target.load.files import ADAPTER_FOLDER, target_files
+from eaglekit.target.logged.reader import LoggedReader
+from eaglekit.target.model import TargetModel
+from eaglekit.trace.identity import Settings
+from eaglekit.trace.records import Answer, Recording, RequestKey
+
+AnswerBatch = Callable[[Sequence[Request], Advanced], Iterable[Recording]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Assignment:
+    conversations: Sequence[Conversation]
+    boundaries: tuple[int, ...]
+    max_k: int
+    done: Sequence[Recording]  # by a run that was interrupted
+    keep: Callable[[Sequence[Recording]], None]  # stores new recordings
+    progress: Progress
+
+
+def unanswered(conversations: Iterable[Conversation], answers: Iterable[Answer]) -> tuple[RequestKey, ...]:
+    """After a whole run, these are the requests that were skipped."""
+    keys = {(each.index, turn) for each in conversations for turn in range(len(each.asked))}
+    return tuple(sorted(keys - {answer.key for answer in answers}))
+
+
+def require_answers(count: int) -> None:
+    if not count:
+        fix = "Lower --max-new-tokens, or extend the context with --rope-scaling."
+        raise EaglekitError(Code.BAD_OPTION, "Every prompt is too long for the target's context.", fix)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpenFiles:
+    """A target's config and tokenizer, from a folder of links that is removed with this."""
+
+    links: tempfile.TemporaryDirectory[str]
+    folder: Path
+    config: Any
+    encoder: Encoder
+
+
+def open_files(target: Target, settings: Settings, options: Options, *, with_weights: bool) -> OpenFiles:
+    trusted = options.runtime.trust_remote_code
+    links = tempfile.TemporaryDirectory(prefix="eaglekit-target-")
+    folder = target_files(target).link_into(Path(links.name), with_weights=with_weights)
+    config = load_config(target, folder, trusted=trusted)
+    encoder = Encoder(target, folder, config=config, settings=settings, prompts=options.prompts, trusted=trusted)
+    return OpenFiles(links=links, folder=folder, config=config, encoder=encoder)
+
+
+@contextmanager
+def _linked_tokenizer(target: Target, *, trusted: bool) -> Iterator[tuple[Any, Path]]:
+    with tempfile.TemporaryDirectory(prefix="eaglekit-target-") as links:
+        folder = target_files(target).link_into(Path(links), with_weights=False)
+        config = load_config(target, folder, trusted=trusted)
+        yield load_tokenizer(target, folder, config=config, trusted=trusted), folder
+
+
+def tokenizer_fingerprint(target: Target, *, trusted: bool) -> str | None:
+    with _linked_tokenizer(target, trusted=trusted) as (tokenizer, folder):
+        return loaded_fingerprint(tokenizer, folder)
+
+
+def open_tokenizer(target: Target, *, trusted: bool) -> Any:
+    with _linked_tokenizer(target, trusted=trusted) as (tokenizer, _):
+        return tokenizer
+
+
+def load_target(
+    target: Target, files: OpenFiles, placement: Placement, *, trusted: bool, is_read_once: bool
+) -> TargetModel:
+    model = load_model(target, files.folder, config=files.config, placement=placement, trusted=trusted)
+    if target.adapter:
+        apply_adapter(model, target, files.folder.with_name(ADAPTER_FOLDER))
+    return TargetModel(model, target, placement, is_read_once=is_read_once)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Session:
+    model: TargetModel
+    encoder: Encoder
+    batch_size: int | None
+    files: OpenFiles
+
+    def _limits(self, boundaries: Sequence[int], room: int) -> BatchLimits:
+        """`room` is the most cache cells that a request takes beyond its prompt."""
+        model = self.model
+        return batch_limits(
+            model.placement,
+            cache_bytes=model.cell_bytes,
+            feature_bytes=len(boundaries) * model.target.hidden_size * model.placement.dtype.itemsize,
+            room=room,
+            most_rows=self.batch_size,
+        )
+
+    def generator(self, boundaries: tuple[int, ...], lookahead: int, *, least_room: int = 0) -> Generator:
+        limits = self._limits(boundaries, max(least_room, decoding_steps(self.encoder, lookahead)))
+        return Generator(
+            model=self.model, encoder=self.encoder, boundaries=boundaries, lookahead=lookahead, limits=limits
+        )
+
+    def run(
+        self,
+        conversations: Sequence[Conversation],
+        answer_batch: AnswerBatch,
+        *,
+        limits: BatchLimits,
+        label: str,
+        progress: Progress,
+        done: Iterable[Recording] = (),
+    ) -> None:
+        """Answer every request that is not `done`. A later turn is built on the earlier turns' answers."""
+        turn_counts = [len(conversation.asked) for conversation in conversations]
+        answers = {recording.answer.key: recording.output_ids() for recording in done}
+
+        def advanced(finished: float) -> None:
+            progress(label, len(answers) + finished, sum(turn_counts))
+
+        def run_batch(batch: Sequence[Request]) -> None:
+            answers.update({each.answer.key: each.output_ids() for each in answer_batch(batch, advanced)})
+            libc.trim_heap()
+
+        def request_for(conversation: Conversation, turn: int) -> Request | None:
+            earlier = [answers.get((conversation.index, before)) for before in range(turn)]
+            if turn >= len(conversation.asked) or None in earlier:
+                return None
+            return self.encoder.request(conversation, turn, list(filter(None, earlier)))
+
+        for turn in range(max(turn_counts, default=0)):
+            # Planned with the finished requests too, so that a resumed run forms the batches of an unbroken one.
+            waves = limits.waves(filter(None, (request_for(conversation, turn) for conversation in conversations)))
+            unanswered = ([request for request in wave if request.key not in answers] for wave in waves)
+            run_halving(unanswered, run_batch, self.model.placement)
+
+    def _read_logged(self, assignment: Assignment) -> None:
+        reader = LoggedReader(
+            model=self.model, encoder=self.encoder, boundaries=assignment.boundaries, lookahead=assignment.max_k
+        )
+        keys = [(each, turn) for each in assignment.conversations for turn in range(len(each.asked))]
+        requests = list(filter(None, (self.encoder.request(each, turn, ()) for each, turn in keys)))
+        done = {recording.answer.key for recording in assignment.done}
+
+        def advanced(finished: float) -> None:
+            assignment.progress("Reading the answers", len(done) + finished, len(requests))
+
+        def read_sweep(sweep: Sequence[Request]) -> None:
+            assignment.keep(reader.read(sweep, advanced))
+            done.update(request.key for request in sweep)
+            libc.trim_heap()
+
+        unread = [request for request in requests if request.key not in done]
+        run_halving(reader.sweeps(unread, self.batch_size), read_sweep, self.model.placement)
+
+    def record(self, assignment: Assignment) -> None:
+        if self.encoder.settings.is_logged:
+            self._read_logged(assignment)
+            return
+        generator = self.generator(assignment.boundaries, assignment.max_k)
+
+        def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
+            recordings = generator.generate(requests, advanced)
+            assignment.keep(recordings)
+            return recordings
+
+        self.run(
+            assignment.conversations,
+            answer_batch,
+            limits=generator.limits,
+            label="Recording",
+            progress=assignment.progress,
+            done=assignment.done,
+        )
+
+
+def open_session(target: Target, settings: Settings, *, placement: Placement, options: Options) -> Session:
+    files = open_files(target, settings, options, with_weights=True)
+    trusted = options.runtime.trust_remote_code
+    return Session(
+        model=load_target(target, files, placement, trusted=trusted, is_read_once=settings.is_logged),
+        encoder=files.encoder,
+        batch_size=options.runtime.batch_size,
+        files=files,
+    )

@@ -1,0 +1,127 @@
+"""What a trace holds: the target's answers, with their hidden states."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.io.tensors import Tensor
+from eaglekit.trace.identity import Identity
+
+RequestKey = tuple[int, int]  # a conversation's index, and the turn
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """How likely the target finds a sample of a logged answer's tokens. All but the flag are sums over those."""
+
+    tokens: int
+    likeliest: int  # those that are the target's first choice
+    surprise: float  # their negative log-probability
+    excess: float  # that less the target's entropy, which is the surprise that its own samples have on average
+    excess_squares: float
+    is_greedy: bool  # by the log
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """Only a trace of version 0.1.0 holds text: the `question` and the `pieces` of its first few."""
+
+    conversation: int
+    turn: int
+    category: str
+    images: int
+    prompt_tokens: int
+    output_tokens: int
+    question: str | None = None
+    pieces: tuple[str, ...] = ()  # the text of each output token
+    unused_fields: tuple[str, ...] = ()  # of its record
+    unrendered: tuple[str, ...] = ()  # fields that the chat template leaves out
+    escapes_options: bool = False  # its prompt was raw, though a system prompt or a template was asked for
+    known_tokens: int | None = None  # of a logged answer and its continuation; any later ones are only filling
+    fit: Fit | None = None
+
+    @property
+    def key(self) -> RequestKey:
+        return self.conversation, self.turn
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """An answer with its tensors, for P prompt tokens, A output tokens and a lookahead of K."""
+
+    answer: Answer
+    tokens: Tensor  # [P + A + K - 1]: generated through the stop token, since engines count before they truncate
+    features: Tensor  # [boundaries, P + A - 2, size]: every slot from which a round can start, and those before
+    probabilities: Tensor | None = None  # [A + K - 1]: with which each token was sampled, if that was done here
+    positions: Tensor | None = None  # [3, P]: multimodal positions of the prompt
+
+    @property
+    def slot_count(self) -> int:
+        return self.features.shape[1]
+
+    def prompt_ids(self) -> list[int]:
+        ids: list[int] = self.tokens.read(0, self.answer.prompt_tokens).tolist()
+        return ids
+
+    def output_ids(self) -> list[int]:
+        start = self.answer.prompt_tokens
+        ids: list[int] = self.tokens.read(start, start + self.answer.output_tokens).tolist()
+        return ids
+
+    def verify(self, rows: Iterable[int]) -> None:
+        """Read these rows of the features, and all the rest. A stored tensor raises if it is damaged."""
+        for row in rows:
+            self.features.read(row, row + 1)
+        for tensor in filter(None, (self.tokens, self.probabilities, self.positions)):
+            tensor.array()
+
+
+def _boundary_names(boundaries: Iterable[int]) -> str:
+    return listing(("the final state" if boundary == FINAL else boundary for boundary in boundaries), 12)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trace:
+    identity: Identity
+    boundaries: tuple[int, ...]
+    max_k: int
+    target: Target
+    recordings: tuple[Recording, ...]
+    skipped: tuple[RequestKey, ...] = ()  # as too long
+    details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
+    name: str = ""  # its file, for messages
+
+    @property
+    def has_probabilities(self) -> bool:
+        """They are known only for answers that were sampled here."""
+        settings = self.identity.settings
+        return not (settings.greedy or settings.is_logged or "server" in self.details)
+
+    def lacking(self, boundaries: Iterable[int]) -> list[int]:
+        return sorted(set(boundaries) - set(self.boundaries))
+
+    def require(self, boundaries: Sequence[int], max_k: int) -> None:
+        if lacking := self.lacking(boundaries):
+            raise EaglekitError(
+                Code.TRACE_MISMATCH,
+                f"The drafter taps {_boundary_names(lacking)}, which the trace lacks; "
+                f"the boundaries of {self.name} are {_boundary_names(self.boundaries)}.",
+                "Record it again with this --draft, or with --taps all.",
+            )
+        if max_k > self.max_k:
+            message = f"The trace {self.name} was recorded for k up to {self.max_k}, not {max_k}."
+            raise EaglekitError(Code.TRACE_MISMATCH, message, f"Record it again with --max-k {max_k}.")
+
+    def verify(self, boundaries: Iterable[int]) -> None:
+        """Raise now what reading the answers at these boundaries would raise later."""
+        rows = [self.boundaries.index(boundary) for boundary in set(boundaries)]
+        for recording in self.recordings:
+            recording.verify(rows)
+
+    def first(self, conversations: int) -> "Trace":
+        identity = replace(self.identity, prompts=self.identity.prompts[:conversations])
+        kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
+        skipped = tuple(key for key in self.skipped if key[0] < conversations)
+        return replace(self, identity=identity, recordings=kept, skipped=skipped)
