@@ -225,6 +225,20 @@ class Decoding(Strict):
         return max(self.depth, self.max_k or default)
 
 
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one request's tokens are chosen, with every setting resolved."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5  # vLLM's threshold
+
+
 @dataclass(frozen=True, kw_only=True)
 class Runtime(Strict):
     """Where and how to compute."""

@@ -18,7 +18,7 @@ Tokens = tuple[Sequence[int], Sequence[int]]  # of a prompt, and of its answer
 def request_digests(recordings: Iterable[Recording], settings: Settings) -> dict[RequestKey, str]:
     """Empty where answers are sampled here. A logged answer, or one about an image, is not settled by the prompt's
     tokens, so it counts too."""
-    if not (settings.greedy or settings.is_logged):
+    if not (settings.sampling.greedy or settings.is_logged):
         return {}
     digests = {}
     for recording in recordings:

@@ -1,7 +1,6 @@
 """The device and dtype to compute with, and the memory that is free there."""
 
 import gc
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,7 +12,6 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io import libc
 from eaglekit.options import Runtime, parse_size, require
@@ -159,12 +157,6 @@ def device_for(runtime: Runtime) -> torch.device:
     return _among_limited(choose_device(runtime.device), memory_limits(runtime.max_memory))
 
 
-def parameter_count(target: Target) -> int:
-    """Packed integers are taken to hold 4-bit weights."""
-    packed = {"I32": 8, "U8": 2}
-    return sum(math.prod(tensor.shape) * packed.get(tensor.dtype, 1) for tensor in target.tensors().values())
-
-
 def _has_native_bfloat16(device: torch.device) -> bool:
     """Cards before Ampere only emulate it, slowly."""
     if device.type != "cuda":
@@ -173,14 +165,14 @@ def _has_native_bfloat16(device: torch.device) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
-def choose_dtype(name: str, device: torch.device, target: Target, *, must_fit: bool = True) -> torch.dtype:
-    """On a CPU, float32 unless the target `must_fit` and would not: many only emulate bfloat16."""
+def choose_dtype(name: str, device: torch.device, resident_parameters: int = 0) -> torch.dtype:
+    """On a CPU, float32 unless the parameters that must stay in memory would not fit: many only emulate bfloat16."""
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
         return chosen
     if device.type == "cpu":
         total_bytes, _ = _host_memory()
-        return torch.float32 if not must_fit or 4 * parameter_count(target) < 0.6 * total_bytes else torch.bfloat16
+        return torch.float32 if 4 * resident_parameters < 0.6 * total_bytes else torch.bfloat16
     return torch.bfloat16 if _has_native_bfloat16(device) else torch.float16
 
 

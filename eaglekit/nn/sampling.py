@@ -1,8 +1,8 @@
-"""Choosing tokens. Each request has random numbers of its own, one for each output position, so that its answer
-depends on neither the batch, the number of processes, nor whether a drafter is running."""
+"""Choosing tokens. Each row of a batch has its own request's sampler."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from eaglekit.io.tensors import Array
 from eaglekit.nn.device import Placement
-from eaglekit.trace.identity import Settings
-from eaglekit.trace.records import RequestKey
+from eaglekit.options import Sampling
 
 
 class Stream(IntEnum):
@@ -21,35 +20,59 @@ class Stream(IntEnum):
     ACCEPT = 2
 
 
-def uniforms_of(settings: Settings, stream: Stream, key: RequestKey, count: int) -> Array:
-    """One request's, in (0, 1]."""
-    return 1 - np.random.default_rng([settings.seed, stream, *key]).random(count, np.float32)
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """One request's settings and random numbers. There is a number for each output position, so that its answer
+    depends on neither the batch, the number of processes, nor whether a drafter is running."""
+
+    sampling: Sampling
+    request: tuple[int, int]  # its conversation and turn
+
+    def uniforms(self, stream: Stream, count: int) -> Array:
+        """In (0, 1]."""
+        return 1 - np.random.default_rng([self.sampling.seed, stream, *self.request]).random(count, np.float32)
 
 
-def uniforms(
-    settings: Settings, stream: Stream, keys: Iterable[RequestKey], *, count: int, placement: Placement
-) -> Tensor:
-    """[requests, count]."""
-    return placement.sent(torch.from_numpy(np.stack([uniforms_of(settings, stream, key, count) for key in keys])))
+def uniforms(samplers: Sequence[Sampler], stream: Stream, count: int, placement: Placement) -> Tensor:
+    """[rows, count]."""
+    return placement.sent(torch.from_numpy(np.stack([sampler.uniforms(stream, count) for sampler in samplers])))
 
 
-def tempered(logits: Tensor, settings: Settings) -> Tensor:
+def all_greedy(samplers: Sequence[Sampler]) -> bool:
+    return all(sampler.sampling.greedy for sampler in samplers)
+
+
+def tempered(logits: Tensor, sampling: Sampling) -> Tensor:
     """The drafter's distribution: engines apply only the temperature to it."""
-    return (logits.float() / settings.temperature).softmax(-1)
+    if sampling.greedy:
+        return torch.zeros_like(logits, dtype=torch.float32).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
+    return (logits.float() / sampling.temperature).softmax(-1)
 
 
-def distribution(logits: Tensor, settings: Settings) -> Tensor:
+def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     """The target's, after temperature, top-k and top-p, in vLLM's order."""
     logits = logits.float()
-    if 0 < settings.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[..., -1:], -math.inf)
-    probabilities = tempered(logits, settings)
-    if settings.top_p < 1:
-        ordered = probabilities.topk(min(settings.top_k or logits.shape[-1], logits.shape[-1])).values
-        kept = (ordered.cumsum(-1) - ordered < settings.top_p).sum(-1, keepdim=True)
+    if 0 < sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[..., -1:], -math.inf)
+    probabilities = tempered(logits, sampling)
+    if sampling.top_p < 1:
+        ordered = probabilities.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1])).values
+        kept = (ordered.cumsum(-1) - ordered < sampling.top_p).sum(-1, keepdim=True)
         probabilities = probabilities.masked_fill(probabilities < ordered.gather(-1, kept - 1), 0)
         probabilities = probabilities / probabilities.sum(-1, keepdim=True)
     return probabilities
+
+
+def by_row(probabilities: Callable[[Tensor, Sampling], Tensor], logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    """Apply `tempered` or `distribution` with each row's settings. Rows that share theirs take one call."""
+    distinct = {sampler.sampling for sampler in samplers}
+    if len(distinct) == 1:
+        return probabilities(logits, distinct.pop())
+    result = torch.empty_like(logits, dtype=torch.float32)
+    for sampling in distinct:
+        rows = [row for row, sampler in enumerate(samplers) if sampler.sampling == sampling]
+        result[rows] = probabilities(logits[rows], sampling)
+    return result
 
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -59,11 +82,11 @@ def draw(weights: Tensor, uniform: Tensor) -> Tensor:
     return found[..., 0].clamp(max=weights.shape[-1] - 1)
 
 
-def choose(logits: Tensor, settings: Settings, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def choose(logits: Tensor, samplers: Sequence[Sampler], uniform: Tensor) -> tuple[Tensor, Tensor]:
     """The target's tokens, and the probability with which each was chosen."""
-    if settings.greedy:
+    if all_greedy(samplers):
         return logits.max(-1).indices, torch.ones_like(uniform)
-    probabilities = distribution(logits, settings)
+    probabilities = by_row(distribution, logits, samplers)
     tokens = draw(probabilities, uniform)
     return tokens, probabilities.gather(-1, tokens[..., None])[..., 0]
 
@@ -81,8 +104,8 @@ def leftover(p: Tensor, q: Tensor) -> Tensor:
 def accept_sampled(
     drafts: Tensor, *, p: Tensor, q: Tensor, accepting: Tensor, drawing: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For drafts [B, k] from q [B, k, V], against p [B, k + 1, V], with two sets of uniform numbers. Gives the tokens
-    that follow the root and each draft, valid up to the first rejection, and the count accepted."""
+    """Rejection sampling, which keeps the target's distribution p, [B, k + 1, V], whatever the drafter's q, [B, k, V].
+    Gives the tokens that follow the root and each draft, valid up to the first rejection, and the count accepted."""
     at_drafts, after_last = p[:, :-1], p[:, -1:]
     drafted = drafts[..., None]
     kept = is_kept(at_drafts.gather(2, drafted)[..., 0], q.gather(2, drafted)[..., 0], accepting)

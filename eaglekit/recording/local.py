@@ -11,7 +11,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.atomic import Stage, staged
 from eaglekit.io.text import digest
-from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits, parameter_count
+from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits
 from eaglekit.options import Options
 from eaglekit.progress import Progress
 from eaglekit.recording.recorder import Recorder
@@ -35,7 +35,7 @@ class LocalTarget(Recorder):
         target, placement = self.target, self.placement
         tables = {target.table("head"), target.table("embedding")} - {None}
         in_tables = len(tables) * target.vocab_size * target.hidden_size
-        layer_bytes = (parameter_count(target) - in_tables) * placement.dtype.itemsize // target.num_layers
+        layer_bytes = (target.parameter_count() - in_tables) * placement.dtype.itemsize // target.num_layers
         least = streaming_bytes(layer_bytes) + _PROGRAM_BYTES * placement.on_cpu
         if placement.limits.get(placement.device, least) < least:
             message = (
@@ -47,7 +47,8 @@ class LocalTarget(Recorder):
     def placement(self) -> Placement:
         runtime = self.options.runtime
         device = device_for(runtime)
-        dtype = choose_dtype(runtime.dtype, device, self.target, must_fit=not self.options.prompts.is_logged)
+        is_streamed = self.options.prompts.is_logged  # logged answers need only one layer at a time
+        dtype = choose_dtype(runtime.dtype, device, 0 if is_streamed else self.target.parameter_count())
         return Placement(device, dtype, memory_limits(runtime.max_memory))
 
     @property

@@ -86,4 +86,4 @@ class TraceSource(ABC):
         runtime = self.options.runtime
         device = device_for(runtime)
         name = "float32" if device.type == "cpu" and runtime.dtype == "auto" else self.identity.settings.dtype
-        return Placement(device, choose_dtype(name, device, self.target))
+        return Placement(device, choose_dtype(name, device))

@@ -8,7 +8,7 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.io import limits
 from eaglekit.io.privacy import masked, masked_values
 from eaglekit.io.text import digest, read_text
-from eaglekit.options import Options, require
+from eaglekit.options import Options, Sampling, require
 
 LOADED_TOKENIZER = "loaded_tokenizer"  # the key of that fingerprint, in a report and in a trace's details
 
@@ -43,8 +43,8 @@ class Settings:
         return self.answers == "logged"
 
     @property
-    def greedy(self) -> bool:
-        return self.temperature < 1e-5  # vLLM's threshold
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.top_k, self.seed)
 
 
 def read_template(path: Path) -> str:

@@ -97,7 +97,7 @@ class Trace:
     def has_probabilities(self) -> bool:
         """They are known only for answers that were sampled here."""
         settings = self.identity.settings
-        return not (settings.greedy or settings.is_logged or "server" in self.details)
+        return not (settings.sampling.greedy or settings.is_logged or "server" in self.details)
 
     def lacking(self, boundaries: Iterable[int]) -> list[int]:
         return sorted(set(boundaries) - set(self.boundaries))

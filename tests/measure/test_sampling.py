@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from eaglekit.drafters.spec.target import open_target
 from eaglekit.measure.live.speculator import Speculator
 from eaglekit.nn import sampling
 from eaglekit.nn.sampling import distribution, draw
-from eaglekit.options import Options
+from eaglekit.options import Options, Sampling
 from eaglekit.prompts.conversation import Conversation, Message
 from eaglekit.target.session import open_session
 from eaglekit.trace.identity import Settings
@@ -38,8 +39,26 @@ def warped(logits):
 
 def test_the_distribution_is_transformers():
     logits = 3 * torch.randn(50, 64, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(distribution(logits, Settings(**SAMPLING)), warped(logits))
+    torch.testing.assert_close(distribution(logits, Sampling(**SAMPLING)), warped(logits))
     assert draw(torch.tensor([[0, 0.5, 0, 0.5, 0]] * 3), torch.tensor([1e-9, 0.6, 1.0])).tolist() == [1, 3, 3]
+
+
+def test_each_row_of_a_batch_keeps_its_own_sampling(pair):
+    target = open_target(pair.target)
+    session = open_session(target, Settings(max_new_tokens=16), placement=CPU, options=Options())
+    model = ModelLoader(target, CPU).load(open_drafter(pair.draft, eaglekit.Overrides(), target)[0].drafter)
+    request = session.encoder.request(Conversation(0, "", (Message("user", "why"),), (0,)), 0, [])
+    settings = [Sampling(), Sampling(**SAMPLING), Sampling(temperature=2.0, seed=1), Sampling(2.0, top_k=3)]
+    requests = [replace(request, turn=turn, sampling=each) for turn, each in enumerate(settings)]
+
+    def plain(batch):
+        return [each.output_ids() for each in session.generator((2,), 1).generate(batch, lambda _: None)]
+
+    alone = [plain([each])[0] for each in requests]
+    assert len(set(map(tuple, alone))) == len(settings)
+    assert plain(requests) == alone
+    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, decoding=eaglekit.Decoding())
+    assert [each.tokens for each in speculator.run(requests, lambda _: None)] == alone
 
 
 def second_tokens(pair):

@@ -1,5 +1,6 @@
 """What is known of a target from its config and tensor headers."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -81,6 +82,11 @@ class Target:
     def weight_index(self) -> str | None:
         entry = weights_entry(self.source) if self.source else None
         return entry if entry and entry.endswith(".json") else None
+
+    def parameter_count(self) -> int:
+        """Packed integers are taken to hold 4-bit weights."""
+        packed = {"I32": 8, "U8": 2}
+        return sum(math.prod(tensor.shape) * packed.get(tensor.dtype, 1) for tensor in self.tensors().values())
 
     @property
     def kv_size(self) -> int:

@@ -66,7 +66,7 @@ def _other_model(served: "Served", trace: "Trace") -> Finding | None:
 
     is_named = bool(served.model and names_target(served.model, trace.target))
     name = f"it runs {served.model}" if served.model else "it does not say what it runs"
-    if not trace.identity.settings.greedy:
+    if not trace.identity.settings.sampling.greedy:
         why = None if is_named else f"{name}, and sampled answers cannot be compared"
     else:
         share = _agreement([recording.output_ids() for recording in trace.recordings], served.outputs)

@@ -154,7 +154,7 @@ class Comparer:
                 tally.tokens[request.key] = request.tokens, live.tokens
             if live.tokens == recording.output_ids():
                 identical += 1
-            elif encoder.settings.greedy:
+            elif request.sampling.greedy:
                 differences.append(first_difference(model, request, plain=recording.output_ids(), live=live.tokens))
 
         result.tally.add(tally)

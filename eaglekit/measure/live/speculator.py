@@ -13,7 +13,18 @@ from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.buckets import filled_to_bucket
 from eaglekit.nn.device import inference
 from eaglekit.nn.kv_cache import Caches, new_caches
-from eaglekit.nn.sampling import Stream, accept_sampled, choose, distribution, draw, tempered, uniforms
+from eaglekit.nn.sampling import (
+    Sampler,
+    Stream,
+    accept_sampled,
+    all_greedy,
+    by_row,
+    choose,
+    distribution,
+    draw,
+    tempered,
+    uniforms,
+)
 from eaglekit.options import Decoding
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
@@ -49,6 +60,7 @@ class _Rows:
 @dataclass(slots=True, kw_only=True)
 class _Batch:
     rows: _Rows
+    samplers: list[Sampler]
     target_caches: Caches
     draft_caches: Caches
     bounds: list[int]  # for each row, a number above `last` that the host knows
@@ -99,10 +111,10 @@ class Speculator:
         """The target reads the prompts and chooses each first token. Then the drafter observes them."""
         placement, settings = self.target.placement, self.encoder.settings
         lengths = [len(request.tokens) for request in requests]
-        keys = [request.key for request in requests]
-        streams = [uniforms(settings, stream, keys, count=self.room, placement=placement) for stream in Stream]
+        samplers = [request.sampler for request in requests]
+        streams = [uniforms(samplers, stream, self.room, placement) for stream in Stream]
         start = prefill(self.target, requests, boundaries=self._boundaries, room=self.room)
-        first, _ = choose(self.target.logits(start.states), settings, streams[Stream.TARGET][:, 0])
+        first, _ = choose(self.target.logits(start.states), samplers, streams[Stream.TARGET][:, 0])
 
         draft_caches = new_caches(lengths, self.room, placement)
         prompts = [placement.integers(request.tokens) for request in requests]
@@ -120,7 +132,9 @@ class Speculator:
             random=torch.stack(streams, dim=1),
         )
         bounds = [length + 1 for length in lengths]
-        return _Batch(rows=rows, target_caches=start.caches, draft_caches=draft_caches, bounds=bounds)
+        return _Batch(
+            rows=rows, samplers=samplers, target_caches=start.caches, draft_caches=draft_caches, bounds=bounds
+        )
 
     def _draft_cache(self, batch: _Batch) -> LiveCache:
         return LiveCache(
@@ -132,11 +146,11 @@ class Speculator:
             bounds=batch.bounds,
         )
 
-    def _draft_distribution(self, logits: Tensor) -> Tensor:
+    def _draft_distribution(self, logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
         """Over the target's vocabulary."""
-        by_row = tempered(logits, self.encoder.settings)
-        by_token = by_row.new_zeros(len(by_row), len(self.proposer.head_rows))
-        return by_token.index_add_(1, self.proposer.token_ids, by_row)
+        by_head_row = by_row(tempered, logits, samplers)
+        by_token = by_head_row.new_zeros(len(logits), len(self.proposer.head_rows))
+        return by_token.index_add_(1, self.proposer.token_ids, by_head_row)
 
     def _draft(self, batch: _Batch) -> tuple[Drafts, Tensor | None]:
         """The drafts and, if they were sampled, their distributions."""
@@ -152,8 +166,8 @@ class Speculator:
 
         def choose_one(level: int, outputs: Tensor) -> Nodes:
             logits = self.proposer.logits(outputs)
-            if self.decoding.sample_drafts and not self.encoder.settings.greedy:
-                distributions.append(self._draft_distribution(logits))
+            if self.decoding.sample_drafts and not all_greedy(batch.samplers):
+                distributions.append(self._draft_distribution(logits, batch.samplers))
                 tokens.append(draw(distributions[-1], rows.uniform(Stream.DRAFT, depth)[:, level]))
             else:
                 tokens.append(self.proposer.likeliest(logits))
@@ -178,20 +192,20 @@ class Speculator:
         return self.target.logits(states).unflatten(0, shape), features.unflatten(0, shape)
 
     def verify(self, batch: _Batch, drafts: Drafts, q: Tensor | None) -> Verified:
-        rows, steps, settings = batch.rows, self.decoding.depth, self.encoder.settings
+        rows, steps = batch.rows, self.decoding.depth
         logits, features = self._score(batch, drafts)
         drawing = rows.uniform(Stream.TARGET, drafts.depth)
         if q is not None:
             tokens, accepted = accept_sampled(
                 drafts.tokens[:, 1:],
-                p=distribution(logits, settings),
+                p=by_row(distribution, logits, batch.samplers),
                 q=q,
                 accepting=rows.uniform(Stream.ACCEPT, drafts.depth[:, :-1]),
                 drawing=drawing,
             )
             return Verified(tokens, features, accepted)
         # Accepting an argmax draft x with probability p(x) is the same as sampling from p and seeing whether it is x.
-        chosen, _ = choose(logits, settings, drawing)
+        chosen, _ = choose(logits, batch.samplers, drawing)
         path, accepted = drafts.follow(steps, lambda _, node: chosen.gather(1, node))
         if self.decoding.tree:
             base = rows.last[:, None]
@@ -247,6 +261,7 @@ class Speculator:
         batch.draft_caches.keep(kept)
         order = batch.target_caches.keep(kept)
         batch.rows = rows.select(self.target.placement.integers(order))
+        batch.samplers = [batch.samplers[row] for row in order]
         batch.bounds = [last[row] + 1 for row in order]
         return float(sum(1 - produced[row] / self.encoder.settings.max_new_tokens for row in running))
 

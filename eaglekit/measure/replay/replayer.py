@@ -17,8 +17,8 @@ from eaglekit.measure.replay.cache import ObservedKeys, ReplayCache, observe_bat
 from eaglekit.measure.tally import Tally, request_digests
 from eaglekit.measure.tree import grow_tree, tree_width
 from eaglekit.nn.device import ByDevice, Placement, inference
-from eaglekit.nn.sampling import Stream, tempered, uniforms
-from eaglekit.options import Decoding, Options, Tree
+from eaglekit.nn.sampling import Sampler, Stream, tempered, uniforms
+from eaglekit.options import Decoding, Options, Sampling, Tree
 from eaglekit.progress import Progress, silent
 from eaglekit.target.generate.batching import run_halving
 from eaglekit.trace.identity import Settings
@@ -59,17 +59,17 @@ def _argmax_judge(model: Proposer, batch: ReplayBatch) -> Judge:
     return lambda logits, slots, level: model.likeliest(logits) == batch.true_tokens(slots, level)
 
 
-def _sampled_judge(model: Proposer, batch: ReplayBatch, settings: Settings) -> Judge:
+def _sampled_judge(model: Proposer, batch: ReplayBatch, sampling: Sampling) -> Judge:
     """Given that the output is y, a sampled draft was accepted with probability min(1, q(y) / p(y))."""
     by_request = [recording.probabilities.array() for recording in batch.recordings if recording.probabilities]
     longest = max(map(len, by_request))
     p = batch.placement.sent(torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row))) for row in by_request])))
-    keys = [recording.answer.key for recording in batch.recordings]
-    least_q = uniforms(settings, Stream.ACCEPT, keys, count=longest, placement=batch.placement) * p
+    samplers = [Sampler(sampling, recording.answer.key) for recording in batch.recordings]
+    least_q = uniforms(samplers, Stream.ACCEPT, longest, batch.placement) * p
 
     def judge(logits: Tensor, slots: Tensor, level: int) -> Tensor:
         rows = model.head_rows[batch.true_tokens(slots, level)]
-        q = tempered(logits, settings).gather(1, rows.clamp(min=0)[:, None])[:, 0]
+        q = tempered(logits, sampling).gather(1, rows.clamp(min=0)[:, None])[:, 0]
         return (rows >= 0) & (q >= least_q[batch.request[slots], batch.output_index[slots] + level])
 
     return judge
@@ -157,8 +157,8 @@ class Replayer:
         observation = Observation(model=model, batch=batch, state=state, keys=keys)
         if tree := self.decoding.tree:
             return {tree.steps: observation.tree_runs(tree)}
-        if self.decoding.sample_drafts and not self.settings.greedy:
-            judge = _sampled_judge(model, batch, self.settings)
+        if self.decoding.sample_drafts and not self.settings.sampling.greedy:
+            judge = _sampled_judge(model, batch, self.settings.sampling)
         else:
             judge = _argmax_judge(model, batch)
         if not model.drafter.method.drafts_blocks:
@@ -194,7 +194,7 @@ class Replayer:
 
 
 def replayer_for(trace: Trace, options: Options, *, max_k: int, placement: Placement) -> Replayer:
-    if options.decoding.sample_drafts and not (trace.identity.settings.greedy or trace.has_probabilities):
+    if options.decoding.sample_drafts and not (trace.identity.settings.sampling.greedy or trace.has_probabilities):
         message = "--sample-drafts needs each token's probability, which neither a log nor a server gives."
         raise EaglekitError(Code.BAD_OPTION, message, "Leave it out, or let the local target generate the answers.")
     return Replayer(

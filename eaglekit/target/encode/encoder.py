@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.formats.checkpoint import optional_object
 from eaglekit.io.local import open_folder
 from eaglekit.io.text import Json
-from eaglekit.options import Prompts
+from eaglekit.nn.sampling import Sampler
+from eaglekit.options import Prompts, Sampling
 from eaglekit.prompts.conversation import RAW, Conversation, Image, Message
 from eaglekit.target.encode.chat import Chat, Written, unrendered
 from eaglekit.target.encode.tokenizer import load_tokenizer, stop_tokens
@@ -28,6 +29,7 @@ class Request:
     conversation: Conversation
     turn: int
     tokens: tuple[int, ...]
+    sampling: Sampling = field(default_factory=Sampling)
     images: int = 0
     inputs: Callable[[], Mapping[str, Any]] | None = None  # with images: the processor's output, made when needed
     logged: tuple[int, ...] = ()  # the answer, and after a cut by max_new_tokens a few of the tokens that follow
@@ -36,6 +38,10 @@ class Request:
     @property
     def key(self) -> tuple[int, int]:
         return self.conversation.index, self.turn
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self.sampling, self.key)
 
 
 def _open_image(image: Image) -> Any:
@@ -181,7 +187,7 @@ class Encoder:
         """`answers` holds the target's tokens for the earlier turns. None for a prompt that is skipped."""
         messages = self._messages(conversation, turn, answers)
         options = conversation.template_options | self._prompts.template_options
-        request = self._prompt(conversation, turn, messages, options)
+        request = replace(self._prompt(conversation, turn, messages, options), sampling=self.settings.sampling)
         if conversation.is_logged:
             request = self._with_logged_answer(request, messages, options)
         return request if self._fits(request) else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from eaglekit.io.formats.torch import from_torch
 from eaglekit.io.tensors import Array, from_array
 from eaglekit.nn.device import ByDevice, inference
-from eaglekit.nn.sampling import Stream, choose, uniforms_of
+from eaglekit.nn.sampling import Stream, choose
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.generate.batching import BatchLimits
@@ -71,20 +71,21 @@ class Generator:
 
     def _join(self, rows: Rows, requests: Sequence[Request]) -> list[_Answer]:
         """The target reads the prompts, and chooses the first token of each answer."""
-        settings, steps = self.encoder.settings, decoding_steps(self.encoder, self.lookahead)
+        steps = decoding_steps(self.encoder, self.lookahead)
         joined = rows.join(requests)
         self.model.check_finite(joined.logits)
         answers = [
             _Answer(
                 request=request,
-                random=uniforms_of(settings, Stream.TARGET, request.key, steps),
+                random=request.sampler.uniforms(Stream.TARGET, steps),
                 features=[features],
                 positions=positions,
                 wanted=steps,
             )
             for request, features, positions in zip(requests, joined.features, joined.positions, strict=True)
         ]
-        tokens, probabilities = choose(joined.logits, settings, self._random(answers, 1)[0])
+        samplers = [request.sampler for request in requests]
+        tokens, probabilities = choose(joined.logits, samplers, self._random(answers, 1)[0])
         self._note(answers, tokens[:, None], probabilities[:, None])
         return answers
 
@@ -97,10 +98,11 @@ class Generator:
             max(answer.left for answer in answers),
         )
         chosen = placement.integers([answer.tokens[-1] for answer in answers])
+        samplers = [answer.request.sampler for answer in answers]
         by_step = []
         for uniform in self._random(answers, count):
             logits, tapped = rows.step(chosen)
-            chosen, probability = choose(logits, self.encoder.settings, uniform)
+            chosen, probability = choose(logits, samplers, uniform)
             by_step.append((chosen, probability, tapped))
         self.model.check_finite(logits)
         tokens, probabilities, features = (torch.stack(column, dim=1) for column in zip(*by_step, strict=True))
@@ -119,7 +121,7 @@ class Generator:
             answer=self.encoder.answer(request, answer.tokens[:length]),
             tokens=from_array(np.array([*request.tokens, *answer.tokens[: answer.wanted]], np.int32)),
             features=from_torch(features.cpu()),
-            probabilities=None if self.encoder.settings.greedy else from_array(probabilities),
+            probabilities=None if request.sampling.greedy else from_array(probabilities),
             positions=None if answer.positions is None else from_torch(answer.positions.int().cpu()),
         )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eaglekit.io.formats.torch import from_torch
 from eaglekit.io.tensors import from_array
-from eaglekit.nn.sampling import Stream, choose, uniforms_of
+from eaglekit.nn.sampling import Stream, choose
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.trace.records import Fit, Recording
 
@@ -72,8 +72,8 @@ def logged_recordings(encoder: Encoder, scored: Sequence[Scored], head: Head, lo
         by_request = head(torch.cat([each.states for each in chosen])).split([len(each.states) for each in chosen])
         for each, logits in zip(chosen, by_request, strict=True):
             request = each.request
-            uniform = torch.from_numpy(uniforms_of(encoder.settings, Stream.TARGET, request.key, 1))
-            following, _ = choose(logits[-1:], encoder.settings, uniform.to(logits.device))
+            uniform = torch.from_numpy(request.sampler.uniforms(Stream.TARGET, 1))
+            following, _ = choose(logits[-1:], [request.sampler], uniform.to(logits.device))
             fit = _fit(request, logits[:-1])
             recording = logged_recording(
                 encoder, request, features=each.features, following=int(following), lookahead=lookahead, fit=fit
