@@ -12,7 +12,8 @@ from eaglekit import Code, Conversion
 from eaglekit.drafters.layers import Linear
 from eaglekit.drafters.load import MODELS
 from eaglekit.drafters.methods import METHODS
-from eaglekit.drafters.proposer import Proposer, State
+from eaglekit.drafters.model import DraftModel
+from eaglekit.drafters.proposer import State
 from eaglekit.drafters.spec.drafter import Method
 from eaglekit.drafters.spec.weights import Role, Weight, linear
 from eaglekit.engines.catalogue import RELEASES
@@ -53,7 +54,7 @@ class Toy(Method):
         return self.flags
 
 
-class ToyModel(Proposer):
+class ToyModel(DraftModel):
     def __init__(self, drafter, target):
         super().__init__(drafter, target)
         self.join = Linear(2 * drafter.hidden_size, drafter.hidden_size)

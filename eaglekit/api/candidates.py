@@ -9,6 +9,7 @@ from eaglekit.conversion.advice import Adviser
 from eaglekit.drafters.checks.drafter import once_measured, open_drafter
 from eaglekit.drafters.dflash.checks import check_k, refuse_tree_of_blocks, with_default_k
 from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING
@@ -156,14 +157,18 @@ class Examiner:
             return []
         if target.compare_table(table, "embedding", sample=True) != "different":
             return []
-        shared = self.meter.measure(drafter.without(EMBEDDING), decoding).tally.acceptance(decoding)
+        shared = self.meter.measure(proposer_spec(drafter.without(EMBEDDING), target), decoding).tally.acceptance(
+            decoding
+        )
         return list(check_embedding(own, shared)) if shared else []
 
     def _gated(self, candidate: Candidate, drafter: Drafter, measurement: Measurement) -> Report:
         decoding, gates, tally = candidate.decoding, self.source.options.gates, measurement.tally
         report = with_answers(candidate.report, tally.answers, measurement.skipped)
         report = with_samples(report, tally, decoding.depth, self.source)
-        acceptance = acceptance_with_speedups(measurement, drafter, target=self.source.target, decoding=decoding)
+        acceptance = acceptance_with_speedups(
+            measurement, proposer_spec(drafter, self.source.target), target=self.source.target, decoding=decoding
+        )
         findings = [*check_floors(acceptance, gates), *check_lengths(candidate.judgement.limited, tally, decoding)]
         comparison = None
         if acceptance:
@@ -201,7 +206,9 @@ class Examiner:
         if not candidate.trained or not candidate.to_measure:
             return candidate.report
         try:
-            measurement = self.meter.measure(candidate.to_measure, candidate.decoding)
+            measurement = self.meter.measure(
+                proposer_spec(candidate.to_measure, self.source.target), candidate.decoding
+            )
         except EaglekitError as error:
             code = error.finding.code
             if code is Code.NOT_FINITE or (is_one_of_several and code is not Code.RUN_FAILED):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eaglekit.api.candidates import Candidate, Examiner, open_candidates
+from eaglekit.drafters.load import proposer_spec
 from eaglekit.engines.judge import AS_TRAINED, EngineChoice, choose_engines
 from eaglekit.io.formats.training_run import Saved
 from eaglekit.io.source import ModelName
@@ -59,8 +60,8 @@ class Validation:
     def _meter(self, source: TraceSource, candidates: Sequence[Candidate]) -> AbstractContextManager[Meter]:
         if self.live:
             return live_meter(source, self.workers())
-        drafters = [candidate.to_measure for candidate in candidates if candidate.to_measure]
-        return replay_meter(source, drafters, workers=self.workers(), progress=self.progress)
+        specs = [proposer_spec(candidate.to_measure, source.target) for candidate in candidates if candidate.to_measure]
+        return replay_meter(source, specs, workers=self.workers(), progress=self.progress)
 
     def _settings(self, source: TraceSource, decoding: Decoding) -> dict[str, Any]:
         return measured_settings(

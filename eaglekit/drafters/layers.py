@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from eaglekit.drafters.proposer import DraftStep
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.layer import Mlp
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.tensors import Array
 from eaglekit.nn.rope import Rope, frequencies
-
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, then queries, keys and values [T, heads, d]
-Store = Callable[[int, Tensor, Tensor], object]  # the same without queries
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -26,16 +24,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(functional.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class DraftStep:
-    """One pass of T tokens, as a cache sets it up. The cache does the attending, so a model holds no keys."""
-
-    positions: Tensor  # [T], or [3, T] for multimodal ones
-    attend: Attend
-    wanted: Tensor | None = None  # the tokens whose results are used; the others only supply keys and values
-    store: Store | None = None  # for observing: it keeps keys and values, and attends to nothing
 
 
 class Linear(nn.Linear):

@@ -11,7 +11,9 @@ from eaglekit.drafters.dspark.model import DSparkModel
 from eaglekit.drafters.eagle1.model import Eagle1Model
 from eaglekit.drafters.eagle3.model import Eagle3Model
 from eaglekit.drafters.eagle3_mla.model import LatentEagle3Model
-from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.model import DraftModel
+from eaglekit.drafters.proposer import ProposerSpec
+from eaglekit.drafters.spec.cost import drafter_step_bytes
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
@@ -23,7 +25,7 @@ from eaglekit.nn.device import Placement
 from eaglekit.nn.linear import PackedLinear, input_rounding
 
 # By the method's name.
-MODELS: dict[str, type[Proposer]] = {
+MODELS: dict[str, type[DraftModel]] = {
     "eagle": Eagle1Model,
     "llama4-eagle": Eagle1Model,
     "mistral-eagle": Eagle1Model,
@@ -87,7 +89,7 @@ class ModelLoader:
             self._packed[weight] = (bias, PackedLinear(self._cast(f"{module}.weight", weight), offset))
         return self._packed[weight][1]
 
-    def _replace_linears(self, model: Proposer, names: list[str], weights: dict[str, lazy.Tensor]) -> None:
+    def _replace_linears(self, model: DraftModel, names: list[str], weights: dict[str, lazy.Tensor]) -> None:
         quantization = model.drafter.quantization
         for name in names:
             weight = weights[f"{name}.weight"]
@@ -96,12 +98,14 @@ class ModelLoader:
                 packed = nn.Sequential(rounding, packed)
             model.set_submodule(name, packed)
 
-    def load(self, drafter: Drafter) -> Proposer:
+    def load(self, drafter: Drafter) -> DraftModel:
+        spec = proposer_spec(drafter, self.target)
         drafter = drafter.with_embedding_for(self.target).with_mask_in_embedding(self.target)
         drafter = drafter.with_own_rows_for(self.target)
         if drafter.has_token_list:
             drafter = drafter.with_listed_head(self.target)
         model = MODELS[drafter.method.name](drafter, self.target)
+        model.spec = spec
         model.dtype = self.placement.dtype
         weights = _with_every_weight(drafter, self.target)
         linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
@@ -117,3 +121,14 @@ class ModelLoader:
         model.load_state_dict(state, strict=True, assign=True)
         self._replace_linears(model, to_pack, weights)
         return model.to(self.placement.device)
+
+
+def proposer_spec(drafter: Drafter, target: Target) -> ProposerSpec:
+    is_causal = not any(pattern.bidirectional for pattern in drafter.attention.patterns)
+    return ProposerSpec(
+        load=lambda placement: ModelLoader(target, placement).load(drafter),
+        boundaries=drafter.needed_boundaries(target),
+        step_bytes=drafter_step_bytes(drafter),
+        drafts_in_one_pass=drafter.method.drafts_in_one_pass,
+        one_replay_gives_every_k=is_causal and drafter.method.one_replay_gives_every_k,
+    )

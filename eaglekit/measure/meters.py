@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from eaglekit.drafters.load import ModelLoader
-from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.proposer import ProposerSpec
+from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.measure.live.comparison import Comparer, live_measurement
 from eaglekit.measure.replay.replayer import replayer_for
 from eaglekit.measure.tally import Measurement, combined
@@ -23,7 +23,7 @@ class Meter(Protocol):
     def opened(self) -> OpenTrace | None:
         """The trace that it replays, if any."""
 
-    def measure(self, drafter: Drafter, decoding: Decoding) -> Measurement:
+    def measure(self, spec: ProposerSpec, decoding: Decoding) -> Measurement:
         """It keeps none of the drafter's weights: a training run has many drafters."""
 
 
@@ -32,14 +32,13 @@ class ReplayMeter:
         placement = source.replay_placement
         self.opened = opened
         self._replayer = replayer_for(opened.trace, source.options, max_k=source.max_k, placement=placement)
-        self._target = source.target
         self._workers = workers
         self._progress = progress
 
-    def measure(self, drafter: Drafter, decoding: Decoding) -> Measurement:
+    def measure(self, spec: ProposerSpec, decoding: Decoding) -> Measurement:
         trace, replayer = self.opened.trace, replace(self._replayer, decoding=decoding)
-        trace.require(drafter.needed_boundaries(trace.target), replayer.max_k)
-        model = ModelLoader(self._target, replayer.placement).load(drafter)
+        trace.require(spec.boundaries, replayer.max_k)
+        model = spec.load(replayer.placement)
         share = replayer.replay(model, trace.recordings, self._progress)
         skipped = {key for keys in self._workers.gather(trace.skipped) for key in keys}
         return Measurement(tally=combined(self._workers.gather(share)), skipped=len(skipped))
@@ -53,9 +52,9 @@ class LiveMeter:
         self._session = source.load()
         self._workers = workers
 
-    def measure(self, drafter: Drafter, decoding: Decoding) -> Measurement:
+    def measure(self, spec: ProposerSpec, decoding: Decoding) -> Measurement:
         source = self._source
-        model = ModelLoader(source.target, source.placement).load(drafter)
+        model = spec.load(source.placement)
         comparer = Comparer(self._session, model, decoding=decoding, max_k=source.max_k)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)
@@ -72,9 +71,9 @@ def live_meter(source: TraceSource, workers: Workers) -> Iterator[Meter]:
 
 @contextmanager
 def replay_meter(
-    source: TraceSource, drafters: Sequence[Drafter], *, workers: Workers, progress: Progress
+    source: TraceSource, specs: Sequence[ProposerSpec], *, workers: Workers, progress: Progress
 ) -> Iterator[Meter]:
     """If a trace must be recorded, it is recorded once for all these drafters."""
-    boundaries = [boundary for drafter in drafters for boundary in drafter.needed_boundaries(source.target)]
+    boundaries = [boundary for spec in specs for boundary in spec.boundaries] or [FINAL]
     with source.open(boundaries, source.max_k, workers) as opened:
         yield ReplayMeter(source, opened, workers=workers, progress=progress)

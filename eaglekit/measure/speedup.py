@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from eaglekit.drafters.spec.cost import drafter_step_bytes, target_pass_bytes
-from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.proposer import ProposerSpec
+from eaglekit.drafters.spec.cost import target_pass_bytes
 from eaglekit.drafters.spec.target import Target
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.tally import Measurement
@@ -18,7 +18,7 @@ class _Costs:
     """In passes of the target over one token."""
 
     draft_step: float
-    drafts_blocks: bool  # then a round has one step, whatever its k
+    drafts_in_one_pass: bool  # then a round has one step, whatever its k
     target: Target | None  # with it, verifying is modelled too; otherwise that is one pass
 
     def _verifying(self, tokens: int) -> float:
@@ -28,18 +28,18 @@ class _Costs:
         return max(reading, tokens / _TOKENS_IN_ONE_READING)
 
     def of_round(self, *, depth: int, tokens: int) -> float:
-        steps = 1 if self.drafts_blocks else depth
+        steps = 1 if self.drafts_in_one_pass else depth
         return self._verifying(tokens) + steps * self.draft_step
 
 
-def _costs(drafter: Drafter, target: Target, decoding: Decoding, timed: float | None) -> _Costs:
-    drafts_blocks = drafter.method.drafts_blocks
+def _costs(spec: ProposerSpec, target: Target, decoding: Decoding, timed: float | None) -> _Costs:
+    drafts_in_one_pass = spec.drafts_in_one_pass
     if decoding.draft_cost is not None:
-        return _Costs(decoding.draft_cost, drafts_blocks, None)
+        return _Costs(decoding.draft_cost, drafts_in_one_pass, None)
     if timed is not None:
-        steps = 1 if drafts_blocks else decoding.depth
-        return _Costs(timed / steps, drafts_blocks, None)
-    return _Costs(drafter_step_bytes(drafter) / target_pass_bytes(target), drafts_blocks, target)
+        steps = 1 if drafts_in_one_pass else decoding.depth
+        return _Costs(timed / steps, drafts_in_one_pass, None)
+    return _Costs(spec.step_bytes / target_pass_bytes(target), drafts_in_one_pass, target)
 
 
 def _modelled(acceptance: Acceptance, costs: _Costs, decoding: Decoding) -> Acceptance:
@@ -73,10 +73,10 @@ def _measured(modelled: Acceptance, speedup: float) -> Acceptance:
 
 
 def acceptance_with_speedups(
-    measurement: Measurement, drafter: Drafter, *, target: Target, decoding: Decoding
+    measurement: Measurement, spec: ProposerSpec, *, target: Target, decoding: Decoding
 ) -> Acceptance | None:
     acceptance = measurement.tally.acceptance(decoding)
     if acceptance is None:
         return None
-    modelled = _modelled(acceptance, _costs(drafter, target, decoding, measurement.drafting_cost), decoding)
+    modelled = _modelled(acceptance, _costs(spec, target, decoding, measurement.drafting_cost), decoding)
     return _measured(modelled, measurement.live.speedup) if measurement.live else modelled

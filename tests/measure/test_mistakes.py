@@ -9,7 +9,7 @@ import torch
 
 from eaglekit import Code
 from eaglekit.drafters.layers import DecoderLayer
-from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.model import DraftModel
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.measure.live import speculator
 from eaglekit.measure.live.cache import LiveCache
@@ -46,7 +46,7 @@ def as_absolute_ids(token_ids, drafter):
 # A drafter, a function of the package, and what replaces it. The replacement is given the right function first.
 MISTAKES = {
     "lost last residual": ("eagle1", DecoderLayer, "forward", without_last_residual),
-    "added final norm": ("eagle1", Proposer, "run_layers", with_a_final_norm),
+    "added final norm": ("eagle1", DraftModel, "run_layers", with_a_final_norm),
     "unshifted inputs in replay": (
         "eagle3",
         ReplayBatch,

@@ -59,7 +59,7 @@ def add_markov_head_if_needed(plan: PlanBuilder) -> None:
 def warn_of_replaced_tables(plan: PlanBuilder) -> None:
     """The speculators package loads the target's over a block drafter's own, unless that is a reduced head."""
     drafter = plan.drafter
-    if plan.options.layout != "speculators" or not drafter.method.drafts_blocks:
+    if plan.options.layout != "speculators" or not isinstance(drafter.method, DFlash):
         return
     tables: dict[Table, str] = {"embedding": EMBEDDING}
     if drafter.draft_vocab_size == drafter.vocab_size:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -10,9 +11,9 @@ from eaglekit.options import DEFAULT_K, MOST_K, Decoding
 
 
 def check_mask_token(drafter: Drafter, target: Target | None) -> Iterator[Finding]:
-    if not drafter.method.drafts_blocks:
+    if not isinstance(drafter.method, DFlash):
         return
-    token = drafter.options["mask_token_id"]
+    token = drafter.method.mask_token_id
     count = min(drafter.vocab_size, target.vocab_size) if target else drafter.vocab_size
     expected = f"an id below {count}"
     if token is None:
@@ -56,6 +57,6 @@ def check_k(drafter: Drafter, k: int) -> list[Finding]:
 
 
 def refuse_tree_of_blocks(drafter: Drafter, decoding: Decoding) -> None:
-    if decoding.tree and drafter.method.drafts_blocks:
+    if decoding.tree and drafter.method.drafts_in_one_pass:
         message = f"{drafter.method.title} drafts one block in a round, so it takes no tree."
         raise EaglekitError(Code.BAD_OPTION, message, "Leave out --tree, and choose the block's length with -k.")

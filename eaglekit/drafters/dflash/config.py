@@ -52,7 +52,7 @@ class DFlash(Method):
     kind = "dflash"
     title = "DFlash"
     default_taps_rule = "spread from 2 to N-2"
-    drafts_blocks = True
+    drafts_in_one_pass = True
     class_name: ClassVar[str] = "DFlashDraftModel"
 
     tap_count: int = 5

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.dflash.config import DFlash
-from eaglekit.drafters.layers import DraftStep, Linear, RmsNorm
-from eaglekit.drafters.proposer import Choose, DraftCache, Images, Proposer, State
+from eaglekit.drafters.layers import Linear, RmsNorm
+from eaglekit.drafters.model import DraftModel
+from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Observed, State
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 
 
-class DFlashModel(Proposer):
+class DFlashModel(DraftModel):
     def __init__(self, drafter: Drafter, target: Target) -> None:
         super().__init__(drafter, target)
         self.method = cast("DFlash", drafter.method)
@@ -25,10 +26,10 @@ class DFlashModel(Proposer):
         context: Tensor = self.hidden_norm(self.fc(features.flatten(1)))
         return context
 
-    def observe(self, tokens: Tensor, features: Tensor, step: DraftStep, images: Images | None = None) -> State:
+    def observe(self, observed: Observed, step: DraftStep) -> State:
         """Its state is empty: the keys and values are all that it keeps."""
         assert step.store
-        context, rotation = self.encode(features), self.rotary_emb(step.positions, self.dtype)
+        context, rotation = self.encode(observed.features), self.rotary_emb(step.positions, self.dtype)
         layer: Any
         for index, layer in enumerate(self.layers):
             step.store(index, *layer.self_attn.keys_and_values(context, rotation))

@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from eaglekit.drafters.dflash.model import DFlashModel, among_best
 from eaglekit.drafters.dflash2.config import DFlash2
-from eaglekit.drafters.layers import DecoderLayer, DraftStep, Linear, Rotation
+from eaglekit.drafters.layers import DecoderLayer, Linear, Rotation
+from eaglekit.drafters.proposer import DraftStep
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.eagle1.config import Eagle1
-from eaglekit.drafters.layers import DraftStep, Linear, norm_if
-from eaglekit.drafters.proposer import Proposer, State
+from eaglekit.drafters.layers import Linear, norm_if
+from eaglekit.drafters.model import DraftModel
+from eaglekit.drafters.proposer import DraftStep, State
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 
 
-class Eagle1Model(Proposer):
+class Eagle1Model(DraftModel):
     def __init__(self, drafter: Drafter, target: Target) -> None:
         super().__init__(drafter, target)
         method = cast("Eagle1", drafter.method)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from eaglekit.drafters.eagle3.config import Eagle3
-from eaglekit.drafters.layers import DecoderLayer, DraftStep, Linear, RmsNorm, norm_if
-from eaglekit.drafters.proposer import Proposer, State
+from eaglekit.drafters.layers import DecoderLayer, Linear, RmsNorm, norm_if
+from eaglekit.drafters.model import DraftModel
+from eaglekit.drafters.proposer import DraftStep, State
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 
@@ -26,7 +27,7 @@ class JoiningLayer(DecoderLayer):
         return inputs, normed if self.norm_before_residual else hidden
 
 
-class Eagle3Model(Proposer):
+class Eagle3Model(DraftModel):
     def __init__(self, drafter: Drafter, target: Target) -> None:
         super().__init__(drafter, target)
         self.method = method = cast("Eagle3", drafter.method)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from eaglekit.drafters.eagle3.model import Eagle3Model, JoiningLayer
-from eaglekit.drafters.layers import DecoderLayer, DraftStep, Linear, RmsNorm, Rotation
+from eaglekit.drafters.layers import DecoderLayer, Linear, RmsNorm, Rotation
+from eaglekit.drafters.proposer import DraftStep
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.latent import LatentAttention
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.fields import Fields
@@ -38,8 +39,8 @@ def canonical_values(drafter: Drafter, guesses: Collection[str], losses: Collect
         "windows": [window or 0 for window in drafter.attention.windows],
         "guesses": sorted(guesses),
     }
-    if drafter.method.drafts_blocks:
-        values["mask_token_id"] = drafter.options["mask_token_id"]
+    if isinstance(drafter.method, DFlash):
+        values["mask_token_id"] = drafter.method.mask_token_id
         values["bidirectional"] = [int(pattern.bidirectional) for pattern in drafter.attention.patterns]
     if losses:
         values["losses"] = list(losses)
@@ -63,7 +64,7 @@ def _stated_patterns(drafter: Drafter, key: Fields) -> tuple[AttentionPattern, .
         patterns[layer] = replace(patterns[layer], window=max(window, 0) or None)
     for layer, is_bidirectional in enumerate(key.integers("bidirectional")[: len(patterns)]):
         patterns[layer] = replace(
-            patterns[layer], bidirectional=drafter.method.drafts_blocks and bool(is_bidirectional)
+            patterns[layer], bidirectional=isinstance(drafter.method, DFlash) and bool(is_bidirectional)
         )
     return tuple(patterns)
 
@@ -78,7 +79,7 @@ def _stated_values(drafter: Drafter, key: Fields) -> dict[str, Any]:
         stated["rope"], _ = read_rope(key, drafter.context_length)
     if len(key.integers("windows")) == drafter.num_layers:
         stated["attention"] = _stated_patterns(drafter, key)
-    if drafter.method.drafts_blocks:
+    if isinstance(drafter.method, DFlash):
         stated["mask_token_id"] = key.integer("mask_token_id")
     return {name: value for name, value in stated.items() if value is not None}
 

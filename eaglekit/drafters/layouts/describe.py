@@ -1,5 +1,6 @@
 """From a flat config and canonically named tensors to a drafter, as yet without its weights."""
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.methods import METHODS
 from eaglekit.drafters.spec.drafter import Drafter, Method
 from eaglekit.drafters.spec.latent import read_latent_attention
@@ -29,7 +30,7 @@ def _read_kv_heads(stored: Stored, num_heads: int, head_dim: int) -> int:
 
 def _read_patterns(stored: Stored, method: Method) -> tuple[AttentionPattern, ...]:
     full = full_attention(stored.num_layers)
-    is_read = stored.conventions.applies_windows or method.drafts_blocks
+    is_read = stored.conventions.applies_windows or isinstance(method, DFlash)
     patterns = method.read_patterns(stored.config, stored.num_layers) if is_read else full
     stored.sources["attention"] = FROM_DEFAULT if patterns == full else "config field layer_types"
     return patterns
@@ -45,7 +46,7 @@ def read_attention(stored: Stored, method: Method, context_length: int) -> Group
         head_dim=head_dim,
         rope=read_trained_rope(stored, context_length),
         patterns=_read_patterns(stored, method),
-        qk_norm=method.drafts_blocks or "layers.0.self_attn.q_norm.weight" in stored.tensors,
+        qk_norm=isinstance(method, DFlash) or "layers.0.self_attn.q_norm.weight" in stored.tensors,
         qkv_bias=promises_qkv_bias or stored.has_bias(*QKV_MODULES),
         o_bias=stored.has_bias(OUTPUT_MODULE),
     )

@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_USER
 from eaglekit.drafters.spec.target import Target
@@ -22,10 +23,10 @@ def _changed_options(drafter: Drafter, overrides: Overrides) -> dict[str, Any]:
             if name in method.flags:
                 changes[name] = value
     if overrides.causal is not None:
-        require(method.drafts_blocks, f"causal is not an option of {method.title}.")
+        require(isinstance(method, DFlash), f"causal is not an option of {method.title}.")
         changes["patterns"] = with_causality(drafter.attention.patterns, overrides.causal)
     if overrides.mask_token_id is not None:
-        require(method.drafts_blocks, f"mask_token_id is not an option of {method.title}.")
+        require(isinstance(method, DFlash), f"mask_token_id is not an option of {method.title}.")
         changes["mask_token_id"] = overrides.mask_token_id
     if overrides.taps is not None:
         require(method.tap_count, "This drafter reads the target's final state, so it has no taps to set.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.canonical import FROM_GUESS, FROM_KEY, GUESSABLE, apply_canonical, earlier_losses
 from eaglekit.drafters.layouts.describe import describe
 from eaglekit.drafters.layouts.names import add_tensors, reorder_pairs
@@ -86,7 +87,7 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     add_tensors(stored, fold_quantized(flat.tensors, quantization))
 
     drafter, marked_ids = settle_map(describe(stored), stored, source=checkpoint.source, overrides=overrides)
-    if checkpoint.mask_file and drafter.method.drafts_blocks:
+    if checkpoint.mask_file and isinstance(drafter.method, DFlash):
         stored.tensors[MASK_EMBEDDING] = checkpoint.mask_file.vector
         stored.stored_names[MASK_EMBEDDING] = MASK_FILE
     drafter = _with_stored_weights(drafter, stored, quantization)

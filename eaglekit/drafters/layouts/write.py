@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.names import reorder_pairs
 from eaglekit.drafters.spec.drafter import Drafter, Spelling
 from eaglekit.drafters.spec.target import Target
@@ -47,7 +48,9 @@ def _speculators_fields(drafter: Drafter, target: Target, verifier: str) -> Json
     method = drafter.method
     kind = method.speculators_type
     return {
-        "architectures": [method.architecture(drafter) if method.drafts_blocks else f"{kind.capitalize()}DraftModel"],
+        "architectures": [
+            method.architecture(drafter) if isinstance(method, DFlash) else f"{kind.capitalize()}DraftModel"
+        ],
         "speculators_model_type": kind,
         "speculators_version": "0.9.0",
         "speculators_config": {

@@ -56,7 +56,7 @@ class Method(ABC):
     title: ClassVar[str]
     default_taps_rule: ClassVar[str] = "(2, N//2, N-3)"
     one_replay_gives_every_k: ClassVar[bool] = True  # false if a draft depends on how many follow it
-    drafts_blocks: ClassVar[bool] = False  # all of a round's tokens in one pass
+    drafts_in_one_pass: ClassVar[bool] = False  # all of a round's tokens
     has_latents: ClassVar[bool] = False  # its attention is DeepSeek's
     keeps_head: ClassVar[bool] = True  # engines use a head of its own
     has_draft_vocabulary: ClassVar[bool] = True  # and that head may cover only some tokens
@@ -194,12 +194,6 @@ class Drafter:
     @property
     def num_layers(self) -> int:
         return len(self.attention.patterns)
-
-    @property
-    def one_replay_gives_every_k(self) -> bool:
-        """Not where a row sees those after it."""
-        is_causal = not any(pattern.bidirectional for pattern in self.attention.patterns)
-        return is_causal and self.method.one_replay_gives_every_k
 
     @cached_property
     def expected(self) -> dict[str, Weight]:

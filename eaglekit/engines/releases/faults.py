@@ -4,6 +4,7 @@ gets, the known faults that strike, and what `convert` must do about them."""
 from collections.abc import Sequence
 from itertools import pairwise
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.unsupported import family_stem
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
@@ -45,7 +46,7 @@ def decoder_family_of(release: Release, target: Target) -> str | None:
 
 
 def _has_mixed_blocks(drafter: Drafter) -> bool:
-    return drafter.method.drafts_blocks and len(set(drafter.attention.windows)) > 1
+    return isinstance(drafter.method, DFlash) and len(set(drafter.attention.windows)) > 1
 
 
 def _fault_names(release: Release, drafter: Drafter) -> set[Fault | None]:
@@ -77,7 +78,7 @@ def loses_key_norms(release: Release, drafter: Drafter) -> bool:
     if release.runner != "cpu" or Fault.SHARES_FIRST_KEY_NORM not in _fault_names(release, drafter):
         return False
     norms = [tensor for name, tensor in drafter.weights.items() if name.endswith(".self_attn.k_norm.weight")]
-    return drafter.method.drafts_blocks and any(compare(*pair) == "different" for pair in pairwise(norms))
+    return isinstance(drafter.method, DFlash) and any(compare(*pair) == "different" for pair in pairwise(norms))
 
 
 def without_unable_runners(releases: Sequence[Release], drafter: Drafter) -> tuple[Release, ...]:

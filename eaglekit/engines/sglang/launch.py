@@ -33,7 +33,7 @@ def launch_command(release: Release, deployment: Deployment, launch: Launch) -> 
     words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target]
     words += ["--speculative-algorithm", drafter.method.kind.upper()]
     words += ["--speculative-draft-model-path", launch.draft]
-    if not drafter.method.drafts_blocks:
+    if not drafter.method.drafts_in_one_pass:
         words += ["--speculative-num-steps", str(launch.k)]
         words += ["--speculative-eagle-topk", str(tree.top_k)]
     if drafter.method.kind == "dspark":  # it would take the trained block, and refuse any other count of tokens

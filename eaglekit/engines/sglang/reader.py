@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import overridden
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
@@ -95,7 +96,7 @@ def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Draft
     if drafter.num_layers > 1 and loading.has(Fault.ONE_LAYER):
         loading.fails_to_start(Code.ENGINE_OPTION, f"runs drafters of one layer only, not {drafter.num_layers} layers.")
     rope = replace(drafter.attention.rope, partial=config.positive("partial_rotary_factor") or 1.0)
-    if drafter.method.drafts_blocks:
+    if isinstance(drafter.method, DFlash):
         return drafter.with_options(rope=rope)
     return drafter.with_options(rope=rope, patterns=(AttentionPattern(window),) * drafter.num_layers)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import RELEASES, is_newest
@@ -66,7 +67,7 @@ def _check_taps(loading: Loading) -> None:
     release, target = loading.release, loading.target
     method = loading.deployment.trained.method
     features = f"{method.title} features from a {target.family} target"
-    can_tap_it = partial(can_tap, target=target, for_blocks=method.drafts_blocks)
+    can_tap_it = partial(can_tap, target=target, for_blocks=isinstance(method, DFlash))
     if can_tap_it(release) is False:
         able = " or ".join(other.number for other in RELEASES if is_newest(other) and can_tap_it(other))
         fix = f"Serve it with {able}." if able else "No other release is known to; EAGLE-1 needs no taps."
@@ -99,6 +100,6 @@ def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
 def check_target_class(loading: Loading, *, takes_taps: bool) -> None:
     if takes_taps:
         _check_taps(loading)
-    if not (loading.deployment.trained.method.drafts_blocks and loading.release.fact(Fact.TAPPABLE_FOR_BLOCKS)):
+    if not (isinstance(loading.deployment.trained.method, DFlash) and loading.release.fact(Fact.TAPPABLE_FOR_BLOCKS)):
         _check_lending(loading)  # which such a release does by other means too
     check_pipeline(loading, takes_taps=takes_taps)

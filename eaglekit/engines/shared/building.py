@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from eaglekit.drafters.dflash.config import NESTED, block_windows
+from eaglekit.drafters.dflash.config import NESTED, DFlash, block_windows
 from eaglekit.drafters.dflash2.config import SIZE_FIELDS, DFlash2
 from eaglekit.drafters.dspark.config import DSpark
 from eaglekit.drafters.methods import METHODS
@@ -186,7 +186,9 @@ def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) 
         if key not in config:
             loading.fails_to_start(Code.ENGINE_CONFIG, f"needs {key} in the config, even if it is null.")
     options = {option: _read_flag(config, entries) for option, entries in drafter_class.all_reads.items()}
-    tap_count = _tap_count(config, drafter_class, drafter.num_layers if method.drafts_blocks else method.tap_count)
+    tap_count = _tap_count(
+        config, drafter_class, drafter.num_layers if isinstance(method, DFlash) else method.tap_count
+    )
     rope = rope_as_applied(loading.release, drafter, loading.target)
     drafter = drafter.with_options(**options, **drafter_class.always, tap_count=tap_count, rope=rope)
     return with_block_options(loading, config, drafter, drafter_class)

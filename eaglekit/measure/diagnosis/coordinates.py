@@ -9,6 +9,7 @@ from typing import Any
 
 from eaglekit.drafters.checks.tensors import TABLES
 from eaglekit.drafters.dflash.checks import check_mask_token
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.io.text import Json
 from eaglekit.measure.diagnosis.hypotheses import Hypotheses, Hypothesis, without
@@ -175,7 +176,7 @@ class Coordinates:
         for option, is_held in _switched_norms(self._drafter).items():
             if is_held:  # it needs its weight, so it can only be switched off
                 yield _choices(option, [False])
-        if method.drafts_blocks:
+        if isinstance(method, DFlash):
             yield flags.pop(0)  # the anchor's row
             yield self.mask_tokens()
             yield self._causalities()

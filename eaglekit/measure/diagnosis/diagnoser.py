@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from eaglekit.drafters.checks.drafter import spread_taps, unmeasurable
 from eaglekit.drafters.layouts.read import Trained
-from eaglekit.drafters.load import ModelLoader
+from eaglekit.drafters.load import ModelLoader, proposer_spec
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -142,7 +142,7 @@ class Diagnoser:
         tally = self._replayer.replay(model, recordings)
         held_out = [rounds for rounds in tally.rounds(decoding.depth) if rounds.answer.key in self._held_out_keys]
         acceptance = acceptance_with_speedups(
-            Measurement(tally=tally), model.drafter, target=self._trace.target, decoding=decoding
+            Measurement(tally=tally), model.spec, target=self._trace.target, decoding=decoding
         )
         return _Result(acceptance, length_of(summarise(held_out, decoding.depth)) or 1.0)
 
@@ -223,8 +223,9 @@ def everyday_length(source: TraceSource, drafter: Drafter, progress: Progress) -
     prompts = Prompts(limit=_PROMPTS, template_options=given.template_options, chat_template=given.chat_template)
     decoding = Decoding(k=source.options.decoding.depth, max_new_tokens=_NEW_TOKENS)
     control = type(source)(source.target, replace(source.options, prompts=prompts, decoding=decoding), progress)
+    spec = proposer_spec(drafter, source.target)
     try:
-        with replay_meter(control, [drafter], workers=Workers(), progress=progress) as meter:
-            return length_of(meter.measure(drafter, decoding).tally.acceptance(decoding))
+        with replay_meter(control, [spec], workers=Workers(), progress=progress) as meter:
+            return length_of(meter.measure(spec, decoding).tally.acceptance(decoding))
     except EaglekitError:  # the target cannot take these prompts, which says nothing of the user's
         return None

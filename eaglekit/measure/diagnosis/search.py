@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from eaglekit.drafters.load import ModelLoader
-from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.model import DraftModel
 from eaglekit.io.tensors import Array
 from eaglekit.measure.diagnosis.coordinates import Coordinate, Coordinates
 from eaglekit.measure.diagnosis.hypotheses import Hypothesis, without
@@ -30,7 +30,7 @@ class Search:
     tried: set[str] = field(default_factory=set)
     _known: dict[tuple[str, int, int], Array] = field(default_factory=dict)
 
-    def model(self, hypothesis: Hypothesis) -> Proposer:
+    def model(self, hypothesis: Hypothesis) -> DraftModel:
         return self.loader.load(self.coordinates.hypotheses.drafter(hypothesis))
 
     def _scores(self, hypothesis: Hypothesis, sample: int, steps: int) -> Array:

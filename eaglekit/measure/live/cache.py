@@ -8,18 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eaglekit.drafters.layers import DraftStep
-from eaglekit.drafters.proposer import Images, Nodes, Proposer, State
-from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Proposer, State
 from eaglekit.nn.attention import LayerAttention, attend, store_only
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Caches, Segment
 from eaglekit.target.generate.prefill import Prefilled, plan_passes
 
 
-def _step(drafter: Drafter, segments: Sequence[Segment], positions: Tensor) -> DraftStep:
+def _step(model: Proposer, segments: Sequence[Segment], positions: Tensor) -> DraftStep:
     def attend_in_layer(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        how = LayerAttention(layer, drafter.attention.patterns[layer])
+        how = LayerAttention(layer, model.patterns[layer])
         return attend(segments, how, queries=queries, keys=keys, values=values)
 
     return DraftStep(positions, attend_in_layer, store=partial(store_only, segments))
@@ -29,7 +27,7 @@ def _step(drafter: Drafter, segments: Sequence[Segment], positions: Tensor) -> D
 class LiveCache:
     """The drafter's caches, as they stand in one round."""
 
-    drafter: Drafter
+    model: Proposer
     caches: Caches
     last: Tensor  # [B]: the index of the token that the target chose last; the slot before it has been observed
     token: Tensor  # [B]: that token
@@ -37,8 +35,8 @@ class LiveCache:
     bounds: Sequence[int]  # for each row, a number above `last` that the host knows
 
     def _step_at(self, segments: Sequence[Segment], indices: Tensor) -> DraftStep:
-        positions = indices + self.shift[:, None] if self.drafter.attention.rope.sections else indices
-        return _step(self.drafter, segments, positions.flatten())
+        positions = indices + self.shift[:, None] if self.model.uses_mrope else indices
+        return _step(self.model, segments, positions.flatten())
 
     def extend(self, level: int, nodes: Nodes) -> DraftStep:
         indices = (self.last[:, None] - 1 + level).expand_as(nodes.tokens)
@@ -71,20 +69,32 @@ def _prompt_images(image_token: int, tokens: Tensor, features: Tensor) -> Images
 
 
 def observe_prompts(
-    model: Proposer, caches: Caches, *, tokens: Sequence[Tensor], start: Prefilled, placement: Placement
+    model: Proposer,
+    caches: Caches,
+    *,
+    tokens: Sequence[Tensor],
+    following: Sequence[Tensor],
+    start: Prefilled,
+    placement: Placement,
 ) -> State:
-    """`tokens` holds each prompt's following tokens. Gives the state of each prompt's last slot."""
-    multimodal = start.positions if model.drafter.attention.rope.sections else [None] * len(tokens)
+    """Gives the state of each prompt's last slot."""
+    multimodal = start.positions if model.uses_mrope else [None] * len(tokens)
     by_row = []
     if model.image_token is not None:
-        by_row = [_prompt_images(model.image_token, *row) for row in zip(tokens, start.features, strict=True)]
+        by_row = [_prompt_images(model.image_token, *row) for row in zip(following, start.features, strict=True)]
     ends: dict[int, Tensor] = {}
     for each in plan_passes(caches, list(map(len, tokens))):
         images = None
         if by_row:
             images = Images(each.gather([row.is_image for row in by_row]), each.gather([row.embeds for row in by_row]))
-        step = _step(model.drafter, each.segments, each.positions(multimodal, placement))
-        state = model.observe(each.gather(tokens), each.gather(start.features), step, images)
+        step = _step(model, each.segments, each.positions(multimodal, placement))
+        observed = Observed(
+            tokens=each.gather(tokens),
+            following=each.gather(following),
+            features=each.gather(start.features),
+            images=images,
+        )
+        state = model.observe(observed, step)
         for row, part in each.split(torch.stack([state.outputs, state.hidden], dim=1)):
             ends[row] = part[-1].clone()
     outputs, hidden = torch.stack([ends[row] for row in range(len(tokens))]).unbind(1)

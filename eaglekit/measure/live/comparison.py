@@ -120,7 +120,7 @@ def _warm_up(model: TargetModel, request: Request) -> None:
 class Comparer:
     def __init__(self, session: Session, proposer: Proposer, *, decoding: Decoding, max_k: int) -> None:
         model, encoder = session.model, session.encoder
-        boundaries = tuple(dict.fromkeys(proposer.drafter.needed_boundaries(model.target)))
+        boundaries = tuple(dict.fromkeys(proposer.spec.boundaries))
         self._session = session
         self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, decoding=decoding)
         self._generator = session.generator(boundaries, max_k, least_room=self._speculator.room)

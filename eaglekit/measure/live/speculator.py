@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 import torch
 from torch import Tensor
 
-from eaglekit.drafters.proposer import Nodes, Proposer, State
+from eaglekit.drafters.proposer import Nodes, Observed, Proposer, State
 from eaglekit.measure.live.cache import LiveCache, following_tokens, observe_prompts
 from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.buckets import filled_to_bucket
@@ -97,10 +97,6 @@ class Speculator:
         nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.decoding.depth
         return self.encoder.settings.max_new_tokens + self.decoding.depth + nodes + 2
 
-    @property
-    def _boundaries(self) -> tuple[int, ...]:
-        return self.proposer.drafter.needed_boundaries(self.target.target)
-
     def _is_stop(self, tokens: Tensor) -> Tensor:
         is_stop = torch.zeros_like(tokens, dtype=torch.bool)
         for stop in self.encoder.stops:
@@ -113,13 +109,15 @@ class Speculator:
         lengths = [len(request.tokens) for request in requests]
         samplers = [request.sampler for request in requests]
         streams = [uniforms(samplers, stream, self.room, placement) for stream in Stream]
-        start = prefill(self.target, requests, boundaries=self._boundaries, room=self.room)
+        start = prefill(self.target, requests, boundaries=self.proposer.spec.boundaries, room=self.room)
         first, _ = choose(self.target.logits(start.states), samplers, streams[Stream.TARGET][:, 0])
 
         draft_caches = new_caches(lengths, self.room, placement)
         prompts = [placement.integers(request.tokens) for request in requests]
         following = list(map(following_tokens, prompts, first))
-        state = observe_prompts(self.proposer, draft_caches, tokens=following, start=start, placement=placement)
+        state = observe_prompts(
+            self.proposer, draft_caches, tokens=prompts, following=following, start=start, placement=placement
+        )
         rows = _Rows(
             request=placement.arange(len(requests)),
             last=placement.integers(lengths),
@@ -138,7 +136,7 @@ class Speculator:
 
     def _draft_cache(self, batch: _Batch) -> LiveCache:
         return LiveCache(
-            drafter=self.proposer.drafter,
+            model=self.proposer,
             caches=batch.draft_caches,
             last=batch.rows.last,
             token=batch.rows.token,
@@ -187,7 +185,9 @@ class Speculator:
             segments = caches.causal(indices, [bound + steps for bound in batch.bounds])
         tokens = drafts.tokens.flatten()
         positions = (indices + rows.shift[:, None]).flatten()
-        states, features = self.target.forward(tokens, positions, segments=segments, boundaries=self._boundaries)
+        states, features = self.target.forward(
+            tokens, positions, segments=segments, boundaries=self.proposer.spec.boundaries
+        )
         shape = drafts.tokens.shape
         return self.target.logits(states).unflatten(0, shape), features.unflatten(0, shape)
 
@@ -218,7 +218,9 @@ class Speculator:
         rows, tokens, accepted = batch.rows, verified.tokens, verified.accepted
         row_count, length = tokens.shape
         step = self._draft_cache(batch).rewind(length)
-        state = self.proposer.observe(tokens.flatten(), verified.features.flatten(0, 1), step)
+        read = torch.cat([rows.token[:, None], tokens[:, :-1]], dim=1)
+        observed = Observed(tokens=read.flatten(), following=tokens.flatten(), features=verified.features.flatten(0, 1))
+        state = self.proposer.observe(observed, step)
         last_accepted = self.target.placement.arange(row_count) * length + accepted
         rows.outputs = state.outputs[last_accepted]
         rows.hidden = state.hidden[last_accepted]

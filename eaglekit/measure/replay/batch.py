@@ -68,6 +68,9 @@ class ReplayBatch:
         # The slots from which a round can start.
         self.round_slots = placement.integers(np.flatnonzero(index >= prompt_length - 1))
 
+    def tokens(self) -> Tensor:
+        return self._tokens[self._token_index]
+
     def following_tokens(self) -> Tensor:
         return self._tokens[self._token_index + 1]
 

@@ -11,9 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eaglekit.drafters.layers import DraftStep
-from eaglekit.drafters.proposer import Images, Nodes, Proposer, State
-from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Proposer, State
 from eaglekit.measure.replay.batch import ReplayBatch
 from eaglekit.nn.attention import tempered_queries
 from eaglekit.nn.buckets import round_down, round_up
@@ -43,10 +41,10 @@ class _Block:
 class ObservedKeys:
     """For each layer, the keys and values of every slot, [requests, kv heads, longest, d]."""
 
-    def __init__(self, drafter: Drafter, batch: ReplayBatch) -> None:
+    def __init__(self, model: Proposer, batch: ReplayBatch) -> None:
         self.batch = batch
-        self.patterns = drafter.attention.patterns
-        self.positions = batch.positions(multimodal=bool(drafter.attention.rope.sections))
+        self.patterns = model.patterns
+        self.positions = batch.positions(multimodal=model.uses_mrope)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def _padded(self, flat: Tensor) -> Tensor:
@@ -111,15 +109,15 @@ class ObservedKeys:
 
 def observe_batch(model: Proposer, batch: ReplayBatch) -> tuple[State, ObservedKeys]:
     """Gives the state of each slot from which a round can start."""
-    observed = ObservedKeys(model.drafter, batch)
-    tokens = batch.following_tokens()
+    keys, following = ObservedKeys(model, batch), batch.following_tokens()
+    by_layer = [batch.features(boundary) for boundary in model.spec.boundaries]
+    features = torch.stack(by_layer, dim=1) if by_layer else following.new_empty(len(following), 0, 0)
     images = None
     if model.image_token is not None:
         is_in_prompt = batch.output_index <= 0
-        images = Images((tokens == model.image_token) & is_in_prompt, batch.features(0).roll(-1, 0))
-    features = torch.stack([batch.features(boundary) for boundary in model.drafter.method.boundaries], dim=1)
-    step = DraftStep(observed.positions, observed.attend, wanted=batch.round_slots, store=observed.store)
-    return model.observe(tokens, features, step, images), observed
+        images = Images((following == model.image_token) & is_in_prompt, by_layer[-1].roll(-1, 0))
+    observed = Observed(tokens=batch.tokens(), following=following, features=features, images=images)
+    return model.observe(observed, DraftStep(keys.positions, keys.attend, batch.round_slots, keys.store)), keys
 
 
 def _attend_block(block: _Block, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

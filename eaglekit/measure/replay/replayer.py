@@ -148,7 +148,7 @@ class Replayer:
     def _depths(self, model: Proposer) -> Sequence[int]:
         if self.decoding.tree:
             return [self.decoding.tree.steps]
-        if model.drafter.one_replay_gives_every_k:
+        if model.spec.one_replay_gives_every_k:
             return [self.max_k]
         return range(1, self.max_k + 1)
 
@@ -161,9 +161,9 @@ class Replayer:
             judge = _sampled_judge(model, batch, self.settings.sampling)
         else:
             judge = _argmax_judge(model, batch)
-        if not model.drafter.method.drafts_blocks:
+        if not model.spec.drafts_in_one_pass:
             return {k: observation.chain_runs(k, judge) for k in self._depths(model)}
-        gives_every_k = model.drafter.one_replay_gives_every_k
+        gives_every_k = model.spec.one_replay_gives_every_k
         return {
             k: reached_runs(batch, range(1, k + 1) if gives_every_k else [k], partial(observation.chain_runs, k, judge))
             for k in self._depths(model)
@@ -187,7 +187,7 @@ class Replayer:
             done += len(chosen)
             progress("Replaying", done, len(recordings))
 
-        by_round = model.drafter.method.drafts_blocks
+        by_round = model.spec.drafts_in_one_pass
         batches = plan_replay_batches(recordings, self.placement, self.batch_size, round_by_round=by_round)
         run_halving(batches, replay_batch, self.placement)
         return tally

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.mtp.head import FAMILY_TITLES, Head
 from eaglekit.drafters.spec.drafter import Drafter
@@ -31,7 +32,7 @@ def _taps(drafter: Drafter) -> object:
 
 def _attention(drafter: Drafter) -> object:
     patterns = drafter.attention.patterns
-    if drafter.method.drafts_blocks:
+    if isinstance(drafter.method, DFlash):
         windows = drafter.attention.windows
         return f"{f'windows {windows}' if any(windows) else 'full'}; blocks are {shown_causality(patterns)}"
     return "full" if patterns == full_attention(drafter.num_layers) else list(map(asdict, patterns))
@@ -53,8 +54,8 @@ def drafter_summary(trained: Trained, name: ModelName) -> DrafterSummary:
         "dtype": NAMES[drafter.dtype],
         "quantization": drafter.quantization.method if drafter.quantization else "none",
     }
-    if drafter.method.drafts_blocks:
-        values["block_size"] = drafter.options["block_size"]
+    if isinstance(drafter.method, DFlash):
+        values["block_size"] = drafter.method.block_size
     return DrafterSummary(
         name=os.fspath(name),
         revision=source.revision if source else None,
