@@ -111,6 +111,14 @@ class Code(StrEnum):
     UNFAMILIAR_TEXT = "EK707"
 
 
+class Remedy(StrEnum):
+    """The command that deals with a finding. Next steps follow from these, never from the words of a fix."""
+
+    CONVERT = "convert"
+    CONVERT_WITH_OVERLAY = "convert-with-overlay"
+    DIAGNOSE = "diagnose"
+
+
 @dataclass(frozen=True, slots=True)
 class Finding:
     """One thing that is wrong or worth knowing. A report fills an empty `fix` and `consequence` from the catalogue."""
@@ -128,6 +136,7 @@ class Finding:
     verdict: str | None = None
     gone_from: str | None = None  # the engine's first release from which on it no longer applies
     undecided: bool = False  # an error that says what is not known, not what is wrong; it exits 2
+    remedy: Remedy | None = None
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:

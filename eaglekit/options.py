@@ -215,15 +215,6 @@ class Decoding(Strict):
         _within("draft_cost", self.draft_cost, 0)
         require(not (self.tree and self.sample_drafts), "Trees are drafted by top-k, so their drafts are not sampled.")
 
-    @property
-    def depth(self) -> int:
-        """The most drafts that one round can accept."""
-        return self.tree.steps if self.tree else self.k or DEFAULT_K
-
-    def lookahead(self, default: int = DEFAULT_MAX_K) -> int:
-        """The longest chain to record for and to report. A given trace supplies the `default`."""
-        return max(self.depth, self.max_k or default)
-
 
 @dataclass(frozen=True, slots=True)
 class Sampling:

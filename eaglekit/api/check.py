@@ -1,26 +1,29 @@
-"""The commands that read only configs and headers: inspect, check and explain."""
+"""The check command. It reads only configs, headers and a few rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from eaglekit.api.default_target import default_target
-from eaglekit.api.heads import check_packaging
 from eaglekit.conversion.advice import Adviser
 from eaglekit.drafters.checks.drafter import open_drafter, unrepaired
-from eaglekit.drafters.dflash.checks import check_k, with_default_k
+from eaglekit.drafters.dflash.checks import check_k
+from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.layouts.read import Trained
-from eaglekit.drafters.mtp.head import find_head
+from eaglekit.drafters.mtp.head import find_head, open_head
 from eaglekit.drafters.spec.target import Target, open_target
-from eaglekit.engines.catalogue import select_releases
-from eaglekit.engines.judge import Judgement, judge_for_check
-from eaglekit.engines.launch import launch_as_given
-from eaglekit.engines.reading import Deployment
-from eaglekit.findings import Code, EaglekitError, Finding, failures
+from eaglekit.engines.deployment import Deployment, EngineChoice, choose_engines, resolve_deployment
+from eaglekit.engines.judge import Judgement, judge_for_check, judge_head
+from eaglekit.engines.model_refs import launch_as_given, target_ref
+from eaglekit.findings import Code, EaglekitError, Finding, errors, failures
 from eaglekit.io.source import ModelName
 from eaglekit.options import Decoding, Options, Overrides, Serving
-from eaglekit.report.next_steps import Given, after_check
-from eaglekit.report.record import Report
-from eaglekit.report.sections.inputs import drafter_summary, engine_verdicts, target_summary
+from eaglekit.report.next_steps import Given, after_failure, serving_steps
+from eaglekit.report.record import Report, Sections
+from eaglekit.report.sections.inputs import (
+    drafter_summary,
+    engine_verdicts,
+    head_sections,
+    head_verdicts,
+    target_summary,
+)
 from eaglekit.version import versions
 
 
@@ -50,6 +53,21 @@ def _source_findings(
     return differences or [Finding(Code.SOURCE_DIFFERS, f"It computes what {source} does.", "info")]
 
 
+def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> Report:
+    """Engines take an MTP head from the target's files, whichever copy of the model was named as the drafter."""
+    head = open_head(target)
+    deployment = resolve_deployment(options, head.model, engines=engines)
+    judgement = judge_head(head, deployment)
+    verdicts = head_verdicts(judgement.readings, target_ref(head.model), deployment.k)
+    return Report(
+        command="check",
+        name=head.model.name,
+        findings=tuple(judgement.findings),
+        next_steps=None if errors(judgement.findings) else serving_steps(verdicts),
+        **head_sections(head) | Sections(engines=verdicts),
+    )
+
+
 def check(
     draft: ModelName,
     target: ModelName | None,
@@ -67,38 +85,39 @@ def check(
     The two are compared, and `overrides` then describe it. `k` is the number of drafts in a round that it is to be
     served with; by default a block drafter's own, or 3."""
     engines = [engines] if isinstance(engines, str) else engines
-    selection = select_releases(engines)
-    given = Given(
-        draft, target, Options(overrides=Overrides() if source else overrides, serving=serving, decoding=Decoding(k=k))
-    )
+    choice = choose_engines(engines)
+    options = Options(overrides=Overrides() if source else overrides, serving=serving, decoding=Decoding(k=k))
+    given = Given(draft, target, options)
     if target is None:
         target = default_target([draft], Options(overrides=overrides))
     if find_head(draft):
-        return check_packaging(target, engines, Decoding(k=k).depth, serving)
+        return _check_head(target, options, choice)
     opened = open_target(target, serving.hf_overrides)
     trained, general = (_open_either if source else open_drafter)(draft, overrides, opened)
-    k = with_default_k(Decoding(k=k), [trained.drafter]).depth
-    general += check_k(trained.drafter, k)
-    launch = launch_as_given(opened, trained, draft, k=k)
-    deployment = Deployment(trained.drafter, opened, serving)
-    judgement = judge_for_check(trained.checkpoint, deployment, named=selection, general=general)
-    findings = Adviser(trained, opened, serving, general).advised(judgement.findings)
-
+    deployment = resolve_deployment(options, opened, [trained.drafter], engines=choice)
+    general += check_k(trained.drafter, deployment.k)
+    judgement = judge_for_check(trained, deployment, general)
+    findings = Adviser(trained, deployment, general).advised(judgement.findings)
     notes = []
     if source and unrepaired(general):
         notes.append("It is not compared with its source until its own errors are mended.")
     elif source:
         findings += _source_findings(source, overrides, trained, deployment=deployment, judgement=judgement)
-    if not selection.releases and all(reading.verdict.fails for reading in judgement.readings):
+    if not engines and all(reading.verdict.fails for reading in judgement.readings):
         notes.append("No engine reads these files correctly as they are.")
-    report = Report(
+    verdicts = engine_verdicts(judgement.readings, trained.drafter, deployment, launch_as_given(opened, trained, draft))
+    if errors(findings):
+        next_steps = after_failure(findings, given, engines)
+    else:
+        next_steps = (given.measuring(engines=engines), *serving_steps(verdicts)[:1])
+    return Report(
         command="check",
         name=str(draft),
         findings=tuple(findings),
         drafter=drafter_summary(trained, draft),
         target=target_summary(opened),
-        engines=engine_verdicts(judgement.readings, deployment, launch),
+        engines=verdicts,
+        next_steps=next_steps or None,
         notes=tuple(notes),
         versions=versions(),
     )
-    return replace(report, next_steps=after_check(report, given, engines) or None)

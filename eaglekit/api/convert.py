@@ -6,18 +6,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from eaglekit.api.default_target import default_target
-from eaglekit.api.heads import repair_packaging
-from eaglekit.api.placing import put_in_place
+from eaglekit.api.convert_head import convert_head
 from eaglekit.conversion.advice import Adviser
 from eaglekit.conversion.builder import Publication, Refusal
-from eaglekit.conversion.plan import Plan, chosen_releases, outlasting, plan_conversion
+from eaglekit.conversion.plan import Plan, conversion_engines, outlasting, plan_conversion
 from eaglekit.conversion.spelling import is_only_gguf
 from eaglekit.conversion.staging import StagedOutput, conversion_outputs, staged_output
-from eaglekit.drafters.checks.drafter import once_measured, open_drafter
+from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.layouts.named_target import default_target
+from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.mtp.head import find_head
 from eaglekit.drafters.spec.target import open_target
-from eaglekit.findings import Code, EaglekitError, as_undecided
+from eaglekit.engines.deployment import AS_TRAINED, Deployment, resolve_deployment
+from eaglekit.findings import Code, EaglekitError, Finding, as_undecided, errors
 from eaglekit.io.access import permit, reading
 from eaglekit.io.source import ModelName
 from eaglekit.measure.metrics import length_of
@@ -33,93 +34,137 @@ from eaglekit.options import (
     unused_in_converting,
 )
 from eaglekit.progress import Progress, silent
-from eaglekit.report.next_steps import Given, serving_steps
-from eaglekit.report.record import NextStep, Report
-from eaglekit.report.sections.conversion import manifest_of, with_plan
+from eaglekit.report.next_steps import Given, options_for, serving_steps
+from eaglekit.report.record import EngineVerdict, NextStep, Report
+from eaglekit.report.sections.conversion import (
+    DRY_RUN_NOTE,
+    NO_OVERLAY_NOTE,
+    conversion_summary,
+    manifest_of,
+    plan_verdicts,
+)
 from eaglekit.report.sections.inputs import drafter_summary, target_summary
 from eaglekit.version import versions
 
 
 @dataclass(frozen=True, slots=True)
 class Converted:
-    report: Report
-    staged: StagedOutput | None = None  # None when there is nothing to put in place
+    findings: list[Finding]
     plan: Plan | None = None
+    staged: StagedOutput | None = None  # None when there is nothing to put in place
+
+    @property
+    def notes(self) -> list[str]:
+        plan = self.plan
+        return [NO_OVERLAY_NOTE] if plan and plan.options.convert.target_out and not plan.overlay else []
+
+
+def permit_conversion(
+    draft: ModelName, out: Path, target: ModelName, options: Options, *, overwrite: bool, renews: bool, dry_run: bool
+) -> None:
+    inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
+    outputs = conversion_outputs(out, options.convert.target_out, overwrite=overwrite, renews=renews)
+    permit(inputs + outputs, dry_run=dry_run)
+    only_gguf = is_only_gguf(conversion_engines(options.convert).named.releases, options.convert.layout)
+    require(only_gguf or out.suffix != ".gguf", "An output named *.gguf needs --engine llamacpp alone.")
 
 
 @contextmanager
 def staged_conversion(
-    draft: ModelName,
-    out: Path,
-    target: ModelName,
-    *,
+    trained: Trained,
+    general: list[Finding],
+    deployment: Deployment,
+    out: Path | None,
     options: Options,
-    overwrite: bool,
-    dry_run: bool = False,
     publication: Publication | None = None,
 ) -> Iterator[Converted]:
-    """A `publication` is measured next, so the doubts that this settles do not stop it. It renews its own folder."""
-    selection = chosen_releases(options.convert)
+    """`general` holds the findings on the source. Without `out`, the conversion is only planned."""
+    selection = deployment.engines.named
     only_gguf = is_only_gguf(selection.releases, options.convert.layout)
-    inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
-    outputs = conversion_outputs(out, options.convert.target_out, overwrite=overwrite, renews=bool(publication))
-    permit(inputs + outputs, dry_run=dry_run)
-    require(only_gguf or out.suffix != ".gguf", "An output named *.gguf needs --engine llamacpp alone.")
-
-    opened = open_target(target, options.serving.hf_overrides)
-    trained, findings = open_drafter(draft, options.overrides, opened, download=not dry_run)
-    if publication:
-        findings = once_measured(findings)
-    report = Report(
-        command="convert",
-        name=str(draft),
-        findings=(
-            *outlasting(findings),
-            *unused_in_converting(options, only_gguf=only_gguf, is_measured=bool(publication)),
-        ),
-        drafter=drafter_summary(trained, draft),
-        target=target_summary(opened),
-        versions=versions(),
-    )
-    if not report.passed:
-        yield Converted(report)
+    findings = outlasting(general)
+    findings += unused_in_converting(options, only_gguf=only_gguf, is_measured=bool(publication))
+    if errors(findings):
+        yield Converted(findings)
         return
-
     with ExitStack() as stack:
         staged = plan = None
         try:
-            plan = plan_conversion(trained, opened, options, publication=publication)
-            advised = Adviser(trained, opened, options.serving, findings).advised(plan.findings)
-            report = with_plan(report, replace(plan, findings=tuple(advised)), out)
-            if report.passed and not dry_run:
+            plan = plan_conversion(trained, deployment, options, publication=publication)
+            findings += Adviser(trained, deployment, general).advised(plan.findings)
+            if out and not errors(findings):
                 staged = stack.enter_context(staged_output(out, plan.overlay))
-                report = report.with_findings(staged.write(plan, manifest_of(plan, report.findings)))
+                findings += staged.write(plan, manifest_of(plan, findings))
         except (Refusal, EaglekitError) as error:
             if isinstance(error, EaglekitError) and error.finding.code is not Code.NOT_FINITE:
                 raise
-            refusal = [error.finding]
             if selection.uncovered and isinstance(error, Refusal):  # it may be the nearest release's alone
-                refusal = [*selection.uncovered[0].findings, as_undecided(error.finding)]
-            report = replace(report.with_findings(refusal), engines=None)
-        yield Converted(report, staged if report.passed else None, plan)
+                findings += [*selection.uncovered[0].findings, as_undecided(error.finding)]
+            else:
+                findings.append(error.finding)
+            plan = plan and replace(plan, readings=())
+        yield Converted(findings, plan, None if errors(findings) else staged)
 
 
-def _with_lengths(report: Report, before: Report, after: Report) -> Report:
-    conversion = report.conversion and replace(
-        report.conversion,
-        acceptance_length_before=length_of(before.acceptance),
-        acceptance_length_after=length_of(after.acceptance),
+def _acceptance_length(draft: ModelName, deployment: Deployment, options: Options, progress: Progress) -> float | None:
+    from eaglekit.measure.validation import validate_alone
+    from eaglekit.recording.origin import Origin
+
+    deployment = replace(deployment, engines=AS_TRAINED)
+    source = Origin(deployment.target).source(deployment, options, progress)
+    return length_of(validate_alone(draft, source, deployment, progress).acceptance)
+
+
+def _steps_after(plan: Plan, out: Path, target: ModelName, verdicts: Sequence[EngineVerdict]) -> tuple[NextStep, ...]:
+    deployment = plan.deployment
+    stated = options_for(deployment, plan.drafter, Options(as_trained=not verdicts))
+    written = Given(out, plan.overlay or target, stated)
+    if not plan.overlay and plan.target.revision and out.is_dir():
+        written = replace(written, target=None)  # the manifest names a target on the Hub
+    return written.measuring(engines=plan.options.convert.engines), *serving_steps(verdicts)
+
+
+def _convert_drafter(
+    draft: ModelName,
+    out: Path,
+    target: ModelName,
+    options: Options,
+    *,
+    overwrite: bool,
+    dry_run: bool,
+    progress: Progress,
+) -> Report:
+    permit_conversion(draft, out, target, options, overwrite=overwrite, renews=False, dry_run=dry_run)
+    opened = open_target(target, options.serving.hf_overrides)
+    trained, general = open_drafter(draft, options.overrides, opened, download=not dry_run)
+    deployment = resolve_deployment(options, opened, [trained.drafter], engines=conversion_engines(options.convert))
+    with staged_conversion(trained, general, deployment, None if dry_run else out, options) as converted:
+        plan, staged, notes = converted.plan, converted.staged, converted.notes
+        summary = conversion_summary(plan, out, written=bool(staged)) if plan else None
+        is_lossy = plan and any(finding.code is Code.LOSSY for finding in plan.findings)
+        if summary and staged and is_lossy and options.convert.average_kv_heads:
+            as_written = replace(options, overrides=Overrides())
+            summary = replace(
+                summary,
+                acceptance_length_before=_acceptance_length(draft, deployment, options, progress),
+                acceptance_length_after=_acceptance_length(staged.drafter.path, deployment, as_written, progress),
+            )
+        if staged:
+            notes += staged.put_in_place(overwrite=overwrite)
+    if dry_run and not errors(converted.findings):
+        notes.append(DRY_RUN_NOTE)
+    verdicts = plan_verdicts(plan, out) if plan else ()
+    return Report(
+        command="convert",
+        name=str(draft),
+        findings=tuple(converted.findings),
+        drafter=drafter_summary(trained, draft),
+        target=target_summary(opened),
+        engines=verdicts or None,
+        conversion=summary,
+        next_steps=_steps_after(plan, out, target, verdicts) if plan and staged else None,
+        notes=tuple(notes),
+        versions=versions(),
     )
-    return replace(report, conversion=conversion)
-
-
-def _steps_after(report: Report, written: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
-    """A folder's manifest names a target on the Hub."""
-    if report.conversion and report.conversion.target_out:
-        written = replace(written, target=report.conversion.target_out)
-    elif report.target and report.target.revision and os.path.isdir(written.draft):
-        written = replace(written, target=None)
-    return written.measuring(engines=engines), *serving_steps(report.engines)
 
 
 def convert(
@@ -141,39 +186,14 @@ def convert(
 
     A `target` of None is the one that the drafter names. `prompts`, `decoding` and `runtime` serve the measurement
     around averaged kv heads. A model with an MTP head needs no `out`: its repair goes to the options' `target_out`."""
-    if target is None:
-        target = default_target([draft], Options(overrides=overrides, runtime=runtime))
     given = Options(
         convert=options, overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime
     )
+    if target is None:
+        target = default_target([draft], given)
+    path = None if out is None else Path(out)
     if head := find_head(draft):
-        overlay = None if out is None else Path(out)
-        return repair_packaging(head, overlay, target, given=given, overwrite=overwrite, dry_run=dry_run)
-    if out is None:
+        return convert_head(head, path, target, given, overwrite=overwrite, dry_run=dry_run)
+    if path is None:
         raise EaglekitError(Code.BAD_OPTION, "The output is not named.", "Give a new folder after the drafter.")
-    with staged_conversion(
-        draft,
-        Path(out),
-        target,
-        options=given,
-        overwrite=overwrite,
-        dry_run=dry_run,
-    ) as converted:
-        report, staged = converted.report, converted.staged
-        if not staged:
-            return report
-        if (
-            options.average_kv_heads
-            and converted.plan
-            and any(each.code is Code.LOSSY for each in converted.plan.findings)
-        ):
-            from eaglekit.api.measuring import validate_alone
-
-            before = validate_alone(target, draft, options=given, progress=progress)
-            as_written = replace(given, overrides=Overrides())
-            after = validate_alone(target, staged.drafter.path, options=as_written, progress=progress)
-            report = _with_lengths(report, before, after)
-        report = put_in_place(report, staged, overwrite=overwrite)
-    drafting = Decoding(k=decoding.k, tree=decoding.tree)
-    written = Given(out, target, Options(serving=serving, decoding=drafting, as_trained=not report.engines))
-    return replace(report, next_steps=_steps_after(report, written, options.engines))
+    return _convert_drafter(draft, path, target, given, overwrite=overwrite, dry_run=dry_run, progress=progress)

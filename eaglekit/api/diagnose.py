@@ -1,37 +1,32 @@
 """The diagnose command."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from eaglekit.api.default_target import default_target
 from eaglekit.drafters.checks.drafter import once_measured, open_drafter
-from eaglekit.drafters.dflash.checks import refuse_tree_of_blocks, with_default_k
-from eaglekit.drafters.layouts.named_target import target_named_by
-from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.dflash.checks import refuse_tree_of_blocks
+from eaglekit.drafters.layouts.named_target import default_target, target_named_by
+from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
 from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.findings import Code, Finding
 from eaglekit.io.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.io.atomic import write_file
 from eaglekit.io.source import ModelName
+from eaglekit.measure.answers import check_answers
 from eaglekit.measure.diagnosis.diagnoser import Diagnoser, boundaries_to_search, can_diagnose, everyday_length
 from eaglekit.measure.diagnosis.evidence import Cause
+from eaglekit.measure.gates.baseline import measured_settings
 from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, unused_in_measuring
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe import Job, repair_text
-from eaglekit.recording.origin import trace_source
+from eaglekit.recording.origin import open_origin
 from eaglekit.recording.workers import Workers
-from eaglekit.report.next_steps import Given
-from eaglekit.report.record import Report
+from eaglekit.report.next_steps import Given, options_for
+from eaglekit.report.record import Report, Sections
 from eaglekit.report.sections.diagnosis import diagnosis_summary, repair_finding, step_after
-from eaglekit.report.sections.inputs import drafter_fingerprint, drafter_summary, target_summary
-from eaglekit.report.sections.measurement import (
-    measured_fingerprints,
-    measured_settings,
-    measured_versions,
-    with_answers_of,
-)
+from eaglekit.report.sections.inputs import drafter_summary, target_summary
 from eaglekit.version import versions
 
 _NARROW_TRACE = "Only the trace's boundaries were searched; `record --taps all` keeps every one."
@@ -70,30 +65,20 @@ def diagnose(
     permit(inputs + writing(recipe, Kind.REPAIR, overwrite=overwrite))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     chosen = default_target([draft], options) if target is None and trace is None else target
-    source = trace_source(chosen, trace, options=options, progress=progress)
-
-    trained, static = open_drafter(draft, overrides, source.target, download=True)
-    refuse_tree_of_blocks(trained.drafter, decoding)
-    stated = source.options
-    decoding = with_default_k(decoding, [trained.drafter], recorded=source.recorded_k)
-    options, source.options = replace(options, decoding=decoding), replace(source.options, decoding=decoding)
+    origin = open_origin(chosen, trace, options)
+    trained, static = open_drafter(draft, overrides, origin.target, download=True)
+    deployment = resolve_deployment(options, origin.target, [trained.drafter], trace=origin.trace)
+    refuse_tree_of_blocks(trained.drafter, deployment.tree)
+    source = origin.source(deployment, options, progress)
     static += [*source.findings, *unused_in_measuring(options)]
-    report = Report(
-        command="diagnose",
-        name=str(draft),
-        findings=tuple(static),
-        drafter=drafter_summary(trained, draft),
-        target=target_summary(source.target),
-        versions=versions(),
-    )
+    described = Sections(drafter=drafter_summary(trained, draft), target=target_summary(source.target))
     if not can_diagnose(static):
-        return report
+        described["versions"] = versions()
+        return Report(command="diagnose", name=str(draft), findings=tuple(static), **described)
 
     boundaries = boundaries_to_search(trained.drafter, source.target)
-    with source.open(boundaries, source.max_k, Workers()) as opened:
-        diagnoser = Diagnoser(
-            trained, opened.trace, options=options, placement=source.replay_placement, progress=progress
-        )
+    with source.open(boundaries, deployment.max_k, Workers()) as opened:
+        diagnoser = Diagnoser(trained, opened.trace, deployment, source, progress)
         outcome = diagnoser.diagnose(static, partial(everyday_length, source, progress=progress))
     diagnosis = diagnosis_summary(outcome, overrides, recipe)
     repairs = [repair_finding(diagnosis)] if outcome.is_repair else []
@@ -104,18 +89,24 @@ def diagnose(
 
     unsettled = [each for each in once_measured(static) if each.undecided or each.code is not Code.VALUE_ASSUMED]
     is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
+    stated = options_for(deployment, trained.drafter, options)
     given = Given(draft, source.target.pinned_name if trace and not target else target, stated, trace)
     next_step = step_after(outcome, given, named_target=_other_named_target(trained, source.target))
     causes = (*repairs, *outcome.findings) if outcome.cause is Cause.MISREAD else (*outcome.findings, *repairs)
-    report = replace(
-        report,
-        findings=(*causes, *unsettled),
-        next_steps=(next_step,),
+    answers, of_answers = check_answers(opened.trace.answers, len(opened.trace.skipped))
+    measured = Sections(
         acceptance=outcome.before,
-        diagnosis=diagnosis,
-        notes=(_NARROW_TRACE,) if is_narrow else (),
-        settings=measured_settings(source, decoding),
-        fingerprints=measured_fingerprints(source, opened) | {"drafter": drafter_fingerprint(trained)},
-        versions=measured_versions(source),
+        answers=answers,
+        settings=measured_settings(source, deployment),
+        fingerprints=source.fingerprints(opened) | {"drafter": drafter_fingerprint(trained)},
+        versions=source.versions(),
     )
-    return with_answers_of(report, opened.trace)
+    return Report(
+        command="diagnose",
+        name=str(draft),
+        findings=(*causes, *unsettled, *of_answers),
+        diagnosis=diagnosis,
+        next_steps=(next_step,),
+        notes=(_NARROW_TRACE,) if is_narrow else (),
+        **described | measured,
+    )

@@ -1,29 +1,38 @@
-"""The inspect command."""
+"""The inspect command. It reads only configs and headers."""
 
-from dataclasses import replace
+import os
 
-from eaglekit.api.heads import inspect_head
 from eaglekit.drafters.checks.drafter import open_drafter
 from eaglekit.drafters.layouts.named_target import target_named_by
-from eaglekit.drafters.mtp.head import find_head
+from eaglekit.drafters.mtp.head import check_head, find_head, refuse_false_index
 from eaglekit.io.source import ModelName
 from eaglekit.options import Options, Overrides
 from eaglekit.report.next_steps import Given
 from eaglekit.report.record import Report
-from eaglekit.report.sections.inputs import drafter_summary
+from eaglekit.report.sections.inputs import drafter_summary, head_sections
 from eaglekit.version import versions
 
 
 def inspect(draft: ModelName, *, overrides: Overrides = Overrides()) -> Report:
     """Say what a checkpoint is, and where each value came from."""
     if head := find_head(draft):
-        return replace(inspect_head(head), next_steps=(Given(draft, None).checking(),))
+        refuse_false_index(head)
+        return Report(
+            command="inspect",
+            name=head.model.name,
+            findings=tuple(check_head(head)),
+            next_steps=(Given(draft, None).checking(),),
+            **head_sections(head),
+        )
     trained, findings = open_drafter(draft, overrides, None)
-    summary = drafter_summary(trained, draft)
-    report = Report(
-        command="inspect", name=summary.name, findings=tuple(findings), drafter=summary, versions=versions()
-    )
     source = trained.checkpoint.source
     named = target_named_by(source, overrides.config) if source else None
     given = Given(draft, None if named else "TARGET", Options(overrides=overrides))
-    return replace(report, drafter=replace(summary, target=named), next_steps=(given.checking(),))
+    return Report(
+        command="inspect",
+        name=os.fspath(draft),
+        findings=tuple(findings),
+        drafter=drafter_summary(trained, draft, named),
+        next_steps=(given.checking(),),
+        versions=versions(),
+    )

@@ -3,20 +3,19 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from eaglekit.api.candidates import Opened, open_drafters
-from eaglekit.api.default_target import default_target
 from eaglekit.drafters.checks.drafter import check_target, unmeasurable
-from eaglekit.drafters.dflash.checks import with_default_k
-from eaglekit.drafters.spec.target import Target, open_target
-from eaglekit.engines.launch import Served, launch_of, served_model, with_inputs
-from eaglekit.engines.vllm.launch import features_command
+from eaglekit.drafters.layouts.named_target import default_target
+from eaglekit.drafters.spec.target import open_target
+from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, Finding, as_warning
 from eaglekit.io.access import Kind, Output, permit, reading, refuse_loss, writing
 from eaglekit.io.formats.training_run import drafters_in
 from eaglekit.io.source import ModelName
+from eaglekit.measure.answers import check_answers
+from eaglekit.measure.candidates import Opened, drafters_of, open_drafters
 from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.progress import Progress, silent
 from eaglekit.recording.local import LocalTarget
@@ -26,32 +25,22 @@ from eaglekit.recording.workers import join_workers
 from eaglekit.report.next_steps import Given
 from eaglekit.report.record import Report
 from eaglekit.report.sections.inputs import target_summary
-from eaglekit.report.sections.measurement import (
-    measured_fingerprints,
-    recorded_settings,
-    trace_summary,
-    with_answers_of,
-)
 from eaglekit.trace.format import has_trace_header
 from eaglekit.version import versions
 
 
 @contextmanager
 def _recorder(
-    target: Target, options: Options, progress: Progress, url: str | None, boundaries: Sequence[int]
+    deployment: Deployment, options: Options, progress: Progress, url: str | None, boundaries: Sequence[int]
 ) -> Iterator[Recorder]:
     if url is None:
-        yield LocalTarget(target, options, progress)
+        yield LocalTarget(deployment, options, progress)
         return
     from eaglekit.recording.server.connection import Connection
-    from eaglekit.recording.server.recorder import ServedTarget, layer_boundaries
+    from eaglekit.recording.server.recorder import ServedTarget
 
-    launch = launch_of(target, served_model(target), Served(""), options.decoding.depth)
-    command = features_command(target, with_inputs(launch, options), layer_boundaries(boundaries, target), options)
     with closing(Connection(url)) as connection:
-        yield ServedTarget(
-            target, options, progress, connection=connection, boundaries=boundaries, start_command=command
-        )
+        yield ServedTarget(deployment, options, progress, connection=connection, boundaries=boundaries)
 
 
 def _obstacles(opened: Sequence[Opened], *, has_taps: bool) -> tuple[list[Finding], list[Finding]]:
@@ -105,14 +94,14 @@ def record(
 
     opened = open_drafters(checkpoints, overrides, opened_target, download=False)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
-    drafters = [each.trained.drafter for each in opened if each.trained]
+    drafters = drafters_of(opened)
     boundaries = boundaries_to_record(opened_target, taps, drafters)
     if obstacles:
         return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
-    options = replace(options, decoding=with_default_k(decoding, drafters))
+    deployment = resolve_deployment(options, opened_target, drafters)
 
-    with _recorder(opened_target, options, progress, server, boundaries) as source, join_workers() as workers:
-        workers.agree("target, prompts and settings", (source.identity.key, boundaries, source.max_k))
+    with _recorder(deployment, options, progress, server, boundaries) as source, join_workers() as workers:
+        workers.agree("target, prompts and settings", (source.identity.key, boundaries, deployment.max_k))
         recorded = record_to_file(
             source,
             path,
@@ -123,15 +112,18 @@ def record(
         )
     drafting = Decoding(k=decoding.k, tree=decoding.tree, sample_drafts=decoding.sample_drafts)
     replay = Given(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides, decoding=drafting), out)
-    report = Report(
+    trace = recorded.trace if recorded else None  # only the first worker has it
+    answers, of_answers = check_answers(trace.answers, len(trace.skipped)) if trace else (None, [])
+    identity = source.identity
+    return Report(
         command="record",
         name=str(out),
-        findings=(*check_target(opened_target), *source.findings, *left_out),
+        findings=(*check_target(opened_target), *source.findings, *left_out, *of_answers),
         target=described,
-        trace=trace_summary(recorded),
-        settings=recorded_settings(source),
-        fingerprints=measured_fingerprints(source, recorded) if recorded else source.identity.fingerprints(),
+        trace=recorded.summary() if recorded else None,
+        answers=answers,
+        settings=asdict(identity.settings) | {"prompt_count": len(identity.prompts), "max_k": deployment.max_k},
+        fingerprints=source.fingerprints(recorded) if recorded else identity.fingerprints(),
         next_steps=(replay.measuring("measure a drafter on it"),),
         versions=versions("torch", "transformers"),
     )
-    return with_answers_of(report, recorded.trace) if recorded else report

@@ -1,111 +1,132 @@
 """The run command: convert, check, validate and gate, and put the output in place only if all pass."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from eaglekit.api.convert import staged_conversion
-from eaglekit.api.default_target import default_target
-from eaglekit.api.measuring import engine_choice, read_baseline_of, validate_alone
-from eaglekit.api.placing import put_in_place
-from eaglekit.api.publishing import add_card_and_report, base_model_of, upload_step
+from eaglekit.api.convert import permit_conversion, staged_conversion
+from eaglekit.api.validate import as_trained_notes, engines_asked
 from eaglekit.conversion.builder import Publication
-from eaglekit.conversion.plan import Plan
+from eaglekit.conversion.plan import Plan, conversion_engines
 from eaglekit.conversion.staging import StagedOutput
-from eaglekit.drafters.checks.drafter import open_drafter
-from eaglekit.drafters.dflash.checks import with_default_k
+from eaglekit.drafters.checks.drafter import once_measured, open_drafter
+from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.spec.target import open_target
-from eaglekit.engines.judge import AS_TRAINED, choose_engines
-from eaglekit.findings import Code, EaglekitError, explained_failures, listing
+from eaglekit.engines.deployment import AS_TRAINED, choose_engines, resolve_deployment
+from eaglekit.findings import Code, EaglekitError, Finding, errors, explained_failures, listing
 from eaglekit.io.access import refuse_conflicts
+from eaglekit.io.formats.training_run import Saved
 from eaglekit.io.privacy import public_name
 from eaglekit.io.source import ModelName
+from eaglekit.measure.candidates import Opened, check_candidate
+from eaglekit.measure.gates.baseline import Baseline
+from eaglekit.measure.validation import Result, Validation, read_baseline_of, validate_alone
 from eaglekit.options import Overrides, changed_values, require, unused
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe import Job, read_recipe, recipe_access
-from eaglekit.report.next_steps import Given, after_failure, after_low_acceptance, serving_steps
-from eaglekit.report.record import Report
-from eaglekit.report.sections.comparison import findings_by_name
-from eaglekit.trace.format import read_trace
+from eaglekit.recording.origin import Origin, open_origin
+from eaglekit.report.next_steps import Given, after_failure, after_low_acceptance, options_for, serving_steps
+from eaglekit.report.publishing import add_card_and_report, base_model_of, upload_step
+from eaglekit.report.record import NextStep, Report, Sections
+from eaglekit.report.sections.conversion import conversion_summary, plan_verdicts
+from eaglekit.report.sections.inputs import drafter_summary, target_summary
+from eaglekit.report.sections.validation import findings_by_name, result_sections
 from eaglekit.version import versions
 
+_REPEATED = (Code.VALUE_ASSUMED, Code.LOSSY, Code.UNTRAINED)  # an output repeats these warnings on its source
 
-def _joined(converted: Report, measured: Report) -> Report:
-    """The output repeats its source's guesses, losses and look of noise."""
-    repeated = (Code.VALUE_ASSUMED, Code.LOSSY, Code.UNTRAINED)
-    new_findings = [each for each in measured.findings if each.severity == "error" or each.code not in repeated]
-    return replace(
-        measured,
+
+def _report(
+    job: Job,
+    findings: Sequence[Finding],
+    sections: Sections,
+    next_steps: tuple[NextStep, ...] = (),
+    notes: Sequence[str] = (),
+) -> Report:
+    unpinned = [f"{name} is not pinned to a commit." for name in job.unpinned()]
+    return Report(
         command="run",
-        drafter=converted.drafter,
-        target=converted.target,
-        conversion=converted.conversion,
-        engines=converted.engines,
-        findings=(*converted.findings, *new_findings),
-        notes=converted.notes,
+        name=job.name,
+        findings=tuple(findings),
+        next_steps=next_steps or None,
+        notes=(*notes, *unpinned),
+        **sections,
     )
-
-
-def _published(report: Report, plan: Plan, job: Job, staged: StagedOutput, output: Path) -> Report:
-    """A GGUF drafter that is one file has no place for a card."""
-    if staged.drafter.path.is_dir():
-        staged, findings = add_card_and_report(report, plan, job, staged)
-        report = report.with_findings(findings)
-    report = put_in_place(report, staged, overwrite=job.overwrite, renews=True)
-    return replace(report, next_steps=(upload_step(job, output), *serving_steps(report.engines)))
 
 
 def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Report:
     """Nothing is written, so the files that were given are the ones to be served."""
     names = job.convert.engines
-    engines = choose_engines(names, both_runners=True) if names and not job.as_trained else engine_choice((), job)
-    report = validate_alone(target, draft, options=job, progress=progress, trace=job.trace, engines=engines)
-    if ignored := listing(changed_values(replace(job.convert, engines=()))):
-        report = report.with_findings([unused(f"The recipe has no output, so these are not used: {ignored}.")])
-    return replace(report, next_steps=after_failure(report, Given(draft, target, job, job.trace), names) or None)
-
-
-def _with_k(job: Job, draft: str, target: str) -> Job:
-    """The conversion writes launch commands, which must have the k that is then measured."""
-    if job.decoding.k:
-        return job
-    baseline = read_baseline_of(job.gates)
-    decoding = with_default_k(
-        job.decoding,
-        [open_drafter(draft, job.overrides, open_target(target, job.serving.hf_overrides))[0].drafter],
-        of_baseline=baseline.k if baseline else None,
-        recorded=read_trace(job.trace).max_k if job.trace else None,
+    engines = choose_engines(names) if names and not job.as_trained else engines_asked((), job)
+    baseline, origin = read_baseline_of(job.gates), open_origin(target, job.trace, job)
+    trained, general = open_drafter(draft, job.overrides, origin.target, download=True)
+    deployment = resolve_deployment(
+        job,
+        origin.target,
+        [trained.drafter],
+        engines=engines,
+        trace=origin.trace,
+        baseline_k=baseline.k if baseline else None,
     )
-    return replace(job, decoding=decoding)
+    source = origin.source(deployment, job, progress)
+    candidate = check_candidate(Opened(Saved(draft), trained, general), deployment, source)
+    (result,) = Validation(source=source, progress=progress, baseline=baseline).run([candidate])
+    findings = list(result.findings)
+    if ignored := listing(changed_values(replace(job.convert, engines=()))):
+        findings.append(unused(f"The recipe has no output, so these are not used: {ignored}."))
+    given = Given(draft, target, options_for(deployment, trained.drafter, job), job.trace)
+    return _report(job, findings, result_sections(result), after_failure(findings, given, names), as_trained_notes(job))
+
+
+def _measure_output(
+    job: Job, plan: Plan, staged: StagedOutput, origin: Origin, baseline: Baseline | None, progress: Progress
+) -> Result:
+    """Every chosen engine reads the output as the drafter that it states, so one measurement serves them all."""
+    if staged.overlay and not origin.file:
+        origin = Origin(open_target(staged.overlay.path, plan.deployment.settings.hf_overrides))
+    engines = AS_TRAINED if plan.readings else engines_asked((), job)
+    deployment = replace(plan.deployment, target=origin.target, engines=engines)
+    options = replace(job, overrides=Overrides(embedding="own" if job.overrides.embedding == "own" else None))
+    source = origin.source(deployment, options, progress)
+    return validate_alone(staged.drafter.path, source, deployment, progress, baseline)
 
 
 def _release(job: Job, draft: str, target: str, output: Path, progress: Progress) -> Report:
-    job = _with_k(job, draft, target)
-    with staged_conversion(
-        draft,
-        output,
-        target,
-        options=job,
-        overwrite=job.overwrite,
-        publication=Publication(base_model_of(job) or public_name(target), job.publish.base_model),
-    ) as converted:
-        staged, plan = converted.staged, converted.plan
-        if not staged or not plan:
-            return converted.report
-        # Every chosen engine reads the output as the drafter that it states, so one measurement serves them all.
-        measured = validate_alone(
-            staged.overlay.path if staged.overlay and not job.trace else target,
-            staged.drafter.path,
-            options=replace(job, overrides=Overrides(embedding="own" if job.overrides.embedding == "own" else None)),
-            progress=progress,
-            trace=job.trace,
-            engines=AS_TRAINED if plan.readings else engine_choice((), job),
-        )
-        report = _joined(converted.report, measured)
-        if not (report.passed and report.acceptance):
-            steps = after_low_acceptance(report, Given(draft, target, job, job.trace))
-            return replace(report, engines=None, next_steps=steps)
-        return _published(report, plan, job, staged, output)
+    permit_conversion(draft, output, target, job, overwrite=job.overwrite, renews=True, dry_run=False)
+    baseline, origin = read_baseline_of(job.gates), open_origin(target, job.trace, job)
+    # A trace holds too little of its target to convert for.
+    opened = open_target(target, origin.trace.identity.settings.hf_overrides) if origin.trace else origin.target
+    trained, general = open_drafter(draft, job.overrides, opened, download=True)
+    engines = conversion_engines(job.convert)
+    deployment = resolve_deployment(
+        job, opened, [trained.drafter], engines=engines, trace=origin.trace, baseline_k=baseline.k if baseline else None
+    )
+    publication = Publication(base_model_of(job) or public_name(target), job.publish.base_model)
+    sections = Sections(drafter=drafter_summary(trained, draft), target=target_summary(opened))
+    # The output is measured next, so the doubts that this settles do not stop it.
+    with staged_conversion(trained, once_measured(general), deployment, output, job, publication) as converted:
+        plan, staged, findings = converted.plan, converted.staged, converted.findings
+        if plan:
+            sections["engines"] = plan_verdicts(plan, output) or None
+            sections["conversion"] = conversion_summary(plan, output, written=False)
+        if not plan or not staged:
+            return _report(job, findings, sections | Sections(versions=versions()), notes=converted.notes)
+
+        result = _measure_output(job, plan, staged, origin, baseline, progress)
+        findings += [each for each in result.findings if each.severity == "error" or each.code not in _REPEATED]
+        sections = result_sections(result) | sections
+        if errors(findings) or not result.acceptance:
+            given = Given(draft, target, options_for(deployment, trained.drafter, job), job.trace)
+            sections["engines"] = None
+            return _report(job, findings, sections, after_low_acceptance(findings, given), converted.notes)
+
+        if staged.drafter.path.is_dir():  # a GGUF drafter that is one file has no place for a card
+            staged, of_card = add_card_and_report(result, findings, plan, job, staged)
+            findings += of_card
+        notes = converted.notes + staged.put_in_place(overwrite=job.overwrite, renews=True)
+    sections["conversion"] = conversion_summary(plan, output, written=True)
+    return _report(job, findings, sections, (upload_step(job, output), *serving_steps(sections["engines"])), notes)
 
 
 def _run_job(job: Job, progress: Progress) -> Report:
@@ -114,11 +135,8 @@ def _run_job(job: Job, progress: Progress) -> Report:
     draft, target = job.draft, job.target or os.fspath(default_target([job.draft], job))
     job = replace(job, target=target)
     if job.output:
-        report = _release(job, draft, target, job.output, progress)
-    else:
-        report = _gate_as_given(job, draft, target, progress)
-    unpinned = [f"{name} is not pinned to a commit." for name in job.unpinned()]
-    return replace(report, notes=(*report.notes, *unpinned))
+        return _release(job, draft, target, job.output, progress)
+    return _gate_as_given(job, draft, target, progress)
 
 
 def _with_models(jobs: list[Job], draft: ModelName | None, target: ModelName | None) -> list[Job]:
@@ -148,14 +166,18 @@ def run(
     refuse_conflicts(recipe_access(path, jobs))
     reports = []
     for job in jobs:
-        runtime = replace(job.runtime, trust_remote_code=trust_remote_code)
-        job = replace(job, runtime=runtime, samples=samples or job.samples, overwrite=overwrite or job.overwrite)
+        job = replace(
+            job,
+            name=job.name or job.draft or path.stem,
+            runtime=replace(job.runtime, trust_remote_code=trust_remote_code),
+            samples=samples or job.samples,
+            overwrite=overwrite or job.overwrite,
+        )
         try:
             with explained_failures():
-                report = _run_job(job, progress)
+                reports.append(_run_job(job, progress))
         except EaglekitError as error:
-            report = Report(command="run", findings=(error.finding,), versions=versions())
-        reports.append(replace(report, command="run", name=job.name or job.draft or path.stem))
+            reports.append(Report(command="run", name=job.name, findings=(error.finding,), versions=versions()))
     if len(reports) == 1:
         return reports[0]
     findings = findings_by_name(reports)

@@ -4,79 +4,133 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, replace
-from functools import cache
+from functools import cache, partial
+from itertools import zip_longest
 
-from eaglekit.api.candidates import Candidate, open_candidates
-from eaglekit.api.default_target import default_target
-from eaglekit.api.measuring import Validation, engine_choice, read_baseline_of
-from eaglekit.api.targets import open_sources, tokenizer_findings
-from eaglekit.drafters.dflash.checks import with_default_k
+from eaglekit.drafters.layouts.named_target import default_target
+from eaglekit.engines.deployment import AS_TRAINED, EngineChoice, choose_engines, resolve_deployment
+from eaglekit.engines.readers import DRAFTING_TREES
+from eaglekit.findings import Code, Finding, errors
 from eaglekit.io.formats.training_run import Saved, checkpoints_under, drafters_in
 from eaglekit.io.source import ModelName
+from eaglekit.measure.candidates import Candidate, check_candidates, drafters_of, open_drafters
+from eaglekit.measure.gates.baseline import Baseline
+from eaglekit.measure.validation import Result, Validation, read_baseline_of
 from eaglekit.options import Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, Tree, require
 from eaglekit.progress import Progress, silent
+from eaglekit.recording.origin import Origin, open_origin, pair_sources
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.workers import join_workers
-from eaglekit.report.next_steps import Given, after_validate, new_folder
-from eaglekit.report.record import Report
-from eaglekit.report.sections.comparison import compared
+from eaglekit.report.next_steps import Given, after_failure, new_folder, options_for, serving_steps
+from eaglekit.report.record import Compared, NextStep, Report
+from eaglekit.report.sections.validation import candidate_verdicts, comparison_report, reference_of, result_report
 
 
 def _listed(names: ModelName | Sequence[ModelName] | None) -> list[ModelName]:
     return [names] if isinstance(names, str | os.PathLike) else list(names or ())
 
 
-def _with_next_steps(
-    report: Report,
-    candidate: Candidate,
-    source: TraceSource,
-    *,
-    target: ModelName | None,
-    trace: ModelName | None,
-    run: str | None,
-) -> Report:
-    if not report.drafter:
-        return report
-    decoding, drafters = candidate.decoding, [candidate.trained.drafter] if candidate.trained else []
-    if with_default_k(replace(decoding, k=None), drafters, recorded=source.recorded_k) == decoding:
-        decoding = replace(decoding, k=None)  # it need not be said
-    given = Given(report.drafter.name, target, replace(source.options, decoding=decoding), trace)
-    if run and report.passed:
-        step = given.converting("convert it", out=new_folder(run, "converted"))
-        return replace(report, next_steps=(step,))
-    best_k = report.acceptance and report.acceptance.best_k
-    verdicts = candidate.verdicts(source, best_k or candidate.decoding.depth)
-    steps = after_validate(report, given, at_best_k=verdicts, engine=report.settings.get("engine"))
-    return replace(report, next_steps=steps or None)
+def engines_asked(names: Sequence[str], options: Options) -> EngineChoice:
+    require(not (options.as_trained and names), "--as-trained asks no engine, so it takes none.")
+    return AS_TRAINED if options.as_trained else choose_engines(names, both_runners=options.gates.require_engine)
 
 
-def _with_note_on_subfolders(report: Report, draft: ModelName) -> Report:
+def as_trained_notes(options: Options) -> tuple[str, ...]:
+    return ("No engine was asked whether it serves these files.",) if options.as_trained else ()
+
+
+def _subfolder_notes(saved: Saved) -> tuple[str, ...]:
     """transformers' Trainer saves its last model in the run's own folder."""
-    count = len(checkpoints_under(draft)) if os.path.isdir(draft) else 0
-    if not count:
-        return report
-    note = f"{draft} is a drafter itself. To compare the {count} in its subfolders too, name each of them."
-    return replace(report, notes=(*report.notes, note))
+    count = len(checkpoints_under(saved.name)) if not saved.run and os.path.isdir(saved.name) else 0
+    note = f"{saved.name} is a drafter itself. To compare the {count} in its subfolders too, name each of them."
+    return (note,) if count else ()
 
 
-def _of_one_target(reports: Sequence[Report], saved: Sequence[Saved], trees: Sequence[Tree]) -> Report:
-    if len(trees) > 1:
-        names = [",".join(map(str, astuple(tree))) for tree in trees]
-        named = [replace(report, name=name) for report, name in zip(reports, names, strict=True)]
-        return compared(named, "trees", str(saved[0].name))
-    runs = {each.run for each in saved}
-    if runs == {None}:
-        return _with_note_on_subfolders(reports[0], saved[0].name) if len(saved) == 1 else compared(reports, "drafters")
-    return compared(reports, "checkpoints", runs.pop() if len(runs) == 1 else None)
+def _candidates(
+    saved: Sequence[Saved],
+    origins: Sequence[Origin],
+    trees: Sequence[Tree],
+    options: Options,
+    *,
+    engines: EngineChoice,
+    baseline: Baseline | None,
+    progress: Progress,
+) -> list[tuple[TraceSource, list[Candidate]]]:
+    """For each origin, one for each drafter and tree. All get the same k."""
+    resolve = partial(resolve_deployment, options, engines=engines, baseline_k=baseline.k if baseline else None)
+    opened = [open_drafters(saved, options.overrides, origin.target, download=True) for origin in origins]
+    deployments = [resolve(origin.target, drafters_of(opened[0]), trace=origin.trace) for origin in origins]
+    k = min(deployment.k for deployment in deployments)
+    found: list[tuple[TraceSource, list[Candidate]]] = []
+    for origin, drafters, resolved in zip(origins, opened, deployments, strict=True):
+        deployment = replace(resolved, k=k)
+        source = origin.source(deployment, options, progress)
+        if found:
+            pair_sources(found[0][0], source)
+        by_tree = [deployment.with_tree(tree) for tree in trees] or [deployment]
+        found.append((source, check_candidates(drafters, by_tree, source)))
+    return found
 
 
-def _of_several_targets(
-    reports: Sequence[Report], sources: Sequence[TraceSource], names: Sequence[ModelName]
+def _next_steps(result: Result, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
+    """`given` is as the user stated it."""
+    candidate, acceptance = result.candidate, result.acceptance
+    deployment, saved = candidate.deployment, candidate.saved
+    if not candidate.trained:
+        return ()
+    given = replace(given, draft=saved.name, options=options_for(deployment, candidate.trained.drafter, given.options))
+    if errors(result.findings):
+        return after_failure(result.findings, given, engines)
+    if saved.run:
+        return (given.converting("convert it", out=new_folder(saved.run, "converted")),)
+    if not acceptance or not acceptance.is_worth_serving:
+        return (given.diagnosing(),)
+    at_best_k = candidate_verdicts(candidate, replace(deployment, k=acceptance.best_k or deployment.k))
+    converting = given.converting("convert it for an engine", DRAFTING_TREES if deployment.tree else engines)
+    return serving_steps(at_best_k, as_tree=bool(deployment.tree))[:1] or (converting,)
+
+
+def _report_of_one_target(results: Sequence[Result], given: Given, engines: Sequence[str]) -> Report:
+    saved, notes = [result.candidate.saved for result in results], as_trained_notes(given.options)
+    trees = [astuple(tree) for result in results if (tree := result.candidate.deployment.tree)]
+    names, runs = [str(each.name) for each in saved], {each.run for each in saved}
+    if len(results) == 1:
+        steps = _next_steps(results[0], given, engines)
+        return result_report(names[0], results[0], notes=notes + _subfolder_notes(saved[0]), next_steps=steps)
+    of: Compared
+    name: str | None
+    if len(set(trees)) > 1:
+        of, name, names = "trees", names[0], [",".join(map(str, tree)) for tree in trees]
+    elif runs == {None}:
+        of, name = "drafters", None
+    else:
+        of, name = "checkpoints", runs.pop() if len(runs) == 1 else None
+    steps = _next_steps(reference_of(results, of), given, engines)
+    named = list(zip(names, results, strict=True))
+    return comparison_report(name, named, of, findings=(), notes=notes, next_steps=steps)
+
+
+def _report_of_targets(
+    results: Sequence[Result],
+    sources: Sequence[TraceSource],
+    givens: Sequence[Given],
+    names: Sequence[str],
+    engines: Sequence[str],
 ) -> Report:
-    named = [replace(report, name=os.fspath(name)) for report, name in zip(reports, names, strict=True)]
-    whole = compared(named, "targets", reports[0].name).with_findings(tokenizer_findings(sources, named))
-    failed = [report for report in named if not report.passed]
-    return replace(whole, next_steps=(failed[0] if failed else named[-1]).next_steps)
+    first, findings = results[0], []
+    for name, result, source in zip(names, results, sources, strict=True):
+        if first.acceptance and result.acceptance and not source.has_tokenizer(first.fingerprints):
+            message = f"The tokenizer or chat template of {name} is not that of {names[0]}."
+            findings.append(Finding(Code.OTHER_TOKENIZER, message, "warning"))
+    to_act_on = next((index for index, result in enumerate(results) if errors(result.findings)), -1)
+    return comparison_report(
+        str(first.candidate.saved.name),
+        list(zip(names, results, strict=True)),
+        "targets",
+        findings=findings,
+        notes=as_trained_notes(givens[0].options),
+        next_steps=_next_steps(results[to_act_on], givens[to_act_on], engines),
+    )
 
 
 def validate(
@@ -114,6 +168,7 @@ def validate(
     several = [count > 1 for count in (len(saved), len(traces or targets), len(trees))]
     require(sum(several) <= 1, "Compare one thing at a time: several drafters, several targets or several trees.")
     require(not (server and any(several)), "A server runs one drafter, so --server takes one --draft, target and tree.")
+    require(not (targets and traces) or len(targets) == len(traces), "Give one --target for each --trace, or none.")
     deepest = replace(decoding, tree=max(trees, key=lambda tree: tree.steps, default=None))
     options = Options(
         overrides=overrides,
@@ -125,25 +180,32 @@ def validate(
         as_trained=as_trained,
         samples=samples,
     )
-
-    engines, baseline = engine_choice([] if engine is None else [engine], options), read_baseline_of(gates)
+    names = [] if engine is None else [engine]
+    engines, baseline = engines_asked(names, options), read_baseline_of(gates)
     chosen = targets if targets or traces else [default_target([each.name for each in saved], options)]
-    sources = open_sources(chosen, traces, options=options, progress=progress)
-    by_source = open_candidates(saved, trees, sources=sources, engines=engines, baseline=baseline)
-    run = saved[0].run
-    reports = []
+    origins = [open_origin(its_target, its_trace, options) for its_target, its_trace in zip_longest(chosen, traces)]
+    by_source = _candidates(saved, origins, trees, options, engines=engines, baseline=baseline, progress=progress)
+
+    results = []
     with ExitStack() as stack:
         workers = cache(lambda: stack.enter_context(join_workers()))
-        validation = Validation(
-            progress=progress, baseline=baseline, workers=workers, engine=engine, live=live, server=server
-        )
-        for index, (source, candidates) in enumerate(zip(sources, by_source, strict=True)):
-            stated = targets[index] if targets else None
-            its_trace = traces[index] if traces else None
-            if traces and not targets:
-                stated = source.target.pinned_name
-            for report, candidate in zip(validation.run(source, candidates), candidates, strict=True):
-                reports.append(_with_next_steps(report, candidate, source, target=stated, trace=its_trace, run=run))
-    if len(sources) > 1:
-        return _of_several_targets(reports, sources, targets or traces)
-    return _of_one_target(reports, saved, trees)
+        for source, candidates in by_source:
+            validation = Validation(
+                source=source,
+                progress=progress,
+                baseline=baseline,
+                workers=workers,
+                engine=engine,
+                live=live,
+                server=server,
+            )
+            results += validation.run(candidates)
+
+    givens = [
+        Given("", its_target or (origin.target.pinned_name if its_trace else None), options, its_trace)
+        for origin, its_target, its_trace in zip_longest(origins, targets, traces)
+    ]
+    if len(origins) == 1:
+        return _report_of_one_target(results, givens[0], names)
+    sources = [source for source, _ in by_source]
+    return _report_of_targets(results, sources, givens, list(map(str, targets or traces)), names)

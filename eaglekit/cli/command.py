@@ -125,7 +125,7 @@ def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[An
         try:
             for refusal in destinations.write(report):
                 fail(refusal)
-                report = report.with_findings([refusal.finding])
+                report = replace(report, findings=(*report.findings, refusal.finding))
         finally:  # a disk that has filled up must not cost the measurement
             _print(report, format, to_file=bool(arguments.get("output")), verbose=any(arguments.get("verbose", ())))
     return report

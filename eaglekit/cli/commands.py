@@ -126,10 +126,9 @@ def convert(
         runtime=job.runtime,
         progress=progress,
     )
-    if dry_run and report.passed:
-        report = replace(report, notes=(*report.notes, "To write it, run this again without --dry-run."))
     if job.gates != Gates():
-        return report.with_findings([unused("The recipe's gates are not applied: `eaglekit run` does that.")])
+        ignored = unused("The recipe's gates are not applied: `eaglekit run` does that.")
+        return replace(report, findings=(*report.findings, ignored))
     return report
 
 

@@ -26,7 +26,7 @@ Format = Annotated[Plain, flag(help="Default: text.", metavar="text|json")]
 Output = Annotated[Path | None, flag(help="Write to this file.", metavar="FILE")]
 Verbose = Annotated[bool, flag("--verbose", "-v", help="Print the whole list.")]
 
-_MOST_ROWS = 10  # of traces; each may take two lines
+_MOST_ROWS = 9  # of traces; each may take two lines
 _MOST_NAMES = 23
 
 cache = typer.Typer(cls=Group, help="List or clear cached traces.", no_args_is_help=True)

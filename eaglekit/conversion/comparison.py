@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import TOKEN_MAP
 from eaglekit.engines.catalogue import spans
 from eaglekit.engines.compare import computing_options, read_as, shown, shown_patterns
-from eaglekit.engines.reading import Deployment, EngineReading, Verdict
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.reading import EngineReading, Verdict
 from eaglekit.findings import Code, Finding, Severity, failures, listing
 from eaglekit.io.tensors import Tensor, compare, floats, is_zero
 from eaglekit.nn.patterns import shown_causality
@@ -117,10 +117,9 @@ def newly_misread(
     source: Trained, readings: Sequence[EngineReading], deployment: Deployment, severity: Severity
 ) -> Iterator[Finding]:
     """A copy can mean what its source does, and yet be read otherwise by an engine that reads the source rightly."""
-    of_source = replace(deployment, trained=source.drafter)
     names_by_predicate: dict[str, list[str]] = {}
     for reading in (each for each in readings if each.verdict is Verdict.SILENT_LOSS):
-        if read_as(reading.release, source.checkpoint, of_source).verdict is Verdict.FINE:
+        if read_as(reading.release, source.checkpoint, source.drafter, deployment).verdict is Verdict.FINE:
             for finding in failures(reading.findings):
                 names_by_predicate.setdefault(finding.predicate or "", []).append(reading.release.name)
     for predicate, names in names_by_predicate.items():

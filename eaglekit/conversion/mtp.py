@@ -7,7 +7,7 @@ from pathlib import Path
 from eaglekit.conversion.builder import Refusal, Step, TargetChanges
 from eaglekit.conversion.write import link_other_files, write_changed_configs
 from eaglekit.drafters.mtp.head import Head, module_of
-from eaglekit.engines.mtp.modules import Served
+from eaglekit.engines.mtp.modules import ServedHead
 from eaglekit.engines.mtp.reader import knows_ignore_list, misbuilt_modules
 from eaglekit.engines.releases.release import Release
 from eaglekit.engines.shared.quantization import Module, with_ignored
@@ -101,7 +101,7 @@ def _list_plain_modules(repair: Repair, releases: Sequence[Release]) -> None:
     quantization, is_quantized = head.model.quantization, head.modules
     if not quantization or not knows_ignore_list(head):
         return
-    served = [Served(head, release) for release in releases]
+    served = [ServedHead(head, release) for release in releases]
     if all(is_quantized[module.weight] for each in served for module in misbuilt_modules(each, quantization)):
         return
     plain = [module for each in served for module in each.linear_modules() if not is_quantized[module.weight]]

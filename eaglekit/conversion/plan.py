@@ -25,14 +25,14 @@ from eaglekit.conversion.transforms.precision import cast_weights, dequantize_if
 from eaglekit.conversion.transforms.vocabulary import normalise_tables, normalise_vocabulary
 from eaglekit.drafters.checks.drafter import REPAIRED, open_drafter, unrepaired
 from eaglekit.drafters.checks.overrides import check_overrides
-from eaglekit.drafters.dflash.checks import with_default_k
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target, open_target
 from eaglekit.drafters.spec.weights import TOKEN_MAP
-from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, select_releases
+from eaglekit.engines.catalogue import DEFAULT_ENGINE
 from eaglekit.engines.compare import read_as
-from eaglekit.engines.reading import Deployment, EngineReading
+from eaglekit.engines.deployment import Deployment, EngineChoice, choose_engines
+from eaglekit.engines.reading import EngineReading
 from eaglekit.engines.releases.faults import without_unable_runners
 from eaglekit.findings import Code, Finding, errors, failures, listing, naming
 from eaglekit.io.formats.checkpoint import Checkpoint
@@ -83,13 +83,13 @@ class Plan:
     target: Target  # as it was given
     options: Options
     output: Checkpoint
-    deployment: Deployment  # the transformed drafter, and the target as changed
+    drafter: Drafter  # as transformed
+    deployment: Deployment  # with the target as changed
     target_changes: TargetChanges
     steps: tuple[Step, ...]
     tensors: dict[str, str]  # what became of each stored tensor
     readings: tuple[EngineReading, ...]
     findings: tuple[Finding, ...]
-    k: int  # for the launch commands
     publication: Publication | None
 
     @property
@@ -98,10 +98,8 @@ class Plan:
         return self.options.convert.target_out if self.target_changes else None
 
 
-def chosen_releases(options: Conversion) -> Selection:
-    if options.engines or options.layout:
-        return select_releases(options.engines)
-    return select_releases([DEFAULT_ENGINE])
+def conversion_engines(options: Conversion) -> EngineChoice:
+    return choose_engines(options.engines if options.engines or options.layout else [DEFAULT_ENGINE])
 
 
 def outlasting(findings: list[Finding]) -> list[Finding]:
@@ -136,7 +134,7 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
 
 def plan_conversion(
     trained: Trained,
-    target: Target,
+    deployment: Deployment,
     options: Options,
     *,
     is_trial: bool = False,
@@ -144,14 +142,14 @@ def plan_conversion(
 ) -> Plan:
     """Raises `Refusal`, or gives a plan whose findings hold an error, when no files would do. A trial reads little,
     and must not be written."""
-    selection = chosen_releases(options.convert)
+    target, selection = deployment.target, deployment.engines.named
     builder = PlanBuilder(
         drafter=trained.drafter,
         target=target,
         releases=selection.releases,
         findings=check_overrides(trained, options.overrides, target),
         options=options.convert,
-        serving=options.serving,
+        serving=deployment.serving,
         publication=publication,
         is_trial=is_trial,
     )
@@ -159,29 +157,32 @@ def plan_conversion(
         _transform(builder, trained)
         spelled = spell(builder, trained)
         describe_names(builder, trained, spelled.checkpoint)
-        deployment = Deployment(builder.drafter, builder.target_changes.changed_target(target), options.serving)
-        readings = [read_as(release, spelled.checkpoint, deployment, sample=is_trial) for release in builder.releases]
+        deployment = replace(deployment, target=builder.target_changes.changed_target(target))
+        readings = [
+            read_as(release, spelled.checkpoint, builder.drafter, deployment, sample=is_trial)
+            for release in builder.releases
+        ]
     readings = selection.counted(readings)
     return Plan(
         trained=trained,
         target=target,
         options=options,
         output=spelled.checkpoint,
+        drafter=builder.drafter,
         deployment=deployment,
         target_changes=builder.target_changes,
         steps=tuple(sorted(builder.steps, key=lambda step: not step.applied)),
         tensors=tensor_fates(trained, builder.drafter, spelled),
         readings=tuple(readings),
         findings=(*builder.findings, *_findings_of(readings)),
-        k=with_default_k(options.decoding, [trained.drafter]).depth,
         publication=publication,
     )
 
 
 def read_back(plan: Plan, draft: Path, overlay: Path | None) -> list[Finding]:
     """Read the written files as trained, and as each engine would. Gives whatever error that shows."""
-    target = open_target(overlay, plan.options.serving.hf_overrides) if overlay else plan.deployment.target
+    target = open_target(overlay, plan.deployment.settings.hf_overrides) if overlay else plan.deployment.target
     written, findings = open_drafter(draft, Overrides(), target)
-    deployment = replace(plan.deployment, trained=written.drafter, target=target)
-    readings = [read_as(planned.release, written.checkpoint, deployment) for planned in plan.readings]
+    deployment = replace(plan.deployment, target=target)
+    readings = [read_as(planned.release, written.checkpoint, written.drafter, deployment) for planned in plan.readings]
     return failures(findings) + errors(_findings_of(readings))

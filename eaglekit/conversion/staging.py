@@ -68,8 +68,8 @@ class StagedOutput:
             _keep_only_gguf(self.drafter)
         return failures
 
-    def put_in_place(self, *, overwrite: bool, renews: bool) -> list[str]:
-        """Gives the user's files that stay in place of ours."""
+    def put_in_place(self, *, overwrite: bool, renews: bool = False) -> list[str]:
+        """Gives a note on each of the user's files that stays in place of ours."""
         way = _make_way(self.drafter, overwrite=overwrite, renews=renews, extended=self.extended)
         kept = list(way.kept)
         if self.overlay:  # it goes first: once the drafter is there, so is its overlay
@@ -78,7 +78,7 @@ class StagedOutput:
             kept += overlay_way.kept
             self.overlay.commit(overlay_way.replaced)
         self.drafter.commit(way.replaced)
-        return kept
+        return [f"{file} is kept as it is: it is not as eaglekit wrote it." for file in kept]
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from eaglekit.drafters.checks.tensors import TABLES, own_table_against_target
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Table
 from eaglekit.drafters.spec.weights import MASK_EMBEDDING, TOKEN_MAP
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.readers import build_drafter
-from eaglekit.engines.reading import Deployment, EngineReading, Loading, Stop
+from eaglekit.engines.reading import EngineReading, Stop
 from eaglekit.engines.releases.release import Release
 from eaglekit.findings import Code, Finding, failures, listing, naming
 from eaglekit.io.formats.checkpoint import MASK_FILE, Checkpoint
@@ -114,7 +116,7 @@ def _compare_token_maps(loading: Loading, trained: Drafter, read: Drafter) -> No
 
 
 def _compare_table(loading: Loading, read: Drafter, table: Table, *, sample: bool) -> None:
-    trained, name = loading.deployment.trained, TABLES[table]
+    trained, name = loading.trained, TABLES[table]
     if name in trained.weights and name not in read.weights:
         equality = own_table_against_target(trained, table, loading.target, sample=sample)
         if equality == "different":
@@ -151,6 +153,7 @@ def _compare_weights(loading: Loading, trained: Drafter, read: Drafter, *, sampl
 def read_as(
     release: Release,
     checkpoint: Checkpoint,
+    trained: Drafter,
     deployment: Deployment,
     *,
     general: Sequence[Finding] = (),
@@ -158,7 +161,7 @@ def read_as(
 ) -> EngineReading:
     """What the engine would make of these files. `general` holds the findings that concern no one engine. With
     `sample`, large tables are compared by a few rows."""
-    loading, trained = Loading(release, checkpoint, deployment), deployment.trained
+    loading = Loading(release, checkpoint, trained, deployment)
     try:
         with naming(checkpoint.name, deployment.target.name):
             read = build_drafter(loading)

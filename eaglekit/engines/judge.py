@@ -1,15 +1,20 @@
 """A drafter's files before several engines: which findings count, and which reading `validate` runs."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from eaglekit.drafters.checks.drafter import unmeasurable
+from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.mtp.head import Head, check_head
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.engines.catalogue import RELEASES, Selection, is_gating, releases_of, select_releases, spans
+from eaglekit.engines.catalogue import RELEASES, Selection, is_gating, releases_of, spans
 from eaglekit.engines.compare import read_as
-from eaglekit.engines.reading import Deployment, EngineReading, Loading, Verdict
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.mtp.reader import judged_releases, read_head_as
+from eaglekit.engines.reading import EngineReading, Verdict
 from eaglekit.engines.releases.faults import without_unable_runners
 from eaglekit.engines.releases.release import Release
 from eaglekit.findings import Code, EaglekitError, Finding, as_warning, errors, failures, listing
@@ -27,26 +32,6 @@ class Judgement:
     limited: EngineReading | None = None  # one that the result rests on, and that drafts only for short requests
 
 
-@dataclass(frozen=True, slots=True)
-class EngineChoice:
-    """What `validate` asks of the engines."""
-
-    named: Selection = field(default_factory=Selection)  # each must be fine; with none, one of the gating releases must
-    measured: Collection[Release] = ()  # the worst of these readings is run; with none, the drafter as trained
-    is_asking: bool = True
-
-
-AS_TRAINED = EngineChoice(is_asking=False)
-
-
-def choose_engines(names: Sequence[str], *, both_runners: bool) -> EngineChoice:
-    """Of a release's two model runners the GPU's is measured, unless the name says otherwise."""
-    named = select_releases(names)
-    on_cpu = select_releases(name for name in names if "+" in name).releases
-    measured = tuple(release for release in named.releases if release.runner != "cpu" or release in on_cpu)
-    return EngineChoice(named if both_runners else replace(named, releases=measured), measured)
-
-
 def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
     return [finding for reading in readings for finding in reading.findings]
 
@@ -54,10 +39,11 @@ def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
 class Survey:
     """Releases' readings of one drafter's files, each made once."""
 
-    def __init__(self, checkpoint: Checkpoint, deployment: Deployment, general: Sequence[Finding]) -> None:
-        self._checkpoint = checkpoint
-        self._deployment = deployment
-        self.strict = cache(lambda release: read_as(release, checkpoint, deployment, general=general))
+    def __init__(
+        self, checkpoint: Checkpoint, drafter: Drafter, deployment: Deployment, general: Sequence[Finding] = ()
+    ) -> None:
+        self._loading = partial(Loading, checkpoint=checkpoint, trained=drafter, deployment=deployment)
+        self.strict = cache(lambda release: read_as(release, checkpoint, drafter, deployment, general=general))
 
     def lenient(self, release: Release) -> EngineReading:
         """A field that only this release needs, and cannot read, stops only this one."""
@@ -66,7 +52,7 @@ class Survey:
         except EaglekitError as error:
             if isinstance(error, SlowPattern) or error.finding.code is Code.HUB:
                 raise
-            loading = Loading(release, self._checkpoint, self._deployment)
+            loading = self._loading(release)
             if error.finding.code is Code.UNSUPPORTED:
                 predicate = f"is not covered by eaglekit for these files: {error.finding.message}"
                 loading.is_not_covered(predicate)
@@ -135,7 +121,7 @@ def _inescapable(readings: Sequence[EngineReading]) -> set[Code]:
     return set.intersection(*codes) if codes else set()
 
 
-def surveyed_findings(readings: Sequence[EngineReading], general: list[Finding], container: str) -> list[Finding]:
+def _surveyed_findings(readings: Sequence[EngineReading], general: list[Finding], container: str) -> list[Finding]:
     """With no engine named. The errors that the result does not rest on become warnings."""
     inescapable, is_unknown = _inescapable(readings), _best(_gating(readings, container)) is Verdict.UNKNOWN
     findings = list(general)
@@ -153,30 +139,28 @@ def _named_readings(survey: Survey, named: Selection, trained: Drafter) -> list[
     return named.counted(map(survey.dated, without_unable_runners(named.releases, trained)))
 
 
-def judge_for_check(
-    checkpoint: Checkpoint, deployment: Deployment, *, named: Selection, general: list[Finding]
-) -> Judgement:
+def judge_for_check(trained: Trained, deployment: Deployment, general: list[Finding]) -> Judgement:
     """Every named release must be fine. With none named, every one is read, and a gating one must be."""
-    survey = Survey(checkpoint, deployment, general)
-    readings = _named_readings(survey, named, deployment.trained) or list(map(survey.dated, RELEASES))
+    checkpoint, named = trained.checkpoint, deployment.engines.named
+    survey = Survey(checkpoint, trained.drafter, deployment, general)
+    readings = _named_readings(survey, named, trained.drafter) or list(map(survey.dated, RELEASES))
     if any(finding.code is Code.WRONG_TARGET for finding in general):
         return Judgement(readings, general)
     if named.releases:
         return Judgement(readings, general + _findings_of(readings))
-    return Judgement(readings, surveyed_findings(readings, general, checkpoint.container))
+    return Judgement(readings, _surveyed_findings(readings, general, checkpoint.container))
 
 
 def _longest_request(reading: EngineReading) -> float:
     return reading.longest_request or math.inf
 
 
-def judge_for_validate(
-    checkpoint: Checkpoint, deployment: Deployment, *, engines: EngineChoice, general: list[Finding]
-) -> Judgement:
-    survey, trained = Survey(checkpoint, deployment, general), deployment.trained
+def judge_for_validate(trained: Trained, deployment: Deployment, general: list[Finding]) -> Judgement:
+    checkpoint, drafter, engines = trained.checkpoint, trained.drafter, deployment.engines
+    survey = Survey(checkpoint, drafter, deployment, general)
     fatal = {finding.code for finding in unmeasurable(general)}
     if engines.measured:
-        readings = _named_readings(survey, engines.named, trained)
+        readings = _named_readings(survey, engines.named, drafter)
         if fatal & _NO_ENGINE_COULD_RUN:
             return Judgement(readings, general)
         measured = [reading for reading in readings if reading.release in engines.measured]
@@ -185,8 +169,18 @@ def judge_for_validate(
     if fatal:
         return Judgement((), general)
     if not engines.is_asking:
-        return Judgement((), general, trained)
+        return Judgement((), general, drafter)
     readings = list(map(survey.lenient, RELEASES))
     fine = [reading for reading in _gating(readings, checkpoint.container) if reading.verdict is Verdict.FINE]
     limited = max(fine, key=_longest_request, default=None)
-    return Judgement(readings, general + _unserved(readings, checkpoint.container), trained, limited)
+    return Judgement(readings, general + _unserved(readings, checkpoint.container), drafter, limited)
+
+
+def judge_head(head: Head, deployment: Deployment) -> Judgement:
+    """The packaging of an MTP head."""
+    named = deployment.engines.named
+    releases = judged_releases(named.releases)
+    readings = named.counted(read_head_as(release, head, deployment.serving) for release in releases)
+    if named.releases:
+        return Judgement(readings, check_head(head) + _findings_of(readings))
+    return Judgement(readings, _surveyed_findings(readings, check_head(head), "safetensors"))

@@ -7,7 +7,9 @@ from dataclasses import replace
 from eaglekit.drafters.layouts.gguf import flatten_gguf
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import EMBEDDING, TOKEN_MAP
-from eaglekit.engines.reading import Deployment, Launch, Loading
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.model_refs import Launch
 from eaglekit.engines.releases.release import Release
 from eaglekit.engines.shared import weights
 from eaglekit.engines.shared.building import build_layers, stated_taps
@@ -36,7 +38,7 @@ def _check_taps(loading: Loading, drafter: Drafter) -> None:
 
 
 def build(loading: Loading) -> Drafter:
-    trained = loading.deployment.trained
+    trained = loading.trained
     drafter_class = loading.release.class_for(trained)
     if drafter_class is None:
         raise without_class(loading)
@@ -59,10 +61,10 @@ def build(loading: Loading) -> Drafter:
     return drafter if EMBEDDING in drafter.weights else weights.share_embedding(loading, drafter)
 
 
-def launch_command(_release: Release, _deployment: Deployment, launch: Launch) -> str:
+def launch_command(_release: Release, _drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
     """The target must be a GGUF file too, which only the user can name."""
-    file = launch.draft if launch.draft.endswith(".gguf") else os.path.join(launch.draft, "model.gguf")
+    file = launch.draft.name if launch.draft.name.endswith(".gguf") else os.path.join(launch.draft.name, "model.gguf")
     words = ["llama-server", "-m", "TARGET.gguf", "-md", file, "--spec-type", "draft-eagle3"]
-    if launch.chat_template:
-        words += ["--chat-template-file", launch.chat_template]
-    return shlex.join([*words, "--spec-draft-n-max", str(launch.k)])
+    if deployment.chat_template:
+        words += ["--chat-template-file", deployment.chat_template]
+    return shlex.join([*words, "--spec-draft-n-max", str(deployment.k)])

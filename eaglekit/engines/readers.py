@@ -2,7 +2,9 @@
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines import llamacpp, trtllm
-from eaglekit.engines.reading import Deployment, Launch, Loading
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.model_refs import Launch
 from eaglekit.engines.releases.release import Release
 from eaglekit.engines.sglang import launch as sglang_launch
 from eaglekit.engines.sglang import reader as sglang
@@ -27,5 +29,5 @@ def build_drafter(loading: Loading) -> Drafter:
     return _READERS[loading.release.engine](loading)
 
 
-def launch_command(release: Release, deployment: Deployment, launch: Launch) -> str:
-    return " && ".join([*launch.before, _COMMANDS[release.engine](release, deployment, launch)])
+def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
+    return " && ".join([*launch.downloads, _COMMANDS[release.engine](release, drafter, deployment, launch)])

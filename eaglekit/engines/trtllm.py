@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import TOKEN_MAP
-from eaglekit.engines.reading import AS_PRINTED, Deployment, Launch, Loading
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.model_refs import Launch
+from eaglekit.engines.reading import AS_PRINTED
 from eaglekit.engines.releases.release import Release, matches
 from eaglekit.engines.shared import aux_layers as taps
 from eaglekit.engines.shared import weights
@@ -32,7 +35,7 @@ def _read_quantization(loading: Loading, config: Fields) -> Quantization | None:
 
 
 def _capture_taps(loading: Loading, drafter: Drafter) -> Drafter:
-    trained = loading.deployment.trained.method
+    trained = loading.trained.method
     if not trained.tap_count:
         predicate = "takes the final state only with the printed command's eagle3_layers_to_capture."
         loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
@@ -66,7 +69,7 @@ def _settle_token_map(loading: Loading, drafter: Drafter) -> Drafter:
 
 
 def build(loading: Loading) -> Drafter:
-    checkpoint, trained = loading.checkpoint, loading.deployment.trained
+    checkpoint, trained = loading.checkpoint, loading.trained
     drafter_class = loading.release.class_for(trained)
     if drafter_class is None:
         raise without_class(loading)
@@ -89,24 +92,24 @@ def build(loading: Loading) -> Drafter:
     return weights.share_embedding_unless_narrow(loading, drafter)
 
 
-def launch_command(_: Release, deployment: Deployment, launch: Launch) -> str:
+def launch_command(_: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
     speculation = {
-        "decoding_type": deployment.trained.method.kind.capitalize(),
-        "speculative_model": launch.draft,
-        "max_draft_len": launch.k,
-        "eagle3_layers_to_capture": [tap - 1 for tap in deployment.trained.method.taps] or [_FINAL_STATE],
+        "decoding_type": drafter.method.kind.capitalize(),
+        "speculative_model": launch.draft.name,
+        "max_draft_len": deployment.k,
+        "eagle3_layers_to_capture": [tap - 1 for tap in drafter.method.taps] or [_FINAL_STATE],
     }
     settings: Json = {"speculative_config": speculation}
     if deployment.overrides:
         settings["model_kwargs"] = deployment.overrides
-    if launch.target_revision:
-        settings["revision"] = launch.target_revision
+    if launch.target.revision:
+        settings["revision"] = launch.target.revision
     options = json.dumps(settings, ensure_ascii=False)  # JSON is YAML too
-    words = ["trtllm-serve", launch.target, "--extra_llm_api_options", "eagle3.yaml"]
-    if deployment.serving.pipeline_parallel:
+    words = ["trtllm-serve", launch.target.name, "--extra_llm_api_options", "eagle3.yaml"]
+    if deployment.pipeline_parallel:
         words += ["--pp_size", "2"]
-    if launch.chat_template:
-        words += ["--chat_template", launch.chat_template]
-    if launch.trust_remote_code:
+    if deployment.chat_template:
+        words += ["--chat_template", deployment.chat_template]
+    if deployment.trust_remote_code:
         words.append("--trust_remote_code")
     return f"{shlex.join(['printf', '%s', options])} > eagle3.yaml && {shlex.join(words)}"

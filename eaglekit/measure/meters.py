@@ -1,16 +1,17 @@
-"""The two ways to measure drafters, behind one interface. Workers each take a share, and all get the whole result."""
+"""The two ways to measure a proposer, behind one interface. Workers each take a share, and all get the whole result."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.engines.deployment import Deployment
 from eaglekit.measure.live.comparison import Comparer, live_measurement
 from eaglekit.measure.replay.replayer import replayer_for
+from eaglekit.measure.speedup import with_acceptance
 from eaglekit.measure.tally import Measurement, combined
-from eaglekit.options import Decoding
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
 from eaglekit.recording.source import OpenTrace, TraceSource
@@ -23,25 +24,35 @@ class Meter(Protocol):
     def opened(self) -> OpenTrace | None:
         """The trace that it replays, if any."""
 
-    def measure(self, spec: ProposerSpec, decoding: Decoding) -> Measurement:
-        """It keeps none of the drafter's weights: a training run has many drafters."""
+    def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
+        """It keeps none of the proposer's weights: a training run has many drafters."""
 
 
+@dataclass(frozen=True, slots=True)
 class ReplayMeter:
-    def __init__(self, source: TraceSource, opened: OpenTrace, *, workers: Workers, progress: Progress) -> None:
-        placement = source.replay_placement
-        self.opened = opened
-        self._replayer = replayer_for(opened.trace, source.options, max_k=source.max_k, placement=placement)
-        self._workers = workers
-        self._progress = progress
+    source: TraceSource
+    opened: OpenTrace
+    workers: Workers
+    progress: Progress
 
-    def measure(self, spec: ProposerSpec, decoding: Decoding) -> Measurement:
-        trace, replayer = self.opened.trace, replace(self._replayer, decoding=decoding)
-        trace.require(spec.boundaries, replayer.max_k)
-        model = spec.load(replayer.placement)
-        share = replayer.replay(model, trace.recordings, self._progress)
-        skipped = {key for keys in self._workers.gather(trace.skipped) for key in keys}
-        return Measurement(tally=combined(self._workers.gather(share)), skipped=len(skipped))
+    def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
+        trace = self.opened.trace
+        replayer = replayer_for(trace, deployment, self.source)
+        trace.require(spec.boundaries, deployment.max_k)
+        share = replayer.replay(spec.load(replayer.placement), trace.recordings, self.progress)
+        skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
+        measurement = Measurement(tally=combined(self.workers.gather(share)), skipped=len(skipped))
+        return with_acceptance(measurement, spec, deployment)
+
+
+@contextmanager
+def replay_meter(
+    source: TraceSource, specs: Sequence[ProposerSpec], max_k: int, *, workers: Workers, progress: Progress
+) -> Iterator[Meter]:
+    """If a trace must be recorded, it is recorded once for all these proposers. It holds at least one hidden state."""
+    boundaries = [boundary for spec in specs for boundary in spec.boundaries] or [FINAL]
+    with source.open(boundaries, max_k, workers) as opened:
+        yield ReplayMeter(source, opened, workers, progress)
 
 
 class LiveMeter:
@@ -52,28 +63,13 @@ class LiveMeter:
         self._session = source.load()
         self._workers = workers
 
-    def measure(self, spec: ProposerSpec, decoding: Decoding) -> Measurement:
+    def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
         source = self._source
-        model = spec.load(source.placement)
-        comparer = Comparer(self._session, model, decoding=decoding, max_k=source.max_k)
+        comparer = Comparer(self._session, spec.load(source.placement), deployment)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)
         answers = [answer for each in shares for answer in each.tally.answers]
         require_answers(len(answers))
         skipped = unanswered(source.conversations, answers)
-        return replace(live_measurement(shares, decoding.depth), skipped=len(skipped))
-
-
-@contextmanager
-def live_meter(source: TraceSource, workers: Workers) -> Iterator[Meter]:
-    yield LiveMeter(source.runnable(), workers)
-
-
-@contextmanager
-def replay_meter(
-    source: TraceSource, specs: Sequence[ProposerSpec], *, workers: Workers, progress: Progress
-) -> Iterator[Meter]:
-    """If a trace must be recorded, it is recorded once for all these drafters."""
-    boundaries = [boundary for spec in specs for boundary in spec.boundaries] or [FINAL]
-    with source.open(boundaries, source.max_k, workers) as opened:
-        yield ReplayMeter(source, opened, workers=workers, progress=progress)
+        measurement = replace(live_measurement(shares, deployment.k), skipped=len(skipped))
+        return with_acceptance(measurement, spec, deployment)

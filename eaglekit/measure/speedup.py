@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.cost import target_pass_bytes
 from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import Deployment
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.tally import Measurement
-from eaglekit.options import Decoding
 
 # An A100 multiplies for about this many tokens in the time that it takes to read the weights: 312 TFLOP/s, 2 TB/s.
 _TOKENS_IN_ONE_READING = 150
@@ -32,30 +32,31 @@ class _Costs:
         return self._verifying(tokens) + steps * self.draft_step
 
 
-def _costs(spec: ProposerSpec, target: Target, decoding: Decoding, timed: float | None) -> _Costs:
+def _costs(spec: ProposerSpec, deployment: Deployment, timed: float | None) -> _Costs:
+    target = deployment.target
     drafts_in_one_pass = spec.drafts_in_one_pass
-    if decoding.draft_cost is not None:
-        return _Costs(decoding.draft_cost, drafts_in_one_pass, None)
+    if deployment.draft_cost is not None:
+        return _Costs(deployment.draft_cost, drafts_in_one_pass, None)
     if timed is not None:
-        steps = 1 if drafts_in_one_pass else decoding.depth
+        steps = 1 if drafts_in_one_pass else deployment.k
         return _Costs(timed / steps, drafts_in_one_pass, None)
     return _Costs(spec.step_bytes / target_pass_bytes(target), drafts_in_one_pass, target)
 
 
-def _modelled(acceptance: Acceptance, costs: _Costs, decoding: Decoding) -> Acceptance:
+def _modelled(acceptance: Acceptance, costs: _Costs, deployment: Deployment) -> Acceptance:
     chains = tuple(
         replace(chain, speedup=chain.acceptance_length / costs.of_round(depth=chain.k, tokens=chain.k + 1))
         for chain in acceptance.by_k
     )
     best = max(chains, key=lambda chain: chain.speedup or 0, default=None)
-    tokens = decoding.tree.tokens if decoding.tree else decoding.depth + 1
+    tokens = deployment.tree.tokens if deployment.tree else deployment.k + 1
     return replace(
         acceptance,
         by_k=chains,
         draft_cost=costs.draft_step,
         best_k=best.k if best and (best.speedup or 0) > 1 else None,
-        speedup=acceptance.acceptance_length / costs.of_round(depth=decoding.depth, tokens=tokens),
-        speedup_source="estimated" if decoding.draft_cost is None else "stated",
+        speedup=acceptance.acceptance_length / costs.of_round(depth=deployment.k, tokens=tokens),
+        speedup_source="estimated" if deployment.draft_cost is None else "stated",
     )
 
 
@@ -72,11 +73,12 @@ def _measured(modelled: Acceptance, speedup: float) -> Acceptance:
     )
 
 
-def acceptance_with_speedups(
-    measurement: Measurement, spec: ProposerSpec, *, target: Target, decoding: Decoding
-) -> Acceptance | None:
-    acceptance = measurement.tally.acceptance(decoding)
+def with_acceptance(measurement: Measurement, spec: ProposerSpec, deployment: Deployment) -> Measurement:
+    """With the figures that follow from its tally, the speed-ups among them."""
+    acceptance = measurement.tally.acceptance(deployment)
     if acceptance is None:
-        return None
-    modelled = _modelled(acceptance, _costs(spec, target, decoding, measurement.drafting_cost), decoding)
-    return _measured(modelled, measurement.live.speedup) if measurement.live else modelled
+        return measurement
+    acceptance = _modelled(acceptance, _costs(spec, deployment, measurement.drafting_cost), deployment)
+    if measurement.live:
+        acceptance = _measured(acceptance, measurement.live.speedup)
+    return replace(measurement, acceptance=acceptance)

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Finding
 from eaglekit.io.text import digest
 from eaglekit.measure.metrics import Acceptance, Rounds, chain_length, summarise
-from eaglekit.options import Decoding
 from eaglekit.trace.identity import Settings
 from eaglekit.trace.records import Answer, Recording, RequestKey
 
@@ -78,12 +78,12 @@ class Tally:
         ordered = sorted(self.live_rounds, key=lambda request: request.answer.key)
         return [replace(each, repeats=repeats.get(each.answer.conversation)) for each in ordered]
 
-    def acceptance(self, decoding: Decoding) -> Acceptance | None:
+    def acceptance(self, deployment: Deployment) -> Acceptance | None:
         """At the chosen k or tree, with every chain that was replayed beside it."""
-        rounds = self.rounds(decoding.depth)
-        if decoding.tree:
-            return summarise(rounds, decoding.depth, drafts_per_round=decoding.tree.tokens - 1)
-        acceptance = summarise(rounds, decoding.depth)
+        rounds = self.rounds(deployment.k)
+        if deployment.tree:
+            return summarise(rounds, deployment.k, drafts_per_round=deployment.tree.tokens - 1)
+        acceptance = summarise(rounds, deployment.k)
         if not acceptance or all(answer.output_tokens == 1 for answer in self.answers):
             return acceptance
         chains = tuple(chain_length(self.replayed_rounds(k), k) for k in range(1, max(self.runs) + 1))
@@ -114,6 +114,7 @@ class LiveSummary:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measurement:
     tally: Tally
+    acceptance: Acceptance | None = None  # None if no round took place
     skipped: int = 0  # requests that were too long
     findings: tuple[Finding, ...] = ()
     live: LiveSummary | None = None

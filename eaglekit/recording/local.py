@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.atomic import Stage, staged
 from eaglekit.io.text import digest
@@ -27,8 +27,8 @@ _PROGRAM_BYTES = 700 << 20  # Python, torch and transformers
 
 
 class LocalTarget(Recorder):
-    def __init__(self, target: Target, options: Options, progress: Progress) -> None:
-        super().__init__(target, options, progress)
+    def __init__(self, deployment: Deployment, options: Options, progress: Progress) -> None:
+        super().__init__(deployment, options, progress)
         self.findings = list(self._limit_findings()) if options.runtime.max_memory else []
 
     def _limit_findings(self) -> Iterator[Finding]:
@@ -54,9 +54,6 @@ class LocalTarget(Recorder):
     @property
     def dtype_name(self) -> str:
         return self.placement.dtype_name
-
-    def runnable(self) -> "LocalTarget":
-        return self
 
     def load(self) -> Session:
         settings = self.identity.settings

@@ -1,28 +1,57 @@
 """Choose where a trace comes from."""
 
-import os
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from eaglekit.drafters.spec.target import open_target
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.drafters.spec.target import Target, open_target
+from eaglekit.engines.deployment import Deployment
+from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.source import ModelName
 from eaglekit.options import Options
 from eaglekit.progress import Progress
 from eaglekit.recording.local import CachedTarget, LocalTarget
+from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.trace_file import TraceFile
+from eaglekit.trace.records import Trace
 
 
-def _local_target(target: ModelName | None, options: Options, progress: Progress) -> LocalTarget:
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A target, or a given trace of it. Nothing has run yet, so that drafters can be checked against it first."""
+
+    target: Target
+    file: TraceFile | None = None
+
+    @property
+    def trace(self) -> Trace | None:
+        return self.file.trace if self.file else None
+
+    def source(self, deployment: Deployment, options: Options, progress: Progress) -> TraceSource:
+        if self.file:
+            return self.file
+        recorder = CachedTarget if options.runtime.cache else LocalTarget
+        return recorder(deployment, options, progress)
+
+
+def open_origin(target: ModelName | None, trace: ModelName | None, options: Options) -> Origin:
+    if trace is not None:
+        file = TraceFile(Path(trace), target, options)
+        return Origin(file.target, file)
     if target is None:
         raise EaglekitError(Code.BAD_OPTION, "There is nothing to measure on.", "Give --target, or a --trace.")
-    source = CachedTarget if options.runtime.cache else LocalTarget
-    return source(open_target(target, options.serving.hf_overrides), options, progress)
+    return Origin(open_target(target, options.serving.hf_overrides))
 
 
-def trace_source(
-    target: ModelName | None, trace: str | os.PathLike[str] | None, *, options: Options, progress: Progress
-) -> TraceSource:
-    if trace is not None:
-        return TraceFile(Path(trace), target, options)
-    return _local_target(target, options, progress)
+def pair_sources(first: TraceSource, other: TraceSource) -> None:
+    """Two targets' answers differ, but can be paired by their prompts. Raises unless those are the same."""
+    if isinstance(first, Recorder) and isinstance(other, Recorder):
+        other.conversations = first.conversations  # a pipe can be read only once
+    part_of_the_target = ("dtype", "hf_overrides", "chat_template")
+    ours, theirs = asdict(first.identity.settings), asdict(other.identity.settings)
+    differing = [name for name in ours if ours[name] != theirs[name] and name not in part_of_the_target]
+    if first.identity.prompts != other.identity.prompts:
+        differing.insert(0, "the prompts")
+    if differing:
+        message = f"The traces cannot be paired: they differ in {listing(differing)}."
+        raise EaglekitError(Code.TRACE_MISMATCH, message, "Record them with the same prompts and settings.")

@@ -46,8 +46,8 @@ def _stored_trace(path: Path) -> Trace | None:
 
 def _is_current(held: Trace, source: Recorder, boundaries: tuple[int, ...], *, overwrite: bool) -> bool:
     """One that holds more than is asked for serves too, unless it may be replaced."""
-    is_exact = (held.boundaries, held.max_k) == (boundaries, source.max_k)
-    holds_enough = is_exact or (held.max_k >= source.max_k and not overwrite)
+    is_exact = (held.boundaries, held.max_k) == (boundaries, source.deployment.max_k)
+    holds_enough = is_exact or (held.max_k >= source.deployment.max_k and not overwrite)
     return holds_enough and source.would_repeat(held, boundaries)
 
 
@@ -57,7 +57,7 @@ def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, bound
         return
     if not source.has_inputs_of(held):
         why = "it is a trace of another target, other prompts or other settings"
-    elif held.max_k > source.max_k or not set(held.boundaries) <= set(boundaries):
+    elif held.max_k > source.deployment.max_k or not set(held.boundaries) <= set(boundaries):
         why = "it holds boundaries, or a k, that this recording would not"
     else:
         return
@@ -84,8 +84,10 @@ def record_to_file(
             before_replacing()
         reused = workers.gather(is_current)[0]
         if not reused:
-            share = source.record(stage, boundaries=boundaries, max_k=source.max_k, workers=workers)
-            own_parts = source.parts_folder(stage, boundaries=boundaries, max_k=source.max_k, workers=workers)
+            share = source.record(stage, boundaries=boundaries, max_k=source.deployment.max_k, workers=workers)
+            own_parts = source.parts_folder(
+                stage, boundaries=boundaries, max_k=source.deployment.max_k, workers=workers
+            )
             received = stage.work / "received"
             received.mkdir()
             workers.collect(part_files(own_parts), received)

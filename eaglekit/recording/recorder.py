@@ -5,12 +5,12 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import EaglekitError
 from eaglekit.io.atomic import Stage, remove, staged
 from eaglekit.io.text import digest
@@ -24,7 +24,7 @@ from eaglekit.recording.workers import Workers
 from eaglekit.target.load.files import holds_same_answers, identify, target_files
 from eaglekit.target.session import Assignment, open_tokenizer, require_answers, tokenizer_fingerprint, unanswered
 from eaglekit.trace.format import read_part, write_part
-from eaglekit.trace.identity import LOADED_TOKENIZER, Identity, settings_for
+from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
 from eaglekit.trace.records import Recording, Trace
 from eaglekit.version import versions
 
@@ -74,8 +74,9 @@ def sound_parts(folder: Path) -> list[Recording]:
 class Recorder(TraceSource):
     """It records anew each time, and keeps nothing."""
 
-    def __init__(self, target: Target, options: Options, progress: Progress) -> None:
-        self.target = target
+    def __init__(self, deployment: Deployment, options: Options, progress: Progress) -> None:
+        self.deployment = deployment
+        self.target = deployment.target
         self.options = options
         self.progress = progress
 
@@ -95,7 +96,7 @@ class Recorder(TraceSource):
     def identity(self) -> Identity:
         conversations = self.conversations
         files = target_files(self.target)
-        settings = settings_for(self.options, self.dtype_name)
+        settings = replace(self.deployment.settings, dtype=self.dtype_name)
         return identify(files, conversations, settings, trusted=self.options.runtime.trust_remote_code)
 
     @property

@@ -5,18 +5,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from eaglekit.drafters.spec.target import Target
-from eaglekit.findings import Code, EaglekitError, Finding
+from eaglekit.findings import Finding
 from eaglekit.nn.device import Placement, choose_dtype, device_for
-from eaglekit.options import DEFAULT_MAX_K, Options
+from eaglekit.options import Options
 from eaglekit.recording.workers import Workers
 from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
-from eaglekit.trace.records import Trace
-
-if TYPE_CHECKING:
-    from eaglekit.recording.local import LocalTarget
+from eaglekit.trace.records import Trace, TraceSummary
+from eaglekit.version import versions
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +24,21 @@ class OpenTrace:
     requests: int
     reused: bool
 
+    def summary(self) -> TraceSummary:
+        return TraceSummary(
+            path=str(self.path) if self.path else None,
+            bytes=self.path.stat().st_size if self.path else 0,
+            requests=self.requests,
+            boundaries=self.trace.boundaries,
+            max_k=self.trace.max_k,
+            reused=self.reused,
+        )
+
 
 class TraceSource(ABC):
-    """Making one is cheap, so that a drafter can be checked against its target before anything is hashed or run."""
-
     target: Target
-    options: Options
+    options: Options  # as the user gave them
     findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
-    recorded: Trace | None = None  # the one that the user gave
 
     @property
     @abstractmethod
@@ -58,27 +63,28 @@ class TraceSource(ABC):
         """The text of the first message that the target answers, if that is at hand."""
         return None
 
-    @property
-    def recorded_k(self) -> int | None:
-        return self.recorded.max_k if self.recorded else None
-
     def has_tokenizer(self, fingerprints: Mapping[str, object]) -> bool:
         """Whether these stored ones are of its tokenizer, or of one that was only saved again."""
         if self.identity.goes_by("tokenizer", fingerprints.get("tokenizer")):
             return True
         return LOADED_TOKENIZER in fingerprints and fingerprints[LOADED_TOKENIZER] == self.loaded_tokenizer
 
+    def fingerprints(self, opened: OpenTrace | None) -> dict[str, str]:
+        """A trace holds that of the loaded tokenizer, which spares a replay loading it."""
+        loaded = opened.trace.details.get(LOADED_TOKENIZER) if opened else self.loaded_tokenizer
+        return self.identity.fingerprints() | ({LOADED_TOKENIZER: loaded} if isinstance(loaded, str) else {})
+
+    def versions(self) -> dict[str, str]:
+        """Ours, and the transformers that ran the target."""
+        found = versions("torch")
+        recorded = self.details.get("versions")
+        if isinstance(recorded, dict):
+            found["transformers"] = str(recorded.get("transformers"))
+        return found
+
     @abstractmethod
     def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> AbstractContextManager[OpenTrace]:
         """A trace, valid inside the block. A source that records covers these; a given file is as it is."""
-
-    def runnable(self) -> "LocalTarget":
-        """For decoding with the target itself."""
-        raise EaglekitError(Code.BAD_OPTION, "--live runs the target itself.", "Give --target, and no --trace.")
-
-    @property
-    def max_k(self) -> int:
-        return self.options.decoding.lookahead(self.recorded_k or DEFAULT_MAX_K)
 
     @property
     def replay_placement(self) -> Placement:

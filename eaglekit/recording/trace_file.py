@@ -42,7 +42,7 @@ def check_files(
             raise mismatch("target", f"another version of {listing(sorted(changed))}", f"that of {name}")
     elif unknown := files.unknown_to_first_release():
         message = f"eaglekit 0.1.0 recorded this trace, and kept no fingerprint of the target's {listing(unknown)}."
-        return [Finding(Code.TRACE_MISMATCH, message, fix="Record it again, or leave out --target.")]
+        return [Finding(Code.TRACE_MISMATCH, message, fix="Record it again, or leave out --target.", undecided=True)]
     return []
 
 
@@ -102,24 +102,21 @@ class TraceFile(TraceSource):
             self.findings = _check_target(trace, self._given)
             trace = replace(trace, target=_named_as(trace.target, self._given))
         self._path = path
-        self._trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
+        self.trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
         self.target = trace.target
-        self.recorded = self._trace
-        # An engine must serve the target as it was recorded.
-        serving = replace(options.serving, hf_overrides=trace.identity.settings.hf_overrides)
-        self.options = replace(options, serving=serving)
+        self.options = options
 
     @property
     def identity(self) -> Identity:
-        return self._trace.identity
+        return self.trace.identity
 
     @property
     def details(self) -> Mapping[str, object]:
-        return self._trace.details
+        return self.trace.details
 
     @property
     def loaded_tokenizer(self) -> str | None:
-        stored = self._trace.details.get(LOADED_TOKENIZER)
+        stored = self.trace.details.get(LOADED_TOKENIZER)
         return stored if isinstance(stored, str) else None
 
     @cached_property
@@ -135,6 +132,6 @@ class TraceFile(TraceSource):
 
     @contextmanager
     def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
-        recordings = self._trace.recordings
-        share = replace(self._trace, recordings=tuple(workers.share(recordings)))
+        recordings = self.trace.recordings
+        share = replace(self.trace, recordings=tuple(workers.share(recordings)))
         yield OpenTrace(trace=share, path=self._path, requests=len(recordings), reused=True)

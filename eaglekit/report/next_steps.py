@@ -5,22 +5,24 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
+from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines.catalogue import GATING_ENGINES
-from eaglekit.engines.launch import local
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.model_refs import local
 from eaglekit.engines.readers import DRAFTING_TREES
-from eaglekit.findings import Code, errors
+from eaglekit.findings import Finding, Remedy, errors
 from eaglekit.io.privacy import is_switch
 from eaglekit.io.source import ModelName
-from eaglekit.options import Options, Overrides, Prompts, changed_values
-from eaglekit.report.record import EngineVerdict, NextStep, Report
+from eaglekit.options import DEFAULT_K, Options, Overrides, Prompts, changed_values
+from eaglekit.report.record import EngineVerdict, NextStep
+from eaglekit.rules import completed
 
 _FLAGS = {"layout": "--from", "config": "--draft-config", "taps": "--taps", "rope_theta": "--rope-theta"}
 _JSON_WORDS = ("true", "false", "null", "nan", "infinity")
-_LOW_ACCEPTANCE = {Code.NOT_ACCEPTED, Code.BELOW_FLOOR, Code.REGRESSION}
 
 
 def spelled(value: object) -> str:
@@ -152,8 +154,12 @@ class Given:
     def diagnosing(self) -> NextStep:
         return self._measuring_step("look for the cause", "diagnose")
 
-    def converting(self, purpose: str, engines: Sequence[str] = (), out: str | None = None) -> NextStep:
+    def converting(
+        self, purpose: str, engines: Sequence[str] = (), out: str | None = None, *, with_overlay: bool = False
+    ) -> NextStep:
         flags = [word for engine in engines for word in ("--engine", engine)]
+        if with_overlay:
+            flags += ["--target-out", new_folder(self.draft, "target")]
         return self.step(purpose, "convert", out or new_folder(self.draft, "converted"), *flags)
 
 
@@ -170,42 +176,25 @@ def serving_steps(verdicts: Sequence[EngineVerdict] | None, *, as_tree: bool = F
     )
 
 
-def _would_converting_help(report: Report) -> bool:
-    """Each engine's error has had its conversion planned already. Low acceptance beside one may be its effect."""
-    causes = [each for each in errors(report.findings) if each.code not in _LOW_ACCEPTANCE]
-    return all(
-        each.fix.startswith("Convert it") or (each.code is Code.NO_ENGINE and not each.undecided) for each in causes
-    )
+def options_for(deployment: Deployment, drafter: Drafter, stated: Options) -> Options:
+    """Those with which a later command arrives at the same deployment, even without the baseline or the trace."""
+    is_implied = deployment.tree or deployment.k == (drafter.method.trained_k or DEFAULT_K)
+    decoding = replace(stated.decoding, k=None if is_implied else deployment.k, tree=deployment.tree)
+    return replace(stated, decoding=decoding, serving=deployment.serving)
 
 
-def after_check(report: Report, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
-    if report.passed:
-        return given.measuring(engines=engines), *serving_steps(report.engines)[:1]
-    return after_failure(report, given, engines)
+def _remedies(findings: Iterable[Finding]) -> set[Remedy | None]:
+    return {completed(finding).remedy for finding in errors(findings)}
 
 
-def after_low_acceptance(report: Report, given: Given) -> tuple[NextStep, ...] | None:
-    """None unless that is all that failed."""
-    codes = {failure.code for failure in errors(report.findings)}
-    return (given.diagnosing(),) if codes and codes <= _LOW_ACCEPTANCE else None
+def after_low_acceptance(findings: Iterable[Finding], given: Given) -> tuple[NextStep, ...]:
+    """Empty unless that is all that failed."""
+    return (given.diagnosing(),) if _remedies(findings) == {Remedy.DIAGNOSE} else ()
 
 
-def after_failure(report: Report, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
-    if steps := after_low_acceptance(report, given):
-        return steps
-    return (given.converting("convert it", engines),) if not report.passed and _would_converting_help(report) else ()
-
-
-def after_validate(
-    report: Report, given: Given, *, at_best_k: Sequence[EngineVerdict], engine: str | None
-) -> tuple[NextStep, ...]:
-    """`at_best_k` holds the launch commands for the setting that is advised."""
-    engines = [engine] if engine else []
-    if not report.passed:
-        return after_failure(report, given, engines)
-    acceptance = report.acceptance
-    if not acceptance or not acceptance.is_worth_serving:
-        return (given.diagnosing(),)
-    as_tree = bool(report.settings.get("tree"))
-    converting = given.converting("convert it for an engine", DRAFTING_TREES if as_tree else engines)
-    return serving_steps(at_best_k, as_tree=as_tree)[:1] or (converting,)
+def after_failure(findings: Sequence[Finding], given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
+    """Low acceptance beside an engine's error may be its effect, so a conversion comes first."""
+    remedies = _remedies(findings) - {Remedy.DIAGNOSE}
+    if remedies and None not in remedies:
+        return (given.converting("convert it", engines, with_overlay=Remedy.CONVERT_WITH_OVERLAY in remedies),)
+    return after_low_acceptance(findings, given)

@@ -1,23 +1,21 @@
 """The one record that every command returns and every format renders. Its JSON is a contract: keys are only added."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, TypedDict
 
 from eaglekit.conversion.builder import Step
 from eaglekit.findings import Finding, errors, redacted
-from eaglekit.measure.answers import AnswersSummary
+from eaglekit.measure.answers import AnswersSummary, Sample
 from eaglekit.measure.diagnosis.evidence import Cause, Evidence
 from eaglekit.measure.gates.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.measure.gates.server import ServerComparison
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.tally import LiveSummary
-from eaglekit.rules import completed
+from eaglekit.rules import as_reported
+from eaglekit.trace.records import TraceSummary
 
 Compared = Literal["drafters", "checkpoints", "targets", "trees"]
-
-_ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,16 +66,6 @@ class ConversionSummary:
 
 
 @dataclass(frozen=True, slots=True)
-class TraceSummary:
-    path: str | None
-    bytes: int
-    requests: int
-    boundaries: tuple[int, ...]
-    max_k: int
-    reused: bool
-
-
-@dataclass(frozen=True, slots=True)
 class Diagnosis:
     overrides: dict[str, Any]  # the repair; empty for a drafter that is best left alone
     acceptance_length_before: float | None
@@ -119,14 +107,23 @@ class NextStep:
     for_terminal: str | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """`marks` has a letter for each piece: a for an accepted draft, r for the target's token after a rejected draft,
-    and t for the target's token where no draft was checked."""
+class Sections(TypedDict, total=False):
+    """Parts of a report. A command gathers them, and builds its report once, at the end."""
 
-    question: str
-    pieces: tuple[str, ...]
-    marks: str
+    drafter: DrafterSummary | None
+    target: TargetSummary | None
+    engines: tuple[EngineVerdict, ...] | None
+    conversion: ConversionSummary | None
+    acceptance: Acceptance | None
+    live: LiveSummary | None
+    baseline: BaselineComparison | None
+    server: ServerComparison | None
+    trace: TraceSummary | None
+    answers: AnswersSummary | None
+    samples: tuple[Sample, ...] | None
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]
+    versions: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -163,8 +160,7 @@ class Report:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name and redacted(self.name))
-        unique = dict.fromkeys(completed(replace(each, message=redacted(each.message))) for each in self.findings)
-        object.__setattr__(self, "findings", tuple(sorted(unique, key=lambda finding: _ORDER[finding.severity])))
+        object.__setattr__(self, "findings", as_reported(self.findings))
         object.__setattr__(self, "passed", not errors(self.findings) and all(child.passed for child in self.deciding))
 
     @property
@@ -180,9 +176,6 @@ class Report:
         codes = {2 if finding.undecided else 1 for finding in errors(self.findings)}
         codes |= {child.exit_code for child in self.deciding}
         return min(codes - {0}, default=0)
-
-    def with_findings(self, findings: Iterable[Finding]) -> "Report":
-        return replace(self, findings=(*self.findings, *findings))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A section that does not apply is left out."""

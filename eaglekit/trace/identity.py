@@ -79,9 +79,10 @@ def stated_settings(options: Options) -> dict[str, Any]:
     return stated
 
 
-def settings_for(options: Options, dtype: str) -> Settings:
+def settings_for(options: Options) -> Settings:
+    """Unless the user chose a dtype, whoever runs the target has yet to fill that in."""
     defaults: dict[str, Any] = {"max_new_tokens": 0} if options.prompts.is_logged else {}
-    return replace(Settings(**defaults | stated_settings(options)), dtype=dtype)
+    return Settings(**defaults | stated_settings(options))
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,6 +99,10 @@ class Trace:
         settings = self.identity.settings
         return not (settings.sampling.greedy or settings.is_logged or "server" in self.details)
 
+    @property
+    def answers(self) -> list[Answer]:
+        return [recording.answer for recording in self.recordings]
+
     def lacking(self, boundaries: Iterable[int]) -> list[int]:
         return sorted(set(boundaries) - set(self.boundaries))
 
@@ -125,3 +129,13 @@ class Trace:
         kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
         skipped = tuple(key for key in self.skipped if key[0] < conversations)
         return replace(self, identity=identity, recordings=kept, skipped=skipped)
+
+
+@dataclass(frozen=True, slots=True)
+class TraceSummary:
+    path: str | None
+    bytes: int
+    requests: int
+    boundaries: tuple[int, ...]
+    max_k: int
+    reused: bool

@@ -7,6 +7,7 @@ import pytest
 
 import eaglekit
 from eaglekit import Code, Conversion
+from eaglekit.findings import Remedy
 from tests.support import quantize
 from tests.support.drafters import VARIANTS, random_drafter, save
 from tests.support.faults import BY_ENGINE, GENERAL, WARNINGS, broken
@@ -29,21 +30,23 @@ def converts(draft, target, engine, out, **options):
 
 
 def assert_advice_holds(draft, target, engine, folder):
-    for found in eaglekit.check(draft, target, engines=[engine]).findings:
+    findings = [each for each in eaglekit.check(draft, target, engines=[engine]).findings if each.engine]
+    for found in findings:
         if found.gone_from:
             assert found.code not in codes(eaglekit.check(draft, target, engines=[found.gone_from])), found
-    fixes = {f.fix for f in eaglekit.check(draft, target, engines=[engine]).findings if f.engine and f.consequence}
-    for fix in {fix.partition(" This is gone")[0] for fix in fixes}:
-        out = folder / re.sub(r"\W", "", engine)
-        if "with --target-out DIR" in fix:
+    advice = {(each.remedy, each.fix.partition(" This is gone")[0]) for each in findings if each.severity == "error"}
+    out = folder / re.sub(r"\W", "", engine)
+    for remedy, fix in advice:
+        assert (remedy is not None) == fix.startswith("Convert it for this engine"), fix
+        if remedy is Remedy.CONVERT_WITH_OVERLAY:
             assert converts(draft, target, engine, out, target_out=folder / "overlay")
-        elif fix.startswith("Convert it for this engine"):
+        elif remedy is Remedy.CONVERT:
             assert converts(draft, target, engine, out), (engine, fix)
         elif fix.startswith("No exact conversion exists"):
             assert not converts(draft, target, engine, out), (engine, fix)
             for other in re.findall(RELEASE, fix.partition("can write it for")[2]):
                 assert (folder / other).exists() or converts(draft, target, other, folder / other), (other, fix)
-    return fixes
+    return {fix for _, fix in advice}
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -57,6 +60,14 @@ def test_advice_that_needs_an_overlay(target, tmp_path):
     quantize.quantize(target, tmp_path / "quantized", "W8A8")
     fixes = assert_advice_holds(broken(tmp_path / "draft"), tmp_path / "quantized", "vllm@0.11", tmp_path)
     assert any("--target-out DIR" in fix for fix in fixes)
+
+
+def test_the_next_step_has_the_overlay_that_it_needs(cli, target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quantize.quantize(target, tmp_path / "quantized", "W8A8")
+    (step,) = eaglekit.check(broken(tmp_path / "draft"), "quantized", engines=["vllm@0.11"]).next_steps
+    assert cli(*shlex.split(step.command)[1:]).code == 0
+    assert eaglekit.check("draft-converted", "draft-target", engines=["vllm@0.11"]).passed
 
 
 def printed(result, code):

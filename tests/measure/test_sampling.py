@@ -12,6 +12,7 @@ import eaglekit
 from eaglekit.drafters.checks.drafter import open_drafter
 from eaglekit.drafters.load import ModelLoader
 from eaglekit.drafters.spec.target import open_target
+from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.measure.live.speculator import Speculator
 from eaglekit.nn import sampling
 from eaglekit.nn.sampling import distribution, draw
@@ -57,7 +58,8 @@ def test_each_row_of_a_batch_keeps_its_own_sampling(pair):
     alone = [plain([each])[0] for each in requests]
     assert len(set(map(tuple, alone))) == len(settings)
     assert plain(requests) == alone
-    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, decoding=eaglekit.Decoding())
+    deployment = resolve_deployment(Options(), target)
+    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, deployment=deployment)
     assert [each.tokens for each in speculator.run(requests, lambda _: None)] == alone
 
 
@@ -86,8 +88,8 @@ def misfit(pair, **decoding):
     requests = [
         session.encoder.request(Conversation(i, "", (Message("user", "why"),), (0,)), 0, []) for i in range(SAMPLES)
     ]
-    chosen = eaglekit.Decoding(k=2, **decoding)
-    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, decoding=chosen)
+    deployment = resolve_deployment(Options(decoding=eaglekit.Decoding(k=2, **decoding)), target)
+    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, deployment=deployment)
     outputs = speculator.run(requests, lambda _: None)
     seen = Counter(tuple(output.tokens) for output in outputs if len(output.tokens) == 2)
     first, p, _ = second_tokens(pair)

@@ -12,6 +12,7 @@ import eaglekit
 from eaglekit.trace.format import read_trace, write_trace
 from tests.support import targets
 from tests.support.recipes import write_recipe
+from tests.support.zoo import recorded, runtime
 
 SYSTEM = "be brief, it's $HOME"
 
@@ -90,3 +91,47 @@ def test_a_baseline_brings_its_k(zoo, pair, tmp_path):
     (tmp_path / "base.json").write_text(eaglekit.render(zoo.validate(pair, k=2), "json"))
     report = zoo.validate(pair, options={"gates": eaglekit.Gates(baseline=tmp_path / "base.json")})
     assert (report.settings["k"], report.baseline.change) == (2, 0)
+
+
+def launches(report):
+    return {each.engine: shlex.split(each.launch) for each in report.engines if each.launch}
+
+
+def value_of(flag, words):
+    return words[words.index(flag) + 1] if flag in words else None
+
+
+@pytest.mark.parametrize(("dtype", "launched"), [("bfloat16", "bfloat16"), ("float32", None), ("auto", None)])
+def test_a_launch_has_the_half_precision_that_was_measured(zoo, pair, tmp_path, dtype, launched):
+    eaglekit.convert(pair.draft, tmp_path / "out", pair.target, options=eaglekit.Conversion(engines=("vllm", "sglang")))
+    converted = replace(pair, draft=tmp_path / "out")
+    commands = launches(zoo.validate(converted, options={"runtime": runtime(dtype=dtype)}, max_new_tokens=6))
+    assert value_of("--dtype", commands["vllm@0.35"]) == launched
+    assert value_of("--dtype", commands["sglang@1.0"]) == (launched or "float16")
+
+
+def test_a_release_is_launched_as_its_trace_was_recorded(zoo, pair, tmp_path):
+    overrides, sampling = {"max_position_embeddings": 1024}, {"temperature": 0.5, "top_p": 0.9, "top_k": 0}
+    recorded(
+        pair.target,
+        tmp_path / "trace",
+        eaglekit.Prompts(file=zoo.prompts),
+        decoding=eaglekit.Decoding(max_new_tokens=12, **sampling),
+        serving=eaglekit.Serving(hf_overrides=overrides),
+    )
+    models = {"draft": pair.draft, "target": pair.target, "trace": tmp_path / "trace"}
+    released = eaglekit.run(write_recipe(tmp_path / "r.yaml", output=tmp_path / "out", **models))
+    for report in (released, eaglekit.validate(None, pair.draft, trace=tmp_path / "trace")):
+        words = launches(report)["vllm@0.35"]
+        assert json.loads(value_of("--hf-overrides", words)) == overrides
+        assert json.loads(value_of("--override-generation-config", words)) == sampling
+    assert "--override-generation-config" in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_the_diagnose_after_a_recipes_gate_has_the_baselines_k(zoo, pair, tmp_path):
+    measured = eaglekit.validate(None, pair.draft, trace=zoo.trace(), decoding=eaglekit.Decoding(k=2))
+    (tmp_path / "base.json").write_text(eaglekit.render(measured, "json"))
+    gates = {"baseline": tmp_path / "base.json", "min_acceptance_length": 2.99}
+    recipe = write_recipe(tmp_path / "r.yaml", draft=pair.draft, target=pair.target, trace=zoo.trace(), gates=gates)
+    (step,) = eaglekit.run(recipe).next_steps
+    assert value_of("-k", shlex.split(step.command)) == "2"

@@ -15,10 +15,11 @@ from eaglekit.drafters.load import ModelLoader
 from eaglekit.drafters.proposer import Nodes
 from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.compare import read_as
-from eaglekit.engines.reading import Deployment
+from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.measure.replay.batch import ReplayBatch
 from eaglekit.measure.replay.cache import ReplayCache, observe_batch
 from eaglekit.nn.device import Placement
+from eaglekit.options import Options
 from eaglekit.trace.format import read_trace
 from tests.support import block_oracle, blocks, drafters, oracle, targets
 
@@ -105,8 +106,8 @@ class Zoo:
         trained, _ = open_drafter(draft, overrides or eaglekit.Overrides(), trace.target)
         drafter = trained.drafter
         if engine:
-            deployment = Deployment(drafter, trace.target, serving or eaglekit.Serving())
-            drafter = read_as(select_releases([engine]).releases[-1], trained.checkpoint, deployment).drafter
+            deployment = resolve_deployment(Options(serving=serving or eaglekit.Serving()), trace.target)
+            drafter = read_as(select_releases([engine]).releases[-1], trained.checkpoint, drafter, deployment).drafter
         model = ModelLoader(trace.target, CPU).load(drafter)
         batch = ReplayBatch(trace.recordings[:1], trace.boundaries, CPU)
         by_level = []

@@ -1,13 +1,12 @@
 """Rules on a block drafter: its mask token, the depth of its target, and k against the block that it was trained on."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.options import DEFAULT_K, MOST_K, Decoding
+from eaglekit.options import Tree
 
 
 def check_mask_token(drafter: Drafter, target: Target | None) -> Iterator[Finding]:
@@ -31,20 +30,6 @@ def check_depth(drafter: Drafter, target: Target) -> Iterator[Finding]:
         yield Finding(Code.WRONG_TARGET, message, expected=str(ours), found=str(theirs))
 
 
-def with_default_k(
-    decoding: Decoding, drafters: Iterable[Drafter], *, of_baseline: int | None = None, recorded: int | None = None
-) -> Decoding:
-    """Every command takes its k from here. Unstated, it is the baseline's, or else the one that all these drafters
-    were trained for, as far as a trace was `recorded`."""
-    if decoding.k or decoding.tree:
-        return decoding
-    trained = {drafter.method.trained_k for drafter in drafters}
-    own = trained.pop() if len(trained) == 1 else None
-    if own:
-        own = min(own, recorded or MOST_K, MOST_K)
-    return replace(decoding, k=of_baseline or own or DEFAULT_K)
-
-
 def check_k(drafter: Drafter, k: int) -> list[Finding]:
     trained_k = drafter.method.trained_k
     if trained_k is None or k == trained_k:
@@ -56,7 +41,7 @@ def check_k(drafter: Drafter, k: int) -> list[Finding]:
     return [Finding(Code.BLOCK_SIZE, message, "warning", expected=f"k of at most {trained_k}", found=f"k={k}")]
 
 
-def refuse_tree_of_blocks(drafter: Drafter, decoding: Decoding) -> None:
-    if decoding.tree and drafter.method.drafts_in_one_pass:
+def refuse_tree_of_blocks(drafter: Drafter, tree: Tree | None) -> None:
+    if tree and drafter.method.drafts_in_one_pass:
         message = f"{drafter.method.title} drafts one block in a round, so it takes no tree."
         raise EaglekitError(Code.BAD_OPTION, message, "Leave out --tree, and choose the block's length with -k.")

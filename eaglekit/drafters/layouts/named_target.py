@@ -1,16 +1,21 @@
-"""The target that a checkpoint says it was made for."""
+"""The target that a checkpoint says it was made for, which is used where none is given."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from eaglekit.findings import EaglekitError
+from eaglekit.drafters.mtp.head import find_head
+from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.card import read_card
 from eaglekit.io.formats.checkpoint import CARD_FILE, MANIFEST, optional_object
 from eaglekit.io.source import ModelName, Source, open_source
 from eaglekit.io.text import read_object
+from eaglekit.options import Options
 
 _FIELDS = ("target_model_name_or_path", "target_model_path", "base_model_name_or_path")
+
+_GIVE_IT = "Pass --target, with its folder or Hub id."
 
 
 def _in_manifest(source: Source) -> str | None:
@@ -44,3 +49,23 @@ def target_named_by(source: Source, config: Path | None = None) -> str | None:
 
 def named_target(draft: ModelName, config: Path | None = None) -> str | None:
     return target_named_by(open_source(draft)[0], config)
+
+
+def default_target(drafts: Sequence[ModelName], options: Options) -> ModelName:
+    if len(drafts) == 1 and find_head(drafts[0]):
+        return drafts[0]
+    names = {named_target(draft, options.overrides.config) for draft in drafts} - {None}
+    if len(names) != 1:
+        subject = f"{drafts[0]} names" if len(drafts) == 1 else "the drafters name"
+        found = listing(sorted(map(str, names))) or "none"
+        raise EaglekitError(Code.BAD_OPTION, f"No target is given, and {subject} {found}.", _GIVE_IT)
+    name = str(names.pop())
+    if options.runtime.trust_remote_code:  # an untrusted checkpoint must not choose whose code runs
+        message = f"--trust-remote-code is only for a target that you name; the drafter names {name}."
+        raise EaglekitError(Code.BAD_OPTION, message, _GIVE_IT)
+    try:
+        open_source(name)
+    except EaglekitError as error:
+        message = f"No target is given, and the one that the drafter names cannot be opened: {error.finding.message}"
+        raise EaglekitError(error.finding.code, message, _GIVE_IT) from error
+    return name

@@ -18,10 +18,11 @@ from eaglekit.drafters.spec.weights import MASK_EMBEDDING
 from eaglekit.findings import Code, Finding
 from eaglekit.io import limits
 from eaglekit.io.fields import Fields
-from eaglekit.io.formats.checkpoint import MASK_FILE, Checkpoint
+from eaglekit.io.formats.checkpoint import COMPANION_FILES, MASK_FILE, MISTRAL_FILE, Checkpoint
 from eaglekit.io.quantization.config import Quantization, read_quantization
 from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.io.tensors import Array
+from eaglekit.io.text import digest
 from eaglekit.nn.rope import frequencies
 from eaglekit.options import Overrides
 
@@ -126,3 +127,13 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
         guesses=_guesses(drafter, stored, overrides),
         losses=earlier_losses(config.section(OUR_KEY), checkpoint.source),
     )
+
+
+def drafter_fingerprint(trained: Trained) -> str:
+    source, checkpoint = trained.checkpoint.source, trained.checkpoint
+    if source is None:
+        return digest([checkpoint.config.values, None])
+    companions = [
+        file for file in COMPANION_FILES if file in source.files and file not in ("config.json", MISTRAL_FILE)
+    ]
+    return digest([checkpoint.config.values, [source.sha256(file) for file in (*checkpoint.files, *companions)]])

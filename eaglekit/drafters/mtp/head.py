@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from eaglekit.drafters.spec.target import Target, open_model
+from eaglekit.drafters.spec.target import Target, open_model, open_target
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.io import limits
 from eaglekit.io.formats.checkpoint import read_weights, require_shards, tensor_files
@@ -148,3 +148,9 @@ def check_head(head: Head) -> list[Finding]:
         fix = "Set that field, or let `convert --target-out` copy it from the unquantized model."
         findings.append(Finding(Code.CONFIG_CONTRADICTED, message, fix=fix))
     return findings
+
+
+def open_head(model: ModelName) -> Head:
+    head = head_of(open_target(model))
+    refuse_false_index(head)
+    return head

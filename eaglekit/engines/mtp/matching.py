@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
-from eaglekit.engines.mtp.modules import Served
+from eaglekit.engines.mtp.modules import ServedHead
 from eaglekit.engines.releases.release import Fault
 from eaglekit.engines.shared.quantization import (
     Module,
@@ -25,7 +25,7 @@ class Built(Enum):
 
 
 class Matcher:
-    def __init__(self, served: Served, quantization: Quantization) -> None:
+    def __init__(self, served: ServedHead, quantization: Quantization) -> None:
         self.served = served
         self.quantization = quantization
         self.method = quantization.method

@@ -20,7 +20,7 @@ _SGLANG_NAMES = {  # a pattern in the stored names, and what it becomes
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServedHead:
     """One head before one release."""
 
     head: Head

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from eaglekit.drafters.mtp.head import OTHER_FAMILY, Head
 from eaglekit.engines.catalogue import RELEASES
+from eaglekit.engines.model_refs import ModelRef
 from eaglekit.engines.mtp.matching import Built, Matcher
-from eaglekit.engines.mtp.modules import Served
-from eaglekit.engines.reading import Attempt, EngineReading, Launch
+from eaglekit.engines.mtp.modules import ServedHead
+from eaglekit.engines.reading import Attempt, EngineReading
 from eaglekit.engines.releases.release import Fault, Release
 from eaglekit.engines.shared.coverage import check_target_is_covered
 from eaglekit.engines.shared.quantization import (
@@ -34,7 +35,7 @@ def judged_releases(chosen: Sequence[Release]) -> Sequence[Release]:
     return chosen or [release for release in RELEASES if release.engine in _ENGINES]
 
 
-def _check_presence(attempt: Attempt, served: Served) -> None:
+def _check_presence(attempt: Attempt, served: ServedHead) -> None:
     """vLLM notices weights that it did not load, unless the model is quantized."""
     is_strict = served.release.engine == "vllm" and not served.head.model.quantization
     if is_strict or (served.has(Fault.MTP_CHECKS_LAYERS) and not served.head.tensors):
@@ -51,7 +52,7 @@ def knows_ignore_list(head: Head) -> bool:
     return quantization.method in LISTING_METHODS and head.family != OTHER_FAMILY
 
 
-def misbuilt_modules(served: Served, quantization: Quantization) -> dict[Module, Built]:
+def misbuilt_modules(served: ServedHead, quantization: Quantization) -> dict[Module, Built]:
     """Those that the release builds otherwise than they are stored."""
     modules, matcher = served.linear_modules(), Matcher(served, quantization)
     refuse_slow_patterns(quantization, modules)
@@ -61,7 +62,7 @@ def misbuilt_modules(served: Served, quantization: Quantization) -> dict[Module,
     return {module: form for module, form in built.items() if form is not stored[module.weight]}
 
 
-def _check_scope(attempt: Attempt, served: Served, quantization: Quantization) -> None:
+def _check_scope(attempt: Attempt, served: ServedHead, quantization: Quantization) -> None:
     misbuilt = misbuilt_modules(served, quantization)
     names = {form: listing(module.name for module in misbuilt if misbuilt[module] is form) for form in Built}
     if names[Built.MIXED]:
@@ -98,8 +99,8 @@ def _check_is_covered(attempt: Attempt, head: Head, serving: Serving) -> None:
         attempt.is_not_covered(predicate, _TRY_IT)
 
 
-def read_head_as(release: Release, head: Head, serving: Serving = Serving()) -> EngineReading:
-    attempt, served, quantization = Attempt(release), Served(head, release), head.model.quantization
+def read_head_as(release: Release, head: Head, serving: Serving) -> EngineReading:
+    attempt, served, quantization = Attempt(release), ServedHead(head, release), head.model.quantization
     _check_is_covered(attempt, head, serving)
     if served.has(Fault.MTP_NO_CLASS):
         attempt.fails_to_start(Code.ARCHITECTURE, "has no class for this head.", fix="Use a later release.")
@@ -112,14 +113,14 @@ def read_head_as(release: Release, head: Head, serving: Serving = Serving()) -> 
     return EngineReading(release, attempt.verdict, None, tuple(attempt.findings))
 
 
-def launch_command(release: Release, launch: Launch) -> str:
+def head_launch_command(release: Release, model: ModelRef, k: int) -> str:
     if release.engine == "vllm":
-        speculation = {"method": "mtp", "num_speculative_tokens": launch.k}
-        words = ["vllm", "serve", launch.target, "--speculative-config", json.dumps(speculation)]
+        speculation = {"method": "mtp", "num_speculative_tokens": k}
+        words = ["vllm", "serve", model.name, "--speculative-config", json.dumps(speculation)]
     else:
-        words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target]
+        words = ["python", "-m", "sglang.launch_server", "--model-path", model.name]
         words += ["--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"]
-        words += ["--speculative-num-steps", str(launch.k), "--speculative-num-draft-tokens", str(launch.k + 1)]
-    if launch.target_revision:
-        words += ["--revision", launch.target_revision]
-    return " && ".join([*launch.before, shlex.join(words)])
+        words += ["--speculative-num-steps", str(k), "--speculative-num-draft-tokens", str(k + 1)]
+    if model.revision:
+        words += ["--revision", model.revision]
+    return " && ".join(filter(None, (model.download, shlex.join(words))))

@@ -6,7 +6,8 @@ from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import overridden
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
-from eaglekit.engines.reading import AS_PRINTED, Loading
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.reading import AS_PRINTED
 from eaglekit.engines.releases.faults import family_of
 from eaglekit.engines.releases.release import BlockFields, DrafterClass, Fact, Fault
 from eaglekit.engines.sglang.launch import launch_window
@@ -62,7 +63,7 @@ def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass)
 
 
 def _find_class(loading: Loading, config: Fields) -> DrafterClass:
-    method = loading.deployment.trained.method
+    method = loading.trained.method
     classes = loading.release.classes_of(method.kind)
     registered = {name: each for each in classes for name in each.architectures}
     names = config.texts("architectures")
@@ -88,7 +89,7 @@ def _config(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Fi
 
 
 def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
-    window = launch_window(loading.release, loading.deployment)
+    window = launch_window(loading.release, loading.trained, loading.target)
     if window:
         loading.warn(
             Code.ENGINE_OPTION, "applies the sliding window only with the printed command's option.", fix=AS_PRINTED

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from eaglekit.engines.reading import AS_PRINTED, Loading, Stop
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.reading import AS_PRINTED, Stop
 from eaglekit.engines.releases.release import Fault
-from eaglekit.engines.sglang.launch import launch_dtype
+from eaglekit.engines.sglang.launch import default_dtype
 from eaglekit.engines.shared.config import translated
 from eaglekit.findings import Code
 from eaglekit.io.fields import Fields
@@ -55,7 +56,7 @@ def check_context(loading: Loading, config: Fields) -> None:
 
 def check_dtype(loading: Loading, config: Fields) -> None:
     stated = config.text("dtype") or config.text("torch_dtype") or "float32"
-    ours, theirs = stated.replace("float32", "float16"), launch_dtype(loading.target)
+    ours, theirs = stated.replace("float32", "float16"), default_dtype(loading.target)
     if ours != theirs:
         predicate = f"runs this drafter in {ours} beside a target in {theirs}, and crashes, unless it is given --dtype."
         loading.warn(Code.ENGINE_CONFIG, predicate, fix=AS_PRINTED)

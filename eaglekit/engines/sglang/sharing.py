@@ -2,7 +2,8 @@
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
-from eaglekit.engines.reading import AS_PRINTED, Loading
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.reading import AS_PRINTED
 from eaglekit.engines.shared import weights
 from eaglekit.findings import Code
 from eaglekit.io.fields import Fields
@@ -11,7 +12,7 @@ from eaglekit.io.tensors import with_rows
 
 def _with_token_list(loading: Loading, drafter: Drafter) -> Drafter:
     """It takes the list as a launch option, from a file that torch saved."""
-    trained, file = loading.deployment.trained, loading.checkpoint.token_list
+    trained, file = loading.trained, loading.checkpoint.token_list
     if not trained.has_token_list or not file or not file.endswith((".pt", ".pth")):
         return drafter
     loading.warn(Code.ENGINE_MAP, "applies the token list only with the printed command's option.", fix=AS_PRINTED)

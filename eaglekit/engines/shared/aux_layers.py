@@ -7,7 +7,7 @@ from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import RELEASES, is_newest
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.faults import decoder_family_of, family_of
 from eaglekit.engines.releases.release import Fact, Fault, Release
 from eaglekit.findings import Code
@@ -65,7 +65,7 @@ def can_tap(release: Release, target: Target, *, for_blocks: bool = False) -> bo
 
 def _check_taps(loading: Loading) -> None:
     release, target = loading.release, loading.target
-    method = loading.deployment.trained.method
+    method = loading.trained.method
     features = f"{method.title} features from a {target.family} target"
     can_tap_it = partial(can_tap, target=target, for_blocks=isinstance(method, DFlash))
     if can_tap_it(release) is False:
@@ -82,7 +82,7 @@ def _check_lending(loading: Loading) -> None:
 
 
 def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
-    if not loading.deployment.serving.pipeline_parallel:
+    if not loading.deployment.pipeline_parallel:
         return
     release, target = loading.release, loading.target
     family, decoder = family_of(release, target), decoder_family_of(release, target)
@@ -100,6 +100,6 @@ def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
 def check_target_class(loading: Loading, *, takes_taps: bool) -> None:
     if takes_taps:
         _check_taps(loading)
-    if not (isinstance(loading.deployment.trained.method, DFlash) and loading.release.fact(Fact.TAPPABLE_FOR_BLOCKS)):
+    if not (isinstance(loading.trained.method, DFlash) and loading.release.fact(Fact.TAPPABLE_FOR_BLOCKS)):
         _check_lending(loading)  # which such a release does by other means too
     check_pipeline(loading, takes_taps=takes_taps)

@@ -11,7 +11,7 @@ from eaglekit.drafters.methods import METHODS
 from eaglekit.drafters.spec.drafter import Drafter, Method
 from eaglekit.drafters.spec.latent import LatentAttention, latent_attention
 from eaglekit.drafters.spec.layer import GroupedQueryAttention, Mlp
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import BlockFields, DrafterClass
 from eaglekit.engines.shared.config import default_theta
 from eaglekit.engines.shared.rope import rope_as_applied

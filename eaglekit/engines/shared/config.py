@@ -6,7 +6,7 @@ from eaglekit.drafters.layouts.mistral import flatten_mistral
 from eaglekit.drafters.layouts.names import reorder_pairs
 from eaglekit.drafters.layouts.unsupported import FAMILIAR_MODEL_TYPES
 from eaglekit.drafters.spec.weights import HEAD
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import DrafterClass, Fact, Release
 from eaglekit.findings import Code
 from eaglekit.io import limits

@@ -5,7 +5,8 @@ from functools import cache
 from eaglekit.drafters.layouts.unsupported import family_stem
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import RELEASES
-from eaglekit.engines.reading import TRY_THE_ENGINE, Attempt, Loading, Stop
+from eaglekit.engines.loading import Loading
+from eaglekit.engines.reading import TRY_THE_ENGINE, Attempt, Stop
 from eaglekit.engines.releases.faults import family_of
 from eaglekit.engines.releases.release import Fact, Fault, Release, matches
 from eaglekit.engines.shared.config import reads_model_type
@@ -55,7 +56,7 @@ def check_adapter(loading: Loading) -> None:
 
 def without_class(loading: Loading) -> Stop:
     """For a method that the release's data has no class for. Raise the result."""
-    method = loading.deployment.trained.method
+    method = loading.trained.method
     if method.name in loading.release.lacks_methods:
         return loading.out_of_scope(f"has no class for this {method.title} drafter.", "Serve it with vLLM or SGLang.")
     return loading.stop_judging(f"is not covered by eaglekit for {method.title} drafters.")

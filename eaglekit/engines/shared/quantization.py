@@ -10,7 +10,7 @@ from typing import Literal
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import DrafterClass, Quantizable
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields

@@ -9,7 +9,7 @@ import numpy as np
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING, TOKEN_MAP, Role
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import DrafterClass
 from eaglekit.findings import Code, listing
 from eaglekit.io.formats.checkpoint import MASK_FILE

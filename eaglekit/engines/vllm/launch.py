@@ -4,54 +4,63 @@ import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
-from eaglekit.drafters.spec.target import Target
-from eaglekit.engines.reading import Deployment, Launch
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.model_refs import Launch, ModelRef, launch_of, target_ref
 from eaglekit.engines.releases.faults import missing_image_field
 from eaglekit.engines.releases.release import Release
 from eaglekit.io.text import Json
-from eaglekit.options import Options
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # it takes no limit in between
 _FEATURES_NAME = "features-at-"  # vLLM does not say which boundaries it saves, so the served name does
 _FEATURES_FOLDER = "/dev/shm/eaglekit-features"
 
 
-def _target_words(target: Target, launch: Launch, *, overrides: Json, pipeline_parallel: bool) -> list[str]:
-    words = []
+def _target_words(deployment: Deployment, launch: Launch, overrides: Json) -> list[str]:
+    target, words = deployment.target, []
     if overrides:
         words += ["--hf-overrides", json.dumps(overrides)]
-    if pipeline_parallel:
+    if deployment.pipeline_parallel:
         words += ["--pipeline-parallel-size", "2"]
-    if launch.target_revision:
-        words += ["--revision", launch.target_revision]
-    if launch.chat_template:
-        words += ["--chat-template", launch.chat_template]
-    if launch.trust_remote_code:
+    if launch.target.revision:
+        words += ["--revision", launch.target.revision]
+    if deployment.chat_template:
+        words += ["--chat-template", deployment.chat_template]
+    if deployment.trust_remote_code:
         words.append("--trust-remote-code")
     if target.adapter and launch.adapter:
         limit = next((rank for rank in _ADAPTER_RANKS if rank >= target.adapter.rank), target.adapter.rank)
-        module = json.dumps({"name": PurePath(launch.adapter).name, "path": launch.adapter}, ensure_ascii=False)
+        path = launch.adapter.name
+        module = json.dumps({"name": PurePath(path).name, "path": path}, ensure_ascii=False)
         words += ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", module]
     return words
 
 
-def launch_command(release: Release, deployment: Deployment, launch: Launch) -> str:
-    target, serving = deployment.target, deployment.serving
-    speculation = {"method": deployment.trained.method.kind, "model": launch.draft, "num_speculative_tokens": launch.k}
-    if launch.draft_revision:
-        speculation["revision"] = launch.draft_revision
-    words = ["vllm", "serve", launch.target, "--speculative-config", json.dumps(speculation, ensure_ascii=False)]
+def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
+    target, sampling = deployment.target, deployment.settings.sampling
+    speculation = {"method": drafter.method.kind, "model": launch.draft.name, "num_speculative_tokens": deployment.k}
+    if launch.draft.revision:
+        speculation["revision"] = launch.draft.revision
+    words = ["vllm", "serve", launch.target.name, "--speculative-config", json.dumps(speculation, ensure_ascii=False)]
     overrides = deployment.overrides
     if field := missing_image_field(release, target):
         overrides[field] = target.image_token
-    words += _target_words(target, launch, overrides=overrides, pipeline_parallel=serving.pipeline_parallel)
+    words += _target_words(deployment, launch, overrides)
+    if deployment.launch_dtype:
+        words += ["--dtype", deployment.launch_dtype]
+    if not sampling.greedy:
+        defaults = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        words += ["--override-generation-config", json.dumps(defaults)]
     return shlex.join(words)
 
 
-def features_command(target: Target, launch: Launch, boundaries: Sequence[int], options: Options) -> str:
+def features_command(deployment: Deployment, boundaries: Sequence[int]) -> str:
     """It also saves the last boundary, by which the model can be told."""
+    target = deployment.target
+    launch = launch_of(target, target_ref(target), ModelRef(""))
     saved = sorted({*boundaries, target.num_layers})
     extraction = {
         "method": "extract_hidden_states",
@@ -63,12 +72,12 @@ def features_command(target: Target, launch: Launch, boundaries: Sequence[int], 
         "kv_role": "kv_producer",
         "kv_connector_extra_config": {"shared_storage_path": _FEATURES_FOLDER},
     }
-    words = ["vllm", "serve", launch.target, "--served-model-name", _FEATURES_NAME + "-".join(map(str, saved))]
+    words = ["vllm", "serve", launch.target.name, "--served-model-name", _FEATURES_NAME + "-".join(map(str, saved))]
     words += ["--speculative-config", json.dumps(extraction), "--kv-transfer-config", json.dumps(transfer)]
-    if options.runtime.dtype != "auto":
-        words += ["--dtype", options.runtime.dtype]
-    words += _target_words(target, launch, overrides=options.serving.hf_overrides, pipeline_parallel=False)
-    return " && ".join([*launch.before, shlex.join(words)])
+    if deployment.dtype:
+        words += ["--dtype", deployment.dtype]
+    words += _target_words(replace(deployment, pipeline_parallel=False), launch, deployment.overrides)
+    return " && ".join([*launch.downloads, shlex.join(words)])
 
 
 def stated_boundaries(served_names: Iterable[str]) -> tuple[int, ...]:

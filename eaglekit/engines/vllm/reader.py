@@ -11,7 +11,7 @@ from eaglekit.drafters.layouts.table import flatten_wrapper
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.latent import LatentAttention, latent_scale
 from eaglekit.drafters.spec.weights import HEAD, TOKEN_MAP
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.faults import loses_key_norms, runs_older_runner
 from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
 from eaglekit.engines.shared import aux_layers, weights
@@ -31,7 +31,7 @@ _PREFIXES = {"eagle": "Eagle", "eagle3": "Eagle3", "dflash": "DFlash"}
 
 
 def _check_runner(loading: Loading, config: Fields) -> None:
-    trained = loading.deployment.trained
+    trained = loading.trained
     if loading.has(Fault.NEEDS_NEWER_RUNNER) and runs_older_runner(loading.release, trained, loading.target):
         loading.fails_to_start(Code.ENGINE_OPTION, f"runs {trained.method.title} only with the runner that GPUs use.")
     if loading.has(Fault.REFUSES_ANCHOR_ROW) and config.section("dflash_config").flag("sample_from_anchor"):
@@ -71,7 +71,7 @@ def _flat_config(loading: Loading) -> Fields:
 
 def _find_class(loading: Loading, config: Fields) -> DrafterClass:
     """vLLM prefixes each name with the method's, and takes the first that it has registered."""
-    kind = loading.deployment.trained.method.kind
+    kind = loading.trained.method.kind
     prefix, classes = _PREFIXES.get(kind, ""), loading.release.classes_of(kind)
     registered = {name: each for each in classes for name in (*each.architectures, *each.other_names)}
     sought = []
@@ -84,7 +84,7 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
         sought.append(name)
     found = listing(sought) or "no architectures"
     predicate = f"looks for {found}, which it does not register."
-    trained = loading.deployment.trained
+    trained = loading.trained
     raise loading.stop(Code.ARCHITECTURE, predicate, expected=trained.method.architecture(trained), found=found)
 
 
@@ -141,7 +141,7 @@ def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Dr
 def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
     release, target = loading.release, loading.target
     fields, read = drafter_class.taps, release.fact(Fact.TAP_FIELDS)
-    if runs_older_runner(release, loading.deployment.trained, target):
+    if runs_older_runner(release, loading.trained, target):
         fields, read = drafter_class.older_taps, release.fact(Fact.OLDER_TAP_FIELDS)
     if "dflash_config" in read:
         read |= {"dflash_config.target_layer_ids"}

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.faults import family_of, missing_image_field, needs_equal_pages
 from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
 from eaglekit.engines.shared.quantization import check_scope, note_unknown_scope, runtime_modules

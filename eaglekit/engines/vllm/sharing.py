@@ -2,7 +2,7 @@
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.faults import decoder_family_of
 from eaglekit.engines.releases.release import Fact, Fault
 from eaglekit.engines.shared import weights
@@ -19,7 +19,7 @@ def _embedding_by_shape(loading: Loading, drafter: Drafter) -> Drafter:
 
 
 def _last_stage_lacks_embedding(loading: Loading) -> bool:
-    if not loading.deployment.serving.pipeline_parallel or loading.has(Fault.NO_PIPELINE):
+    if not loading.deployment.pipeline_parallel or loading.has(Fault.NO_PIPELINE):
         return False
     decoder = decoder_family_of(loading.release, loading.target)
     return decoder is not None and decoder not in loading.release.fact(Fact.EMBEDDING_ON_LAST_STAGE)

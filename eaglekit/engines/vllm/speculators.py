@@ -1,7 +1,7 @@
 """The flat config that vLLM makes of the speculators layout."""
 
 from eaglekit.drafters.dflash2.config import SIZE_FIELDS
-from eaglekit.engines.reading import Loading
+from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import Fact, Fault, matches
 from eaglekit.findings import Code
 from eaglekit.io.fields import Fields

@@ -8,6 +8,7 @@ from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.load import ModelLoader, proposer_spec
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.measure.diagnosis.coordinates import Coordinates
 from eaglekit.measure.diagnosis.evidence import LOW_LENGTH, Cause, Evidence, Outcome, explain_evidence, likeliest_cause
@@ -17,10 +18,9 @@ from eaglekit.measure.diagnosis.search import Search
 from eaglekit.measure.meters import replay_meter
 from eaglekit.measure.metrics import Acceptance, length_of, summarise
 from eaglekit.measure.replay.replayer import replayer_for
-from eaglekit.measure.speedup import acceptance_with_speedups
+from eaglekit.measure.speedup import with_acceptance
 from eaglekit.measure.tally import Measurement, repeated_conversations, request_digests
-from eaglekit.nn.device import Placement
-from eaglekit.options import BUILT_IN, Decoding, Options, Prompts
+from eaglekit.options import BUILT_IN, Decoding, Prompts
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
 from eaglekit.recording.output import every_boundary
@@ -108,23 +108,20 @@ def _sample_sizes(slot_count: int) -> list[int]:
     return [first, _MOST_SLOTS]
 
 
-def _longest_chain(decoding: Decoding, trace: Trace) -> int:
-    """Longer chains than k are replayed only when they are asked about."""
-    return decoding.lookahead(decoding.depth if decoding.draft_cost is None else trace.max_k)
-
-
 class Diagnoser:
     def __init__(
-        self, trained: Trained, trace: Trace, *, options: Options, placement: Placement, progress: Progress
+        self, trained: Trained, trace: Trace, deployment: Deployment, source: TraceSource, progress: Progress
     ) -> None:
+        options, placement = source.options, source.replay_placement
+        if not options.decoding.max_k and deployment.draft_cost is None:
+            deployment = replace(deployment, max_k=deployment.k)  # longer chains are replayed only when asked about
+
         def sample(recordings: Sequence[Recording], count: int) -> Slots:
             return sample_slots(recordings, count, boundaries=trace.boundaries, placement=placement)
 
         self._trace = trace
         self._hypotheses = Hypotheses(trained, trace.target, options.overrides)
-        self._replayer = replayer_for(
-            trace, options, max_k=_longest_chain(options.decoding, trace), placement=placement
-        )
+        self._replayer = replayer_for(trace, deployment, source)
         self._picking, held_out = _halves(trace)
         self._held_out_keys = {recording.answer.key for recording in held_out}
         self._held_out = sample(held_out, _MOST_SLOTS)
@@ -137,14 +134,12 @@ class Diagnoser:
         )
 
     def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> _Result:
-        decoding = self._replayer.decoding
+        deployment = self._replayer.deployment
         model = self._search.model(hypothesis)
         tally = self._replayer.replay(model, recordings)
-        held_out = [rounds for rounds in tally.rounds(decoding.depth) if rounds.answer.key in self._held_out_keys]
-        acceptance = acceptance_with_speedups(
-            Measurement(tally=tally), model.spec, target=self._trace.target, decoding=decoding
-        )
-        return _Result(acceptance, length_of(summarise(held_out, decoding.depth)) or 1.0)
+        held_out = [rounds for rounds in tally.rounds(deployment.k) if rounds.answer.key in self._held_out_keys]
+        acceptance = with_acceptance(Measurement(tally=tally), model.spec, deployment).acceptance
+        return _Result(acceptance, length_of(summarise(held_out, deployment.k)) or 1.0)
 
     def _picking_length(self, hypothesis: Hypothesis) -> float:
         return self._measure(hypothesis, self._picking).length
@@ -184,7 +179,7 @@ class Diagnoser:
     def diagnose(self, static: Sequence[Finding], control: Control) -> Outcome:
         start = _starting_point(self._hypotheses.trained.drafter, self._trace, static)
         boundaries = self._hypotheses.drafter(start).needed_boundaries(self._trace.target)
-        self._trace.require(boundaries, self._replayer.max_k)
+        self._trace.require(boundaries, self._replayer.deployment.max_k)
         best, evidence = self._pick(start)
 
         before = after = self._measure(start, self._trace.recordings)
@@ -216,16 +211,19 @@ class Diagnoser:
 
 
 def everyday_length(source: TraceSource, drafter: Drafter, progress: Progress) -> float | None:
-    """None without a target that may generate: whoever gives a log has spared it that."""
+    """The control for unfamiliar text: the same drafter and target on a few of the built-in prompts.
+
+    None without a target that may generate: whoever gives a log has spared it that."""
     given = source.options.prompts
     if not isinstance(source, LocalTarget) or given.is_logged:
         return None
     prompts = Prompts(limit=_PROMPTS, template_options=given.template_options, chat_template=given.chat_template)
-    decoding = Decoding(k=source.options.decoding.depth, max_new_tokens=_NEW_TOKENS)
-    control = type(source)(source.target, replace(source.options, prompts=prompts, decoding=decoding), progress)
-    spec = proposer_spec(drafter, source.target)
+    decoding = Decoding(k=source.deployment.k, max_new_tokens=_NEW_TOKENS)
+    options = replace(source.options, prompts=prompts, decoding=decoding)
+    deployment, spec = resolve_deployment(options, source.target), proposer_spec(drafter, source.target)
+    control = type(source)(deployment, options, progress)
     try:
-        with replay_meter(control, [spec], workers=Workers(), progress=progress) as meter:
-            return length_of(meter.measure(spec, decoding).tally.acceptance(decoding))
+        with replay_meter(control, [spec], deployment.max_k, workers=Workers(), progress=progress) as meter:
+            return length_of(meter.measure(spec, deployment).acceptance)
     except EaglekitError:  # the target cannot take these prompts, which says nothing of the user's
         return None

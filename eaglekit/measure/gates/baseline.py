@@ -1,15 +1,17 @@
 """Compare with a stored report, prompt by prompt. Pairing cancels the differences between prompts, which are far
 larger than the drop to be caught."""
 
+import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.privacy import public_settings
 from eaglekit.measure.metrics import Acceptance, by_conversation, influences, margin, merged, repeats_among
-from eaglekit.options import MOST_K
+from eaglekit.options import MOST_K, changed_values
 
 if TYPE_CHECKING:
     from eaglekit.recording.source import TraceSource
@@ -147,3 +149,20 @@ def baseline_findings(comparison: BaselineComparison) -> Iterator[Finding]:
     if comparison.outcome == "undecided":
         message = f"Too few prompts ({comparison.prompts}) to decide at a tolerance of {allowed}: it moved {moved}."
         yield Finding(Code.UNDECIDED, message, fix="Use more prompts or longer answers, here and in the baseline.")
+
+
+def measured_settings(source: "TraceSource", deployment: Deployment, **others: object) -> dict[str, Any]:
+    """As a report stores them, and so as a baseline is compared."""
+    identity = source.identity
+    settings = {
+        "k": deployment.k,
+        "tree": deployment.tree and asdict(deployment.tree),
+        "sample_drafts": deployment.sample_drafts,
+        **asdict(identity.settings),
+        "prompt_count": len(identity.prompts),
+        "device": source.replay_placement.device.type,
+        **others,
+        "overrides": changed_values(source.options.overrides),
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(settings, default=str))
+    return plain

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from eaglekit.engines.reading import EngineReading
-from eaglekit.findings import Code, Finding, listing
+from eaglekit.findings import Code, Finding, Remedy, listing
 from eaglekit.measure.gates.baseline import compare_paired
 from eaglekit.measure.metrics import Acceptance, category_key
 from eaglekit.measure.tally import Tally
-from eaglekit.options import Decoding, Gates
+from eaglekit.options import Gates
 
 HARDLY_ACCEPTED = 1.05
 
@@ -43,17 +43,19 @@ def check_floors(acceptance: Acceptance | None, gates: Gates) -> Iterator[Findin
         yield from _below(f"Acceptance length in {category}", found, floor, known)
 
 
-def check_lengths(reading: EngineReading | None, tally: Tally, decoding: Decoding) -> Iterator[Finding]:
+def check_lengths(reading: EngineReading | None, tally: Tally, k: int) -> Iterator[Finding]:
     """How much an engine loses past the drafter's context depends on its batches, so no figure can be given."""
     if not reading or not reading.longest_request:
         return
-    lengths = [answer.prompt_tokens + answer.output_tokens + decoding.depth for answer in tally.answers]
+    lengths = [answer.prompt_tokens + answer.output_tokens + k for answer in tally.answers]
     if count := sum(length > reading.longest_request for length in lengths):
         message = (
             f"{reading.release.name} drafts only within {reading.longest_request} tokens, which {count} of "
             f"{len(lengths)} requests exceed. The figure is that of drafting throughout, so its own is unknown."
         )
-        yield Finding(Code.CONTEXT, message, fix="Convert it, which raises the context.", undecided=True)
+        yield Finding(
+            Code.CONTEXT, message, fix="Convert it, which raises the context.", undecided=True, remedy=Remedy.CONVERT
+        )
 
 
 def check_embedding(own: Acceptance, shared: Acceptance) -> Iterator[Finding]:

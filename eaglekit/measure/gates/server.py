@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, Literal
 
+from eaglekit.drafters.layouts.read import Trained
 from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.compare import read_as
-from eaglekit.engines.reading import Deployment
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, Finding, errors, failures
-from eaglekit.io.formats.checkpoint import Checkpoint
 from eaglekit.measure.gates.floors import HARDLY_ACCEPTED
 from eaglekit.measure.metrics import Acceptance, length_of, summarise
 from eaglekit.measure.tally import Tally
-from eaglekit.options import Decoding, require
+from eaglekit.options import require
 from eaglekit.progress import Progress
 
 if TYPE_CHECKING:
     from eaglekit.recording.server.client import Server
-    from eaglekit.recording.server.connection import Served
+    from eaglekit.recording.server.connection import ServerCounts
     from eaglekit.trace.records import Trace
 
 _EXACT = 0.005  # what near-ties can explain when the answers are the same
@@ -60,7 +60,7 @@ def _agreement(ours: Sequence[Sequence[int]], theirs: Sequence[Sequence[int]]) -
     return equal / (equal + parted)
 
 
-def _other_model(served: "Served", trace: "Trace") -> Finding | None:
+def _other_model(served: "ServerCounts", trace: "Trace") -> Finding | None:
     """Greedy answers tell a different model. One that is nearly the same is told only by its name."""
     from eaglekit.recording.server.connection import names_target
 
@@ -77,7 +77,7 @@ def _other_model(served: "Served", trace: "Trace") -> Finding | None:
     return Finding(Code.SERVER_UNCONFIRMED, f"The server seems to run another model than {trace.target.name}: {why}.")
 
 
-def _obstacle(served: "Served", reference: Acceptance | None) -> Finding | None:
+def _obstacle(served: "ServerCounts", reference: Acceptance | None) -> Finding | None:
     if served.other_traffic:
         message = "The server had other traffic during the run, so its counters are not of our prompts alone."
         return Finding(Code.UNDECIDED, message, fix="Run again while the server is idle.")
@@ -111,16 +111,18 @@ def _blame(misread: Sequence[Finding], otherwise: Blame) -> Blame | None:
     return None if misread else otherwise
 
 
-def _reference(tally: Tally, k: int, decoding: Decoding) -> Acceptance | None:
+def _reference(tally: Tally, k: int, deployment: Deployment) -> Acceptance | None:
     """At the server's k, if that was replayed."""
-    was_replayed = k == decoding.depth or (not decoding.tree and 0 < k <= max(tally.runs))
+    was_replayed = k == deployment.k or (not deployment.tree and 0 < k <= max(tally.runs))
     return summarise(tally.rounds(k), k) if was_replayed else None
 
 
-def misreadings(server: "Server", checkpoint: Checkpoint, deployment: Deployment) -> list[Finding]:
+def misreadings(server: "Server", trained: Trained, deployment: Deployment) -> list[Finding]:
     """The errors that `check` finds in the drafter's files, for the server's release."""
     selection = select_releases([server.release])
-    readings = selection.counted(read_as(release, checkpoint, deployment) for release in selection.releases)
+    readings = selection.counted(
+        read_as(release, trained.checkpoint, trained.drafter, deployment) for release in selection.releases
+    )
     return errors(finding for reading in readings for finding in reading.findings)
 
 
@@ -129,7 +131,7 @@ def compare_server(
     trace: "Trace",
     tally: Tally,
     *,
-    decoding: Decoding,
+    deployment: Deployment,
     misread: Sequence[Finding],
     progress: Progress,
 ) -> tuple[ServerComparison, list[Finding]]:
@@ -137,7 +139,7 @@ def compare_server(
     recordings = trace.recordings
     require(not any(each.answer.images for each in recordings), "--server sends token ids, so it takes no images.")
     served = server.ask([recording.prompt_ids() for recording in recordings], trace.identity.settings, progress)
-    reference = _reference(tally, served.k or decoding.depth, decoding)
+    reference = _reference(tally, served.k or deployment.k, deployment)
     length = 1 + served.accepted / served.drafts if served.drafts else None
     answers = zip(recordings, served.outputs, strict=True)
     identical_share = sum(tuple(ours.output_ids()) == theirs for ours, theirs in answers) / len(recordings)

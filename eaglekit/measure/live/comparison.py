@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import Proposer
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.measure.live.speculator import Speculator
 from eaglekit.measure.metrics import Rounds, length_of, summarise
 from eaglekit.measure.replay.replayer import Replayer
 from eaglekit.measure.tally import LiveSummary, Measurement, Tally, combined
 from eaglekit.nn.device import inference
-from eaglekit.options import Decoding
 from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.target.encode.encoder import Request
@@ -118,19 +118,13 @@ def _warm_up(model: TargetModel, request: Request) -> None:
 
 
 class Comparer:
-    def __init__(self, session: Session, proposer: Proposer, *, decoding: Decoding, max_k: int) -> None:
+    def __init__(self, session: Session, proposer: Proposer, deployment: Deployment) -> None:
         model, encoder = session.model, session.encoder
         boundaries = tuple(dict.fromkeys(proposer.spec.boundaries))
         self._session = session
-        self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, decoding=decoding)
-        self._generator = session.generator(boundaries, max_k, least_room=self._speculator.room)
-        self._replayer = Replayer(
-            boundaries=boundaries,
-            settings=encoder.settings,
-            decoding=decoding,
-            max_k=max_k,
-            placement=model.placement,
-        )
+        self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, deployment=deployment)
+        self._generator = session.generator(boundaries, deployment.max_k, least_room=self._speculator.room)
+        self._replayer = Replayer(boundaries=boundaries, deployment=deployment, placement=model.placement)
         self._result = Comparison()
 
     def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:

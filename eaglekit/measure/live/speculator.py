@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import Nodes, Observed, Proposer, State
+from eaglekit.engines.deployment import Deployment
 from eaglekit.measure.live.cache import LiveCache, following_tokens, observe_prompts
 from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.buckets import filled_to_bucket
@@ -25,7 +26,6 @@ from eaglekit.nn.sampling import (
     tempered,
     uniforms,
 )
-from eaglekit.options import Decoding
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.generate.generator import STEPS_BETWEEN_LOOKS
@@ -86,16 +86,16 @@ class Speculator:
     target: TargetModel
     proposer: Proposer
     encoder: Encoder
-    decoding: Decoding
+    deployment: Deployment
     draft_seconds: float = 0.0  # these two are sums over the rounds that were timed
     verify_seconds: float = 0.0
 
     @property
     def room(self) -> int:
         """The cache cells that a request may take beyond its prompt."""
-        tree = self.decoding.tree
-        nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.decoding.depth
-        return self.encoder.settings.max_new_tokens + self.decoding.depth + nodes + 2
+        tree = self.deployment.tree
+        nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.deployment.k
+        return self.encoder.settings.max_new_tokens + self.deployment.k + nodes + 2
 
     def _is_stop(self, tokens: Tensor) -> Tensor:
         is_stop = torch.zeros_like(tokens, dtype=torch.bool)
@@ -152,11 +152,11 @@ class Speculator:
 
     def _draft(self, batch: _Batch) -> tuple[Drafts, Tensor | None]:
         """The drafts and, if they were sampled, their distributions."""
-        rows, k = batch.rows, self.decoding.depth
+        rows, k = batch.rows, self.deployment.k
         state = State(rows.outputs, rows.hidden)
         cache = self._draft_cache(batch)
-        if self.decoding.tree:
-            return grow_tree(self.proposer, self.decoding.tree, roots=rows.token, state=state, cache=cache), None
+        if self.deployment.tree:
+            return grow_tree(self.proposer, self.deployment.tree, roots=rows.token, state=state, cache=cache), None
 
         depth = self.target.placement.arange(k + 1).expand(len(rows.last), -1)
         tokens = [rows.token]
@@ -164,7 +164,7 @@ class Speculator:
 
         def choose_one(level: int, outputs: Tensor) -> Nodes:
             logits = self.proposer.logits(outputs)
-            if self.decoding.sample_drafts and not all_greedy(batch.samplers):
+            if self.deployment.sample_drafts and not all_greedy(batch.samplers):
                 distributions.append(self._draft_distribution(logits, batch.samplers))
                 tokens.append(draw(distributions[-1], rows.uniform(Stream.DRAFT, depth)[:, level]))
             else:
@@ -177,9 +177,9 @@ class Speculator:
 
     def _score(self, batch: _Batch, drafts: Drafts) -> tuple[Tensor, Tensor]:
         """The target's logits and features at every node, from one pass."""
-        rows, steps, caches = batch.rows, self.decoding.depth, batch.target_caches
+        rows, steps, caches = batch.rows, self.deployment.k, batch.target_caches
         indices = rows.last[:, None] + drafts.depth
-        if self.decoding.tree:
+        if self.deployment.tree:
             segments = caches.tree(rows.last, depth=drafts.depth, lineage=drafts.lineage(steps), bounds=batch.bounds)
         else:
             segments = caches.causal(indices, [bound + steps for bound in batch.bounds])
@@ -192,7 +192,7 @@ class Speculator:
         return self.target.logits(states).unflatten(0, shape), features.unflatten(0, shape)
 
     def verify(self, batch: _Batch, drafts: Drafts, q: Tensor | None) -> Verified:
-        rows, steps = batch.rows, self.decoding.depth
+        rows, steps = batch.rows, self.deployment.k
         logits, features = self._score(batch, drafts)
         drawing = rows.uniform(Stream.TARGET, drafts.depth)
         if q is not None:
@@ -207,7 +207,7 @@ class Speculator:
         # Accepting an argmax draft x with probability p(x) is the same as sampling from p and seeing whether it is x.
         chosen, _ = choose(logits, batch.samplers, drawing)
         path, accepted = drafts.follow(steps, lambda _, node: chosen.gather(1, node))
-        if self.decoding.tree:
+        if self.deployment.tree:
             base = rows.last[:, None]
             batch.target_caches.move(base + path, base + self.target.placement.arange(steps + 1))
         each_row = self.target.placement.arange(len(path))[:, None]

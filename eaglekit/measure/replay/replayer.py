@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import Nodes, Proposer, State
+from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.tensors import Array
 from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches, within_known
@@ -18,10 +19,10 @@ from eaglekit.measure.tally import Tally, request_digests
 from eaglekit.measure.tree import grow_tree, tree_width
 from eaglekit.nn.device import ByDevice, Placement, inference
 from eaglekit.nn.sampling import Sampler, Stream, tempered, uniforms
-from eaglekit.options import Decoding, Options, Sampling, Tree
+from eaglekit.options import Sampling, Tree
 from eaglekit.progress import Progress, silent
+from eaglekit.recording.source import TraceSource
 from eaglekit.target.generate.batching import run_halving
-from eaglekit.trace.identity import Settings
 from eaglekit.trace.records import Recording, Trace
 
 _UNKNOWN = -1
@@ -136,29 +137,27 @@ class Observation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replayer:
-    """Replays any drafter on recordings that were made with these boundaries and settings."""
+    """Replays any drafter on recordings that were made for this deployment, at these boundaries."""
 
     boundaries: tuple[int, ...]
-    settings: Settings
-    decoding: Decoding
-    max_k: int
+    deployment: Deployment
     placement: Placement
     batch_size: int | None = None
 
     def _depths(self, model: Proposer) -> Sequence[int]:
-        if self.decoding.tree:
-            return [self.decoding.tree.steps]
+        if self.deployment.tree:
+            return [self.deployment.tree.steps]
         if model.spec.one_replay_gives_every_k:
-            return [self.max_k]
-        return range(1, self.max_k + 1)
+            return [self.deployment.max_k]
+        return range(1, self.deployment.max_k + 1)
 
     def _runs_by_depth(self, model: Proposer, batch: ReplayBatch) -> dict[int, Tensor]:
         state, keys = observe_batch(model, batch)
         observation = Observation(model=model, batch=batch, state=state, keys=keys)
-        if tree := self.decoding.tree:
+        if tree := self.deployment.tree:
             return {tree.steps: observation.tree_runs(tree)}
-        if self.decoding.sample_drafts and not self.settings.sampling.greedy:
-            judge = _sampled_judge(model, batch, self.settings.sampling)
+        if self.deployment.sample_drafts and not self.deployment.settings.sampling.greedy:
+            judge = _sampled_judge(model, batch, self.deployment.settings.sampling)
         else:
             judge = _argmax_judge(model, batch)
         if not model.spec.drafts_in_one_pass:
@@ -173,7 +172,7 @@ class Replayer:
     def replay(self, model: Proposer, recordings: Sequence[Recording], progress: Progress = silent) -> Tally:
         answers = [recording.answer for recording in recordings]
         tally = Tally(answers, {depth: {answer.key: [] for answer in answers} for depth in self._depths(model)})
-        tally.digests = request_digests(recordings, self.settings)
+        tally.digests = request_digests(recordings, self.deployment.settings)
         for recording in recordings:
             if recording.answer.conversation < _SAMPLES and not recording.answer.turn:
                 tally.tokens[recording.answer.key] = recording.prompt_ids(), recording.output_ids()
@@ -193,15 +192,13 @@ class Replayer:
         return tally
 
 
-def replayer_for(trace: Trace, options: Options, *, max_k: int, placement: Placement) -> Replayer:
-    if options.decoding.sample_drafts and not (trace.identity.settings.sampling.greedy or trace.has_probabilities):
+def replayer_for(trace: Trace, deployment: Deployment, source: TraceSource) -> Replayer:
+    if deployment.sample_drafts and not (deployment.settings.sampling.greedy or trace.has_probabilities):
         message = "--sample-drafts needs each token's probability, which neither a log nor a server gives."
         raise EaglekitError(Code.BAD_OPTION, message, "Leave it out, or let the local target generate the answers.")
     return Replayer(
         boundaries=trace.boundaries,
-        settings=trace.identity.settings,
-        decoding=options.decoding,
-        max_k=max_k,
-        placement=placement,
-        batch_size=options.runtime.batch_size,
+        deployment=deployment,
+        placement=source.replay_placement,
+        batch_size=source.options.runtime.batch_size,
     )

@@ -9,7 +9,7 @@ from eaglekit.io.fields import Fields
 from eaglekit.io.text import Json
 from eaglekit.progress import Progress
 from eaglekit.recording.server import sglang, vllm
-from eaglekit.recording.server.connection import Connection, Served, TokenIds
+from eaglekit.recording.server.connection import Connection, ServerCounts, TokenIds
 from eaglekit.trace.identity import Settings
 
 _PROTOCOLS = {"vllm": vllm, "sglang": sglang}
@@ -33,7 +33,7 @@ class Server:
     engine: str
     connection: Connection
     info: Fields  # what it says of itself
-    protocol: Callable[[Connection, Fields, Sequence[TokenIds], Json, Progress], Served]
+    protocol: Callable[[Connection, Fields, Sequence[TokenIds], Json, Progress], ServerCounts]
 
     @property
     def version(self) -> str | None:
@@ -45,7 +45,7 @@ class Server:
         number = (self.version or "").partition("+")[0]
         return f"{self.engine}@{number}" if number[:1].isdigit() else self.engine
 
-    def ask(self, prompts: Sequence[TokenIds], settings: Settings, progress: Progress) -> Served:
+    def ask(self, prompts: Sequence[TokenIds], settings: Settings, progress: Progress) -> ServerCounts:
         return self.protocol(self.connection, self.info, prompts, sampling_of(settings), progress)
 
 

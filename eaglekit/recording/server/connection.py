@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServerCounts:
     """What a server answered and counted."""
 
     drafts: int

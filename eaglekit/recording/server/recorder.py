@@ -15,6 +15,8 @@ from torch import Tensor
 
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.vllm.launch import features_command
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.torch import from_torch, read_torch
@@ -33,13 +35,12 @@ from eaglekit.recording.server.vllm import listed_models
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.logged.likelihood import Scored, logged_recording, logged_recordings, scored_positions
 from eaglekit.target.session import Assignment, open_files
-from eaglekit.trace.identity import settings_for
 from eaglekit.trace.records import Recording, RequestKey
 
 _REQUESTS_AT_ONCE = 64
 
 
-def layer_boundaries(boundaries: Sequence[int], target: Target) -> list[int]:
+def _layer_boundaries(boundaries: Sequence[int], target: Target) -> list[int]:
     """The final state is the last boundary after the final norm, which is applied here."""
     return sorted({target.num_layers if boundary == FINAL else boundary for boundary in boundaries})
 
@@ -62,18 +63,19 @@ class ServedTarget(Recorder):
 
     def __init__(
         self,
-        target: Target,
+        deployment: Deployment,
         options: Options,
         progress: Progress,
         *,
         connection: Connection,
         boundaries: Sequence[int],
-        start_command: str,
     ) -> None:
-        super().__init__(target, options, progress)
+        super().__init__(deployment, options, progress)
+        target, settings = deployment.target, deployment.settings
+        needed = _layer_boundaries(boundaries, target)
         images = (message.images for each in self.conversations for message in each.messages)
         require(not any(images), "--server sends token ids, so it takes no images.")
-        self._server, models = _connect(connection, target, f"Start it with: {start_command}")
+        self._server, models = _connect(connection, target, f"Start it with: {features_command(deployment, needed)}")
         self._scratch = tempfile.TemporaryDirectory(prefix="eaglekit-tables-")
         self.target = with_local_tables(target, Path(self._scratch.name))
         self._turn = threading.Lock()
@@ -81,8 +83,7 @@ class ServedTarget(Recorder):
 
         trusted = options.runtime.trust_remote_code
         lengths = [target.context_length, *(model.size("max_model_len") for model in models)]
-        room = min(filter(None, lengths), default=1 << 20) - self.max_k
-        settings = settings_for(options, dtype="float32")  # an encoder has no use for the dtype
+        room = min(filter(None, lengths), default=1 << 20) - deployment.max_k
         self._files = open_files(replace(target, context_length=room), settings, options, with_weights=False)
         self._ends = load_ends(self.target, self._files.config, trusted=trusted)
         confirmer = Confirmer(
@@ -93,7 +94,7 @@ class ServedTarget(Recorder):
             ends=self._ends,
             own_states=lambda tokens: own_states(target, settings, options, tokens),
         )
-        self._confirmed = confirmer.confirm(layer_boundaries(boundaries, target))
+        self._confirmed = confirmer.confirm(needed)
         if options.runtime.dtype not in ("auto", self._confirmed.dtype):
             raise self._server.refusal(f"computes in {self._confirmed.dtype}, not {options.runtime.dtype}")
 

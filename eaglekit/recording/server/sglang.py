@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from eaglekit.io.fields import Fields
 from eaglekit.io.text import Json
 from eaglekit.progress import Progress
-from eaglekit.recording.server.connection import Connection, Served, TokenIds, Transient, ask_each, retried
+from eaglekit.recording.server.connection import Connection, ServerCounts, TokenIds, Transient, ask_each, retried
 
 INFO_PAGES = ("/server_info", "/get_server_info")
 
@@ -24,7 +24,7 @@ def _accepted(counts: Fields) -> int:
 
 def ask(
     connection: Connection, info: Fields, prompts: Sequence[TokenIds], sampling: Json, progress: Progress
-) -> Served:
+) -> ServerCounts:
     parameters = dict(sampling)
     parameters["max_new_tokens"] = parameters.pop("max_tokens")
 
@@ -36,7 +36,7 @@ def ask(
 
     answers = ask_each(lambda ids: retried(lambda: generate(ids)), prompts, progress)
     counts = [answer.section("meta_info") for answer in answers]
-    return Served(
+    return ServerCounts(
         drafts=sum(map(_rounds, counts)),
         accepted=sum(map(_accepted, counts)),
         k=info.integer("speculative_num_steps"),

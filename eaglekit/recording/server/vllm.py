@@ -11,7 +11,7 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
 from eaglekit.io.text import Json
 from eaglekit.progress import Progress
-from eaglekit.recording.server.connection import Connection, Served, TokenIds, ask_each
+from eaglekit.recording.server.connection import Connection, ServerCounts, TokenIds, ask_each
 
 INFO_PAGES = ("/version",)
 _PAUSES = (0.0, 0.2, 0.5, 1.0, 2.0, 5.0)  # vLLM publishes a request's counts a moment after answering it
@@ -66,7 +66,7 @@ def _is_busy(metrics: Counter[str]) -> bool:
 
 def ask(
     connection: Connection, _info: Fields, prompts: Sequence[TokenIds], sampling: Json, progress: Progress
-) -> Served:
+) -> ServerCounts:
     model = first_item(connection.json("/v1/models"), "data")
 
     def complete(ids: TokenIds) -> Fields:
@@ -87,7 +87,7 @@ def ask(
     cut_off_tokens = len(prompts) * (k or 0)  # the last round's accepted tokens may be counted before they are cut off
     others_finished = rise["request_success"] != len(prompts)
     others_generated = rise["generation_tokens"] > our_tokens + cut_off_tokens
-    return Served(
+    return ServerCounts(
         drafts=drafts,
         accepted=rise["spec_decode_num_accepted_tokens"],
         k=k,

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
+from eaglekit.measure.answers import Sample
 from eaglekit.report.formats.blocks import Block, finding_details, visible
 from eaglekit.report.formats.charts import Chart, charts_of
 from eaglekit.report.formats.children import children_table
 from eaglekit.report.formats.document import details, is_fleet, opening
 from eaglekit.report.formats.sentences import verdict
-from eaglekit.report.record import Report, Sample
+from eaglekit.report.record import Report
 
 if TYPE_CHECKING:
     import jinja2

@@ -5,40 +5,33 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from eaglekit.conversion.plan import Plan
-from eaglekit.engines.launch import ANY_TEMPLATE, Served, launch_of, local, public_launch, served_model, with_inputs
-from eaglekit.engines.reading import Launch
+from eaglekit.engines.deployment import ANY_TEMPLATE
+from eaglekit.engines.model_refs import ModelRef, launch_of, local, public_launch, target_ref
+from eaglekit.engines.reading import EngineReading
 from eaglekit.findings import Finding
 from eaglekit.io.privacy import Scrubber, in_hub_cache, is_local, public_name
 from eaglekit.io.text import Json
 from eaglekit.options import changed_values
-from eaglekit.report.record import ConversionSummary, Report, TargetSummary
+from eaglekit.report.record import ConversionSummary, EngineVerdict, TargetSummary
 from eaglekit.report.sections.inputs import engine_verdicts, public_target
+from eaglekit.rules import as_reported
 from eaglekit.version import __version__
 
 _LOCAL_SOURCE = "a local checkpoint"
 _LOCAL_FILE = "a local file"
 
+NO_OVERLAY_NOTE = "The target needs no change, so no overlay is written."
+DRY_RUN_NOTE = "To write it, run this again without --dry-run."
 
-def with_plan(report: Report, plan: Plan, out: Path) -> Report:
-    target = local(plan.overlay) if plan.overlay else served_model(plan.target)
-    launch = with_inputs(launch_of(plan.target, target, local(out), plan.k), plan.options)
-    launch = replace(launch, tree=plan.options.decoding.tree)
-    notes = list(report.notes)
-    if plan.options.convert.target_out and not plan.overlay:
-        notes.append("The target needs no change, so no overlay is written.")
-    conversion = ConversionSummary(
-        output=str(out),
-        target_out=str(plan.overlay) if plan.overlay else None,
-        written=False,
-        steps=plan.steps,
-        tensors=plan.tensors,
-    )
-    return replace(
-        report.with_findings(plan.findings),
-        engines=engine_verdicts(plan.readings, plan.deployment, launch) or None,
-        conversion=conversion,
-        notes=tuple(notes),
-    )
+
+def plan_verdicts(plan: Plan, out: Path) -> tuple[EngineVerdict, ...]:
+    """With the commands that serve the output on this machine."""
+    model = local(plan.overlay) if plan.overlay else target_ref(plan.target)
+    return engine_verdicts(plan.readings, plan.drafter, plan.deployment, launch_of(plan.target, model, local(out)))
+
+
+def conversion_summary(plan: Plan, out: Path, *, written: bool) -> ConversionSummary:
+    return ConversionSummary(str(out), str(plan.overlay) if plan.overlay else None, written, plan.steps, plan.tensors)
 
 
 def _base_model(plan: Plan) -> str | None:
@@ -60,12 +53,13 @@ def _file_for_others(plan: Plan, value: object) -> object:
     return _LOCAL_FILE if plan.publication and isinstance(value, Path) else value
 
 
-def launch_for_others(plan: Plan, draft: Served) -> Launch:
-    launch = with_inputs(public_launch(plan.target, draft, overlay=plan.overlay, k=plan.k), plan.options)
-    launch = replace(launch, tree=plan.options.decoding.tree, chat_template=launch.chat_template and ANY_TEMPLATE)
+def verdicts_for_others(plan: Plan, readings: Iterable[EngineReading], draft: ModelRef) -> tuple[EngineVerdict, ...]:
+    """With launch commands that name no path of this machine."""
+    launch = public_launch(plan.target, draft, overlay=plan.overlay)
     if (base_model := _base_model(plan)) and not (plan.overlay or plan.target.adapter):
-        return replace(launch, target=base_model)
-    return launch
+        launch = replace(launch, target=replace(launch.target, name=base_model))
+    deployment = replace(plan.deployment, chat_template=plan.deployment.chat_template and ANY_TEMPLATE)
+    return engine_verdicts(readings, plan.drafter, deployment, launch)
 
 
 def scrubber_for(plan: Plan) -> Scrubber:
@@ -86,7 +80,7 @@ def scrubber_for(plan: Plan) -> Scrubber:
 def manifest_of(plan: Plan, findings: Iterable[Finding]) -> Json:
     """Its launch commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
     source, options = plan.trained.checkpoint.source, plan.options
-    launch = launch_for_others(plan, Served("."))
+    verdicts = verdicts_for_others(plan, plan.readings, ModelRef("."))
     overrides = {name: _file_for_others(plan, value) for name, value in changed_values(options.overrides).items()}
     described = {
         "eaglekit": __version__,
@@ -103,10 +97,10 @@ def manifest_of(plan: Plan, findings: Iterable[Finding]) -> Json:
         },
         "changes": [asdict(step) for step in plan.steps],
         "tensors": plan.tensors,
-        "warnings": [f"{finding.code} {finding.message}" for finding in findings if finding.severity == "warning"],
-        "launch": {
-            verdict.engine: verdict.launch for verdict in engine_verdicts(plan.readings, plan.deployment, launch)
-        },
+        "warnings": [
+            f"{finding.code} {finding.message}" for finding in as_reported(findings) if finding.severity == "warning"
+        ],
+        "launch": {verdict.engine: verdict.launch for verdict in verdicts},
     }
     scrubbed: Json = scrubber_for(plan).scrubbed(described)
     return scrubbed

@@ -12,16 +12,18 @@ from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_TENSORS
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.model_refs import Launch, ModelRef
+from eaglekit.engines.mtp.reader import head_launch_command
 from eaglekit.engines.readers import launch_command
-from eaglekit.engines.reading import Deployment, EngineReading, Launch, Verdict
+from eaglekit.engines.reading import EngineReading, Verdict
 from eaglekit.engines.releases.release import Release
-from eaglekit.io.formats.checkpoint import COMPANION_FILES, MISTRAL_FILE
 from eaglekit.io.privacy import in_hub_cache, public_name
 from eaglekit.io.source import ModelName
 from eaglekit.io.tensors import NAMES
-from eaglekit.io.text import digest
 from eaglekit.nn.patterns import full_attention, shown_causality
-from eaglekit.report.record import DrafterSummary, EngineVerdict, TargetSummary, Value
+from eaglekit.report.record import DrafterSummary, EngineVerdict, Sections, TargetSummary, Value
+from eaglekit.version import versions
 
 
 def _taps(drafter: Drafter) -> object:
@@ -42,7 +44,7 @@ def _owner(drafter: Drafter, table: str) -> str:
     return "own" if table in drafter.weights else "the target's"
 
 
-def drafter_summary(trained: Trained, name: ModelName) -> DrafterSummary:
+def drafter_summary(trained: Trained, name: ModelName, named_target: str | None = None) -> DrafterSummary:
     drafter, source = trained.drafter, trained.checkpoint.source
     values = drafter.values() | {
         "taps": _taps(drafter),
@@ -62,18 +64,9 @@ def drafter_summary(trained: Trained, name: ModelName) -> DrafterSummary:
         layout=trained.layout.name,
         kind=drafter.method.kind,
         method=drafter.method.name,
+        target=named_target,
         values={key: Value(value, drafter.sources.get(key, FROM_TENSORS)) for key, value in values.items()},
     )
-
-
-def drafter_fingerprint(trained: Trained) -> str:
-    source, checkpoint = trained.checkpoint.source, trained.checkpoint
-    if source is None:
-        return digest([checkpoint.config.values, None])
-    companions = [
-        file for file in COMPANION_FILES if file in source.files and file not in ("config.json", MISTRAL_FILE)
-    ]
-    return digest([checkpoint.config.values, [source.sha256(file) for file in (*checkpoint.files, *companions)]])
 
 
 def target_summary(target: Target) -> TargetSummary:
@@ -93,7 +86,7 @@ def public_target(target: Target) -> TargetSummary:
     return replace(summary, name=public_name(target.name), revision=cached[1] if cached else summary.revision)
 
 
-def engine_verdict(reading: EngineReading, command: Callable[[Release], str]) -> EngineVerdict:
+def _engine_verdict(reading: EngineReading, command: Callable[[Release], str]) -> EngineVerdict:
     return EngineVerdict(
         engine=reading.release.name,
         verdict=reading.verdict.value,
@@ -103,13 +96,18 @@ def engine_verdict(reading: EngineReading, command: Callable[[Release], str]) ->
 
 
 def engine_verdicts(
-    readings: Iterable[EngineReading], deployment: Deployment, launch: Launch
+    readings: Iterable[EngineReading], drafter: Drafter, deployment: Deployment, launch: Launch
 ) -> tuple[EngineVerdict, ...]:
-    command = partial(launch_command, deployment=deployment, launch=launch)
-    return tuple(engine_verdict(reading, command) for reading in readings)
+    command = partial(launch_command, drafter=drafter, deployment=deployment, launch=launch)
+    return tuple(_engine_verdict(reading, command) for reading in readings)
 
 
-def head_summary(head: Head) -> DrafterSummary:
+def head_verdicts(readings: Iterable[EngineReading], model: ModelRef, k: int) -> tuple[EngineVerdict, ...]:
+    command = partial(head_launch_command, model=model, k=k)
+    return tuple(_engine_verdict(reading, command) for reading in readings)
+
+
+def head_sections(head: Head) -> Sections:
     quantized = sum(head.modules.values())
     values = {
         "layers": Value(head.layer_count, next((f"config field {key}" for key in head.declared), FROM_DEFAULT)),
@@ -118,4 +116,5 @@ def head_summary(head: Head) -> DrafterSummary:
         "quantized": Value(f"{quantized} of {len(head.modules)} modules", FROM_TENSORS),
     }
     layout = FAMILY_TITLES.get(head.family, head.model.model_type)
-    return DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")
+    drafter = DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")
+    return Sections(drafter=drafter, target=target_summary(head.model), versions=versions())

@@ -13,10 +13,11 @@ from eaglekit import Code, EaglekitError
 from eaglekit.drafters.checks.drafter import open_drafter
 from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.catalogue import select_releases
-from eaglekit.engines.launch import launch_as_given
+from eaglekit.engines.deployment import resolve_deployment
+from eaglekit.engines.model_refs import launch_as_given
 from eaglekit.engines.readers import launch_command
-from eaglekit.engines.reading import Deployment
 from eaglekit.io.formats.checkpoint import open_checkpoint
+from eaglekit.options import Options
 from tests.references.generated.cases import NEW_TOKENS, Case
 
 OUTCOMES = {
@@ -64,9 +65,9 @@ def _command(case, engine, target, draft, overrides):
     """As a report prints it, though also where the verdict is not fine."""
     opened = open_target(target, case.serving.hf_overrides)
     trained, _ = open_drafter(draft, overrides, opened)
-    deployment = Deployment(trained.drafter, opened, case.serving)
-    launch = launch_as_given(opened, trained, draft, k=case.k)
-    return launch_command(select_releases([engine]).releases[0], deployment, launch)
+    deployment = resolve_deployment(Options(serving=case.serving, decoding=eaglekit.Decoding(k=case.k)), opened)
+    launch = launch_as_given(opened, trained, draft)
+    return launch_command(select_releases([engine]).releases[0], trained.drafter, deployment, launch)
 
 
 def _fingerprint(command, target, draft):

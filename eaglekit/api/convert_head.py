@@ -1,0 +1,101 @@
+"""The convert command, for an MTP head. It stays in its model's files, so its repair is an overlay of the model."""
+
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from eaglekit.conversion.builder import Refusal
+from eaglekit.conversion.mtp import Repair, plan_repair, write_repair
+from eaglekit.conversion.staging import staged_output
+from eaglekit.drafters.mtp.head import Head, open_head, refuse_false_index
+from eaglekit.engines.catalogue import DEFAULT_ENGINE
+from eaglekit.engines.deployment import choose_engines, resolve_deployment
+from eaglekit.engines.judge import judge_head
+from eaglekit.engines.model_refs import ModelRef, local, target_ref
+from eaglekit.engines.mtp.reader import judged_releases
+from eaglekit.findings import Code, EaglekitError, Finding, errors, listing
+from eaglekit.io.access import Kind, permit, reading, writing
+from eaglekit.io.manifest import write_manifest
+from eaglekit.io.privacy import Scrubber
+from eaglekit.io.source import ModelName
+from eaglekit.options import Conversion, Options, changed_values, unused
+from eaglekit.report.next_steps import serving_steps
+from eaglekit.report.record import ConversionSummary, Report
+from eaglekit.report.sections.conversion import DRY_RUN_NOTE, NO_OVERLAY_NOTE
+from eaglekit.report.sections.inputs import head_sections, head_verdicts, public_target
+from eaglekit.version import __version__
+
+
+def _unused_options(options: Conversion, out: Path | None) -> list[Finding]:
+    others = changed_values(replace(options, engines=(), target_out=None, ignore_list=False))
+    findings = [unused(f"An MTP head is not converted, so these are not used: {listing(others)}.")] if others else []
+    if out and options.target_out:
+        findings.append(unused(f"Nothing goes to {out}: an MTP head stays in its model's files."))
+    return findings
+
+
+def _overlay_ref(repair: Repair, overlay: Path) -> ModelRef:
+    source = repair.head.source
+    repository = source.name.removesuffix(f"/{source.folder}") if source.folder else source.name
+    download = shlex.join(["hf", "download", repository, "--revision", str(source.revision)])
+    return replace(local(overlay), download=download if repair.needs_download else None)
+
+
+def _write(folder: Path, repair: Repair, original: Head) -> None:
+    checksums = write_repair(folder, repair)
+    manifest = {
+        "eaglekit": __version__,
+        "source": {"name": original.model.name, "revision": original.model.revision, "layout": "mtp"},
+        "target": asdict(public_target(repair.head.model)),
+        "changes": [asdict(step) for step in repair.steps],
+    }
+    write_manifest(folder, Scrubber((original.model.name, repair.head.model.name)).scrubbed(manifest), checksums)
+
+
+def convert_head(
+    original: Head, out: Path | None, target: ModelName, options: Options, *, overwrite: bool, dry_run: bool
+) -> Report:
+    """`original` supplies whatever the target's own head has lost."""
+    overlay = options.convert.target_out or out
+    if overlay is None:
+        message = "An MTP head is repaired in an overlay of its model."
+        raise EaglekitError(Code.BAD_OPTION, message, "Pass --target-out.")
+    access = reading(models=(original.model.name, target)) + writing(overlay, Kind.FOLDER, overwrite=overwrite)
+    permit(access, dry_run=dry_run)
+    engines, head = choose_engines(options.convert.engines or [DEFAULT_ENGINE]), open_head(target)
+    deployment = resolve_deployment(options, head.model, engines=engines)
+    findings, sections = _unused_options(options.convert, out), head_sections(head)
+    try:
+        refuse_false_index(original)
+        repair = plan_repair(head, original, judged_releases(engines.named.releases), download=not dry_run)
+    except Refusal as refusal:
+        return Report(command="convert", name=head.model.name, findings=(*findings, refusal.finding), **sections)
+
+    judgement, notes = judge_head(repair.repaired if repair.steps else head, deployment), []
+    if repair.steps and not (dry_run or errors(judgement.findings)):
+        with staged_output(overlay, None) as staged:
+            _write(staged.drafter.path, repair, original)
+            judgement = judge_head(open_head(staged.drafter.path), deployment)
+            if not errors(judgement.findings):
+                notes += staged.put_in_place(overwrite=overwrite)
+    has_passed = not errors(judgement.findings)
+    is_written = has_passed and not dry_run
+    if repair.steps:
+        model = _overlay_ref(repair, overlay)
+        sections["conversion"] = ConversionSummary(str(overlay), str(overlay), is_written, tuple(repair.steps), {})
+    else:
+        model = target_ref(head.model)
+    if has_passed and not repair.steps:
+        notes.append(NO_OVERLAY_NOTE)
+    elif has_passed and dry_run:
+        notes.append(DRY_RUN_NOTE)
+    verdicts = sections["engines"] = head_verdicts(judgement.readings, model, deployment.k)
+    can_be_served = is_written or (has_passed and not repair.steps)
+    return Report(
+        command="convert",
+        name=head.model.name,
+        findings=(*findings, *judgement.findings),
+        next_steps=serving_steps(verdicts) if can_be_served else None,
+        notes=tuple(notes),
+        **sections,
+    )

@@ -1,0 +1,95 @@
+"""The drafters that are to be measured, after the static checks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from eaglekit.conversion.advice import Adviser
+from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.dflash.checks import check_k, refuse_tree_of_blocks
+from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
+from eaglekit.drafters.load import proposer_spec
+from eaglekit.drafters.proposer import ProposerSpec
+from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.deployment import AS_TRAINED, Deployment
+from eaglekit.engines.judge import Judgement, judge_for_validate
+from eaglekit.findings import EaglekitError, Finding
+from eaglekit.io.formats.training_run import Saved
+from eaglekit.options import Overrides, unused_in_measuring
+from eaglekit.recording.source import TraceSource
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """A drafter, with the findings that hold whatever the engine."""
+
+    saved: Saved
+    trained: Trained | None  # None if it cannot be read
+    findings: list[Finding]
+
+
+def open_drafters(drafts: Sequence[Saved], overrides: Overrides, target: Target, *, download: bool) -> list[Opened]:
+    """Among several drafters, one that cannot be read does not hide the others."""
+    opened = []
+    for saved in drafts:
+        try:
+            opened.append(Opened(saved, *open_drafter(saved.name, overrides, target, download=download)))
+        except EaglekitError as error:
+            if len(drafts) == 1:
+                raise
+            opened.append(Opened(saved, None, [error.finding]))
+    return opened
+
+
+def drafters_of(opened: Iterable[Opened]) -> list[Drafter]:
+    return [each.trained.drafter for each in opened if each.trained]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """One drafter on one deployment."""
+
+    saved: Saved
+    deployment: Deployment
+    findings: list[Finding]
+    trained: Trained | None = None
+    judgement: Judgement = field(default_factory=lambda: Judgement((), []))
+    spec: ProposerSpec | None = None  # None if there is nothing to run
+    fingerprints: dict[str, str] = field(default_factory=dict)
+
+
+def check_candidate(opened: Opened, deployment: Deployment, source: TraceSource) -> Candidate:
+    saved, trained, options = opened.saved, opened.trained, source.options
+    if not trained:
+        return Candidate(saved, deployment, opened.findings)
+    if saved.run and not (deployment.engines.measured or options.gates.require_engine):
+        deployment = replace(deployment, engines=AS_TRAINED)  # a checkpoint is chosen first, and converted afterwards
+    refuse_tree_of_blocks(trained.drafter, deployment.tree)
+    general = opened.findings + check_k(trained.drafter, deployment.k)
+    judgement = judge_for_validate(trained, deployment, general)
+    advised = Adviser(trained, deployment, general).advised(judgement.findings)
+    return Candidate(
+        saved,
+        deployment,
+        findings=[*advised, *source.findings, *unused_in_measuring(options)],
+        trained=trained,
+        judgement=judgement,
+        spec=proposer_spec(judgement.to_measure, deployment.target) if judgement.to_measure else None,
+        fingerprints={"drafter": drafter_fingerprint(trained)},
+    )
+
+
+def check_candidates(
+    opened: Sequence[Opened], deployments: Sequence[Deployment], source: TraceSource
+) -> list[Candidate]:
+    """One for each drafter and deployment."""
+    candidates = []
+    for each, deployment in product(opened, deployments):
+        try:
+            candidates.append(check_candidate(each, deployment, source))
+        except EaglekitError as error:
+            if len(opened) == 1:
+                raise
+            candidates.append(Candidate(each.saved, deployment, [error.finding]))
+    return candidates

@@ -1,0 +1,205 @@
+"""Candidates on one target: measured on one trace or beside one loaded model, and then held against the gates."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from eaglekit.drafters.checks.drafter import once_measured
+from eaglekit.drafters.load import proposer_spec
+from eaglekit.drafters.spec.weights import EMBEDDING
+from eaglekit.engines.deployment import Deployment
+from eaglekit.findings import Code, EaglekitError, Finding, as_undecided
+from eaglekit.io.formats.training_run import Saved
+from eaglekit.io.source import ModelName
+from eaglekit.measure.answers import AnswersSummary, Sample, check_answers, sample_answers
+from eaglekit.measure.candidates import Candidate, check_candidates, open_drafters
+from eaglekit.measure.gates.baseline import (
+    Baseline,
+    BaselineComparison,
+    baseline_findings,
+    compare_with_baseline,
+    measured_settings,
+    require_comparable,
+)
+from eaglekit.measure.gates.floors import check_embedding, check_floors, check_lengths
+from eaglekit.measure.gates.server import ServerComparison, compare_server, misreadings
+from eaglekit.measure.meters import LiveMeter, Meter, replay_meter
+from eaglekit.measure.metrics import Acceptance
+from eaglekit.measure.tally import LiveSummary, Measurement
+from eaglekit.options import Gates, require
+from eaglekit.progress import Progress
+from eaglekit.recording.local import LocalTarget
+from eaglekit.recording.source import TraceSource
+from eaglekit.recording.workers import Workers
+from eaglekit.trace.records import TraceSummary
+from eaglekit.version import versions
+
+if TYPE_CHECKING:
+    from eaglekit.recording.server.client import Server
+
+# Beside one of these, the figure may not be that of what the user means to serve. So no gate can fail on it.
+_DOUBTS_OF_THE_FIGURE = {Code.FOREIGN_ANSWERS, Code.RELEASE_NOT_COVERED, Code.TRACE_MISMATCH, Code.VALUE_ASSUMED}
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What became of one candidate. A report's section of the same name shows each field."""
+
+    candidate: Candidate
+    findings: list[Finding]
+    acceptance: Acceptance | None = None
+    live: LiveSummary | None = None
+    answers: AnswersSummary | None = None
+    samples: tuple[Sample, ...] | None = None
+    trace: TraceSummary | None = None
+    baseline: BaselineComparison | None = None
+    server: ServerComparison | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=versions)
+
+
+def read_baseline_of(gates: Gates) -> Baseline | None:
+    if not gates.baseline:
+        return None
+    from eaglekit.measure.gates.stored_report import read_baseline
+
+    return read_baseline(Path(gates.baseline))
+
+
+def _connect(url: str | None) -> AbstractContextManager["Server | None"]:
+    if url is None:
+        return nullcontext()
+    from eaglekit.recording.server.client import connect
+
+    return connect(url)
+
+
+def _embedding_findings(candidate: Candidate, own: Acceptance, meter: Meter) -> list[Finding]:
+    """An embedding that differs from the target's was trained, or left random. The target's in its place tells."""
+    drafter, target = candidate.judgement.to_measure, candidate.deployment.target
+    if not drafter or EMBEDDING not in drafter.weights or drafter.hidden_size != target.hidden_size:
+        return []
+    if target.compare_table(drafter.weights[EMBEDDING], "embedding", sample=True) != "different":
+        return []
+    shared = meter.measure(proposer_spec(drafter.without(EMBEDDING), target), candidate.deployment).acceptance
+    return list(check_embedding(own, shared)) if shared else []
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Validation:
+    source: TraceSource
+    progress: Progress
+    baseline: Baseline | None = None
+    workers: Callable[[], Workers] = Workers  # called only once there is something to measure
+    engine: str | None = None  # as the user named it
+    live: bool = False
+    server: str | None = None
+
+    def _settings(self, deployment: Deployment) -> dict[str, Any]:
+        return measured_settings(
+            self.source,
+            deployment,
+            engine=self.engine,
+            mode="live" if self.live else "replay",
+            prompts=self.source.details.get("prompts"),
+            max_k=deployment.max_k,
+        )
+
+    def _prepare(self, candidates: Sequence[Candidate]) -> None:
+        """Whatever can be refused before the work begins."""
+        identity, workers = self.source.identity, self.workers()
+        if self.baseline:
+            for candidate in candidates:
+                require_comparable(self.baseline, self._settings(candidate.deployment), self.source)
+        is_logged = identity.settings.is_logged
+        require(not (self.server and is_logged), "--server generates its own answers, so it takes no logged ones.")
+        require(not self.server or workers.size == 1, "--server runs in one process.")
+        asked = [(candidate.fingerprints, candidate.deployment.max_k) for candidate in candidates]
+        workers.agree("drafters, target, prompts and settings", (identity.key, asked))
+
+    def _meter(self, candidates: Sequence[Candidate]) -> AbstractContextManager[Meter]:
+        if self.live:
+            return nullcontext(LiveMeter(cast("LocalTarget", self.source), self.workers()))
+        specs = [candidate.spec for candidate in candidates if candidate.spec]
+        max_k = max(candidate.deployment.max_k for candidate in candidates)
+        return replay_meter(self.source, specs, max_k, workers=self.workers(), progress=self.progress)
+
+    def _gated(self, candidate: Candidate, measurement: Measurement, meter: Meter) -> Result:
+        acceptance, tally, k = measurement.acceptance, measurement.tally, candidate.deployment.k
+        options = self.source.options
+        answers, of_answers = check_answers(tally.answers, measurement.skipped)
+        samples, of_samples = sample_answers(tally, k, self.source)
+        findings = [*candidate.findings, *of_answers, *of_samples]
+        of_gates = [*check_floors(acceptance, options.gates), *check_lengths(candidate.judgement.limited, tally, k)]
+        comparison = None
+        if acceptance:
+            findings = once_measured(findings)
+        if acceptance and not options.overrides.embedding:
+            of_gates += _embedding_findings(candidate, acceptance, meter)
+        if acceptance and self.baseline:
+            comparison = compare_with_baseline(self.baseline, acceptance, options.gates.tolerance)
+            of_gates += baseline_findings(comparison)
+        if any(finding.undecided and finding.code in _DOUBTS_OF_THE_FIGURE for finding in findings):
+            of_gates = list(map(as_undecided, of_gates))
+        return Result(
+            candidate,
+            [*findings, *measurement.findings, *of_gates],
+            acceptance=acceptance,
+            live=measurement.live,
+            answers=answers,
+            samples=samples,
+            trace=meter.opened.summary() if meter.opened else None,
+            baseline=comparison,
+        )
+
+    def _result(self, candidate: Candidate, meter: Meter, server: "Server | None", *, has_rivals: bool) -> Result:
+        """One drafter's failure does not hide its rivals."""
+        deployment = candidate.deployment
+        if not candidate.spec:
+            return Result(candidate, candidate.findings)
+        try:
+            measurement = meter.measure(candidate.spec, deployment)
+        except EaglekitError as error:
+            code = error.finding.code
+            if code is Code.NOT_FINITE or (has_rivals and code is not Code.RUN_FAILED):
+                return Result(candidate, [*candidate.findings, error.finding])
+            raise
+        result = self._gated(candidate, measurement, meter)
+        if not server or not meter.opened:
+            return result
+        comparison, findings = compare_server(
+            server,
+            meter.opened.trace,
+            measurement.tally,
+            deployment=deployment,
+            misread=misreadings(server, candidate.trained, deployment) if candidate.trained else (),
+            progress=self.progress,
+        )
+        return replace(result, findings=result.findings + findings, server=comparison)
+
+    def run(self, candidates: Sequence[Candidate]) -> list[Result]:
+        if not any(candidate.spec for candidate in candidates):
+            return [Result(candidate, candidate.findings) for candidate in candidates]
+        self._prepare(candidates)
+        has_rivals = len({candidate.saved.name for candidate in candidates}) > 1
+        with _connect(self.server) as server, self._meter(candidates) as meter:
+            results = [self._result(candidate, meter, server, has_rivals=has_rivals) for candidate in candidates]
+            fingerprints, used = self.source.fingerprints(meter.opened), self.source.versions()
+        return [
+            replace(
+                result, settings=self._settings(result.candidate.deployment), fingerprints=fingerprints, versions=used
+            )
+            for result in results
+        ]
+
+
+def validate_alone(
+    draft: ModelName, source: TraceSource, deployment: Deployment, progress: Progress, baseline: Baseline | None = None
+) -> Result:
+    """For a command that has one drafter, and shares no work among processes."""
+    opened = open_drafters([Saved(draft)], source.options.overrides, deployment.target, download=True)
+    validation = Validation(source=source, progress=progress, baseline=baseline)
+    return validation.run(check_candidates(opened, [deployment], source))[0]

@@ -1,0 +1,148 @@
+"""The report of one measured drafter, and of several things that are compared prompt by prompt."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.model_refs import launch_as_given
+from eaglekit.findings import Finding, as_warning, errors, listing
+from eaglekit.measure.candidates import Candidate
+from eaglekit.measure.gates.baseline import compare_paired
+from eaglekit.measure.metrics import Acceptance, length_of
+from eaglekit.measure.validation import Result
+from eaglekit.report.record import Compared, Comparison, EngineVerdict, NextStep, Report, Sections, Standing
+from eaglekit.report.sections.inputs import drafter_summary, engine_verdicts, target_summary
+
+
+def candidate_verdicts(candidate: Candidate, deployment: Deployment) -> tuple[EngineVerdict, ...]:
+    """With launch commands for this deployment."""
+    trained = candidate.trained
+    if not trained:
+        return ()
+    launch = launch_as_given(deployment.target, trained, candidate.saved.name)
+    return engine_verdicts(candidate.judgement.readings, trained.drafter, deployment, launch)
+
+
+def result_sections(result: Result) -> Sections:
+    candidate = result.candidate
+    return Sections(
+        drafter=drafter_summary(candidate.trained, candidate.saved.name) if candidate.trained else None,
+        target=target_summary(candidate.deployment.target),
+        engines=candidate_verdicts(candidate, candidate.deployment) or None,
+        acceptance=result.acceptance,
+        live=result.live,
+        baseline=result.baseline,
+        server=result.server,
+        trace=result.trace,
+        answers=result.answers,
+        samples=result.samples,
+        settings=result.settings,
+        fingerprints=result.fingerprints | candidate.fingerprints,
+        versions=result.versions,
+    )
+
+
+def result_report(
+    name: str,
+    result: Result,
+    *,
+    notes: tuple[str, ...],
+    next_steps: tuple[NextStep, ...] = (),
+    standing: Standing | None = None,
+) -> Report:
+    return Report(
+        command="validate",
+        name=name,
+        step=result.candidate.saved.step,
+        findings=tuple(result.findings),
+        standing=standing,
+        next_steps=next_steps or None,
+        notes=notes,
+        **result_sections(result),
+    )
+
+
+def _of(names: Sequence[object], finding: Finding) -> Finding:
+    return replace(finding, message=f"{listing(names)}: {finding.message}", predicate=None)
+
+
+def findings_by_name(reports: Sequence[Report]) -> tuple[Finding, ...]:
+    """Those of a fleet. Each is said on its own, with its drafter as the subject."""
+    return tuple(_of([report.name], finding) for report in reports for finding in report.findings)
+
+
+def _said_once(reports: Sequence[Report]) -> Iterator[Finding]:
+    names: dict[Finding, list[str | None]] = {}
+    for report in reports:
+        for finding in report.findings:
+            names.setdefault(finding, []).append(report.name)
+    for finding, those in names.items():
+        yield finding if len(those) == len(reports) else _of(those, finding)
+
+
+def _of_training_run(reports: Sequence[Report], best: Report) -> Iterator[Finding]:
+    """Early checkpoints are expected to miss the gates, and the newest may be half written."""
+    yield from best.findings
+    for report in reports:
+        if not report.acceptance:
+            yield from (as_warning(_of([report.name], each)) for each in errors(report.findings)[:1])
+
+
+def _standing(acceptance: Acceptance | None, reference: Acceptance | None) -> Standing | None:
+    if not acceptance or not reference:
+        return None
+    paired = compare_paired(reference, acceptance)
+    standing = Standing("undecided", paired.change, paired.interval, paired.prompts)
+    if acceptance is reference:
+        return replace(standing, outcome="reference", interval=None)
+    if not paired.interval:
+        return standing
+    low, high = paired.interval
+    if low <= 0 <= high:
+        return replace(standing, outcome="tied")
+    return replace(standing, outcome="better" if low > 0 else "worse")
+
+
+def _merit(result: Result, of: Compared) -> float:
+    """A larger tree is nearly always accepted further, so trees are ranked by their speed-up."""
+    if of == "trees" and result.acceptance:
+        return result.acceptance.speedup or 0
+    return length_of(result.acceptance) or 0
+
+
+def reference_of(results: Sequence[Result], of: Compared) -> Result:
+    """The one that the others are held against."""
+    return results[0] if of == "targets" else max(results, key=partial(_merit, of=of))
+
+
+def comparison_report(
+    name: str | None,
+    named: Sequence[tuple[str, Result]],
+    of: Compared,
+    *,
+    findings: Iterable[Finding],
+    notes: tuple[str, ...],
+    next_steps: tuple[NextStep, ...],
+) -> Report:
+    """The figures of the reference stand for the whole. `findings` are those that concern no one child."""
+    reference = reference_of([result for _, result in named], of)
+    if of in ("drafters", "trees"):
+        named = sorted(named, key=lambda each: -_merit(each[1], of))
+    children = [
+        result_report(its_name, result, notes=notes, standing=_standing(result.acceptance, reference.acceptance))
+        for its_name, result in named
+    ]
+    best = next((child for child in children if child.standing and child.standing.outcome == "reference"), None)
+    tied = [str(child.name) for child in children if child.standing and child.standing.outcome == "tied"]
+    of_children = _of_training_run(children, best) if best and of == "checkpoints" else _said_once(children)
+    return Report(
+        command="validate",
+        name=name,
+        findings=(*of_children, *findings),
+        reports=tuple(children),
+        comparison=Comparison(of, best.name if best else None, tuple(tied)),
+        next_steps=next_steps or None,
+        notes=notes,
+        **result_sections(reference),
+    )
