@@ -60,7 +60,7 @@ class Job(Options):
     trace: Path | None = None
     """A recorded trace to measure on, instead of running the target."""
     overwrite: bool = False
-    """Replace a GGUF file at `output` that would otherwise be kept, or a folder without checksums."""
+    """Replace a GGUF file at `output` that would otherwise be kept."""
     publish: Publishing = field(default_factory=Publishing)
 
     def unpinned(self) -> list[str]:

@@ -44,7 +44,7 @@ def _make_way(stage: Stage, *, overwrite: bool, renews: bool, extended: frozense
         return _Way(set(), [])
     if not (overwrite or renews):
         refuse_loss(Output(stage.destination, Kind.FOLDER))
-    replaced, kept = make_way(stage.path, stage.destination, extended, overwrite=overwrite)
+    replaced, kept = make_way(stage.path, stage.destination, extended)
     return _Way(replaced, [str(stage.destination / name) for name in kept])
 
 

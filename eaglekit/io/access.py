@@ -9,7 +9,7 @@ from itertools import permutations
 from pathlib import Path
 
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.io import manifest as folders
+from eaglekit.io import manifest
 from eaglekit.io.atomic import is_stream, real_path, refuse_unwritable, staged
 from eaglekit.io.checksums import sealed_kind
 from eaglekit.io.formats.checkpoint import COMPANION_FILES
@@ -33,14 +33,6 @@ class Kind(StrEnum):
         return self in (Kind.REPORT, Kind.MEASUREMENT)
 
 
-# What each kind replaces without --overwrite. A GGUF's seal names no kind, nor does any that version 0.1.0 wrote.
-_REPLACES: dict[Kind, set[str]] = {
-    Kind.REPORT: {Kind.REPORT},
-    Kind.MEASUREMENT: {Kind.REPORT, Kind.MEASUREMENT, ""},
-    Kind.REPAIR: {Kind.REPAIR, ""},
-    Kind.TRACE: {Kind.TRACE},
-    Kind.GGUF: {Kind.GGUF},
-}
 OVERWRITE_FIX = "Choose a new path, or pass --overwrite to replace it."
 
 
@@ -111,7 +103,7 @@ def _is_within(inner: Path, outer: Path) -> bool:
 
 def _is_left_alone(file: Path, output: Output) -> bool:
     """Whether a file inside an output folder is no part of what is written there."""
-    return output.kind is Kind.FOLDER and folders.is_free_name(real_path(output.path), real_path(file))
+    return output.kind is Kind.FOLDER and manifest.is_free_name(real_path(output.path), real_path(file))
 
 
 def _refuse_input_conflict(output: Output, given: Input) -> None:
@@ -158,6 +150,7 @@ def refuse_conflicts(access: Access, only: Output | None = None) -> None:
 
 
 def _stored_kind(path: Path) -> str | None:
+    """A GGUF's seal names no kind."""
     kind = sealed_kind(path)
     with path.open("rb") as file:
         return Kind.GGUF if kind == "" and file.read(len(MAGIC)) == MAGIC else kind
@@ -171,10 +164,10 @@ def _refuse_loss_of_file(output: Output) -> None:
     if output.overwrite or not path.stat().st_size:
         return
     stored = _stored_kind(path)
-    if stored in _REPLACES[output.kind]:
+    if stored == output.kind or (stored, output.kind) == (Kind.REPORT, Kind.MEASUREMENT):
         return
-    if stored is None:
-        why = "eaglekit did not write it, or it has changed since"
+    if not stored:
+        why = "it has no checksum of eaglekit's, or it has changed since"
     elif stored == Kind.MEASUREMENT and output.kind is Kind.REPORT:
         why = "it holds a measurement, and this run has none"
     else:
@@ -190,7 +183,7 @@ def refuse_loss(output: Output) -> None:
     if output.kind is not Kind.FOLDER:
         _refuse_loss_of_file(output)
     elif output.overwrite or output.renews:
-        folders.replaceable_files(path, overwrite=output.overwrite)
+        manifest.replaceable_files(path)
     else:
         fix = "Choose a new path, or pass --overwrite to replace an earlier output of eaglekit."
         raise EaglekitError(Code.BAD_OUTPUT, f"The output {path} already exists.", fix)

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -26,7 +25,6 @@ from eaglekit.io.tensors import Array
 
 _TIMEOUT_SECONDS = 60
 _SMALL_BYTES = 2 << 20
-_PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
 _PASSING = (408, 429, 500, 502, 503, 504)  # statuses that the Hub's client retries
 _HASH = re.compile("[0-9a-f]{64}")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
@@ -44,23 +42,11 @@ def _get(url: str, **headers: str) -> Any:
         headers=build_hf_headers(library_name="eaglekit") | headers,
         follow_redirects=True,
         timeout=_TIMEOUT_SECONDS,
-        max_retries=len(_PAUSES),
-        base_wait_time=_PAUSES[0],
+        max_retries=3,
+        base_wait_time=0.5,
     )
     hf_raise_for_status(response)
     return response
-
-
-def _download(name: str, file: str, revision: str | None) -> Path:
-    """The client retries every step of a download but one: a server error in answer to the GET itself."""
-    for pause in _PAUSES:
-        try:
-            return Path(hub.hf_hub_download(name, file, revision=revision))
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code < 500 or error.response.request.method != "GET":
-                raise
-        time.sleep(pause)
-    return Path(hub.hf_hub_download(name, file, revision=revision))
 
 
 @contextmanager
@@ -119,7 +105,9 @@ class Repository:
 
     def fetch(self, file: str) -> Path:
         with _explained(f"{self.name}/{file}"):
-            return self.on_disk(file) or _download(self.repo_id, self._path(file), self.revision)
+            return self.on_disk(file) or Path(
+                hub.hf_hub_download(self.repo_id, self._path(file), revision=self.revision)
+            )
 
     def _url(self, file: str) -> str:
         return hub.hf_hub_url(self.repo_id, self._path(file), revision=self.revision)
@@ -237,5 +225,5 @@ def open_repository(name: str, revision: str | None, folder: str = "") -> Reposi
     if "config.json" in repository.files and (not cached or cached.revision != repository.revision):
         with _explained(label):
             # Only a download by the revision's name records which commit it means, for offline use.
-            _download(name, posixpath.join(folder, "config.json"), revision)
+            hub.hf_hub_download(name, posixpath.join(folder, "config.json"), revision=revision)
     return repository

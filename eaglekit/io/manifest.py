@@ -62,13 +62,6 @@ def has_same_manifest(first: Path, second: Path) -> bool:
     return manifests[0] is not None and manifests[1] is not None and manifests[0].values == manifests[1].values
 
 
-def _unlisted_files(folder: Path) -> set[str]:
-    """Of a manifest that lists no files: the model's, and an overlay's links to files of the same name."""
-    links = {path.name: path.readlink() for path in folder.iterdir() if path.is_symlink()}
-    ours = {name for name, original in links.items() if original.name == name or "blobs" in original.parts}
-    return ours | set(filter(_MODEL_FILES.fullmatch, os.listdir(folder))) | {MANIFEST}
-
-
 def _unchanged_files(folder: Path, manifest: Fields) -> set[str]:
     listed = manifest.section("files").values
     # Only names that a walk of the folder gives: an untrusted manifest may name any path.
@@ -87,22 +80,19 @@ def _in_the_way(folder: Path, names: list[str]) -> EaglekitError:
     )
 
 
-def replaceable_files(folder: Path, *, overwrite: bool) -> set[str]:
+def replaceable_files(folder: Path) -> set[str]:
     """The files that eaglekit wrote and that are unchanged. Refuses a folder where others are in the way."""
     manifest = _manifest(folder)
-    if manifest is None:
+    if manifest is None or "files" not in manifest:
         if folder.is_dir() and all(
             path.is_file() and sealed_kind(path) in ("report", "measurement") for path in folder.iterdir()
         ):
             return set()  # empty, or left with only the report of a run that failed
-        message = f"The output {folder} already exists, and eaglekit did not write it, so it is not overwritten."
+        message = f"The output {folder} already exists, and no checksums show that eaglekit wrote it, so it is kept."
         raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or remove it yourself.")
     if manifest.required_size("version") > MANIFEST_VERSION:
         raise EaglekitError(Code.UNSUPPORTED, f"A newer eaglekit wrote {folder}.", "Upgrade eaglekit.")
-    if "files" not in manifest and not overwrite:
-        message = f"The manifest of {folder} has no checksums, so its files may be yours by now."
-        raise EaglekitError(Code.BAD_OUTPUT, message, "Choose a new path, or pass --overwrite to replace them.")
-    ours = _unchanged_files(folder, manifest) if "files" in manifest else _unlisted_files(folder)
+    ours = _unchanged_files(folder, manifest)
     needed = [name for name in os.listdir(folder) if name == MANIFEST or _MODEL_FILES.fullmatch(name)]
     if blocking := [name for name in needed if name not in ours]:
         raise _in_the_way(folder, blocking)
@@ -117,12 +107,12 @@ def is_free_name(folder: Path, file: Path) -> bool:
     return name not in (".", MANIFEST, *listed) and not _MODEL_FILES.fullmatch(name)
 
 
-def make_way(new: Path, folder: Path, extended: Collection[str], *, overwrite: bool) -> tuple[set[str], list[str]]:
+def make_way(new: Path, folder: Path, extended: Collection[str]) -> tuple[set[str], list[str]]:
     """Get `new` ready to replace `folder`. Gives the files to replace there, and the user's model card and licence
     files, which stay in place of ours. Of the `extended` ones, `new` holds all the user's text."""
     if not folder.exists():
         return set(), []
-    replaced = replaceable_files(folder, overwrite=overwrite) | set(extended)
+    replaced = replaceable_files(folder) | set(extended)
     clashes = [name for name in _files_under(new) if name not in replaced and os.path.lexists(folder / name)]
     if blocking := [name for name in clashes if not PAPERS.fullmatch(name)]:
         raise _in_the_way(folder, blocking)

@@ -21,7 +21,7 @@ def is_switch(value: object) -> bool:
 
 
 def masked(value: Any) -> Any:
-    """Masking it again changes nothing, so what an earlier version stored as text can be brought to the same form."""
+    """Masking it again changes nothing."""
     if is_switch(value) or (isinstance(value, str) and _FINGERPRINT.fullmatch(value)):
         return value
     return f"fingerprint:{digest(value)}"
@@ -35,8 +35,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A report's settings as they are published, and as a baseline is compared: without the template's variables."""
     options = settings.get("template_options")
     if options and isinstance(options, dict):
-        options = masked(masked_values(options))
-    return {**settings, "system": masked(settings.get("system")), "template_options": options}
+        options = masked(options)
+    return {**settings, "template_options": options}
 
 
 def in_hub_cache(name: ModelName) -> tuple[str, str] | None:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from eaglekit.nn.kv_cache import Bags, Segment, additive_mask, within_pattern
+from eaglekit.nn.kv_cache import Segment, additive_mask, within_pattern
 from eaglekit.nn.patterns import AttentionPattern
 
-_FEW_QUERIES = 8
 _QUERIES_AT_ONCE = 128
 
 
@@ -45,21 +44,6 @@ def _capped_or_sunk(scores: Tensor, mask: Tensor, how: LayerAttention) -> Tensor
         by_head = how.sinks.float().view(num_kv_heads, -1, 1)
         total = torch.logaddexp(total, by_head.repeat_interleave(rows // by_head.shape[1], 1))
     return (scores - total).exp()
-
-
-def _is_few_on_a_cpu(queries: Tensor, how: LayerAttention) -> bool:
-    is_plain = how.sinks is None and how.softcap is None
-    return is_plain and queries.is_cpu and queries.dtype == torch.float32 and queries.shape[2] <= _FEW_QUERIES
-
-
-def _mix_few(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAttention, bags: Bags) -> Tensor:
-    """Faster than the CPU's fused kernel: the keys stream as the left operand, and the values are summed in place."""
-    keys, values = stores
-    # Left to itself, the product would copy strided queries into a layout that halves its speed.
-    products = keys[:, :, : mask.shape[-1]] @ queries.contiguous().transpose(2, 3)
-    weights = torch.add(mask, products.transpose(2, 3), alpha=how.scale or queries.shape[-1] ** -0.5).softmax(-1)
-    mixed, *_ = torch.embedding_bag(values.flatten(0, 2), *bags, per_sample_weights=weights.flatten())
-    return mixed
 
 
 def _mix(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAttention) -> Tensor:
@@ -97,10 +81,7 @@ def _attend_segment(segment: Segment, how: LayerAttention, *, queries: Tensor, k
     # The heads that share a kv head become more queries of that one head, so no key is ever repeated.
     folded = queries.unflatten(0, (rows, count)).transpose(1, 2).reshape(rows, num_kv_heads, group * count, head_dim)
     mask = segment.mask(how.pattern, group, queries)
-    if _is_few_on_a_cpu(folded, how):
-        mixed = _mix_few(folded, stores, mask, how, segment.bags(num_kv_heads, group))
-    else:
-        mixed = _mix(folded, [store[:, :, : mask.shape[-1]] for store in stores], mask, how)
+    mixed = _mix(folded, [store[:, :, : mask.shape[-1]] for store in stores], mask, how)
     return mixed.reshape(rows, num_heads, count, -1).transpose(1, 2).flatten(0, 1)
 
 

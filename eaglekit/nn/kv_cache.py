@@ -7,7 +7,6 @@ sees the cells that its mask allows. Nothing is ever removed: rewinding is writi
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -16,8 +15,6 @@ from torch import Tensor
 from eaglekit.nn.buckets import key_length
 from eaglekit.nn.device import Placement
 from eaglekit.nn.patterns import AttentionPattern
-
-Bags = tuple[Tensor, Tensor]  # as `embedding_bag` takes them: all their rows, and where each one starts
 
 _GROUP_SPREAD = 1.3  # on a CPU, the longest row of a cache over its shortest
 
@@ -117,7 +114,6 @@ class Segment:
     visible: Tensor  # [B, Q, L]
     key_indices: Tensor  # [B or 1, L]
     _masks: dict[object, Tensor] = field(default_factory=dict)
-    _bags: dict[object, Bags] = field(default_factory=dict)
 
     def mask(self, pattern: AttentionPattern, group: int, like: Tensor) -> Tensor:
         """[B, 1, group * Q, L], made once for all layers of a kind."""
@@ -128,16 +124,6 @@ class Segment:
             visible = within_pattern(visible, pattern, queries=queries, keys=keys)
             self._masks[key] = additive_mask(visible.to(like.device), like.dtype).repeat(1, group, 1)[:, None]
         return self._masks[key]
-
-    def bags(self, num_kv_heads: int, group: int) -> Bags:
-        """For each of the B * kv heads * group * Q queries, the rows that it sums of a flattened store."""
-        key = (num_kv_heads, group)
-        if key not in self._bags:
-            rows, count, length = self.visible.shape
-            numbers = partial(torch.arange, dtype=torch.int32, device=self.cells.device)
-            first_cells = numbers(rows * num_kv_heads).repeat_interleave(group * count) * self.cache.capacity
-            self._bags[key] = ((first_cells[:, None] + numbers(length)).flatten(), numbers(len(first_cells)) * length)
-        return self._bags[key]
 
 
 def causal_segment(cache: Cache, cells: Tensor, *, length: int, rows: slice = slice(None)) -> Segment:

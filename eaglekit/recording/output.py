@@ -80,8 +80,8 @@ def record_to_file(
         held = _stored_trace(path) if is_first else None
         is_current = held is not None and _is_current(held, source, boundaries, overwrite=overwrite)
         if is_first and not is_current and not overwrite:
-            _refuse_other_inputs(path, held, source, boundaries)
             before_replacing()
+            _refuse_other_inputs(path, held, source, boundaries)
         reused = workers.gather(is_current)[0]
         if not reused:
             share = source.record(stage, boundaries=boundaries, max_k=source.deployment.max_k, workers=workers)

@@ -21,7 +21,7 @@ from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.workers import Workers
-from eaglekit.target.load.files import holds_same_answers, identify, target_files
+from eaglekit.target.load.files import identify, target_files
 from eaglekit.target.session import Assignment, open_tokenizer, require_answers, tokenizer_fingerprint, unanswered
 from eaglekit.trace.format import read_part, write_part
 from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
@@ -123,9 +123,8 @@ class Recorder(TraceSource):
 
     def has_inputs_of(self, trace: Trace) -> bool:
         """A server's answers are not the local target's: it rounds otherwise, and follows no seed."""
-        if ("server" in trace.details) != ("server" in self.details):
-            return False
-        return holds_same_answers(trace.identity, self.identity, target_files(self.target))
+        is_same_kind = ("server" in trace.details) == ("server" in self.details)
+        return is_same_kind and trace.identity == self.identity
 
     def would_repeat(self, trace: Trace, boundaries: Sequence[int]) -> bool:
         """Whether the trace holds, undamaged at these boundaries, the answers that recording would give."""

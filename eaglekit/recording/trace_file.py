@@ -11,6 +11,7 @@ from typing import Any
 from eaglekit.drafters.checks.drafter import check_target
 from eaglekit.drafters.spec.target import Target, open_target, overridden
 from eaglekit.findings import Code, EaglekitError, Finding, listing, naming
+from eaglekit.migration import files_without_fingerprint
 from eaglekit.options import Options, Prompts
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recording.source import OpenTrace, TraceSource
@@ -40,7 +41,7 @@ def check_files(
     if stored.files is not None:
         if changed := {file for file, _ in stored.files.items() ^ (given.files or {}).items()}:
             raise mismatch("target", f"another version of {listing(sorted(changed))}", f"that of {name}")
-    elif unknown := files.unknown_to_first_release():
+    elif unknown := files_without_fingerprint(files.source, files.others):
         message = f"eaglekit 0.1.0 recorded this trace, and kept no fingerprint of the target's {listing(unknown)}."
         return [Finding(Code.TRACE_MISMATCH, message, fix="Record it again, or leave out --target.", undecided=True)]
     return []

@@ -121,7 +121,7 @@ def _public_report(result: Result, findings: Sequence[Finding], plan: Plan, job:
 def _users_card(destination: Path) -> Path | None:
     """One that they wrote or edited there. An unedited one follows the source's."""
     card = destination / CARD_FILE
-    return card if os.path.lexists(card) and CARD_FILE not in replaceable_files(destination, overwrite=True) else None
+    return card if os.path.lexists(card) and CARD_FILE not in replaceable_files(destination) else None
 
 
 def _card_to_extend(staged: StagedOutput, users: Path | None, title: str) -> Card:

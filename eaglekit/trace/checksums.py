@@ -1,14 +1,13 @@
-"""A trace's tensors are checked as they are read: by their checksums, or in a trace of 0.1.0 by their values."""
+"""A trace's tensors are held against their checksums as they are read."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.checksums import Checksum
-from eaglekit.io.tensors import Array, Tensor, is_finite, raw_bytes
+from eaglekit.io.tensors import Array, Tensor, raw_bytes
+from eaglekit.migration import damage_by_value
 
 DAMAGE_FIX = "Copy it again, or record it again."
 
@@ -41,8 +40,8 @@ def checked(tensor: Tensor, checksums: Sequence[str] | None, *, path: Path, name
 
     def check(part: int, blocks: Iterable[Array]) -> None:
         if checksums is None:
-            if not all(map(is_finite, blocks)):
-                raise damaged_trace(path, f"{name} holds NaN or infinite values")
+            if damage := damage_by_value(blocks, is_hidden_states=_is_read_by_row(name)):
+                raise damaged_trace(path, f"{name} {damage}")
         elif list(checksums[part : part + 1]) != [_checksum(tensor, blocks)]:
             raise damaged_trace(path, f"{name} does not match its checksum")
         sound.add(part)
@@ -58,11 +57,8 @@ def checked(tensor: Tensor, checksums: Sequence[str] | None, *, path: Path, name
     def read_rows(start: int, stop: int) -> Array:
         block = tensor.read(start, stop)
         for row, values in enumerate(block, start):
-            if row in sound:
-                continue
-            if checksums is None and values.size and not values.view(np.uint8).any():
-                raise damaged_trace(path, f"{name} holds only zeros for a boundary")
-            check(row, [values])
+            if row not in sound:
+                check(row, [values])
         return block
 
     if _is_read_by_row(name):

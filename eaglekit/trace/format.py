@@ -19,8 +19,9 @@ from eaglekit.io.formats.safetensors import read_safetensors, write_safetensors
 from eaglekit.io.local import Folder
 from eaglekit.io.tensors import FLOATS, Tensor
 from eaglekit.io.text import Json, digest, parse_json
+from eaglekit.migration import migrated_settings
 from eaglekit.trace.checksums import DAMAGE_FIX, checked, checksums_of, damaged_trace
-from eaglekit.trace.identity import Identity
+from eaglekit.trace.identity import Identity, Settings
 from eaglekit.trace.records import Answer, Recording, Trace
 
 VERSION = 1
@@ -78,7 +79,7 @@ class Description(PartDescription):
         numbers = (settings.temperature, settings.top_p, settings.top_k, settings.max_new_tokens)
         if settings.seed < 0 or not all(0 <= number < limits.DIMENSION for number in numbers):
             raise ValueError("a setting is out of range")
-        return identity
+        return replace(identity, settings=Settings(**migrated_settings(asdict(settings))))
 
 
 def _request_name(answer: Answer) -> str:

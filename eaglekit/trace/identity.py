@@ -30,10 +30,6 @@ class Settings:
     chat_template: str | None = None  # its fingerprint
     skip_long_prompts: bool | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "system", masked(self.system))
-        object.__setattr__(self, "template_options", masked_values(self.template_options))
-
     @property
     def shapes_prompts(self) -> bool:
         return self.system is not None or bool(self.template_options or self.chat_template)

@@ -268,7 +268,7 @@ def test_a_wrong_target_and_an_existing_output(cli, pair, tmp_path):
     other = target_config(tmp_path / "other", pair.target, hidden_size=48)
     result = cli("convert", pair.draft, tmp_path / "out", "--target", other)
     assert (result.code, "Wrong target" in result.out, (tmp_path / "out").exists()) == (1, True, False)
-    for flags, said in (((), "already exists"), (("--overwrite",), "did not write it")):
+    for flags, said in (((), "already exists"), (("--overwrite",), "no checksums show")):
         result = cli("convert", pair.draft, other, "--target", pair.target, *flags)
         assert (result.code, said in result.err, list(contents(other))) == (2, True, ["config.json"])
     assert cli("convert", pair.draft, tmp_path / "out", "--target", pair.target, "--max-shard-size", "9KB").code == 0

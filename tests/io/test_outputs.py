@@ -65,23 +65,15 @@ def fill(folder, files):
         (folder / name).write_text(text)
 
 
-@pytest.mark.parametrize("earlier", ["today's", "released"])
 @pytest.mark.parametrize("command", ["convert", "run"])
-def test_what_people_keep_in_an_output_is_kept(cli, home, command, earlier):
-    if earlier == "released":
-        shutil.copytree("converted", "out")
-    else:
-        assert cli(*CONVERT, "--max-shard-size", "20KB").code == 0
+def test_what_people_keep_in_an_output_is_kept(cli, home, command):
+    assert cli(*CONVERT, "--max-shard-size", "20KB").code == 0
     fill(home / "out", THEIRS)
     (home / "out" / "latest").symlink_to("notes")
     job = JOB | {"draft": "../eagle3", "target": "../target", "trace": "../greedy.trace"}
     write_recipe(home / "out" / "r.yaml", **job, output=".", convert={"dtype": "bfloat16"})
     before, identity = snapshot(home / "out"), os.stat("out").st_ino
-    run = ["run", "out/r.yaml"]
-    if (command, earlier) == ("run", "released"):  # its manifest has no checksums
-        assert (cli(*run).code, snapshot(home / "out")) == (2, before)
-        run.append("--overwrite")
-    result = cli(*run) if command == "run" else cli(*CONVERT, "--recipe", "out/r.yaml")
+    result = cli("run", "out/r.yaml") if command == "run" else cli(*CONVERT, "--recipe", "out/r.yaml")
     assert (result.code, "README.md is kept" in result.words) == (0, command == "convert"), result.text
     after, theirs = snapshot(home / "out"), {*THEIRS, "latest", "r.yaml"}
     reports = set(REPORT_FILES.values()) if command == "run" else set()
@@ -89,6 +81,14 @@ def test_what_people_keep_in_an_output_is_kept(cli, home, command, earlier):
     assert all(is_kept(name, before[name], after[name], command) for name in theirs)
     assert eaglekit.inspect("out").drafter.values["dtype"].value == "bfloat16"
     assert os.stat("out").st_ino == identity  # a shell that stands in it still does
+
+
+def test_a_folder_without_checksums_is_the_users(cli, home):
+    shutil.copytree("converted", "out")
+    before = snapshot(home)
+    result = cli(*CONVERT)
+    assert ("--overwrite" in CONVERT, result.code, "no checksums" in result.err) == (True, 2, True)
+    assert snapshot(home) == before
 
 
 def test_an_unedited_model_card_follows_its_source(cli, home):

@@ -201,7 +201,7 @@ SLOW_CONFIGS = {
 @pytest.mark.parametrize("role", ["drafter", "target", "running target"])
 @pytest.mark.parametrize("method", SLOW_CONFIGS)
 def test_a_slow_regular_expression_is_refused(pair, tmp_path, monkeypatch, method, role):
-    monkeypatch.setattr("eaglekit.io.limits.PATTERN_SECONDS", 0.3, raising=False)
+    monkeypatch.setattr("eaglekit.io.limits.PATTERN_SECONDS", 0.3)
     quantized = tmp_path / "quantized"
     quantize(pair.draft if role == "drafter" else pair.target, quantized, method)
     layouts.edit_config(quantized, quantization_config=quantization_config(method) | SLOW_CONFIGS[method])

@@ -89,11 +89,6 @@ def test_without_a_server_its_command_is_printed(cli, pair, tmp_path):
     assert speculation["draft_model_config"]["hf_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 8]
 
 
-@pytest.fixture
-def not_at_hand(monkeypatch):
-    monkeypatch.setattr("eaglekit.recording.server.probing._MOST_BYTES", 0)
-
-
 def refusal(state, pair, tmp_path, **options):
     with pytest.raises(EaglekitError) as raised:
         through(state, pair.target, tmp_path / "t", Prompts(limit=1), **options)
@@ -113,27 +108,19 @@ def refusal(state, pair, tmp_path, **options):
     ],
     ids=str,
 )
-def test_another_server_is_refused_without_the_layers(pair, state, tmp_path, not_at_hand, change, said):
+def test_another_server_is_refused(pair, state, tmp_path, change, said):
     assert said in refusal(replace(state, **change), pair, tmp_path)
 
 
-def test_another_head_is_noticed_without_the_layers(pair, state, tmp_path, not_at_hand):
+def test_another_head_is_noticed(pair, state, tmp_path):
     other = replace(state, model=targets.make_target("llama", tmp_path / "other", seed=1))
     assert "do not follow from its last features" in refusal(other, pair, tmp_path)
 
 
 def test_another_model_under_the_same_name(pair, state, tmp_path):
-    tuned = replace(state, model=targets.fine_tuned(pair.model))
-    assert "not those of the target's layers" in refusal(tuned, pair, tmp_path)
     wider = replace(state, model=targets.make_target("llama", tmp_path / "wider", hidden_size=64))
     assert "its features are 64 wide" in refusal(wider, pair, tmp_path)
     assert "computes in float32, not bfloat16" in refusal(state, pair, tmp_path, runtime=runtime(dtype="bfloat16"))
-
-
-def test_layers_at_hand_settle_what_the_server_does_not_state(pair, state, tmp_path):
-    unnamed = replace(state, name="x", root="y")
-    assert "other boundaries: 2, 3, 5, 8" in refusal(replace(unnamed, boundaries=(2, 3, 5, 8)), pair, tmp_path)
-    assert through(replace(unnamed, boundaries=range(9)), pair.target, tmp_path / "t", Prompts(limit=1)).findings == ()
 
 
 @pytest.fixture

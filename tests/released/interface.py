@@ -9,6 +9,8 @@ import yaml
 import eaglekit
 from eaglekit.cli.main import app
 
+RESULTS = ("Acceptance", "Finding", "Report")
+
 
 def _commands(command, name=""):
     children = getattr(command, "commands", {})
@@ -37,8 +39,8 @@ def _parameters(function):
 
 
 def signatures():
-    """Of every public function and record."""
-    values = {name: getattr(eaglekit, name) for name in eaglekit.__all__}
+    """Of every public function, and of the records that callers build. They only read the others."""
+    values = {name: getattr(eaglekit, name) for name in eaglekit.__all__ if name not in RESULTS}
     return {
         name: _parameters(value)
         for name, value in values.items()

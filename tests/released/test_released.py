@@ -33,12 +33,13 @@ OUTPUTS = {
 }
 
 
-def upgraded(name, released):
+def upgraded(release, name, released):
     """The command, with the upgrade steps of CHANGELOG.md."""
     words = shlex.split(released["command"])
     if any(report.get("samples") for report in (released["json"], *released["json"].get("reports", []))):
         words.append("--samples")
-    if name.startswith("baseline") or name in ("repair", "run"):  # they replace files that have no checksum
+    # These replace files that have no checksum.
+    if name.startswith("baseline") or name in ("repair", "run") or (release, name) == (RELEASE, "record-again"):
         words.append("--overwrite")
     return [*words, "-k", "3"] if name == "validate-dflash" else words
 
@@ -83,16 +84,19 @@ def test_each_command_gives_the_same_exit_code_keys_and_counters(cli, release, s
     released = COMMANDS[release][name]
     for output in OUTPUTS.get(name, "").split():
         (stored / output).rename(stored / f"earlier-{output}")
+    if (release, name) == (RELEASE, "run"):  # its folder has no checksums
+        shutil.rmtree(stored / "published")
     if name.startswith("cache"):
         cli(*shlex.split(COMMANDS[release]["validate-target"]["command"]))
-    result = cli(*upgraded(name, released), "--format", "json", "--output", "scratch/output.json")
+    result = cli(*upgraded(release, name, released), "--format", "json", "--output", "scratch/output.json")
     assert result.code == released["exit_code"], result.text
     before, now = released["json"], json.loads((stored / "scratch" / "output.json").read_text())
     assert key_paths(before) <= key_paths(now)
     assert (counters(now) == counters(before)) == ((release, name) not in CORRECTED)
     assert error_codes(now) == CORRECTED_CODES.get(name, error_codes(before))
     assert before.get("fingerprints", {}).get("target") == now.get("fingerprints", {}).get("target")
-    assert before.get("trace", {}).get("reused") == now.get("trace", {}).get("reused")
+    if (release, name) != (RELEASE, "record-again"):  # it is recorded again, with its checksums
+        assert before.get("trace", {}).get("reused") == now.get("trace", {}).get("reused")
 
 
 def interface_of(release):
@@ -114,8 +118,8 @@ def test_the_interface_has_only_grown(release):
     for section in ("flags", "action"):
         for name, released in earlier[section].items():
             assert set(released) <= set(today[section][name]), name
-    for name, released in earlier["signatures"].items():
-        parameters = today["signatures"][name]
+    for name in earlier["signatures"].keys() - set(interface.RESULTS):
+        released, parameters = earlier["signatures"][name], today["signatures"][name]
         assert released.items() <= parameters.items(), name
         assert not any(parameters[new]["required"] for new in parameters.keys() - released.keys()), name
 
@@ -138,7 +142,8 @@ def test_a_program_that_uses_every_released_name(release, stored):
     assert eaglekit.check("new", "target", engines=["sglang"]).passed
     assert eaglekit.record("target", "new.trace", **quick).passed
     assert eaglekit.diagnose(None, "eagle3", trace="new.trace").diagnosis.overrides == {}
-    assert eaglekit.run("recipe.yaml", overwrite=release == RELEASE).conversion.written
+    shutil.rmtree("published")
+    assert eaglekit.run("recipe.yaml").conversion.written
     assert eaglekit.explain("EK404")[0].name == "engine-taps"
     assert "gates" in eaglekit.schema("recipe")["properties"]
     assert eaglekit.__version__
@@ -147,20 +152,22 @@ def test_a_program_that_uses_every_released_name(release, stored):
 
 
 @pytest.mark.parametrize("name", ["convert", "convert-gguf", "convert-eagle1"])
-def test_a_released_output_is_replaced_by_the_same_tensors(cli, release, stored, name):
+def test_the_same_inputs_still_convert_to_the_same_tensors(cli, release, stored, name):
     def tensors():
         found = open_checkpoint(OUTPUTS[name]).tensors
         return {key: (tensor.dtype, tensor.shape, tensor.array().tobytes()) for key, tensor in found.items()}
 
     before = tensors()
-    assert cli(*shlex.split(COMMANDS[release][name]["command"]), "--overwrite").code == 0
+    (stored / OUTPUTS[name]).rename("earlier")
+    assert cli(*shlex.split(COMMANDS[release][name]["command"])).code == 0
     assert tensors() == before
 
 
 def test_a_manifest_keeps_its_keys(cli, release, stored):
     manifest = stored / "converted" / "eaglekit-manifest.json"
     released = json.loads(manifest.read_text())
-    assert cli(*shlex.split(COMMANDS[release]["convert"]["command"]), "--overwrite").code == 0
+    shutil.rmtree(manifest.parent)
+    assert cli(*shlex.split(COMMANDS[release]["convert"]["command"])).code == 0
     assert key_paths(released) <= key_paths(json.loads(manifest.read_text()))
 
 

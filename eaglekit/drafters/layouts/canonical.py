@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,9 @@ from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.fields import Fields
-from eaglekit.io.formats.checkpoint import MANIFEST, optional_object
 from eaglekit.io.source import Source
 from eaglekit.io.text import Json
+from eaglekit.migration import losses_in_manifest
 from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.nn.rope import read_rope, rope_fields, same_rotation
 
@@ -49,13 +48,9 @@ def canonical_values(drafter: Drafter, guesses: Collection[str], losses: Collect
 
 
 def earlier_losses(key: Fields, source: Source | None) -> tuple[str, ...]:
-    """Version 0.1.0 noted them only among the manifest's warnings."""
-    if "losses" in key or not key.values or not source:
-        return key.texts("losses")
-    warnings: tuple[str, ...] = ()
-    with suppress(EaglekitError):  # the manifest is no part of the drafter
-        warnings = Fields(optional_object(source, MANIFEST) or {}).texts("warnings")
-    return tuple(each.removeprefix(f"{Code.LOSSY} ") for each in warnings if each.startswith(Code.LOSSY))
+    if source and key.values and "losses" not in key:
+        return losses_in_manifest(source)
+    return key.texts("losses")
 
 
 def _stated_patterns(drafter: Drafter, key: Fields) -> tuple[AttentionPattern, ...]:

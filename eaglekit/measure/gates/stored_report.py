@@ -11,6 +11,7 @@ from eaglekit.io.fields import Fields, read_record
 from eaglekit.io.text import read_object
 from eaglekit.measure.gates.baseline import REPORT_VERSION, Baseline
 from eaglekit.measure.metrics import by_conversation
+from eaglekit.migration import migrated_settings
 
 _FIX = "Store one with `eaglekit validate --format json --output FILE`."
 _Count = Annotated[int, Field(ge=0, lt=limits.DIMENSION)]
@@ -52,7 +53,7 @@ def read_baseline(path: Path) -> Baseline:
         raise EaglekitError(Code.BAD_FILE, f"The baseline {path} holds no per-request measurement.", _FIX)
     return Baseline(
         path=path,
-        settings=report.settings,
+        settings=migrated_settings(report.settings),
         fingerprints=report.fingerprints,
         pairs=by_conversation(acceptance.requests),
         position_rates=acceptance.position_rates,

@@ -1,6 +1,6 @@
-"""Does a server run this target, and save the boundaries that are wanted? vLLM states neither for certain."""
+"""Does a server run this target, and save the boundaries that are wanted? Its served name must say so."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,10 +22,6 @@ from eaglekit.trace.identity import Settings
 _PROBE = "the river rose 12 feet in 3 days, and why?"
 _PROBE_TOKENS = 16
 _LEAST_AGREEMENT = 0.7  # of the probe's tokens with the head's first choice; half precision decides some otherwise
-_MOST_ERROR = {"float32": 0.005, "float16": 0.1, "bfloat16": 0.1}  # of a state, as a share of its length
-_MOST_ERROR_IF_QUANTIZED = 0.25
-
-OwnStates = Callable[[Sequence[int]], Tensor | None]  # [boundaries, tokens, size], if the layers are at hand
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +42,6 @@ class Confirmer:
     target: Target
     encoder: Encoder
     ends: Ends
-    own_states: OwnStates
 
     def _other_model(self, why: str) -> Exception:
         return self.server.refusal(f"runs another model than {self.target.name}: {why}")
@@ -70,35 +65,20 @@ class Confirmer:
                 "its tokens do not follow from its last features"
             )
 
-    def _matching_boundaries(self, theirs: Tensor, ours: Tensor, dtype: str) -> tuple[int, ...]:
-        """For each boundary that it saves, the one of ours that it equals."""
-        found = []
-        for states in theirs.float().unbind(1):
-            errors = ((ours - states).norm(dim=-1) / ours.norm(dim=-1)).median(-1).values
-            if not errors.min() <= (_MOST_ERROR_IF_QUANTIZED if self.target.quantization else _MOST_ERROR[dtype]):
-                raise self._other_model("its features are not those of the target's layers")
-            found.append(int(errors.argmin()))
-        return tuple(found)
-
     def confirm(self, needed: Sequence[int]) -> Confirmed:
-        """`needed` is ascending. The server is meant to save those and the last boundary; more are let through only
-        where it is known which they are."""
+        """`needed` is ascending. The server is meant to save those and the last boundary; it may save more."""
         prompt, depth = self._probe_tokens(), self.target.num_layers
         sampling = sampling_of(Settings(max_new_tokens=_PROBE_TOKENS)) | {"ignore_eos": True}
         with self.server.ask(prompt, sampling) as reply:
             states, dtype = read_torch(reply.states), NAMES[reply.states.dtype]
         _, count, size = states.shape
-        if size != self.target.hidden_size or dtype not in _MOST_ERROR:
+        if size != self.target.hidden_size or dtype not in ("float32", "float16", "bfloat16"):
             raise self._other_model(f"its features are {size} wide, in {dtype}")
-        is_named = any(is_named_like(model, self.target) for model in self.models)
-        saved = stated_boundaries(model.text("id") or "" for model in self.models)
-        ours = self.own_states([*prompt, *reply.output[:-1]])
-        if ours is not None:
-            saved = self._matching_boundaries(states, ours, dtype)
-        elif not is_named:
+        if not any(is_named_like(model, self.target) for model in self.models):
             names = listing(model.text("root") or model.text("id") for model in self.models)
             raise self._other_model(f"it serves {names}")
 
+        saved = stated_boundaries(model.text("id") or "" for model in self.models)
         if not saved:
             raise self.server.refusal("does not say which boundaries it saves", Code.SERVER_UNCONFIRMED)
         if len(saved) != count:

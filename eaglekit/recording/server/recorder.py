@@ -30,7 +30,6 @@ from eaglekit.recording.server.confirmation import Confirmer, is_named_like
 from eaglekit.recording.server.connection import Connection, ask_each
 from eaglekit.recording.server.hidden_states import FeatureServer, Reply
 from eaglekit.recording.server.lm_head import load_ends, with_local_tables
-from eaglekit.recording.server.probing import own_states
 from eaglekit.recording.server.vllm import listed_models
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.logged.likelihood import Scored, logged_recording, logged_recordings, scored_positions
@@ -92,7 +91,6 @@ class ServedTarget(Recorder):
             target=target,
             encoder=self._files.encoder,
             ends=self._ends,
-            own_states=lambda tokens: own_states(target, settings, options, tokens),
         )
         self._confirmed = confirmer.confirm(needed)
         if options.runtime.dtype not in ("auto", self._confirmed.dtype):

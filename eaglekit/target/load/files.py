@@ -107,12 +107,6 @@ class TargetFiles:
             "tokenizer": self.tokenizer_fingerprint(name_in_cache),
         }
 
-    def unknown_to_first_release(self) -> list[str]:
-        """The files that can change the answers, though no fingerprint of 0.1.0 shows it."""
-        states_stops = "eos_token_id" in (optional_object(self.source, GENERATION) or {})
-        covered = [GENERATION] if states_stops else []
-        return [file for file in self.others if file not in covered and not file.endswith(".index.json")]
-
     def link_into(self, parent: Path, *, with_weights: bool) -> Path:
         """A folder of links to these files alone, for transformers to load. An adapter's lie in one beside it."""
         folder = parent / (self.source.fetch("config.json").parent.resolve().name or "target")
@@ -173,17 +167,4 @@ def identify(
         files=files.other_fingerprints(),
         code=files.code_fingerprint(trusted=trusted),
         aliases=files.xet_fingerprints(),
-    )
-
-
-def holds_same_answers(stored: Identity, wanted: Identity, files: TargetFiles) -> bool:
-    """A trace of 0.1.0 does only if nothing that it left out of its fingerprints could matter."""
-    if stored.files is not None:
-        return stored == wanted
-    return (
-        not wanted.code
-        and not files.unknown_to_first_release()
-        and wanted.goes_by("target", stored.target)
-        and wanted.goes_by("tokenizer", stored.tokenizer)
-        and (stored.prompts, stored.settings) == (wanted.prompts, wanted.settings)
     )
