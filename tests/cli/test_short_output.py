@@ -77,7 +77,7 @@ def test_verbose_gives_the_rest_without_clutter(typed, line):
     assert ("vllm serve" in whole) == (line.split()[0] != "inspect" and "--dry-run" not in line)
 
 
-def test_a_warning_that_has_no_room_is_named(typed):
+def test_a_warning_that_is_left_out_is_named(typed):
     line = "validate {run} --trace {trace}"
     warnings = {
         each["code"] for each in typed(f"{line} --format json").json["findings"] if each["severity"] == "warning"

@@ -9,7 +9,7 @@ from eaglekit.report.formats.sentences import (
     acceptance_details,
     engine_table,
     logged_lines,
-    result_lines,
+    results_around,
     step_blocks,
     subject_lines,
     verdict,
@@ -17,15 +17,8 @@ from eaglekit.report.formats.sentences import (
 from eaglekit.report.record import ConversionSummary, Diagnosis, Report
 
 
-def opening(report: Report) -> Iterator[Block]:
-    """A diagnosis begins with its cause, and any other failure with its errors."""
-    failures = list(merged(errors(report.findings)))
-    results = list(result_lines(report))
-    leading = 1 if report.diagnosis else 0
-    yield from results[:leading]
-    yield from failures
-    yield from results[leading:]
-    yield from subject_lines(report)
+def opening(report: Report) -> list[Block]:
+    return [*results_around(report, merged(errors(report.findings))), *subject_lines(report)]
 
 
 def _changes(conversion: ConversionSummary) -> Iterator[Block]:
@@ -98,8 +91,7 @@ def details(report: Report) -> Iterator[Block]:
     yield from _provenance(report)
     if report.next_steps:
         yield Heading("What to do next")
-    for index, step in enumerate(report.next_steps or ()):
-        yield from step_blocks(step, is_first=not index)
+        yield from step_blocks(report.next_steps)
 
 
 def is_fleet(report: Report) -> bool:

@@ -1,10 +1,11 @@
 """The sentences and tables that state a report's result, and what it is about."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from eaglekit.drafters.methods import METHODS
 from eaglekit.engines.catalogue import spans
 from eaglekit.engines.reading import Verdict
+from eaglekit.findings import Finding
 from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.diagnosis.evidence import Cause
 from eaglekit.measure.metrics import Acceptance
@@ -167,7 +168,7 @@ def _conversion_lines(conversion: ConversionSummary) -> Iterator[Line]:
         yield Line(f"Acceptance length: {before} before, {after} after.", strong=True)
 
 
-def result_lines(report: Report) -> Iterator[Line]:
+def _result_lines(report: Report) -> Iterator[Line]:
     if report.diagnosis:
         yield _diagnosis_line(report.diagnosis)
     if report.conversion:
@@ -187,6 +188,13 @@ def result_lines(report: Report) -> Iterator[Line]:
     if report.live:
         yield live_line(report.live)
     yield from gate_lines(report)
+
+
+def results_around(report: Report, failures: Iterable[Finding]) -> list[Block]:
+    """A diagnosis begins with its cause, and any other failure with its errors."""
+    results = list(_result_lines(report))
+    leading = 1 if report.diagnosis else 0
+    return [*results[:leading], *failures, *results[leading:]]
 
 
 def subject_lines(report: Report) -> Iterator[Line]:
@@ -212,5 +220,7 @@ def engine_table(engines: Sequence[EngineVerdict]) -> Table:
     return Table(("Engine", "Verdict", "Findings"), rows)
 
 
-def step_blocks(step: NextStep, *, is_first: bool) -> list[Block]:
-    return [Line(f"{'Next' if is_first else 'Or'}, {step.purpose}:"), Command(step.command)]
+def step_blocks(steps: Sequence[NextStep]) -> Iterator[Block]:
+    for index, step in enumerate(steps):
+        yield Line(f"{'Or' if index else 'Next'}, {step.purpose}:")
+        yield Command(step.command)

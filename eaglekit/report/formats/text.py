@@ -1,26 +1,21 @@
 """The report for a terminal, or as plain text."""
 
 import io
-import math
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Iterable
 from textwrap import wrap
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from eaglekit.findings import Finding
-from eaglekit.report.formats import brief
 from eaglekit.report.formats.blocks import Block, Command, Heading, Line, Table, finding_details, visible
+from eaglekit.report.formats.brief import paragraphs
 from eaglekit.report.formats.document import blocks
 from eaglekit.report.formats.sentences import verdict
 from eaglekit.report.record import Report
 
 SCREEN_COLUMNS = 80
-_SCREEN_LINES = 24
-_PROGRESS_LINES = 3  # the most that a log gets before a report
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 
 
@@ -91,40 +86,13 @@ def _print_verdict(console: Console, report: Report) -> None:
     console.print(Text(f"{report.command}: {verdict(report)}", "bold green" if report.passed else "bold red"))
 
 
-def _print_parts(console: Console, report: Report, parts: Sequence[brief.Part], left_out: Sequence[brief.Part]) -> None:
-    """The next step comes last, where it is easiest to copy."""
-    _print_verdict(console, report)
-    kept = [part for part in parts if part not in left_out]
-    kept.append(brief.Part(brief.Need.ALWAYS, [brief.pointer(left_out)], "findings"))
-    kept.sort(key=lambda part: part.paragraph == "next")
-    for paragraph, its_parts in groupby(kept, key=lambda part: part.paragraph):
-        if paragraph != "result":
-            console.print()
-        for block in (block for part in its_parts for block in part.blocks):
-            _print_block(console, block, wraps=True)
-
-
-def _plain_console(buffer: io.StringIO, width: int) -> Console:
-    return Console(file=buffer, width=width, force_terminal=False, color_system=None)
-
-
-def _fits(report: Report, parts: Sequence[brief.Part], left_out: Sequence[brief.Part]) -> bool:
-    buffer = io.StringIO()
-    _print_parts(_plain_console(buffer, SCREEN_COLUMNS), report, parts, left_out)
-    rows = sum(math.ceil(cell_len(line) / SCREEN_COLUMNS) or 1 for line in buffer.getvalue().splitlines())
-    return rows <= _SCREEN_LINES - (_PROGRESS_LINES if report.settings else 0)
-
-
 def print_brief(console: Console, report: Report) -> None:
-    """One that passed fits a screen. Of one that failed, only what is least needed may be left out."""
-    parts = list(brief.parts(report))
-    certain = brief.Need.ALWAYS if report.passed else brief.Need.CONTEXT
-    left_out = [part for part in parts if part.need < certain]
-    for part in sorted(left_out, key=lambda part: -part.need):
-        others = [each for each in left_out if each is not part]
-        if _fits(report, parts, others):
-            left_out = others
-    _print_parts(console, report, parts, left_out)
+    _print_verdict(console, report)
+    for index, paragraph in enumerate(paragraphs(report)):
+        if index and paragraph:
+            console.print()
+        for block in paragraph:
+            _print_block(console, block, wraps=True)
 
 
 def print_whole(console: Console, report: Report) -> None:
@@ -135,7 +103,7 @@ def print_whole(console: Console, report: Report) -> None:
 def render_text(report: Report) -> str:
     """The whole report. It also ends in its verdict."""
     buffer = io.StringIO()
-    console = _plain_console(buffer, 160)
+    console = Console(file=buffer, width=160, force_terminal=False, color_system=None)
     print_whole(console, report)
     console.print()
     _print_verdict(console, report)
