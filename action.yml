@@ -11,7 +11,7 @@ inputs:
     description: Measure this engine's reading, such as vllm@0.35. Without it, the newest vLLM or SGLang must serve the files.
     default: ""
   taps:
-    description: More boundaries to record, for an engine that taps others than the drafter's; or `all`.
+    description: More layer ids to record, for an engine that reads others than the drafter's; or `all`.
     default: ""
   prompts:
     description: A prompt file. By default, the built-in set. The cached trace is as private as this file.

@@ -85,7 +85,7 @@ def record(model: TargetModel, asked: list[Request], new_tokens: int = NEW_TOKEN
     session = Session(model=model, encoder=EndlessEncoder(new_tokens), batch_size=None, files=None)
     model.placement.wait()
     began = time.perf_counter()
-    recordings = session.generator(model.target.default_taps, K).generate(asked, lambda _: None)
+    recordings = session.generator(model.target.default_aux_layers, K).generate(asked, lambda _: None)
     return recordings, time.perf_counter() - began
 
 
@@ -116,7 +116,7 @@ def replayed(trace: Trace, model: Proposer, placement: Placement) -> tuple[float
     began = time.perf_counter()
     with torch.nn.modules.module.register_module_forward_hook(count):
         for chosen in plan_replay_batches(trace.recordings, placement):
-            batch = ReplayBatch(chosen, trace.boundaries, placement)
+            batch = ReplayBatch(chosen, trace.layer_ids, placement)
             state, keys = observe_batch(model, batch)
             runs = Observation(model=model, batch=batch, state=state, keys=keys).chain_runs(K, judge)
             rounds += [Rounds(recording.answer, walk(own, K)) for recording, own in batch.by_request(runs)]
@@ -143,7 +143,7 @@ def measure(config: dict, placement: Placement, *, prompts: int = PROMPTS, new_t
         path, draft = Path(scratch, "trace"), write_eagle3(Path(scratch, "draft"), config, embedding=False)
         identity = Identity("", "", ("",) * prompts, SETTINGS)
         made = Trace(
-            identity=identity, boundaries=target.default_taps, max_k=K, target=target, recordings=tuple(recordings)
+            identity=identity, layer_ids=target.default_aux_layers, max_k=K, target=target, recordings=tuple(recordings)
         )
         write_trace(path, made)
         trace = read_trace(path)

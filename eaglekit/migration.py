@@ -37,7 +37,7 @@ def damage_by_value(blocks: Iterable[Array], *, is_hidden_states: bool) -> str |
         if not is_finite(block):
             return "holds NaN or infinite values"
         if is_hidden_states and block.size and not block.view(np.uint8).any():
-            return "holds only zeros for a boundary"
+            return "holds only zeros for a layer"
     return None
 
 

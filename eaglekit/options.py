@@ -58,7 +58,7 @@ class Overrides(Strict):
     config: Path | None = None
     """A config file to use in place of its own."""
     taps: tuple[int, ...] | None = None
-    """The target's boundaries that it reads; boundary b enters layer b."""
+    """The auxiliary layers that it reads; id n is the input of the target's layer n."""
     fc_order: tuple[int, ...] | None = None
     """For each of fc's inputs in the usual order, the block of columns that takes it."""
     rope_theta: float | None = None
@@ -83,7 +83,7 @@ class Overrides(Strict):
     def __post_init__(self) -> None:
         _within("mask_token_id", self.mask_token_id, 0)
         _within("rope_theta", self.rope_theta, 1, 1e30)
-        require(self.taps is None or self.taps, "taps must name at least one boundary.")
+        require(self.taps is None or self.taps, "taps must name at least one layer.")
 
     @property
     def token_list(self) -> Path | None:

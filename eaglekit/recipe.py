@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io import limits
-from eaglekit.io.access import Access, Kind, drafter_kind, reading, writing
+from eaglekit.io.access import Access, Kind, drafter_kind, input_access, output_access
 from eaglekit.io.checksums import blank_seal, sealed
 from eaglekit.io.text import Json, check_structure, read_text, too_deep
 from eaglekit.options import (
@@ -272,16 +272,18 @@ def repair_text(path: Path, repair: Job, status: str) -> str:
 
 def job_inputs(job: Job) -> Access:
     files = (job.trace, job.gates.baseline, *job.overrides.files, *job.prompts.files)
-    return reading(models=(job.draft, job.target), files=files)
+    return input_access(models=(job.draft, job.target), files=files)
 
 
 def recipe_access(recipe: Path, jobs: Iterable[Job]) -> Access:
-    access = reading(files=[recipe])
+    access = input_access(files=[recipe])
     for job in jobs:
         access += job_inputs(job)
         # A model that is absent now would be read from here, if another job wrote it.
-        access += reading(models=[recipe.parent / name for name in (job.draft, job.target) if name], absent_too=True)
+        access += input_access(
+            models=[recipe.parent / name for name in (job.draft, job.target) if name], absent_too=True
+        )
         if job.output:
-            access += writing(job.output, drafter_kind(job.output), holds_reports=True)
-        access += writing(job.convert.target_out, Kind.FOLDER)
+            access += output_access(job.output, drafter_kind(job.output), holds_reports=True)
+        access += output_access(job.convert.target_out, Kind.FOLDER)
     return access

@@ -60,8 +60,8 @@ class ToyModel(DraftModel):
         self.join = Linear(2 * drafter.hidden_size, drafter.hidden_size)
         self.horizon = torch.nn.Parameter(torch.empty(LONGEST, drafter.hidden_size))
 
-    def encode(self, features):
-        return features.flatten(1)
+    def encode(self, hidden_states):
+        return hidden_states.flatten(1)
 
     def forward(self, embeds, hidden, step):
         inputs = [hidden, embeds] if self.drafter.method.state_first else [embeds, hidden]

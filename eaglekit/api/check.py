@@ -15,7 +15,7 @@ from eaglekit.engines.model_refs import launch_as_given, target_ref
 from eaglekit.findings import Code, EaglekitError, Finding, errors, failures
 from eaglekit.io.source import ModelName
 from eaglekit.options import Decoding, Options, Overrides, Serving
-from eaglekit.report.next_steps import Given, after_failure, serving_steps
+from eaglekit.report.next_steps import Invocation, after_failure, serving_steps
 from eaglekit.report.record import Report, Sections
 from eaglekit.report.sections.inputs import (
     drafter_summary,
@@ -87,7 +87,7 @@ def check(
     engines = [engines] if isinstance(engines, str) else engines
     choice = choose_engines(engines)
     options = Options(overrides=Overrides() if source else overrides, serving=serving, decoding=Decoding(k=k))
-    given = Given(draft, target, options)
+    given = Invocation(draft, target, options)
     if target is None:
         target = default_target([draft], Options(overrides=overrides))
     if find_head(draft):

@@ -19,7 +19,7 @@ from eaglekit.drafters.mtp.head import find_head
 from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.deployment import AS_TRAINED, Deployment, resolve_deployment
 from eaglekit.findings import Code, EaglekitError, Finding, as_undecided, errors
-from eaglekit.io.access import permit, reading
+from eaglekit.io.access import input_access, permit
 from eaglekit.io.source import ModelName
 from eaglekit.measure.metrics import length_of
 from eaglekit.options import (
@@ -34,7 +34,7 @@ from eaglekit.options import (
     unused_in_converting,
 )
 from eaglekit.progress import Progress, silent
-from eaglekit.report.next_steps import Given, options_for, serving_steps
+from eaglekit.report.next_steps import Invocation, options_for, serving_steps
 from eaglekit.report.record import EngineVerdict, NextStep, Report
 from eaglekit.report.sections.conversion import (
     DRY_RUN_NOTE,
@@ -62,7 +62,7 @@ class Converted:
 def permit_conversion(
     draft: ModelName, out: Path, target: ModelName, options: Options, *, overwrite: bool, renews: bool, dry_run: bool
 ) -> None:
-    inputs = reading(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
+    inputs = input_access(models=(draft, target), files=(*options.overrides.files, *options.prompts.files))
     outputs = conversion_outputs(out, options.convert.target_out, overwrite=overwrite, renews=renews)
     permit(inputs + outputs, dry_run=dry_run)
     only_gguf = is_only_gguf(conversion_engines(options.convert).named.releases, options.convert.layout)
@@ -117,7 +117,7 @@ def _acceptance_length(draft: ModelName, deployment: Deployment, options: Option
 def _steps_after(plan: Plan, out: Path, target: ModelName, verdicts: Sequence[EngineVerdict]) -> tuple[NextStep, ...]:
     deployment = plan.deployment
     stated = options_for(deployment, plan.drafter, Options(as_trained=not verdicts))
-    written = Given(out, plan.overlay or target, stated)
+    written = Invocation(out, plan.overlay or target, stated)
     if not plan.overlay and plan.target.revision and out.is_dir():
         written = replace(written, target=None)  # the manifest names a target on the Hub
     return written.measuring(engines=plan.options.convert.engines), *serving_steps(verdicts)

@@ -14,7 +14,7 @@ from eaglekit.engines.judge import judge_head
 from eaglekit.engines.model_refs import ModelRef, local, target_ref
 from eaglekit.engines.mtp.reader import judged_releases
 from eaglekit.findings import Code, EaglekitError, Finding, errors, listing
-from eaglekit.io.access import Kind, permit, reading, writing
+from eaglekit.io.access import Kind, input_access, output_access, permit
 from eaglekit.io.manifest import write_manifest
 from eaglekit.io.privacy import Scrubber
 from eaglekit.io.source import ModelName
@@ -60,7 +60,9 @@ def convert_head(
     if overlay is None:
         message = "An MTP head is repaired in an overlay of its model."
         raise EaglekitError(Code.BAD_OPTION, message, "Pass --target-out.")
-    access = reading(models=(original.model.name, target)) + writing(overlay, Kind.FOLDER, overwrite=overwrite)
+    access = input_access(models=(original.model.name, target)) + output_access(
+        overlay, Kind.FOLDER, overwrite=overwrite
+    )
     permit(access, dry_run=dry_run)
     engines, head = choose_engines(options.convert.engines or [DEFAULT_ENGINE]), open_head(target)
     deployment = resolve_deployment(options, head.model, engines=engines)

@@ -11,11 +11,11 @@ from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.findings import Code, Finding
-from eaglekit.io.access import Kind, Output, permit, reading, refuse_loss, writing
+from eaglekit.io.access import Kind, Output, input_access, output_access, permit, refuse_loss
 from eaglekit.io.atomic import write_file
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
-from eaglekit.measure.diagnosis.diagnoser import Diagnoser, boundaries_to_search, can_diagnose, everyday_length
+from eaglekit.measure.diagnosis.diagnoser import Diagnoser, can_diagnose, everyday_length, layers_to_search
 from eaglekit.measure.diagnosis.evidence import Cause
 from eaglekit.measure.gates.baseline import measured_settings
 from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, unused_in_measuring
@@ -23,13 +23,13 @@ from eaglekit.progress import Progress, silent
 from eaglekit.recipe import Job, repair_text
 from eaglekit.recording.origin import open_origin
 from eaglekit.recording.workers import Workers
-from eaglekit.report.next_steps import Given, options_for
+from eaglekit.report.next_steps import Invocation, options_for
 from eaglekit.report.record import Report, Sections
 from eaglekit.report.sections.diagnosis import diagnosis_summary, repair_finding, step_after
 from eaglekit.report.sections.inputs import drafter_summary, target_summary
 from eaglekit.version import versions
 
-_NARROW_TRACE = "Only the trace's boundaries were searched; `record --taps all` keeps every one."
+_NARROW_TRACE = "Only the trace's layers were searched; `record --taps all` keeps every one."
 
 
 def _write_repair(output: Output, job: Job, repairs: list[Finding]) -> None:
@@ -61,8 +61,8 @@ def diagnose(
     """Replay other readings of the same weights, and report the one that repairs the drafter, or else what the
     evidence points to. `acceptance` is that of the drafter as its files stand."""
     recipe = Path(write_recipe) if write_recipe else None
-    inputs = reading(models=(draft, target), files=(trace, *prompts.files, *overrides.files))
-    permit(inputs + writing(recipe, Kind.REPAIR, overwrite=overwrite))
+    inputs = input_access(models=(draft, target), files=(trace, *prompts.files, *overrides.files))
+    permit(inputs + output_access(recipe, Kind.REPAIR, overwrite=overwrite))
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     chosen = default_target([draft], options) if target is None and trace is None else target
     origin = open_origin(chosen, trace, options)
@@ -76,8 +76,8 @@ def diagnose(
         described["versions"] = versions()
         return Report(command="diagnose", name=str(draft), findings=tuple(static), **described)
 
-    boundaries = boundaries_to_search(trained.drafter, source.target)
-    with source.open(boundaries, deployment.max_k, Workers()) as opened:
+    layer_ids = layers_to_search(trained.drafter, source.target)
+    with source.open(layer_ids, deployment.max_k, Workers()) as opened:
         diagnoser = Diagnoser(trained, opened.trace, deployment, source, progress)
         outcome = diagnoser.diagnose(static, partial(everyday_length, source, progress=progress))
     diagnosis = diagnosis_summary(outcome, overrides, recipe)
@@ -88,9 +88,9 @@ def diagnose(
         _write_repair(Output(recipe, Kind.REPAIR, overwrite), job, repairs)
 
     unsettled = [each for each in once_measured(static) if each.undecided or each.code is not Code.VALUE_ASSUMED]
-    is_narrow = opened.trace.lacking(boundary for boundary in boundaries if boundary >= 0)
+    is_narrow = opened.trace.lacking(layer_id for layer_id in layer_ids if layer_id >= 0)
     stated = options_for(deployment, trained.drafter, options)
-    given = Given(draft, source.target.pinned_name if trace and not target else target, stated, trace)
+    given = Invocation(draft, source.target.pinned_name if trace and not target else target, stated, trace)
     next_step = step_after(outcome, given, named_target=_other_named_target(trained, source.target))
     causes = (*repairs, *outcome.findings) if outcome.cause is Cause.MISREAD else (*outcome.findings, *repairs)
     answers, of_answers = check_answers(opened.trace.answers, len(opened.trace.skipped))

@@ -7,7 +7,7 @@ from eaglekit.drafters.layouts.named_target import target_named_by
 from eaglekit.drafters.mtp.head import check_head, find_head, refuse_false_index
 from eaglekit.io.source import ModelName
 from eaglekit.options import Options, Overrides
-from eaglekit.report.next_steps import Given
+from eaglekit.report.next_steps import Invocation
 from eaglekit.report.record import Report
 from eaglekit.report.sections.inputs import drafter_summary, head_sections
 from eaglekit.version import versions
@@ -21,13 +21,13 @@ def inspect(draft: ModelName, *, overrides: Overrides = Overrides()) -> Report:
             command="inspect",
             name=head.model.name,
             findings=tuple(check_head(head)),
-            next_steps=(Given(draft, None).checking(),),
+            next_steps=(Invocation(draft, None).checking(),),
             **head_sections(head),
         )
     trained, findings = open_drafter(draft, overrides, None)
     source = trained.checkpoint.source
     named = target_named_by(source, overrides.config) if source else None
-    given = Given(draft, None if named else "TARGET", Options(overrides=overrides))
+    given = Invocation(draft, None if named else "TARGET", Options(overrides=overrides))
     return Report(
         command="inspect",
         name=os.fspath(draft),

@@ -11,18 +11,18 @@ from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, Finding, as_warning
-from eaglekit.io.access import Kind, Output, permit, reading, refuse_loss, writing
+from eaglekit.io.access import Kind, Output, input_access, output_access, permit, refuse_loss
 from eaglekit.io.formats.training_run import drafters_in
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
-from eaglekit.measure.candidates import Opened, drafters_of, open_drafters
+from eaglekit.measure.candidates import OpenedDrafter, drafters_of, open_drafters
 from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.progress import Progress, silent
 from eaglekit.recording.local import LocalTarget
-from eaglekit.recording.output import Taps, boundaries_to_record, record_to_file
+from eaglekit.recording.output import Taps, layers_to_record, record_to_file
 from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.workers import join_workers
-from eaglekit.report.next_steps import Given
+from eaglekit.report.next_steps import Invocation
 from eaglekit.report.record import Report
 from eaglekit.report.sections.inputs import target_summary
 from eaglekit.trace.format import has_trace_header
@@ -31,7 +31,7 @@ from eaglekit.version import versions
 
 @contextmanager
 def _recorder(
-    deployment: Deployment, options: Options, progress: Progress, url: str | None, boundaries: Sequence[int]
+    deployment: Deployment, options: Options, progress: Progress, url: str | None, layer_ids: Sequence[int]
 ) -> Iterator[Recorder]:
     if url is None:
         yield LocalTarget(deployment, options, progress)
@@ -40,14 +40,14 @@ def _recorder(
     from eaglekit.recording.server.recorder import ServedTarget
 
     with closing(Connection(url)) as connection:
-        yield ServedTarget(deployment, options, progress, connection=connection, boundaries=boundaries)
+        yield ServedTarget(deployment, options, progress, connection=connection, layer_ids=layer_ids)
 
 
-def _obstacles(opened: Sequence[Opened], *, has_taps: bool) -> tuple[list[Finding], list[Finding]]:
+def _obstacles(opened: Sequence[OpenedDrafter], *, has_taps: bool) -> tuple[list[Finding], list[Finding]]:
     """The errors that stop the recording, and a warning for each checkpoint that a training run can do without."""
     faults = {}
     for each in opened:
-        # Stated taps may be the very ones to diagnose it on.
+        # The layers that are stated may be the very ones to diagnose it on.
         found = [one for one in unmeasurable(each.findings) if not (has_taps and one.code is Code.TAPS_INVALID)]
         faults[each.saved] = found
     usable_runs = {saved.run for saved, found in faults.items() if saved.run and not found}
@@ -75,43 +75,43 @@ def record(
     runtime: Runtime = Runtime(),
     progress: Progress = silent,
 ) -> Report:
-    """Record the target's answers and features as a trace, keeping `taps` and whatever `drafts` read. An earlier
+    """Record the target's answers and hidden states as a trace, keeping `taps` and whatever `drafts` read. An earlier
     trace at `out` is reused if it holds this one. One of other inputs is replaced only with `overwrite`. An
     interrupted recording resumes.
 
-    `server` is the address of a vLLM that saves features. It then answers in place of the local target."""
+    `server` is the address of a vLLM that saves hidden states. It then answers in place of the local target."""
     path = Path(out)
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     checkpoints = [saved for draft in drafts for saved in drafters_in(draft)]
     if target is None:
         require(drafts, "Give --target, or a drafter that names one.")
         target = default_target([saved.name for saved in checkpoints], options)
-    inputs = reading(models=(target, *drafts), files=(*prompts.files, *overrides.files))
+    inputs = input_access(models=(target, *drafts), files=(*prompts.files, *overrides.files))
     # Whether a trace that is there must go at all shows only once the inputs are fingerprinted.
-    permit(inputs + writing(path, Kind.TRACE, overwrite=overwrite or has_trace_header(path)))
+    permit(inputs + output_access(path, Kind.TRACE, overwrite=overwrite or has_trace_header(path)))
     opened_target = open_target(target, serving.hf_overrides)
     described = target_summary(opened_target)
 
     opened = open_drafters(checkpoints, overrides, opened_target, download=False)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
     drafters = drafters_of(opened)
-    boundaries = boundaries_to_record(opened_target, taps, drafters)
+    layer_ids = layers_to_record(opened_target, taps, drafters)
     if obstacles:
         return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
     deployment = resolve_deployment(options, opened_target, drafters)
 
-    with _recorder(deployment, options, progress, server, boundaries) as source, join_workers() as workers:
-        workers.agree("target, prompts and settings", (source.identity.key, boundaries, deployment.max_k))
+    with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers() as workers:
+        workers.agree("target, prompts and settings", (source.identity.key, layer_ids, deployment.max_k))
         recorded = record_to_file(
             source,
             path,
-            boundaries=boundaries,
+            layer_ids=layer_ids,
             workers=workers,
             overwrite=overwrite,
             before_replacing=lambda: refuse_loss(Output(path, Kind.TRACE, overwrite)),
         )
     drafting = Decoding(k=decoding.k, tree=decoding.tree, sample_drafts=decoding.sample_drafts)
-    replay = Given(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides, decoding=drafting), out)
+    replay = Invocation(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides, decoding=drafting), out)
     trace = recorded.trace if recorded else None  # only the first worker has it
     answers, of_answers = check_answers(trace.answers, len(trace.skipped)) if trace else (None, [])
     identity = source.identity

@@ -16,17 +16,17 @@ from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.deployment import AS_TRAINED, choose_engines, resolve_deployment
 from eaglekit.findings import Code, EaglekitError, Finding, errors, explained_failures, listing
 from eaglekit.io.access import refuse_conflicts
-from eaglekit.io.formats.training_run import Saved
+from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.privacy import public_name
 from eaglekit.io.source import ModelName
-from eaglekit.measure.candidates import Opened, check_candidate
+from eaglekit.measure.candidates import OpenedDrafter, check_candidate
 from eaglekit.measure.gates.baseline import Baseline
 from eaglekit.measure.validation import Result, Validation, read_baseline_of, validate_alone
 from eaglekit.options import Overrides, changed_values, require, unused
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe import Job, read_recipe, recipe_access
 from eaglekit.recording.origin import Origin, open_origin
-from eaglekit.report.next_steps import Given, after_failure, after_low_acceptance, options_for, serving_steps
+from eaglekit.report.next_steps import Invocation, after_failure, after_low_acceptance, options_for, serving_steps
 from eaglekit.report.publishing import add_card_and_report, base_model_of, upload_step
 from eaglekit.report.record import NextStep, Report, Sections
 from eaglekit.report.sections.conversion import conversion_summary, plan_verdicts
@@ -70,12 +70,12 @@ def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Rep
         baseline_k=baseline.k if baseline else None,
     )
     source = origin.source(deployment, job, progress)
-    candidate = check_candidate(Opened(Saved(draft), trained, general), deployment, source)
+    candidate = check_candidate(OpenedDrafter(FoundDrafter(draft), trained, general), deployment, source)
     (result,) = Validation(source=source, progress=progress, baseline=baseline).run([candidate])
     findings = list(result.findings)
     if ignored := listing(changed_values(replace(job.convert, engines=()))):
         findings.append(unused(f"The recipe has no output, so these are not used: {ignored}."))
-    given = Given(draft, target, options_for(deployment, trained.drafter, job), job.trace)
+    given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
     return _report(job, findings, result_sections(result), after_failure(findings, given, names), as_trained_notes(job))
 
 
@@ -117,7 +117,7 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
         findings += [each for each in result.findings if each.severity == "error" or each.code not in _REPEATED]
         sections = result_sections(result) | sections
         if errors(findings) or not result.acceptance:
-            given = Given(draft, target, options_for(deployment, trained.drafter, job), job.trace)
+            given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
             sections["engines"] = None
             return _report(job, findings, sections, after_low_acceptance(findings, given), converted.notes)
 

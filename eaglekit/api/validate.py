@@ -11,7 +11,7 @@ from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.engines.deployment import AS_TRAINED, EngineChoice, choose_engines, resolve_deployment
 from eaglekit.engines.readers import DRAFTING_TREES
 from eaglekit.findings import Code, Finding, errors
-from eaglekit.io.formats.training_run import Saved, checkpoints_under, drafters_in
+from eaglekit.io.formats.training_run import FoundDrafter, checkpoints_under, drafters_in
 from eaglekit.io.source import ModelName
 from eaglekit.measure.candidates import Candidate, check_candidates, drafters_of, open_drafters
 from eaglekit.measure.gates.baseline import Baseline
@@ -21,7 +21,7 @@ from eaglekit.progress import Progress, silent
 from eaglekit.recording.origin import Origin, open_origin, pair_sources
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.workers import join_workers
-from eaglekit.report.next_steps import Given, after_failure, new_folder, options_for, serving_steps
+from eaglekit.report.next_steps import Invocation, after_failure, new_folder, options_for, serving_steps
 from eaglekit.report.record import Compared, NextStep, Report
 from eaglekit.report.sections.validation import candidate_verdicts, comparison_report, reference_of, result_report
 
@@ -39,7 +39,7 @@ def as_trained_notes(options: Options) -> tuple[str, ...]:
     return ("No engine was asked whether it serves these files.",) if options.as_trained else ()
 
 
-def _subfolder_notes(saved: Saved) -> tuple[str, ...]:
+def _subfolder_notes(saved: FoundDrafter) -> tuple[str, ...]:
     """transformers' Trainer saves its last model in the run's own folder."""
     count = len(checkpoints_under(saved.name)) if not saved.run and os.path.isdir(saved.name) else 0
     note = f"{saved.name} is a drafter itself. To compare the {count} in its subfolders too, name each of them."
@@ -47,7 +47,7 @@ def _subfolder_notes(saved: Saved) -> tuple[str, ...]:
 
 
 def _candidates(
-    saved: Sequence[Saved],
+    saved: Sequence[FoundDrafter],
     origins: Sequence[Origin],
     trees: Sequence[Tree],
     options: Options,
@@ -72,7 +72,7 @@ def _candidates(
     return found
 
 
-def _next_steps(result: Result, given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
+def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tuple[NextStep, ...]:
     """`given` is as the user stated it."""
     candidate, acceptance = result.candidate, result.acceptance
     deployment, saved = candidate.deployment, candidate.saved
@@ -90,7 +90,7 @@ def _next_steps(result: Result, given: Given, engines: Sequence[str]) -> tuple[N
     return serving_steps(at_best_k, as_tree=bool(deployment.tree))[:1] or (converting,)
 
 
-def _report_of_one_target(results: Sequence[Result], given: Given, engines: Sequence[str]) -> Report:
+def _report_of_one_target(results: Sequence[Result], given: Invocation, engines: Sequence[str]) -> Report:
     saved, notes = [result.candidate.saved for result in results], as_trained_notes(given.options)
     trees = [astuple(tree) for result in results if (tree := result.candidate.deployment.tree)]
     names, runs = [str(each.name) for each in saved], {each.run for each in saved}
@@ -113,7 +113,7 @@ def _report_of_one_target(results: Sequence[Result], given: Given, engines: Sequ
 def _report_of_targets(
     results: Sequence[Result],
     sources: Sequence[TraceSource],
-    givens: Sequence[Given],
+    givens: Sequence[Invocation],
     names: Sequence[str],
     engines: Sequence[str],
 ) -> Report:
@@ -202,7 +202,7 @@ def validate(
             results += validation.run(candidates)
 
     givens = [
-        Given("", its_target or (origin.target.pinned_name if its_trace else None), options, its_trace)
+        Invocation("", its_target or (origin.target.pinned_name if its_trace else None), options, its_trace)
         for origin, its_target, its_trace in zip_longest(origins, targets, traces)
     ]
     if len(origins) == 1:

@@ -188,7 +188,7 @@ def record(
     draft_flags: DraftFlags = None,
     target: Target = None,
     tree: OneTree = None,
-    taps: Annotated[str | None, flag(help="Boundaries to keep; `final` is EAGLE-1's.", metavar="IDS|all")] = None,
+    taps: Annotated[str | None, flag(help="Layer ids to keep; `final` is EAGLE-1's.", metavar="IDS|all")] = None,
     server: Annotated[
         str | None, flag(help="Record through vLLM; if none runs, print its command.", metavar="URL")
     ] = None,

@@ -9,7 +9,7 @@ from typing import Any
 
 from eaglekit.findings import EaglekitError
 from eaglekit.io import limits
-from eaglekit.io.access import Access, Kind, Output, drafter_kind, permit, reading, writing
+from eaglekit.io.access import Access, Kind, Output, drafter_kind, input_access, output_access, permit
 from eaglekit.io.atomic import real_path
 from eaglekit.io.text import read_text
 from eaglekit.recipe import job_inputs, read_recipe, recipe_access
@@ -32,13 +32,13 @@ def _recipe_access(command: str, recipe: Path, reports: list[Path]) -> Access:
         # The command will fail on it, and its report must not replace a baseline that the recipe names.
         with suppress(EaglekitError):
             text = read_text(recipe, limits.RECIPE_BYTES)
-            return reading(files=[path for path in reports if path.name in text])
+            return input_access(files=[path for path in reports if path.name in text])
         return Access()
     if command == "run":
         return recipe_access(recipe, jobs)
     access = Access()
     for job in jobs:
-        access += job_inputs(job) + writing(job.convert.target_out, Kind.FOLDER)
+        access += job_inputs(job) + output_access(job.convert.target_out, Kind.FOLDER)
     return access
 
 
@@ -50,9 +50,9 @@ def command_access(command: str, arguments: Arguments, reports: list[Path]) -> A
         return [value for name in names for value in arguments.get(name, ())]
 
     set_values = [item.partition("=")[2] for item in given(("set_",))]  # a token list is named there
-    access = reading(models=given(MODELS), files=[*given(FILES), *filter(os.path.isfile, set_values)])
+    access = input_access(models=given(MODELS), files=[*given(FILES), *filter(os.path.isfile, set_values)])
     for path in given(OUTPUTS):
-        access += writing(path, drafter_kind(path))
+        access += output_access(path, drafter_kind(path))
     for recipe in arguments.get("recipe", ()):
         if os.path.isfile(recipe):  # a pipe can be read only once
             access += _recipe_access(command, recipe, reports)

@@ -122,7 +122,7 @@ def overrides(
     layout_read: From = None,
     draft_config: DraftConfig = None,
     taps: Annotated[
-        str | None, flag(help="Its boundaries; b enters layer b.", panel=_DRAFTER, metavar="2,15,27")
+        str | None, flag(help="Its auxiliary layer ids; n is the input of layer n.", panel=_DRAFTER, metavar="2,15,27")
     ] = None,
     rope_theta: RopeTheta = None,
     set_: Set = None,
@@ -168,7 +168,7 @@ def conversion(
         bool, flag("--ignore-list", help="Write the quantization ignore list.", panel=_WRITE)
     ] = False,
     embeddings: Annotated[
-        Embeddings | None, flag(help="Drop copies of the target's tables, or add them.", panel=_WRITE)
+        Embeddings | None, flag(help="Drop copies of the target's embedding and LM head, or add them.", panel=_WRITE)
     ] = None,
     target_out: Annotated[
         Path | None, flag(help="An overlay of the target, if it must change.", panel=_WRITE, metavar="DIR")

@@ -82,7 +82,7 @@ class PlanBuilder:
     options: Conversion
     serving: Serving
     publication: Publication | None = None
-    is_trial: bool = False  # only to learn whether it would succeed: large tables are sampled
+    is_trial: bool = False  # only to learn whether it would succeed: large embeddings and heads are sampled
     target_changes: TargetChanges = field(default_factory=TargetChanges)
     steps: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)

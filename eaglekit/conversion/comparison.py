@@ -10,7 +10,7 @@ from eaglekit.conversion.transforms.blocks import lacks_markov_head, with_idle_m
 from eaglekit.conversion.transforms.config import with_latent_pairs_adjacent
 from eaglekit.conversion.transforms.kv_heads import with_kv_heads
 from eaglekit.conversion.transforms.vocabulary import with_vocabulary
-from eaglekit.drafters.checks.tensors import TABLES, own_table_against_target
+from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, compare_with_target
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
@@ -34,7 +34,7 @@ def _differs(name: str, *, source: object, found: object) -> Finding:
 
 def _options(drafter: Drafter) -> dict[str, object]:
     return computing_options(drafter) | {
-        "taps": list(drafter.method.boundaries),
+        "taps": list(drafter.method.layer_ids),
         "attention": shown_patterns(drafter),
         "causality": shown_causality(drafter.attention.patterns),
         "activation": drafter.mlp.activation,
@@ -71,11 +71,11 @@ def _alike(source: Drafter, drafter: Drafter, target: Target) -> tuple[Drafter, 
 
 
 def _only_in(holder: Drafter, other: Drafter, target: Target) -> Iterator[str]:
-    """Zeros for a bias and a copy of the target's table are as good as nothing."""
+    """Zeros for a bias and a copy of the target's embedding or head are as good as nothing."""
     copies = [
         name
-        for table, name in TABLES.items()
-        if name in holder.weights and own_table_against_target(holder, table, target, sample=True) != "different"
+        for which, name in VOCAB_WEIGHTS.items()
+        if name in holder.weights and compare_with_target(holder, which, target, sample=True) != "different"
     ]
     for name in sorted(holder.weights.keys() - other.weights.keys() - {TOKEN_MAP, *copies}):
         if not (name.endswith(".bias") and is_zero(holder.weights[name])):

@@ -10,7 +10,7 @@ from eaglekit.conversion.transforms.biases import normalise_biases
 from eaglekit.conversion.transforms.blocks import (
     add_markov_head_if_needed,
     merge_mask_embedding,
-    warn_of_replaced_tables,
+    warn_of_replaced_weights,
 )
 from eaglekit.conversion.transforms.config import (
     describe_reading,
@@ -22,7 +22,7 @@ from eaglekit.conversion.transforms.config import (
 from eaglekit.conversion.transforms.ignore_list import normalise_ignore_list
 from eaglekit.conversion.transforms.kv_heads import normalise_kv_heads
 from eaglekit.conversion.transforms.precision import cast_weights, dequantize_if_needed, quantized_weights
-from eaglekit.conversion.transforms.vocabulary import normalise_tables, normalise_vocabulary
+from eaglekit.conversion.transforms.vocabulary import normalise_sharing, normalise_vocabulary
 from eaglekit.drafters.checks.drafter import REPAIRED, open_drafter, unrepaired
 from eaglekit.drafters.checks.overrides import check_overrides
 from eaglekit.drafters.layouts.read import Trained
@@ -123,8 +123,8 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
     normalise_vocabulary(builder)
     add_markov_head_if_needed(builder)
     builder.releases = without_unable_runners(builder.releases, builder.drafter)
-    normalise_tables(builder)
-    warn_of_replaced_tables(builder)
+    normalise_sharing(builder)
+    warn_of_replaced_weights(builder)
     normalise_kv_heads(builder)
     normalise_biases(builder)
     dequantize_if_needed(builder, quantized_weights(trained.drafter))

@@ -12,7 +12,7 @@ from eaglekit.drafters.layouts.table import OUR_KEY
 from eaglekit.drafters.spec.drafter import Drafter, Spelling
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import HEAD, MASK_EMBEDDING
-from eaglekit.engines.releases.faults import unshifted_taps
+from eaglekit.engines.releases.faults import unshifted_aux_layers
 from eaglekit.engines.releases.release import DrafterClass, Release
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.io import limits
@@ -119,7 +119,7 @@ def _spelling(plan: PlanBuilder) -> Spelling:
         names,
         own_head_field=max(_own_head_field(each, plan.drafter) for each in classes),
         later_norms=frozenset(each.later_norm for each in classes),
-        nested_taps=max(unshifted_taps(release, plan.drafter, plan.target) for release in plan.releases),
+        nested_ids=max(unshifted_aux_layers(release, plan.drafter, plan.target) for release in plan.releases),
     )
 
 

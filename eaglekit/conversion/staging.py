@@ -9,7 +9,7 @@ from pathlib import Path
 from eaglekit.conversion.plan import Plan, read_back
 from eaglekit.conversion.write import write_drafter, write_overlay
 from eaglekit.findings import Finding
-from eaglekit.io.access import Access, Kind, Output, drafter_kind, refuse_loss, writing
+from eaglekit.io.access import Access, Kind, Output, drafter_kind, output_access, refuse_loss
 from eaglekit.io.atomic import Stage, real_path, remove, staged
 from eaglekit.io.formats.checkpoint import MANIFEST
 from eaglekit.io.manifest import has_same_manifest, make_way, write_manifest
@@ -19,8 +19,8 @@ from eaglekit.io.text import Json
 def conversion_outputs(out: Path, overlay: Path | None, *, overwrite: bool, renews: bool) -> Access:
     # A killed run may have left its overlay. Whether that is this very one shows once it is written again.
     is_ours = overlay is not None and os.path.isfile(Path(overlay, MANIFEST))
-    access = writing(out, drafter_kind(out), overwrite=overwrite, renews=renews)
-    return access + writing(overlay, Kind.FOLDER, overwrite=overwrite, renews=renews or is_ours)
+    access = output_access(out, drafter_kind(out), overwrite=overwrite, renews=renews)
+    return access + output_access(overlay, Kind.FOLDER, overwrite=overwrite, renews=renews or is_ours)
 
 
 def _keep_only_gguf(stage: Stage) -> None:

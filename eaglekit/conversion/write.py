@@ -14,7 +14,7 @@ from eaglekit.io.formats.checkpoint import MANIFEST, MASK_FILE, MODELOPT_FILE, C
 from eaglekit.io.formats.companions import token_list_bytes
 from eaglekit.io.formats.gguf import write_gguf
 from eaglekit.io.formats.safetensors import write_safetensors
-from eaglekit.io.manifest import PAPERS
+from eaglekit.io.manifest import CARD_OR_LICENCE
 from eaglekit.io.source import Source
 from eaglekit.io.tensors import Tensor
 from eaglekit.io.text import Json, json_bytes, read_object
@@ -53,8 +53,8 @@ def _stays_home(path: Path) -> bool:
     return path.resolve().is_relative_to(home.parent.parent if home.parent.name == "snapshots" else home)
 
 
-def _copy_papers(source: Source, folder: Path) -> None:
-    for file in filter(PAPERS.fullmatch, source.files):
+def _copy_card_and_licence(source: Source, folder: Path) -> None:
+    for file in filter(CARD_OR_LICENCE.fullmatch, source.files):
         if _stays_home(source.fetch(file)):
             shutil.copyfile(source.fetch(file), folder / file)
 
@@ -79,7 +79,7 @@ def write_drafter(
         ids = np.flatnonzero(output.tensors["t2d"].array())
         (folder / output.token_list).write_bytes(token_list_bytes(ids))
     if source:
-        _copy_papers(source, folder)
+        _copy_card_and_licence(source, folder)
     return checksums
 
 

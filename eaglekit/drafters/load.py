@@ -38,7 +38,8 @@ MODELS: dict[str, type[DraftModel]] = {
 
 
 def _with_every_weight(drafter: Drafter, target: Target) -> dict[str, lazy.Tensor]:
-    """The target lends its tables. A norm that was switched on without a weight runs with ones, as in the engines."""
+    """The target shares its embedding and LM head. A norm that was switched on without a weight runs with ones, as in
+    the engines."""
     weights = drafter.used_weights
     if EMBEDDING not in weights:
         weights[EMBEDDING] = target.require("embedding")
@@ -127,7 +128,7 @@ def proposer_spec(drafter: Drafter, target: Target) -> ProposerSpec:
     is_causal = not any(pattern.bidirectional for pattern in drafter.attention.patterns)
     return ProposerSpec(
         load=lambda placement: ModelLoader(target, placement).load(drafter),
-        boundaries=drafter.needed_boundaries(target),
+        layer_ids=drafter.needed_layer_ids(target),
         step_bytes=drafter_step_bytes(drafter),
         drafts_in_one_pass=drafter.method.drafts_in_one_pass,
         one_replay_gives_every_k=is_causal and drafter.method.one_replay_gives_every_k,

@@ -46,8 +46,8 @@ class DraftModel(Proposer, nn.Module):
         return DecoderLayer(self.drafter, layer)
 
     @abstractmethod
-    def encode(self, features: Tensor) -> Tensor:
-        """From the target's features, [T, boundaries, size], to states like those that it feeds itself."""
+    def encode(self, hidden_states: Tensor) -> Tensor:
+        """From the target's hidden states, [T, layers, size], to states like those that it feeds itself."""
 
     @abstractmethod
     def forward(self, embeds: Tensor, hidden: Tensor, step: DraftStep) -> State:
@@ -70,7 +70,7 @@ class DraftModel(Proposer, nn.Module):
         embeds = self.embed(observed.following)
         if images := observed.images:
             embeds = torch.where(images.is_image[:, None], images.embeds, embeds)
-        state: State = self(embeds, self.encode(observed.features[:, : len(self.drafter.method.boundaries)]), step)
+        state: State = self(embeds, self.encode(observed.hidden_states[:, : len(self.drafter.method.layer_ids)]), step)
         return state
 
     def propose(self, state: State, k: int, choose: Choose, cache: DraftCache) -> None:

@@ -55,7 +55,7 @@ class Observed:
 
     tokens: Tensor  # [T]
     following: Tensor  # [T]: the token after each
-    features: Tensor  # [T, boundaries, size], at the spec's layers
+    hidden_states: Tensor  # [T, layers, size], at the spec's layers
     images: Images | None = None
 
 
@@ -86,7 +86,7 @@ class ProposerSpec:
     """What is known of a proposer before it is loaded. A trace is recorded once for several."""
 
     load: Callable[[Placement], "Proposer"]
-    boundaries: tuple[int, ...] = ()  # of the target's hidden states that it reads
+    layer_ids: tuple[int, ...] = ()  # of the target's hidden states that it reads
     step_bytes: float = 0  # of the weights that one step reads, which is what the step costs
     drafts_in_one_pass: bool = False  # a round is then one step, whatever its k
     one_replay_gives_every_k: bool = True  # false if a draft depends on how many follow it

@@ -23,7 +23,7 @@ _NAME = re.compile(
 @cache
 def _on_cpu(release: Release) -> Release:
     """A CPU gets the older model runner, while there is one."""
-    return replace(release, runner="cpu") if release.fact(Fact.OLDER_TAP_FIELDS) else release
+    return replace(release, runner="cpu") if release.fact(Fact.OLDER_AUX_LAYER_FIELDS) else release
 
 
 def _read_releases() -> list[Release]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eaglekit.drafters.checks.tensors import TABLES, own_table_against_target
+from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, compare_with_target
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.drafters.spec.target import Table
+from eaglekit.drafters.spec.target import VocabWeight
 from eaglekit.drafters.spec.weights import MASK_EMBEDDING, TOKEN_MAP
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.loading import Loading
@@ -80,11 +80,11 @@ def _compare_options(loading: Loading, trained: Drafter, read: Drafter) -> None:
         _misreads(loading, "rms_norm_eps", expected=f"{trained.rms_norm_eps:g}", found=f"{read.rms_norm_eps:g}")
 
 
-def _compare_taps(loading: Loading, trained: Drafter, read: Drafter) -> None:
-    if read.method.boundaries != trained.method.boundaries:
-        expected = str(list(trained.method.taps) or "the final state")
-        found = str(list(read.method.taps) or "the final state")
-        predicate = f"taps boundaries {found}, not {expected}."
+def _compare_aux_layers(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    if read.method.layer_ids != trained.method.layer_ids:
+        expected = str(list(trained.method.aux_layers) or "the final state")
+        found = str(list(read.method.aux_layers) or "the final state")
+        predicate = f"takes the hidden states of layers {found}, not {expected}."
         loading.loses_acceptance(Code.ENGINE_TAPS, predicate, expected=expected, found=found)
 
 
@@ -115,26 +115,26 @@ def _compare_token_maps(loading: Loading, trained: Drafter, read: Drafter) -> No
         loading.loses_acceptance(Code.ENGINE_MAP, predicate)
 
 
-def _compare_table(loading: Loading, read: Drafter, table: Table, *, sample: bool) -> None:
-    trained, name = loading.trained, TABLES[table]
+def _compare_vocab_weight(loading: Loading, read: Drafter, which: VocabWeight, *, sample: bool) -> None:
+    trained, name = loading.trained, VOCAB_WEIGHTS[which]
     if name in trained.weights and name not in read.weights:
-        equality = own_table_against_target(trained, table, loading.target, sample=sample)
+        equality = compare_with_target(trained, which, loading.target, sample=sample)
         if equality == "different":
-            predicate = f"replaces the drafter's own {table} with the target's, which differs."
-            loading.misread.append(table)
+            predicate = f"replaces the drafter's own {which} with the target's, which differs."
+            loading.misread.append(which)
             loading.loses_acceptance(Code.TABLE_REPLACED, predicate)
         elif equality is None:
-            predicate = f"replaces the drafter's {table} with the target's, whose weights are not at hand to compare."
+            predicate = f"replaces the drafter's {which} with the target's, whose weights are not at hand to compare."
             loading.is_not_covered(predicate, fix="Give the target with its weights.")
-    # The user set the file's table aside, but the engine still finds it.
+    # The user set the file's own aside, but the engine still finds it.
     finds_it = name in read.weights and name not in trained.weights and not loading.verdict.fails
     if not finds_it:
         return
-    equality = loading.target.compare_table(read.weights[name], table, sample=sample)
+    equality = loading.target.compare_vocab_weight(read.weights[name], which, sample=sample)
     if equality == "different":
-        loading.loses_acceptance(Code.TABLE_REPLACED, f"uses the file's {table}, not the target's.")
+        loading.loses_acceptance(Code.TABLE_REPLACED, f"uses the file's {which}, not the target's.")
     elif equality is None:
-        predicate = f"uses the file's {table}, and the target's weights are not at hand to compare."
+        predicate = f"uses the file's {which}, and the target's weights are not at hand to compare."
         loading.is_not_covered(predicate, fix="Give the target with its weights.")
 
 
@@ -146,8 +146,8 @@ def _compare_weights(loading: Loading, trained: Drafter, read: Drafter, *, sampl
             Code.TABLE_REPLACED, f"does not read {MASK_FILE}, and embeds the mask token otherwise."
         )
     if not any(finding.code is Code.TIED_HEAD for finding in loading.findings):  # that says it already
-        for table in TABLES:
-            _compare_table(loading, read, table, sample=sample)
+        for which in VOCAB_WEIGHTS:
+            _compare_vocab_weight(loading, read, which, sample=sample)
 
 
 def read_as(
@@ -160,7 +160,7 @@ def read_as(
     sample: bool = True,
 ) -> EngineReading:
     """What the engine would make of these files. `general` holds the findings that concern no one engine. With
-    `sample`, large tables are compared by a few rows."""
+    `sample`, large embeddings and heads are compared by a few rows."""
     loading = Loading(release, checkpoint, trained, deployment)
     try:
         with naming(checkpoint.name, deployment.target.name):
@@ -168,7 +168,7 @@ def read_as(
     except Stop:
         return loading.reading(None)
     _compare_options(loading, trained, read)
-    _compare_taps(loading, trained, read)
+    _compare_aux_layers(loading, trained, read)
     _compare_rotation(loading, trained, read)
     general_errors = {finding.code for finding in failures(general)}
     if loading.verdict.runs and Code.TENSOR_SHAPE not in general_errors:

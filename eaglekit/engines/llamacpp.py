@@ -12,12 +12,12 @@ from eaglekit.engines.loading import Loading
 from eaglekit.engines.model_refs import Launch
 from eaglekit.engines.releases.release import Release
 from eaglekit.engines.shared import weights
-from eaglekit.engines.shared.building import build_layers, stated_taps
+from eaglekit.engines.shared.building import build_layers, stated_aux_layers
 from eaglekit.engines.shared.coverage import without_class
 from eaglekit.findings import Code, listing
 from eaglekit.io.formats.checkpoint import Checkpoint
 
-_TAP_COUNT = 3
+_NUM_AUX_LAYERS = 3
 
 
 def _flat_checkpoint(loading: Loading) -> Checkpoint:
@@ -29,11 +29,11 @@ def _flat_checkpoint(loading: Loading) -> Checkpoint:
     return replace(flat, config=flat.config.with_values({"hidden_act": "silu", "vocab_size": vocab_size}))
 
 
-def _check_taps(loading: Loading, drafter: Drafter) -> None:
-    target, taps = loading.target, drafter.method.taps
-    in_range = all(0 <= tap <= target.num_layers for tap in taps)
+def _check_aux_layers(loading: Loading, drafter: Drafter) -> None:
+    target, aux_layers = loading.target, drafter.method.aux_layers
+    in_range = all(0 <= aux_layer <= target.num_layers for aux_layer in aux_layers)
     if not in_range or drafter.target_hidden_size != target.hidden_size:
-        predicate = f"cannot take boundaries {list(taps)} of width {drafter.target_hidden_size} from it."
+        predicate = f"cannot take layers {list(aux_layers)} of width {drafter.target_hidden_size} from it."
         loading.fails_to_start(Code.ENGINE_TAPS, predicate)
 
 
@@ -43,19 +43,21 @@ def build(loading: Loading) -> Drafter:
     if drafter_class is None:
         raise without_class(loading)
     flat = _flat_checkpoint(loading)
-    taps = stated_taps(flat.config, drafter_class.taps)
-    if len(taps) != _TAP_COUNT:
-        predicate = f"needs exactly {_TAP_COUNT} taps, not {len(taps)}."
-        raise loading.stop(Code.ENGINE_TAPS, predicate, expected=str(_TAP_COUNT), found=str(len(taps)))
+    aux_layers = stated_aux_layers(flat.config, drafter_class.aux_layers)
+    if len(aux_layers) != _NUM_AUX_LAYERS:
+        predicate = f"needs exactly {_NUM_AUX_LAYERS} auxiliary layers, not {len(aux_layers)}."
+        raise loading.stop(Code.ENGINE_TAPS, predicate, expected=str(_NUM_AUX_LAYERS), found=str(len(aux_layers)))
     drafter = build_layers(loading, flat.config, drafter_class)
     if drafter.num_layers != 1:
         raise loading.stop(Code.ENGINE_OPTION, f"runs drafters of one layer only, not {drafter.num_layers} layers.")
     token_map = flat.tensors.get(TOKEN_MAP)
-    drafter = drafter.with_options(taps=taps, draft_vocab_size=token_map.rows if token_map else drafter.vocab_size)
+    drafter = drafter.with_options(
+        aux_layers=aux_layers, draft_vocab_size=token_map.rows if token_map else drafter.vocab_size
+    )
     if missing := replace(drafter, weights=flat.tensors).missing_weights():
         raise loading.stop(Code.ENGINE_TENSOR, f"requires {listing(weight.name for weight in missing)}.")
     drafter = weights.load_weights(loading, drafter, flat.tensors, drafter_class)
-    _check_taps(loading, drafter)
+    _check_aux_layers(loading, drafter)
     weights.check_token_map(loading, drafter)
     drafter = weights.share_head_if_absent(loading, drafter)
     return drafter if EMBEDDING in drafter.weights else weights.share_embedding(loading, drafter)

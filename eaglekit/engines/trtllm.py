@@ -1,4 +1,4 @@
-"""The drafter that TensorRT-LLM builds, and the command that serves it. Its taps are a launch option."""
+"""The drafter that TensorRT-LLM builds, and the command that serves it. Its auxiliary layers are a launch option."""
 
 import json
 import shlex
@@ -11,10 +11,9 @@ from eaglekit.engines.loading import Loading
 from eaglekit.engines.model_refs import Launch
 from eaglekit.engines.reading import AS_PRINTED
 from eaglekit.engines.releases.release import Release, matches
-from eaglekit.engines.shared import aux_layers as taps
 from eaglekit.engines.shared import weights
-from eaglekit.engines.shared.aux_layers import check_pipeline
 from eaglekit.engines.shared.building import build_layers
+from eaglekit.engines.shared.capture import capture, check_final_state, check_pipeline, without_skipped_fc
 from eaglekit.engines.shared.config import require_transformers_files, with_defaults
 from eaglekit.engines.shared.coverage import without_class
 from eaglekit.findings import Code
@@ -34,19 +33,19 @@ def _read_quantization(loading: Loading, config: Fields) -> Quantization | None:
     return quantization
 
 
-def _capture_taps(loading: Loading, drafter: Drafter) -> Drafter:
+def _capture_aux_layers(loading: Loading, drafter: Drafter) -> Drafter:
     trained = loading.trained.method
-    if not trained.tap_count:
+    if not trained.num_aux_layers:
         predicate = "takes the final state only with the printed command's eagle3_layers_to_capture."
         loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
-        taps.check_final_state(loading, drafter)
+        check_final_state(loading, drafter)
         return drafter
-    if trained.taps != loading.target.default_taps:
-        predicate = "reads taps only from the printed command's eagle3_layers_to_capture."
+    if trained.aux_layers != loading.target.default_aux_layers:
+        predicate = "reads auxiliary layers only from the printed command's eagle3_layers_to_capture."
         loading.warn(Code.ENGINE_TAPS, predicate, fix=AS_PRINTED)
-    # It captures the outputs of layers, so the embeddings at boundary 0 are out of its reach.
-    drafter = taps.capture(loading, drafter, [tap for tap in trained.taps if tap], reaches_last=True)
-    return taps.without_skipped_fc(loading, drafter)
+    # It captures the outputs of layers, so the embeddings at layer id 0 are out of its reach.
+    drafter = capture(loading, drafter, [aux_layer for aux_layer in trained.aux_layers if aux_layer], reaches_last=True)
+    return without_skipped_fc(loading, drafter)
 
 
 def _check_tie(loading: Loading, config: Fields, drafter: Drafter) -> None:
@@ -56,10 +55,10 @@ def _check_tie(loading: Loading, config: Fields, drafter: Drafter) -> None:
     if drafter.target_hidden_size == drafter.hidden_size:
         loading.fails_to_start(Code.TIED_HEAD, "ties the head to an embedding that it has not built.", **details)
     else:
-        loading.loses_acceptance(Code.TIED_HEAD, "loads the head and the embedding into one table.", **details)
+        loading.loses_acceptance(Code.TIED_HEAD, "loads the head and the embedding into one tensor.", **details)
 
 
-def _settle_token_map(loading: Loading, drafter: Drafter) -> Drafter:
+def _choose_token_map(loading: Loading, drafter: Drafter) -> Drafter:
     if drafter.draft_vocab_size == drafter.vocab_size:
         return drafter.without(TOKEN_MAP)
     if TOKEN_MAP not in drafter.weights:
@@ -78,16 +77,16 @@ def build(loading: Loading) -> Drafter:
         raise loading.stop(Code.ARCHITECTURE, "does not read the speculators layout.")
     config = with_defaults(loading, checkpoint.config, drafter_class)
     quantization = _read_quantization(loading, config)
-    drafter = build_layers(loading, config, drafter_class).with_options(tap_count=trained.method.tap_count)
+    drafter = build_layers(loading, config, drafter_class).with_options(num_aux_layers=trained.method.num_aux_layers)
     drafter = replace(drafter, quantization=quantization)
     if drafter.method.flags.get("fc_norm"):  # it builds one of the two norms before fc, never both
         drafter = drafter.with_options(norm_before_fc=False)
     tensors = weights.renamed(fold_quantized(checkpoint.tensors, quantization), drafter_class)
     drafter = weights.load_weights(loading, drafter, tensors, drafter_class)
-    drafter = _capture_taps(loading, drafter)
+    drafter = _capture_aux_layers(loading, drafter)
     _check_tie(loading, config, drafter)
-    check_pipeline(loading, takes_taps=bool(trained.method.tap_count))
-    drafter = _settle_token_map(loading, drafter)
+    check_pipeline(loading, takes_aux_layers=bool(trained.method.num_aux_layers))
+    drafter = _choose_token_map(loading, drafter)
     drafter = weights.share_head_if_absent(loading, drafter)
     return weights.share_embedding_unless_narrow(loading, drafter)
 
@@ -97,7 +96,7 @@ def launch_command(_: Release, drafter: Drafter, deployment: Deployment, launch:
         "decoding_type": drafter.method.kind.capitalize(),
         "speculative_model": launch.draft.name,
         "max_draft_len": deployment.k,
-        "eagle3_layers_to_capture": [tap - 1 for tap in drafter.method.taps] or [_FINAL_STATE],
+        "eagle3_layers_to_capture": [aux_layer - 1 for aux_layer in drafter.method.aux_layers] or [_FINAL_STATE],
     }
     settings: Json = {"speculative_config": speculation}
     if deployment.overrides:

@@ -69,7 +69,7 @@ def _model_paths(path: Path) -> list[Path]:
     return [path]
 
 
-def reading(
+def input_access(
     *, models: Iterable[Name | None] = (), files: Iterable[Name | None] = (), absent_too: bool = False
 ) -> Access:
     """A model that is no local path is taken for a Hub id, unless `absent_too`. A file always counts."""
@@ -80,7 +80,7 @@ def reading(
     return Access(inputs=tuple(inputs))
 
 
-def writing(
+def output_access(
     path: Name | None, kind: Kind, *, overwrite: bool = False, renews: bool = False, holds_reports: bool = False
 ) -> Access:
     if path is None:

@@ -19,7 +19,7 @@ _MODEL_FILES = re.compile(
     r"(config|hf_quant_config|quantize_config)\.json|model\.gguf|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 
-PAPERS = re.compile(r"(readme|model_?card|licen[cs]e|notice|copying|use_policy)[\w.-]*", re.IGNORECASE)
+CARD_OR_LICENCE = re.compile(r"(readme|model_?card|licen[cs]e|notice|copying|use_policy)[\w.-]*", re.IGNORECASE)
 
 
 def _signature(path: Path) -> str:
@@ -114,7 +114,7 @@ def make_way(new: Path, folder: Path, extended: Collection[str]) -> tuple[set[st
         return set(), []
     replaced = replaceable_files(folder) | set(extended)
     clashes = [name for name in _files_under(new) if name not in replaced and os.path.lexists(folder / name)]
-    if blocking := [name for name in clashes if not PAPERS.fullmatch(name)]:
+    if blocking := [name for name in clashes if not CARD_OR_LICENCE.fullmatch(name)]:
         raise _in_the_way(folder, blocking)
     if clashes:
         for name in clashes:

@@ -10,7 +10,7 @@ from eaglekit.findings import Code, Finding, listing
 from eaglekit.measure.metrics import Rounds
 from eaglekit.measure.tally import Tally
 from eaglekit.options import unused
-from eaglekit.trace.records import Answer, Fit
+from eaglekit.trace.records import Answer, Likelihood
 
 if TYPE_CHECKING:
     from eaglekit.recording.source import TraceSource
@@ -23,8 +23,8 @@ _MOST_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class AnswerFit:
-    """How likely the target finds a sample of the logged tokens. Surprise is in nats for each token."""
+class LikelihoodCheck:
+    """How likely the target finds a sample of the logged tokens. `surprise` is their negative log-likelihood."""
 
     tokens: int
     likeliest_share: float
@@ -38,37 +38,39 @@ class AnswersSummary:
     logged: bool
     requests: int
     skipped: int
-    fit: AnswerFit | None
+    fit: LikelihoodCheck | None
 
 
-def _is_too_surprising(fits: Sequence[Fit]) -> bool:
-    tokens = sum(fit.tokens for fit in fits)
-    mean = sum(fit.excess for fit in fits) / tokens
-    variance = max(0.0, sum(fit.excess_squares for fit in fits) / tokens - mean * mean)
+def _is_too_unlikely(likelihoods: Sequence[Likelihood]) -> bool:
+    tokens = sum(fit.tokens for fit in likelihoods)
+    mean = sum(fit.excess for fit in likelihoods) / tokens
+    variance = max(0.0, sum(fit.excess_squares for fit in likelihoods) / tokens - mean * mean)
     return mean > max(_MOST_EXCESS, 3 * math.sqrt(variance / tokens))
 
 
-def _is_not_its_greedy_text(fits: Sequence[Fit]) -> bool:
-    greedy = [fit for fit in fits if fit.is_greedy]
+def _is_not_its_greedy_text(likelihoods: Sequence[Likelihood]) -> bool:
+    greedy = [fit for fit in likelihoods if fit.is_greedy]
     misses = sum(fit.tokens - fit.likeliest for fit in greedy)
     return misses > max(3, (1 - _LEAST_GREEDY_SHARE) * sum(fit.tokens for fit in greedy))
 
 
-def _pooled(fits: Sequence[Fit]) -> AnswerFit:
-    tokens = sum(fit.tokens for fit in fits)
-    return AnswerFit(
+def _pooled(likelihoods: Sequence[Likelihood]) -> LikelihoodCheck:
+    tokens = sum(fit.tokens for fit in likelihoods)
+    return LikelihoodCheck(
         tokens=tokens,
-        likeliest_share=sum(fit.likeliest for fit in fits) / tokens,
-        surprise=sum(fit.surprise for fit in fits) / tokens,
-        expected_surprise=sum(fit.surprise - fit.excess for fit in fits) / tokens,
-        seems_foreign=_is_too_surprising(fits) or _is_not_its_greedy_text(fits),
+        likeliest_share=sum(fit.likeliest for fit in likelihoods) / tokens,
+        surprise=sum(fit.surprise for fit in likelihoods) / tokens,
+        expected_surprise=sum(fit.surprise - fit.excess for fit in likelihoods) / tokens,
+        seems_foreign=_is_too_unlikely(likelihoods) or _is_not_its_greedy_text(likelihoods),
     )
 
 
 def _summary(answers: Sequence[Answer], skipped: int) -> AnswersSummary:
-    fits = [answer.fit for answer in answers if answer.fit]
+    likelihoods = [answer.fit for answer in answers if answer.fit]
     is_logged = any(answer.known_tokens for answer in answers)
-    return AnswersSummary(logged=is_logged, requests=len(answers), skipped=skipped, fit=_pooled(fits) if fits else None)
+    return AnswersSummary(
+        logged=is_logged, requests=len(answers), skipped=skipped, fit=_pooled(likelihoods) if likelihoods else None
+    )
 
 
 def _counted(names: Counter[str]) -> str:
@@ -91,8 +93,8 @@ def _findings(answers: Sequence[Answer], summary: AnswersSummary) -> Iterator[Fi
     if (fit := summary.fit) and fit.seems_foreign:
         message = (
             f"Another model seems to have written these answers: {fit.likeliest_share:.0%} of their tokens are the "
-            f"target's likeliest, with a surprise of {fit.surprise:.2f} nats where its own would have at most "
-            f"{fit.expected_surprise:.2f}."
+            f"target's likeliest, with a negative log-likelihood of {fit.surprise:.2f} nats where its own "
+            f"would have at most {fit.expected_surprise:.2f}."
         )
         yield Finding(Code.FOREIGN_ANSWERS, message, undecided=True)
 

@@ -15,34 +15,36 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import AS_TRAINED, Deployment
 from eaglekit.engines.judge import Judgement, judge_for_validate
 from eaglekit.findings import EaglekitError, Finding
-from eaglekit.io.formats.training_run import Saved
+from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.options import Overrides, unused_in_measuring
 from eaglekit.recording.source import TraceSource
 
 
 @dataclass(frozen=True, slots=True)
-class Opened:
+class OpenedDrafter:
     """A drafter, with the findings that hold whatever the engine."""
 
-    saved: Saved
+    saved: FoundDrafter
     trained: Trained | None  # None if it cannot be read
     findings: list[Finding]
 
 
-def open_drafters(drafts: Sequence[Saved], overrides: Overrides, target: Target, *, download: bool) -> list[Opened]:
+def open_drafters(
+    drafts: Sequence[FoundDrafter], overrides: Overrides, target: Target, *, download: bool
+) -> list[OpenedDrafter]:
     """Among several drafters, one that cannot be read does not hide the others."""
     opened = []
     for saved in drafts:
         try:
-            opened.append(Opened(saved, *open_drafter(saved.name, overrides, target, download=download)))
+            opened.append(OpenedDrafter(saved, *open_drafter(saved.name, overrides, target, download=download)))
         except EaglekitError as error:
             if len(drafts) == 1:
                 raise
-            opened.append(Opened(saved, None, [error.finding]))
+            opened.append(OpenedDrafter(saved, None, [error.finding]))
     return opened
 
 
-def drafters_of(opened: Iterable[Opened]) -> list[Drafter]:
+def drafters_of(opened: Iterable[OpenedDrafter]) -> list[Drafter]:
     return [each.trained.drafter for each in opened if each.trained]
 
 
@@ -50,7 +52,7 @@ def drafters_of(opened: Iterable[Opened]) -> list[Drafter]:
 class Candidate:
     """One drafter on one deployment."""
 
-    saved: Saved
+    saved: FoundDrafter
     deployment: Deployment
     findings: list[Finding]
     trained: Trained | None = None
@@ -59,7 +61,7 @@ class Candidate:
     fingerprints: dict[str, str] = field(default_factory=dict)
 
 
-def check_candidate(opened: Opened, deployment: Deployment, source: TraceSource) -> Candidate:
+def check_candidate(opened: OpenedDrafter, deployment: Deployment, source: TraceSource) -> Candidate:
     saved, trained, options = opened.saved, opened.trained, source.options
     if not trained:
         return Candidate(saved, deployment, opened.findings)
@@ -81,7 +83,7 @@ def check_candidate(opened: Opened, deployment: Deployment, source: TraceSource)
 
 
 def check_candidates(
-    opened: Sequence[Opened], deployments: Sequence[Deployment], source: TraceSource
+    opened: Sequence[OpenedDrafter], deployments: Sequence[Deployment], source: TraceSource
 ) -> list[Candidate]:
     """One for each drafter and deployment."""
     candidates = []

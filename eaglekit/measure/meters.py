@@ -38,7 +38,7 @@ class ReplayMeter:
     def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
         trace = self.opened.trace
         replayer = replayer_for(trace, deployment, self.source)
-        trace.require(spec.boundaries, deployment.max_k)
+        trace.require(spec.layer_ids, deployment.max_k)
         share = replayer.replay(spec.load(replayer.placement), trace.recordings, self.progress)
         skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
         measurement = Measurement(tally=combined(self.workers.gather(share)), skipped=len(skipped))
@@ -50,8 +50,8 @@ def replay_meter(
     source: TraceSource, specs: Sequence[ProposerSpec], max_k: int, *, workers: Workers, progress: Progress
 ) -> Iterator[Meter]:
     """If a trace must be recorded, it is recorded once for all these proposers. It holds at least one hidden state."""
-    boundaries = [boundary for spec in specs for boundary in spec.boundaries] or [FINAL]
-    with source.open(boundaries, max_k, workers) as opened:
+    layer_ids = [layer_id for spec in specs for layer_id in spec.layer_ids] or [FINAL]
+    with source.open(layer_ids, max_k, workers) as opened:
         yield ReplayMeter(source, opened, workers, progress)
 
 

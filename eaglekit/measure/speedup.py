@@ -10,7 +10,7 @@ from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.tally import Measurement
 
 # An A100 multiplies for about this many tokens in the time that it takes to read the weights: 312 TFLOP/s, 2 TB/s.
-_TOKENS_IN_ONE_READING = 150
+_COMPUTE_BOUND_TOKENS = 150
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,8 @@ class _Costs:
     def _verifying(self, tokens: int) -> float:
         if not self.target:
             return 1.0
-        reading = target_pass_bytes(self.target, tokens) / target_pass_bytes(self.target)
-        return max(reading, tokens / _TOKENS_IN_ONE_READING)
+        memory_bound = target_pass_bytes(self.target, tokens) / target_pass_bytes(self.target)
+        return max(memory_bound, tokens / _COMPUTE_BOUND_TOKENS)
 
     def of_round(self, *, depth: int, tokens: int) -> float:
         steps = 1 if self.drafts_in_one_pass else depth

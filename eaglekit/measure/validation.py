@@ -11,7 +11,7 @@ from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.spec.weights import EMBEDDING
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding, as_undecided
-from eaglekit.io.formats.training_run import Saved
+from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import AnswersSummary, Sample, check_answers, sample_answers
 from eaglekit.measure.candidates import Candidate, check_candidates, open_drafters
@@ -82,7 +82,7 @@ def _embedding_findings(candidate: Candidate, own: Acceptance, meter: Meter) -> 
     drafter, target = candidate.judgement.to_measure, candidate.deployment.target
     if not drafter or EMBEDDING not in drafter.weights or drafter.hidden_size != target.hidden_size:
         return []
-    if target.compare_table(drafter.weights[EMBEDDING], "embedding", sample=True) != "different":
+    if target.compare_vocab_weight(drafter.weights[EMBEDDING], "embedding", sample=True) != "different":
         return []
     shared = meter.measure(proposer_spec(drafter.without(EMBEDDING), target), candidate.deployment).acceptance
     return list(check_embedding(own, shared)) if shared else []
@@ -200,6 +200,6 @@ def validate_alone(
     draft: ModelName, source: TraceSource, deployment: Deployment, progress: Progress, baseline: Baseline | None = None
 ) -> Result:
     """For a command that has one drafter, and shares no work among processes."""
-    opened = open_drafters([Saved(draft)], source.options.overrides, deployment.target, download=True)
+    opened = open_drafters([FoundDrafter(draft)], source.options.overrides, deployment.target, download=True)
     validation = Validation(source=source, progress=progress, baseline=baseline)
     return validation.run(check_candidates(opened, [deployment], source))[0]

@@ -1,4 +1,4 @@
-"""Attention over preallocated caches, or over whole sequences."""
+"""Attention over static KV caches, or over whole sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,22 +57,22 @@ def _mix(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAtte
 
 def _store_in(segment: Segment, layer: int, keys: Tensor, values: Tensor) -> list[Tensor]:
     """Gives the two stores of the segment's rows."""
-    cells = segment.cells.to(keys.device)[:, None, :, None]
+    kv_slots = segment.kv_slots.to(keys.device)[:, None, :, None]
     stores = [store[segment.rows] for store in segment.cache.layer(layer, keys, values)]
     for store, new in zip(stores, (keys, values), strict=True):
-        by_row = new.unflatten(0, segment.cells.shape).transpose(1, 2)
-        store.scatter_(2, cells.expand_as(by_row), by_row)
+        by_row = new.unflatten(0, segment.kv_slots.shape).transpose(1, 2)
+        store.scatter_(2, kv_slots.expand_as(by_row), by_row)
     return stores
 
 
 def store_only(segments: Sequence[Segment], layer: int, keys: Tensor, values: Tensor) -> None:
-    sizes = [segment.cells.numel() for segment in segments]
+    sizes = [segment.kv_slots.numel() for segment in segments]
     for segment, own_keys, own_values in zip(segments, keys.split(sizes), values.split(sizes), strict=True):
         _store_in(segment, layer, own_keys, own_values)
 
 
 def _attend_segment(segment: Segment, how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    rows, count = segment.cells.shape
+    rows, count = segment.kv_slots.shape
     _, num_heads, head_dim = queries.shape
     num_kv_heads = keys.shape[1]
     group = num_heads // num_kv_heads
@@ -95,7 +95,7 @@ def attend(
     outputs = []
     end = 0
     for segment in segments:
-        tokens = slice(end, end + segment.cells.numel())
+        tokens = slice(end, end + segment.kv_slots.numel())
         end = tokens.stop
         outputs.append(_attend_segment(segment, how, queries=queries[tokens], keys=keys[tokens], values=values[tokens]))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -25,7 +25,7 @@ def filled_to_bucket(running: set[int], row_count: int, placement: Placement) ->
 
 
 def key_length(length: int, placement: Placement) -> int:
-    """How many cells attention is given, if it needs these."""
+    """How many KV slots attention is given, if it needs these."""
     return length if placement.on_cpu else round_up(max(length, _LEAST_LENGTH), placement)
 
 

@@ -1,7 +1,7 @@
-"""Preallocated KV caches, for the target and the live drafter alike.
+"""Static KV caches, for the target and the live drafter alike.
 
-A pass carries its tokens flat, without padding, as a list of segments. A token is stored at a cell of its row and
-sees the cells that its mask allows. Nothing is ever removed: rewinding is writing over the same cells again.
+A pass carries its tokens flat, without padding, as a list of segments. A token is stored at a KV slot of its row and
+sees the KV slots that its mask allows. Nothing is ever removed: rewinding is writing over the same KV slots again.
 """
 
 import math
@@ -34,7 +34,7 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclass(slots=True)
-class Cache:
+class KVGroup:
     """Rows of similar length. A layer's keys and values, [rows, kv heads, capacity, d], appear on first use."""
 
     rows: int
@@ -51,7 +51,7 @@ class Cache:
             self.layers[index] = (self._new_store(keys), self._new_store(values))
         return self.layers[index]
 
-    def start_with(self, prefix: "Cache") -> None:
+    def start_with(self, prefix: "KVGroup") -> None:
         """Copy a cache of one row to the beginning of every row."""
         for index, (keys, values) in prefix.layers.items():
             key_store, value_store = self.layer(index, keys.transpose(1, 2), values.transpose(1, 2))
@@ -63,7 +63,7 @@ class Cache:
             yield from pair
 
     def move(self, source: Tensor, destination: Tensor) -> None:
-        """Copy cells within each row; both are [rows, count]."""
+        """Copy KV slots within each row; both are [rows, count]."""
         for store in self._stores():
             rows = torch.arange(self.rows, device=store.device)[:, None]
             store[rows, :, destination.to(store.device)] = store[rows, :, source.to(store.device)]
@@ -90,7 +90,7 @@ class Cache:
             if keys.nbytes < keys.untyped_storage().nbytes():
                 self.layers[index] = (keys.clone(), values.clone())
 
-    def append(self, other: "Cache") -> None:
+    def append(self, other: "KVGroup") -> None:
         """Take its rows, one layer at a time, so that neither cache is ever held twice."""
         own_rows, own_capacity = self.rows, self.capacity
         self.rows += other.rows
@@ -105,11 +105,11 @@ class Cache:
 
 @dataclass(slots=True, kw_only=True)
 class Segment:
-    """Q new tokens in each of B rows of one cache, which see its first L cells."""
+    """Q new tokens in each of B rows of one cache, which see its first L KV slots."""
 
-    cache: Cache
+    cache: KVGroup
     rows: slice
-    cells: Tensor  # [B, Q]: where each token is stored
+    kv_slots: Tensor  # [B, Q]: where each token is stored
     indices: Tensor  # [B, Q]: its index in its sequence; a tree's siblings share one
     visible: Tensor  # [B, Q, L]
     key_indices: Tensor  # [B or 1, L]
@@ -126,55 +126,55 @@ class Segment:
         return self._masks[key]
 
 
-def causal_segment(cache: Cache, cells: Tensor, *, length: int, rows: slice = slice(None)) -> Segment:
-    """`length` is a bound on the cells, known to the host."""
-    keys = torch.arange(min(length, cache.capacity), device=cells.device)[None]
-    visible = keys[:, None] <= cells[:, :, None]
-    return Segment(cache=cache, rows=rows, cells=cells, indices=cells, visible=visible, key_indices=keys)
+def causal_segment(cache: KVGroup, kv_slots: Tensor, *, length: int, rows: slice = slice(None)) -> Segment:
+    """`length` is a bound on the KV slots, known to the host."""
+    keys = torch.arange(min(length, cache.capacity), device=kv_slots.device)[None]
+    visible = keys[:, None] <= kv_slots[:, :, None]
+    return Segment(cache=cache, rows=rows, kv_slots=kv_slots, indices=kv_slots, visible=visible, key_indices=keys)
 
 
-def _tree_segment(cache: Cache, start: Tensor, *, depth: Tensor, lineage: Tensor, length: int) -> Segment:
+def _tree_segment(cache: KVGroup, start: Tensor, *, depth: Tensor, lineage: Tensor, length: int) -> Segment:
     new_nodes, nodes = lineage.shape[1:]
     keys = torch.arange(min(length, cache.capacity), device=start.device)[None]
     is_before_tree = keys < start
     is_in_reach = keys < start + nodes
-    node_at_cell = (keys - start).clamp(0, nodes - 1)  # [B, L]
-    is_ancestor = lineage.gather(2, node_at_cell[:, None].expand(-1, new_nodes, -1))
+    node_at_kv_slot = (keys - start).clamp(0, nodes - 1)  # [B, L]
+    is_ancestor = lineage.gather(2, node_at_kv_slot[:, None].expand(-1, new_nodes, -1))
     return Segment(
         cache=cache,
         rows=slice(None),
-        cells=start + torch.arange(nodes - new_nodes, nodes, device=start.device),
+        kv_slots=start + torch.arange(nodes - new_nodes, nodes, device=start.device),
         indices=start + depth[:, nodes - new_nodes :],
         visible=(is_ancestor & is_in_reach[:, None]) | is_before_tree[:, None],
-        key_indices=torch.where(is_before_tree, keys, start + depth.gather(1, node_at_cell)),
+        key_indices=torch.where(is_before_tree, keys, start + depth.gather(1, node_at_kv_slot)),
     )
 
 
 @dataclass(slots=True)
-class Caches:
+class KVCache:
     """A batch's caches. Rows count through the groups.
 
-    A CPU pays for every cell that attention reads, so there only rows of similar length share a cache. A GPU pays for
-    every kernel, so there all rows share one."""
+    A CPU pays for every KV slot that attention reads, so there only rows of similar length share a cache. A GPU pays
+    for every kernel, so there all rows share one."""
 
-    groups: list[Cache]
+    groups: list[KVGroup]
     placement: Placement
 
-    def spans(self) -> Iterator[tuple[Cache, slice]]:
+    def spans(self) -> Iterator[tuple[KVGroup, slice]]:
         start = 0
         for cache in self.groups:
             yield cache, slice(start, start + cache.rows)
             start += cache.rows
 
-    def causal(self, cells: Tensor, bounds: Sequence[int]) -> list[Segment]:
-        """`bounds` holds, for each row, a number above its cells."""
+    def causal(self, kv_slots: Tensor, bounds: Sequence[int]) -> list[Segment]:
+        """`bounds` holds, for each row, a number above its KV slots."""
         return [
-            causal_segment(cache, cells[rows], length=key_length(max(bounds[rows]), self.placement))
+            causal_segment(cache, kv_slots[rows], length=key_length(max(bounds[rows]), self.placement))
             for cache, rows in self.spans()
         ]
 
     def tree(self, base: Tensor, *, depth: Tensor, lineage: Tensor, bounds: Sequence[int]) -> list[Segment]:
-        """Nodes lie at cells from `base` [B], at `depth` [B, N] past it. The last Q are new, and `lineage` [B, Q, N]
+        """Nodes lie at KV slots from `base` [B], at `depth` [B, N] past it. The last Q are new, and `lineage` [B, Q, N]
         marks the nodes that each of those sees."""
         segments = []
         for cache, rows in self.spans():
@@ -200,7 +200,7 @@ class Caches:
         for cache in self.groups:
             cache.release_dropped()
 
-    def extend(self, other: "Caches") -> None:
+    def extend(self, other: "KVCache") -> None:
         """Its rows follow these."""
         if self.placement.on_cpu or not self.groups:
             self.groups += other.groups
@@ -220,11 +220,11 @@ def _group_sizes(lengths: Sequence[int]) -> list[int]:
     return sizes
 
 
-def new_caches(lengths: Sequence[int], room: int, placement: Placement) -> Caches:
+def new_kv_cache(lengths: Sequence[int], room: int, placement: Placement) -> KVCache:
     """For rows of ascending length that may each grow by `room`."""
     sizes = _group_sizes([length + room // 2 for length in lengths]) if placement.on_cpu else [len(lengths)]
     groups = [
-        Cache(size, key_length(lengths[end - 1] + room, placement))
+        KVGroup(size, key_length(lengths[end - 1] + room, placement))
         for size, end in zip(sizes, accumulate(sizes), strict=True)
     ]
-    return Caches(groups, placement)
+    return KVCache(groups, placement)

@@ -33,9 +33,9 @@ class LocalTarget(Recorder):
 
     def _limit_findings(self) -> Iterator[Finding]:
         target, placement = self.target, self.placement
-        tables = {target.table("head"), target.table("embedding")} - {None}
-        in_tables = len(tables) * target.vocab_size * target.hidden_size
-        layer_bytes = (target.parameter_count() - in_tables) * placement.dtype.itemsize // target.num_layers
+        vocab_weights = {target.vocab_weight("head"), target.vocab_weight("embedding")} - {None}
+        in_vocab_weights = len(vocab_weights) * target.vocab_size * target.hidden_size
+        layer_bytes = (target.parameter_count() - in_vocab_weights) * placement.dtype.itemsize // target.num_layers
         least = streaming_bytes(layer_bytes) + _PROGRAM_BYTES * placement.on_cpu
         if placement.limits.get(placement.device, least) < least:
             message = (
@@ -75,7 +75,7 @@ class CachedTarget(LocalTarget):
     """The cache keeps only whole traces, so several workers do without it. So does a run that cannot write there."""
 
     def _read(self, path: Path) -> Trace | None:
-        """The target's own tables serve in place of the stored ones."""
+        """The target's own embedding and LM head serve in place of the stored ones."""
         try:
             trace = read_trace(path)
         except (EaglekitError, PermissionError):  # absent, damaged or another user's
@@ -84,39 +84,39 @@ class CachedTarget(LocalTarget):
             os.utime(path)
         return replace(trace, target=self.target) if trace.identity == self.identity else None
 
-    def _current_trace(self, stage: Stage, boundaries: Sequence[int], max_k: int) -> OpenTrace | None:
+    def _current_trace(self, stage: Stage, layer_ids: Sequence[int], max_k: int) -> OpenTrace | None:
         """None if it must be recorded again, while another run is reading it."""
         held = self._read(stage.destination)
-        if held and held.max_k >= max_k and self.would_repeat(held, boundaries):
+        if held and held.max_k >= max_k and self.would_repeat(held, layer_ids):
             return OpenTrace(trace=held, path=stage.destination, requests=len(held.recordings), reused=True)
         if cache.has_readers(stage.destination):
             return None
         if held:  # whatever it served before, it still does
-            boundaries = [*boundaries, *held.boundaries]
+            layer_ids = [*layer_ids, *held.layer_ids]
             max_k = max(max_k, held.max_k)
         write_trace(
-            stage.path, self.record(stage, boundaries=tuple(sorted(set(boundaries))), max_k=max_k, workers=Workers())
+            stage.path, self.record(stage, layer_ids=tuple(sorted(set(layer_ids))), max_k=max_k, workers=Workers())
         )
         stage.commit()
         trace = replace(read_trace(stage.destination), target=self.target)
         return OpenTrace(trace=trace, path=stage.destination, requests=len(trace.recordings), reused=False)
 
-    def _open_cached(self, reading: ExitStack, boundaries: Sequence[int], max_k: int) -> OpenTrace | None:
+    def _open_cached(self, while_reading: ExitStack, layer_ids: Sequence[int], max_k: int) -> OpenTrace | None:
         """The trace's lock is held only while it is checked or recorded."""
         path = cache.trace_path(digest([self.identity.key, self.placement.device.type]))
-        reading.callback(_shrink, cache.size_limit())
-        with ExitStack() as writing:
+        while_reading.callback(_shrink, cache.size_limit())
+        with ExitStack() as while_writing:
             try:
-                stage = writing.enter_context(staged(path))
+                stage = while_writing.enter_context(staged(path))
             except EaglekitError:
                 return None
-            opened = self._current_trace(stage, boundaries, max_k)
+            opened = self._current_trace(stage, layer_ids, max_k)
             if opened:
-                reading.enter_context(cache.being_read(stage.destination))
+                while_reading.enter_context(cache.being_read(stage.destination))
             return opened
 
     @contextmanager
-    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+    def open(self, layer_ids: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
         with ExitStack() as stack:
-            cached = self._open_cached(stack, boundaries, max_k) if workers.size == 1 else None
-            yield cached or stack.enter_context(super().open(boundaries, max_k, workers))
+            cached = self._open_cached(stack, layer_ids, max_k) if workers.size == 1 else None
+            yield cached or stack.enter_context(super().open(layer_ids, max_k, workers))

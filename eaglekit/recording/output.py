@@ -21,18 +21,18 @@ from eaglekit.trace.records import Trace
 Taps = Sequence[int] | Literal["all"] | None
 
 
-def every_boundary(target: Target) -> tuple[int, ...]:
+def every_layer_id(target: Target) -> tuple[int, ...]:
     return (FINAL, *range(target.num_layers + 1))
 
 
-def boundaries_to_record(target: Target, taps: Taps, drafters: Iterable[Drafter]) -> tuple[int, ...]:
-    """With neither taps nor drafters: what a default EAGLE-3 drafter and any EAGLE-1 drafter read."""
-    valid = set(every_boundary(target))
+def layers_to_record(target: Target, taps: Taps, drafters: Iterable[Drafter]) -> tuple[int, ...]:
+    """With neither `taps` nor drafters: what a default EAGLE-3 drafter and any EAGLE-1 drafter read."""
+    valid = set(every_layer_id(target))
     wanted = valid if taps == "all" else set(taps or ())
-    require(wanted <= valid, f"The target's boundaries are 0 to {target.num_layers}, not {sorted(wanted - valid)}.")
+    require(wanted <= valid, f"The target's layer ids are 0 to {target.num_layers}, not {sorted(wanted - valid)}.")
     for drafter in drafters:
-        wanted = wanted | (valid & set(drafter.needed_boundaries(target)))
-    return tuple(sorted(wanted or valid & {FINAL, *target.default_taps}))
+        wanted = wanted | (valid & set(drafter.needed_layer_ids(target)))
+    return tuple(sorted(wanted or valid & {FINAL, *target.default_aux_layers}))
 
 
 def _stored_trace(path: Path) -> Trace | None:
@@ -44,21 +44,21 @@ def _stored_trace(path: Path) -> Trace | None:
     return None
 
 
-def _is_current(held: Trace, source: Recorder, boundaries: tuple[int, ...], *, overwrite: bool) -> bool:
+def _is_current(held: Trace, source: Recorder, layer_ids: tuple[int, ...], *, overwrite: bool) -> bool:
     """One that holds more than is asked for serves too, unless it may be replaced."""
-    is_exact = (held.boundaries, held.max_k) == (boundaries, source.deployment.max_k)
+    is_exact = (held.layer_ids, held.max_k) == (layer_ids, source.deployment.max_k)
     holds_enough = is_exact or (held.max_k >= source.deployment.max_k and not overwrite)
-    return holds_enough and source.would_repeat(held, boundaries)
+    return holds_enough and source.would_repeat(held, layer_ids)
 
 
-def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, boundaries: tuple[int, ...]) -> None:
+def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, layer_ids: tuple[int, ...]) -> None:
     """Recording may have taken hours, on a machine that is gone."""
     if held is None:
         return
     if not source.has_inputs_of(held):
         why = "it is a trace of another target, other prompts or other settings"
-    elif held.max_k > source.deployment.max_k or not set(held.boundaries) <= set(boundaries):
-        why = "it holds boundaries, or a k, that this recording would not"
+    elif held.max_k > source.deployment.max_k or not set(held.layer_ids) <= set(layer_ids):
+        why = "it holds layers, or a k, that this recording would not"
     else:
         return
     message = f"The output {path} already exists, and is kept: {why}."
@@ -69,7 +69,7 @@ def record_to_file(
     source: Recorder,
     path: Path,
     *,
-    boundaries: tuple[int, ...],
+    layer_ids: tuple[int, ...],
     workers: Workers,
     overwrite: bool,
     before_replacing: Callable[[], None],
@@ -78,16 +78,14 @@ def record_to_file(
     is_first = workers.rank == 0
     with staged(path if is_first else path.with_name(f"{path.name}.{workers.rank}")) as stage:
         held = _stored_trace(path) if is_first else None
-        is_current = held is not None and _is_current(held, source, boundaries, overwrite=overwrite)
+        is_current = held is not None and _is_current(held, source, layer_ids, overwrite=overwrite)
         if is_first and not is_current and not overwrite:
             before_replacing()
-            _refuse_other_inputs(path, held, source, boundaries)
+            _refuse_other_inputs(path, held, source, layer_ids)
         reused = workers.gather(is_current)[0]
         if not reused:
-            share = source.record(stage, boundaries=boundaries, max_k=source.deployment.max_k, workers=workers)
-            own_parts = source.parts_folder(
-                stage, boundaries=boundaries, max_k=source.deployment.max_k, workers=workers
-            )
+            share = source.record(stage, layer_ids=layer_ids, max_k=source.deployment.max_k, workers=workers)
+            own_parts = source.parts_folder(stage, layer_ids=layer_ids, max_k=source.deployment.max_k, workers=workers)
             received = stage.work / "received"
             received.mkdir()
             workers.collect(part_files(own_parts), received)

@@ -50,7 +50,7 @@ def _remove_damaged_parts(folder: Path) -> None:
     for path in part_files(folder):
         try:
             for recording in read_part(path):
-                recording.verify(range(recording.features.rows))
+                recording.verify(range(recording.hidden_states.rows))
         except EaglekitError:
             path.unlink()
 
@@ -126,29 +126,29 @@ class Recorder(TraceSource):
         is_same_kind = ("server" in trace.details) == ("server" in self.details)
         return is_same_kind and trace.identity == self.identity
 
-    def would_repeat(self, trace: Trace, boundaries: Sequence[int]) -> bool:
-        """Whether the trace holds, undamaged at these boundaries, the answers that recording would give."""
-        if trace.lacking(boundaries) or not self.has_inputs_of(trace):
+    def would_repeat(self, trace: Trace, layer_ids: Sequence[int]) -> bool:
+        """Whether the trace holds, undamaged at these layers, the answers that recording would give."""
+        if trace.lacking(layer_ids) or not self.has_inputs_of(trace):
             return False
         try:
-            trace.verify(boundaries)
+            trace.verify(layer_ids)
         except EaglekitError:
             return False
         return True
 
-    def parts_folder(self, stage: Stage, *, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Path:
+    def parts_folder(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Path:
         return parts_folder(
-            stage.kept, digest([self.identity.key, "server" in self.details, boundaries, max_k, asdict(workers)])
+            stage.kept, digest([self.identity.key, "server" in self.details, layer_ids, max_k, asdict(workers)])
         )
 
-    def record(self, stage: Stage, *, boundaries: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
+    def record(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
         """This worker's share. Its tensors lie in parts, in the stage's kept folder."""
-        folder = self.parts_folder(stage, boundaries=boundaries, max_k=max_k, workers=workers)
+        folder = self.parts_folder(stage, layer_ids=layer_ids, max_k=max_k, workers=workers)
         conversations, recordings = workers.share(self.conversations), sound_parts(folder)
         if unanswered(conversations, (recording.answer for recording in recordings)):
             assignment = Assignment(
                 conversations=conversations,
-                boundaries=boundaries,
+                layer_ids=layer_ids,
                 max_k=max_k,
                 done=recordings,
                 keep=partial(add_part, folder),
@@ -159,7 +159,7 @@ class Recorder(TraceSource):
         require_answers(sum(workers.gather(len(recordings))))
         return Trace(
             identity=self.identity,
-            boundaries=boundaries,
+            layer_ids=layer_ids,
             max_k=max_k,
             target=self.target,
             recordings=_in_order(recordings),
@@ -168,9 +168,9 @@ class Recorder(TraceSource):
         )
 
     @contextmanager
-    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+    def open(self, layer_ids: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
         with tempfile.TemporaryDirectory() as scratch, staged(Path(scratch, "trace")) as stage:
-            trace = self.record(stage, boundaries=tuple(sorted(set(boundaries))), max_k=max_k, workers=workers)
+            trace = self.record(stage, layer_ids=tuple(sorted(set(layer_ids))), max_k=max_k, workers=workers)
             yield OpenTrace(trace=trace, path=None, requests=len(trace.recordings), reused=False)
 
 

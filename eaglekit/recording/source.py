@@ -29,7 +29,7 @@ class OpenTrace:
             path=str(self.path) if self.path else None,
             bytes=self.path.stat().st_size if self.path else 0,
             requests=self.requests,
-            boundaries=self.trace.boundaries,
+            boundaries=self.trace.layer_ids,
             max_k=self.trace.max_k,
             reused=self.reused,
         )
@@ -83,7 +83,7 @@ class TraceSource(ABC):
         return found
 
     @abstractmethod
-    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> AbstractContextManager[OpenTrace]:
+    def open(self, layer_ids: Sequence[int], max_k: int, workers: Workers) -> AbstractContextManager[OpenTrace]:
         """A trace, valid inside the block. A source that records covers these; a given file is as it is."""
 
     @property

@@ -132,7 +132,7 @@ class TraceFile(TraceSource):
         return None
 
     @contextmanager
-    def open(self, boundaries: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+    def open(self, layer_ids: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
         recordings = self.trace.recordings
         share = replace(self.trace, recordings=tuple(workers.share(recordings)))
         yield OpenTrace(trace=share, path=self._path, requests=len(recordings), reused=True)

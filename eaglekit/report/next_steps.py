@@ -110,7 +110,7 @@ def _measuring_flags(options: Options) -> Iterator[_Word]:
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class Invocation:
     draft: ModelName
     target: ModelName | None  # None where the drafter names it
     options: Options = field(default_factory=Options)
@@ -187,12 +187,12 @@ def _remedies(findings: Iterable[Finding]) -> set[Remedy | None]:
     return {completed(finding).remedy for finding in errors(findings)}
 
 
-def after_low_acceptance(findings: Iterable[Finding], given: Given) -> tuple[NextStep, ...]:
+def after_low_acceptance(findings: Iterable[Finding], given: Invocation) -> tuple[NextStep, ...]:
     """Empty unless that is all that failed."""
     return (given.diagnosing(),) if _remedies(findings) == {Remedy.DIAGNOSE} else ()
 
 
-def after_failure(findings: Sequence[Finding], given: Given, engines: Sequence[str]) -> tuple[NextStep, ...]:
+def after_failure(findings: Sequence[Finding], given: Invocation, engines: Sequence[str]) -> tuple[NextStep, ...]:
     """Low acceptance beside an engine's error may be its effect, so a conversion comes first."""
     remedies = _remedies(findings) - {Remedy.DIAGNOSE}
     if remedies and None not in remedies:

@@ -35,7 +35,7 @@ class LatentAttention:
         self._latents[:] = args[:1]
 
     @property
-    def cell_size(self) -> int:
+    def kv_slot_size(self) -> int:
         size: int = 2 * self._attention.kv_b_proj.in_features + self._attention.qk_rope_head_dim
         return size
 
@@ -54,7 +54,7 @@ class LatentAttention:
 
 
 @dataclass(frozen=True, slots=True)
-class Adopted:
+class PatchedAttention:
     """What our attention needs to know of one of the target's layers."""
 
     segments: list[Segment]  # of the current pass; none for whole sequences
@@ -87,7 +87,7 @@ def _attention(
     return module.eaglekit_layer.attend(queries, keys, values, options)[None], None
 
 
-def adopt(attentions: Sequence[Any], config: Any, segments: list[Segment]) -> None:
+def patch_attention(attentions: Sequence[Any], config: Any, segments: list[Segment]) -> None:
     """Give each layer's attention module an `eaglekit_layer`. It attends over whatever `segments` then holds."""
     from transformers import AttentionInterface
 
@@ -104,4 +104,4 @@ def adopt(attentions: Sequence[Any], config: Any, segments: list[Segment]) -> No
         if tuned:  # its own version counts positions along the pass, which here holds many requests
             module.attn_temperature_tuning = False
         latent = LatentAttention(module) if has_latents(module) else None
-        module.eaglekit_layer = Adopted(segments, layer, pattern, latent)
+        module.eaglekit_layer = PatchedAttention(segments, layer, pattern, latent)

@@ -206,7 +206,7 @@ def _fuse_attention(module: Any, position_embeddings: Any) -> None:
 
 
 def fuse_attentions(text: Any) -> None:
-    """For a language model whose layers are adopted, and set to use our attention."""
+    """For a language model whose attention is patched, and switched to ours."""
     plain = {id(module) for module in _modules(text.layers)}
     beside = {"o_proj", "q_norm", "k_norm"}
     chosen = [id(layer) in plain and _can_join(layer.self_attn, _QKV, beside=beside) for layer in text.layers]

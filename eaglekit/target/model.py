@@ -16,12 +16,12 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Segment
 from eaglekit.nn.prefixes import Span
-from eaglekit.target.attention import ATTENTION, WHOLE_PASS, adopt
+from eaglekit.target.attention import ATTENTION, WHOLE_PASS, patch_attention
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms
-from eaglekit.target.load.residency import settle
+from eaglekit.target.load.residency import place_weights
 
-_REWINDABLE = {"full_attention", "sliding_attention", "chunked_attention"}
+_STATIC_CACHE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm")
 
 _FOUND: ContextVar[dict[int, Tensor]] = ContextVar("found")  # passes that are paused each have their own
@@ -80,19 +80,23 @@ class TargetModel:
         self._segments: list[Segment] = []
         self._attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in self._text.layers]
         kinds = set(getattr(self._config, "layer_types", None) or ())
-        self.rewinds = bool(
-            kinds <= _REWINDABLE
+        self.has_static_cache = bool(
+            kinds <= _STATIC_CACHE_LAYERS
             and all(module and not getattr(module, "indexer", None) for module in self._attentions)  # sparse attention
             and getattr(self._text, "_supports_attention_backend", False)
             and not getattr(model, "_is_stateful", False)
         )
-        if self.rewinds:
-            adopt(self._attentions, self._config, self._segments)
+        if self.has_static_cache:
+            patch_attention(self._attentions, self._config, self._segments)
         if not is_read_once:
             self._fuse()
         embeddings = [module for module in self._text.modules() if isinstance(module, nn.Embedding)]
-        self.layers = settle(
-            model, self._text.layers, tables=[self._head, *embeddings], free=placement.free(), is_read_once=is_read_once
+        self.layers = place_weights(
+            model,
+            self._text.layers,
+            vocab_modules=[self._head, *embeddings],
+            free=placement.free(),
+            is_read_once=is_read_once,
         )
 
     @property
@@ -102,21 +106,21 @@ class TargetModel:
 
     @property
     def _runs_images_itself(self) -> bool:
-        """Some families let an image's tokens see each other, or add its features to several layers, which only their
-        own forward pass does."""
+        """Some families let an image's tokens see each other, or add its features to several layers, which only
+        their own forward pass does."""
         return self.target.multimodal and self.target.model_type.startswith(("gemma", "qwen3_vl"))
 
     def _fuse(self) -> None:
         fuse_norms(self._text.layers)
         fuse_mlps(self._text.layers)
-        if self.rewinds and not self._runs_images_itself:
+        if self.has_static_cache and not self._runs_images_itself:
             with self.attending(ours=True):
                 fuse_attentions(self._text)
 
-    def _cell_size(self, attention: Any) -> int:
+    def _kv_slot_size(self, attention: Any) -> int:
         """Families may differ from their config, and from layer to layer."""
-        if self.rewinds and attention.eaglekit_layer.latent:
-            return int(attention.eaglekit_layer.latent.cell_size)
+        if self.has_static_cache and attention.eaglekit_layer.latent:
+            return int(attention.eaglekit_layer.latent.kv_slot_size)
         if hasattr(attention, "qk_head_dim"):
             return int(self.target.num_heads * (attention.qk_head_dim + attention.v_head_dim))
         if hasattr(attention, "num_key_value_groups") and hasattr(attention, "head_dim"):
@@ -124,26 +128,26 @@ class TargetModel:
         return 2 * self.target.kv_size
 
     @property
-    def cell_bytes(self) -> int:
+    def kv_slot_bytes(self) -> int:
         """Of the KV cache, for one token."""
-        return sum(map(self._cell_size, self._attentions)) * self.placement.dtype.itemsize
+        return sum(map(self._kv_slot_size, self._attentions)) * self.placement.dtype.itemsize
 
     @contextmanager
-    def tapping(self, boundaries: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-        """Collects the residual stream, [B, T, size], at these boundaries of the next pass."""
+    def capturing(self, layer_ids: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        """Collects the residual stream, [B, T, size], at these layers of the next pass."""
         found: dict[int, Tensor] = {}
         entered: list[Any] = [*self._text.layers, self._final_norm]
 
-        def keep_input(boundary: int, _: Any, args: Any, kwargs: Any) -> None:
-            _FOUND.get()[boundary] = args[0] if args else kwargs["hidden_states"]
+        def keep_input(layer_id: int, _: Any, args: Any, kwargs: Any) -> None:
+            _FOUND.get()[layer_id] = args[0] if args else kwargs["hidden_states"]
 
         def keep_output(_: Any, __: Any, output: Any) -> None:
             _FOUND.get()[FINAL] = output[0]
 
         with ExitStack() as stack:
             stack.callback(_FOUND.reset, _FOUND.set(found))
-            for boundary in set(boundaries) - {FINAL}:
-                hook = entered[boundary].register_forward_pre_hook(partial(keep_input, boundary), with_kwargs=True)
+            for layer_id in set(layer_ids) - {FINAL}:
+                hook = entered[layer_id].register_forward_pre_hook(partial(keep_input, layer_id), with_kwargs=True)
                 stack.enter_context(hook)
             stack.enter_context(self._text.register_forward_hook(keep_output))
             yield found
@@ -178,31 +182,31 @@ class TargetModel:
             message = f"The target computes NaN or infinite values in {self.placement.dtype_name}."
             raise EaglekitError(Code.NOT_FINITE, message, "Check its weights, or use --dtype float32.")
 
-    def stack(self, found: dict[int, Tensor], boundaries: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The final states, [T, size], and the features, [T, boundaries, size]. One row follows another."""
+    def stack(self, found: dict[int, Tensor], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The final states, [T, size], and the hidden states, [T, layers, size]. One row follows another."""
         states = {
-            boundary: state.flatten(0, 1).to(self.placement.device, self.placement.dtype)
-            for boundary, state in found.items()
+            layer_id: state.flatten(0, 1).to(self.placement.device, self.placement.dtype)
+            for layer_id, state in found.items()
         }
         final = states[FINAL]
-        if not boundaries:
+        if not layer_ids:
             return final, final.new_empty(len(final), 0, final.shape[1])
-        return final, torch.stack([states[boundary] for boundary in boundaries], dim=1)
+        return final, torch.stack([states[layer_id] for layer_id in layer_ids], dim=1)
 
     def embed(self, tokens: Tensor) -> Tensor:
         embeds: Tensor = self.model.get_input_embeddings()(tokens)
         return embeds.to(self.placement.device)
 
     def forward(
-        self, inputs: Tensor, positions: Tensor, *, segments: Sequence[Segment], boundaries: Sequence[int]
+        self, inputs: Tensor, positions: Tensor, *, segments: Sequence[Segment], layer_ids: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         """One pass over T flat tokens at `positions`, [T] or [3, T]. Gives what `stack` does.
 
         `inputs` holds their ids, or for images their embeddings. Gemma 4 needs the ids, to look up more tables."""
         name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
-        with self.attending(ours=True, segments=segments), self.tapping(boundaries) as found:
+        with self.attending(ours=True, segments=segments), self.capturing(layer_ids) as found:
             self._text(**{name: inputs[None]}, position_ids=positions.unsqueeze(-2), use_cache=False)
-        return self.stack(found, boundaries)
+        return self.stack(found, layer_ids)
 
     def logits(self, states: Tensor) -> Tensor:
         return scaled_logits(self._head(states).to(self.placement.device), self._config)
@@ -246,7 +250,7 @@ class TargetModel:
 
     def can_batch(self, request: Request) -> bool:
         """Whether our caches can run this request."""
-        return self.rewinds and not (request.images and self._runs_images_itself)
+        return self.has_static_cache and not (request.images and self._runs_images_itself)
 
 
 def multimodal_positions(inputs: dict[str, Any]) -> Tensor | None:

@@ -31,7 +31,7 @@ AnswerBatch = Callable[[Sequence[Request], Advanced], Iterable[Recording]]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Assignment:
     conversations: Sequence[Conversation]
-    boundaries: tuple[int, ...]
+    layer_ids: tuple[int, ...]
     max_k: int
     done: Sequence[Recording]  # by a run that was interrupted
     keep: Callable[[Sequence[Recording]], None]  # stores new recordings
@@ -103,21 +103,21 @@ class Session:
     batch_size: int | None
     files: OpenFiles
 
-    def _limits(self, boundaries: Sequence[int], room: int) -> BatchLimits:
-        """`room` is the most cache cells that a request takes beyond its prompt."""
+    def _limits(self, layer_ids: Sequence[int], room: int) -> BatchLimits:
+        """`room` is the most KV slots that a request takes beyond its prompt."""
         model = self.model
         return batch_limits(
             model.placement,
-            cache_bytes=model.cell_bytes,
-            feature_bytes=len(boundaries) * model.target.hidden_size * model.placement.dtype.itemsize,
+            cache_bytes=model.kv_slot_bytes,
+            hidden_state_bytes=len(layer_ids) * model.target.hidden_size * model.placement.dtype.itemsize,
             room=room,
             most_rows=self.batch_size,
         )
 
-    def generator(self, boundaries: tuple[int, ...], lookahead: int, *, least_room: int = 0) -> Generator:
-        limits = self._limits(boundaries, max(least_room, decoding_steps(self.encoder, lookahead)))
+    def generator(self, layer_ids: tuple[int, ...], lookahead: int, *, least_room: int = 0) -> Generator:
+        limits = self._limits(layer_ids, max(least_room, decoding_steps(self.encoder, lookahead)))
         return Generator(
-            model=self.model, encoder=self.encoder, boundaries=boundaries, lookahead=lookahead, limits=limits
+            model=self.model, encoder=self.encoder, layer_ids=layer_ids, lookahead=lookahead, limits=limits
         )
 
     def run(
@@ -155,7 +155,7 @@ class Session:
 
     def _read_logged(self, assignment: Assignment) -> None:
         reader = LoggedReader(
-            model=self.model, encoder=self.encoder, boundaries=assignment.boundaries, lookahead=assignment.max_k
+            model=self.model, encoder=self.encoder, layer_ids=assignment.layer_ids, lookahead=assignment.max_k
         )
         keys = [(each, turn) for each in assignment.conversations for turn in range(len(each.asked))]
         requests = list(filter(None, (self.encoder.request(each, turn, ()) for each, turn in keys)))
@@ -176,7 +176,7 @@ class Session:
         if self.encoder.settings.is_logged:
             self._read_logged(assignment)
             return
-        generator = self.generator(assignment.boundaries, assignment.max_k)
+        generator = self.generator(assignment.layer_ids, assignment.max_k)
 
         def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
             recordings = generator.generate(requests, advanced)

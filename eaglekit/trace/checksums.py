@@ -17,7 +17,7 @@ def damaged_trace(path: Path, why: str) -> EaglekitError:
 
 
 def _is_read_by_row(name: str) -> bool:
-    """A drafter reads only its own boundaries, so each has a checksum. Any other tensor has one."""
+    """A drafter reads only its own layers, so each has a checksum. Any other tensor has one."""
     return name.endswith(".features")
 
 

@@ -1,4 +1,4 @@
-"""The trace format: one safetensors file with a target's answers, its features, and its two tables."""
+"""The trace format: one safetensors file with a target's answers, its hidden states, its embedding and its LM head."""
 
 import json
 import math
@@ -31,7 +31,7 @@ _SEAL = "eaglekit.seal"
 _EMBEDDING = "target.embed_tokens.weight"
 _HEAD = "target.lm_head.weight"
 # A recording's tensors, and what the file calls each.
-_STORED_AS = {"tokens": "tokens", "features": "features", "probabilities": "chances", "positions": "positions"}
+_STORED_AS = {"tokens": "tokens", "hidden_states": "features", "probabilities": "chances", "positions": "positions"}
 
 
 class StoredAdapter(BaseModel):
@@ -64,7 +64,7 @@ class PartDescription(BaseModel):
 
 class Description(PartDescription):
     identity: Identity
-    boundaries: tuple[int, ...]
+    boundaries: tuple[int, ...]  # layer ids
     max_k: PositiveInt
     target: StoredTarget
     skipped: tuple[tuple[int, int], ...] = ()
@@ -86,14 +86,16 @@ def _request_name(answer: Answer) -> str:
     return f"requests.{answer.conversation}.{answer.turn}"
 
 
-def _write(path: Path, recordings: Iterable[Recording], *, described: Json, tables: Mapping[str, Tensor]) -> None:
+def _write(
+    path: Path, recordings: Iterable[Recording], *, described: Json, vocab_weights: Mapping[str, Tensor]
+) -> None:
     ordered = sorted(recordings, key=lambda recording: recording.answer.key)
     tensors = {}
     for recording in ordered:
         for part, stored_as in _STORED_AS.items():
             if tensor := getattr(recording, part):
                 tensors[f"{_request_name(recording.answer)}.{stored_as}"] = tensor
-    tensors |= tables
+    tensors |= vocab_weights
     requests = [asdict(recording.answer) for recording in ordered]
     description = json.dumps({"version": VERSION, "checksums": True, **described, "requests": requests})
     checksums = {name: checksums_of(name, tensor) for name, tensor in tensors.items()}
@@ -103,17 +105,17 @@ def _write(path: Path, recordings: Iterable[Recording], *, described: Json, tabl
 
 
 def write_part(path: Path, recordings: Iterable[Recording]) -> None:
-    _write(path, recordings, described={}, tables={})
+    _write(path, recordings, described={}, vocab_weights={})
 
 
 def write_trace(path: Path, trace: Trace) -> None:
     target = trace.target
-    tables = {_EMBEDDING: target.require("embedding")}
-    if target.require("head") is not tables[_EMBEDDING]:
-        tables[_HEAD] = target.require("head")
+    vocab_weights = {_EMBEDDING: target.require("embedding")}
+    if target.require("head") is not vocab_weights[_EMBEDDING]:
+        vocab_weights[_HEAD] = target.require("head")
     described = {
         "identity": asdict(trace.identity),
-        "boundaries": trace.boundaries,
+        "boundaries": trace.layer_ids,
         "max_k": trace.max_k,
         "skipped": trace.skipped,
         "details": trace.details,
@@ -124,7 +126,7 @@ def write_trace(path: Path, trace: Trace) -> None:
             "adapter": {"base": target.adapter.base, "rank": target.adapter.rank} if target.adapter else None,
         },
     }
-    _write(path, trace.recordings, described=described, tables=tables)
+    _write(path, trace.recordings, described=described, vocab_weights=vocab_weights)
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,7 +177,7 @@ def has_trace_header(path: Path) -> bool:
 def _recording(answer: Answer, tensors: Mapping[str, Tensor], path: Path) -> Recording:
     names = {part: f"{_request_name(answer)}.{stored_as}" for part, stored_as in _STORED_AS.items()}
     parts = {part: tensors[name] for part, name in names.items() if name in tensors}
-    if not {"tokens", "features"} <= parts.keys():
+    if not {"tokens", "hidden_states"} <= parts.keys():
         raise damaged_trace(path, f"the tensors of {_request_name(answer)} are missing")
     return Recording(answer, **parts)
 
@@ -194,10 +196,10 @@ def _has_form(tensor: Tensor | None, dtypes: Sequence[str], shape: tuple[int, ..
 def _fits(recording: Recording, trace: Trace) -> bool:
     prompt, output = recording.answer.prompt_tokens, recording.answer.output_tokens
     generated = output + trace.max_k - 1
-    features = (len(trace.boundaries), prompt + output - 2, trace.target.hidden_size)
+    hidden_states = (len(trace.layer_ids), prompt + output - 2, trace.target.hidden_size)
     has_forms = (
         _has_form(recording.tokens, ["I32"], (prompt + generated,))
-        and _has_form(recording.features, FLOATS, features)
+        and _has_form(recording.hidden_states, FLOATS, hidden_states)
         and (not trace.has_probabilities or _has_form(recording.probabilities, ["F32"], (generated,)))
         and (recording.positions is None or _has_form(recording.positions, ["I32"], (3, prompt)))
     )
@@ -212,7 +214,9 @@ def _is_whole(trace: Trace) -> bool:
     skipped = {conversation for conversation, _ in trace.skipped if trace.identity.settings.skip_long_prompts}
     if not conversations or conversations | skipped != set(range(len(trace.identity.prompts))):
         return False
-    return bool(trace.target.table("embedding")) and all(_fits(recording, trace) for recording in trace.recordings)
+    return bool(trace.target.vocab_weight("embedding")) and all(
+        _fits(recording, trace) for recording in trace.recordings
+    )
 
 
 def read_trace(path: Path) -> Trace:
@@ -220,14 +224,14 @@ def read_trace(path: Path) -> Trace:
     tensors = file.checked_tensors()
     description = read_record(Description, file.description, name=f"The trace {path}", fix=DAMAGE_FIX)
     stored = description.target
-    tables = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
+    vocab_weights = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
     config = Fields(stored.config, f"the target's config in {path}")
-    target = describe_target(stored.name, config, lambda: tables, modelopt=stored.modelopt or None)
+    target = describe_target(stored.name, config, lambda: vocab_weights, modelopt=stored.modelopt or None)
     revision = description.details.get("revision")
     target = replace(target, recorded_revision=revision if isinstance(revision, str) else None)
     trace = Trace(
         identity=description.identity,
-        boundaries=description.boundaries,
+        layer_ids=description.boundaries,
         max_k=description.max_k,
         target=replace(target, adapter=Adapter(stored.adapter.base, stored.adapter.rank)) if stored.adapter else target,
         recordings=tuple(_recording(answer, tensors, path) for answer in description.requests),

@@ -13,13 +13,13 @@ RequestKey = tuple[int, int]  # a conversation's index, and the turn
 
 
 @dataclass(frozen=True, slots=True)
-class Fit:
+class Likelihood:
     """How likely the target finds a sample of a logged answer's tokens. All but the flag are sums over those."""
 
     tokens: int
     likeliest: int  # those that are the target's first choice
     surprise: float  # their negative log-probability
-    excess: float  # that less the target's entropy, which is the surprise that its own samples have on average
+    excess: float  # that less the target's entropy, which is what its own samples have on average
     excess_squares: float
     is_greedy: bool  # by the log
 
@@ -40,7 +40,7 @@ class Answer:
     unrendered: tuple[str, ...] = ()  # fields that the chat template leaves out
     escapes_options: bool = False  # its prompt was raw, though a system prompt or a template was asked for
     known_tokens: int | None = None  # of a logged answer and its continuation; any later ones are only filling
-    fit: Fit | None = None
+    fit: Likelihood | None = None
 
     @property
     def key(self) -> RequestKey:
@@ -53,13 +53,13 @@ class Recording:
 
     answer: Answer
     tokens: Tensor  # [P + A + K - 1]: generated through the stop token, since engines count before they truncate
-    features: Tensor  # [boundaries, P + A - 2, size]: every slot from which a round can start, and those before
+    hidden_states: Tensor  # [layers, P + A - 2, size]: every slot from which a round can start, and those before
     probabilities: Tensor | None = None  # [A + K - 1]: with which each token was sampled, if that was done here
     positions: Tensor | None = None  # [3, P]: multimodal positions of the prompt
 
     @property
     def slot_count(self) -> int:
-        return self.features.shape[1]
+        return self.hidden_states.shape[1]
 
     def prompt_ids(self) -> list[int]:
         ids: list[int] = self.tokens.read(0, self.answer.prompt_tokens).tolist()
@@ -71,21 +71,21 @@ class Recording:
         return ids
 
     def verify(self, rows: Iterable[int]) -> None:
-        """Read these rows of the features, and all the rest. A stored tensor raises if it is damaged."""
+        """Read these rows of the hidden states, and all the rest. A stored tensor raises if it is damaged."""
         for row in rows:
-            self.features.read(row, row + 1)
+            self.hidden_states.read(row, row + 1)
         for tensor in filter(None, (self.tokens, self.probabilities, self.positions)):
             tensor.array()
 
 
-def _boundary_names(boundaries: Iterable[int]) -> str:
-    return listing(("the final state" if boundary == FINAL else boundary for boundary in boundaries), 12)
+def _layer_names(layer_ids: Iterable[int]) -> str:
+    return listing(("the final state" if layer_id == FINAL else layer_id for layer_id in layer_ids), 12)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trace:
     identity: Identity
-    boundaries: tuple[int, ...]
+    layer_ids: tuple[int, ...]
     max_k: int
     target: Target
     recordings: tuple[Recording, ...]
@@ -103,24 +103,24 @@ class Trace:
     def answers(self) -> list[Answer]:
         return [recording.answer for recording in self.recordings]
 
-    def lacking(self, boundaries: Iterable[int]) -> list[int]:
-        return sorted(set(boundaries) - set(self.boundaries))
+    def lacking(self, layer_ids: Iterable[int]) -> list[int]:
+        return sorted(set(layer_ids) - set(self.layer_ids))
 
-    def require(self, boundaries: Sequence[int], max_k: int) -> None:
-        if lacking := self.lacking(boundaries):
+    def require(self, layer_ids: Sequence[int], max_k: int) -> None:
+        if lacking := self.lacking(layer_ids):
             raise EaglekitError(
                 Code.TRACE_MISMATCH,
-                f"The drafter taps {_boundary_names(lacking)}, which the trace lacks; "
-                f"the boundaries of {self.name} are {_boundary_names(self.boundaries)}.",
+                f"The drafter reads layers {_layer_names(lacking)}, which the trace lacks; "
+                f"{self.name} holds layers {_layer_names(self.layer_ids)}.",
                 "Record it again with this --draft, or with --taps all.",
             )
         if max_k > self.max_k:
             message = f"The trace {self.name} was recorded for k up to {self.max_k}, not {max_k}."
             raise EaglekitError(Code.TRACE_MISMATCH, message, f"Record it again with --max-k {max_k}.")
 
-    def verify(self, boundaries: Iterable[int]) -> None:
-        """Raise now what reading the answers at these boundaries would raise later."""
-        rows = [self.boundaries.index(boundary) for boundary in set(boundaries)]
+    def verify(self, layer_ids: Iterable[int]) -> None:
+        """Raise now what reading the answers at these layers would raise later."""
+        rows = [self.layer_ids.index(layer_id) for layer_id in set(layer_ids)]
         for recording in self.recordings:
             recording.verify(rows)
 

@@ -44,7 +44,7 @@ def test_validate_says_which_engines_would_serve(cli, zoo, pair, unservable):
 
 
 def test_the_gpus_runner_is_measured_on_any_device_and_the_gate_covers_both(cli, zoo, pair, tmp_path):
-    """Only the GPU's runner reads target_layer_ids, and so misses the trained boundaries."""
+    """Only the GPU's runner reads target_layer_ids, and so misses the trained layers."""
     config = pair.config | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}}
     flags = ("validate", "--trace", zoo.trace(), "--draft", save(tmp_path, config, pair.weights), "--device", "cpu")
     flags += ("--taps", "2,4,5", "--engine")
@@ -52,7 +52,7 @@ def test_the_gpus_runner_is_measured_on_any_device_and_the_gate_covers_both(cli,
     assert "vllm@0.32+cpu" not in cli(*flags, "vllm@0.32").out
     layouts.edit_config(tmp_path, target_layer_ids=[0, 1, 2])
     assert cli(*flags, "vllm@0.32+cpu").code == 0
-    assert "vllm@0.32+gpu taps" in cli(*flags, "vllm@0.32").out
+    assert "vllm@0.32+gpu takes the hidden states of layers [1, 2, 3]" in cli(*flags, "vllm@0.32").out
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def _doubtful_map(config, weights):
 STATED = {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}
 # How the source leaves a value open, a word of the warning, and the override that settles it.
 GUESSES = {
-    "taps": (lambda c, w: (layouts.without(c, *STATED), w), "taps", {"taps": (2, 4, 5)}),
+    "taps": (lambda c, w: (layouts.without(c, *STATED), w), "auxiliary layers", {"taps": (2, 4, 5)}),
     "rope": (lambda c, w: (layouts.without(c, "rope_theta"), w), "rope_theta", {"rope_theta": 500}),
 }
 # How the source gives two readings, the finding, and the override that settles it.

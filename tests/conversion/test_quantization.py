@@ -92,14 +92,16 @@ def test_quantized_targets_are_measured(zoo, pair, tmp_path, method):
     assert live.passed
     save_file(rounded, shutil.copytree(pair.target, tmp_path / "rounded") / "model.safetensors", {"format": "pt"})
     assert counters(replayed) == counters(live)
-    features = []
+    hidden_states = []
     for name in ("quantized", "rounded"):
         options = {"prompts": eaglekit.Prompts(limit=1), "decoding": eaglekit.Decoding(max_new_tokens=1)}
         eaglekit.record(tmp_path / name, tmp_path / f"{name}.trace", runtime=runtime(), **options)
-        features.append(torch.from_numpy(read_trace(tmp_path / f"{name}.trace").recordings[0].features.array()))
+        hidden_states.append(
+            torch.from_numpy(read_trace(tmp_path / f"{name}.trace").recordings[0].hidden_states.array())
+        )
     # It computes what the rounded weights do, except that two of the methods round activations too.
-    assert torch.allclose(*features, atol=1e-4) == (method not in ("W8A8", "FP8_DYNAMIC"))
-    assert (features[0] - features[1]).abs().mean() < 0.1 * features[1].abs().mean()
+    assert torch.allclose(*hidden_states, atol=1e-4) == (method not in ("W8A8", "FP8_DYNAMIC"))
+    assert (hidden_states[0] - hidden_states[1]).abs().mean() < 0.1 * hidden_states[1].abs().mean()
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -66,7 +66,7 @@ def test_gradients_are_the_oracles(zoo, trace, tmp_path, variant):
     drafter, config, weights = open_variant(tmp_path, variant, trace.target)
     model = ModelLoader(trace.target, CPU, trainable=True).load(drafter)
     recording = trace.recordings[0]
-    state, _ = observe_batch(model, ReplayBatch([recording], trace.boundaries, CPU))
+    state, _ = observe_batch(model, ReplayBatch([recording], trace.layer_ids, CPU))
     model.logits(state.outputs).square().mean().backward()
 
     learnt = {name: weight.requires_grad_() for name, weight in weights.items() if weight.is_floating_point()}

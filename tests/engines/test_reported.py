@@ -57,7 +57,7 @@ def test_a_finding_says_from_which_release_it_is_gone(tmp_path, make, engine, co
     assert (f"gone from {gone_from} on" in found.fix) == bool(gone_from)
 
 
-def test_a_last_id_equal_to_the_depth_shows_boundaries(tmp_path):
+def test_a_last_id_equal_to_the_depth_shows_that_ids_count_inputs(tmp_path):
     assert checked(reported.gpt_oss_eagle3_v3, tmp_path, "sglang").drafter.values["taps"].value == [24, 30, 36]
 
 

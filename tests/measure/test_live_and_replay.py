@@ -72,9 +72,9 @@ def test_batches_passes_and_blocks_change_nothing(zoo, monkeypatch):
         "target.generate.prefill._PASS_TOKENS": 7,
         "measure.replay.cache._SCORES_AT_ONCE": 600,
         "measure.replay.batch._SLOTS_AT_ONCE": 100,
-        # As on a GPU, where finished rows run on between looks.
-        "target.generate.generator.STEPS_BETWEEN_LOOKS": 16,
-        "measure.live.speculator.STEPS_BETWEEN_LOOKS": 16,
+        # As on a GPU, where finished rows run on between syncs.
+        "target.generate.generator.STEPS_BETWEEN_SYNCS": 16,
+        "measure.live.speculator.STEPS_BETWEEN_SYNCS": 16,
     }
     for name, size in sizes.items():
         monkeypatch.setattr(f"eaglekit.{name}", ByDevice(cpu=size, accelerator=size))

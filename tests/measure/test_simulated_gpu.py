@@ -134,15 +134,15 @@ def test_prompts_of_many_lengths_meet_few_shapes_and_never_cudnn(zoo, pair, tmp_
     assert gpus.attention_backends == {"flash", "mem_efficient", "math"}
 
 
-def test_a_replay_sends_its_features_from_pinned_memory_and_seldom_waits(zoo, pair):
+def test_a_replay_sends_its_hidden_states_from_pinned_memory_and_seldom_waits(zoo, pair):
     trace = zoo.trace(many=True)
     expected = eaglekit.validate(None, pair.draft, trace=trace, runtime=runtime())
     with simulated_gpus() as gpus:
         report = eaglekit.validate(None, pair.draft, trace=trace, **ON_GPU)
     assert counters(report) == counters(expected)
     slots = sum(request.prompt_tokens + request.output_tokens - 2 for request in report.acceptance.requests)
-    feature_bytes = slots * 3 * pair.config["hidden_size"] * 4
-    assert gpus.uploaded["pinned"] >= 0.95 * feature_bytes > 10 * gpus.uploaded["pageable"]
+    hidden_state_bytes = slots * 3 * pair.config["hidden_size"] * 4
+    assert gpus.uploaded["pinned"] >= 0.95 * hidden_state_bytes > 10 * gpus.uploaded["pageable"]
     assert gpus.waits.total() < len(report.acceptance.requests)
 
 

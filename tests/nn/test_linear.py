@@ -48,7 +48,7 @@ def test_counters(zoo, every_size, variant):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3-moe"])
 @pytest.mark.parametrize("placing", [runtime(), STREAMED], ids=["held", "streamed"])
-def test_a_targets_features(zoo, tmp_path, every_size, family, placing):
+def test_a_targets_hidden_states(zoo, tmp_path, every_size, family, placing):
     model, target = zoo.target(family)
     trace = recorded(target, tmp_path / "trace", Prompts(file=zoo.prompts, limit=2), runtime=placing)
     assert_is_what_transformers_computes(trace, model)

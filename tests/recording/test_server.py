@@ -100,9 +100,9 @@ def refusal(state, pair, tmp_path, **options):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"name": "features-at-1-3-7-8", "boundaries": (1, 3, 7, 8)}, "other boundaries: 1, 3, 7, 8, not 2, 4, 5, 8"),
-        ({"boundaries": (2, 8)}, "other boundaries: 2 of them"),
-        ({"name": "x"}, "does not say which boundaries"),
+        ({"name": "features-at-1-3-7-8", "layer_ids": (1, 3, 7, 8)}, "other layers: 1, 3, 7, 8, not 2, 4, 5, 8"),
+        ({"layer_ids": (2, 8)}, "other layers: 2 of them"),
+        ({"name": "x"}, "does not say which layers"),
         ({"root": "tuned/llama"}, "it serves tuned/llama"),
         ({"root": "org/another"}, "it serves org/another"),
     ],
@@ -114,12 +114,12 @@ def test_another_server_is_refused(pair, state, tmp_path, change, said):
 
 def test_another_head_is_noticed(pair, state, tmp_path):
     other = replace(state, model=targets.make_target("llama", tmp_path / "other", seed=1))
-    assert "do not follow from its last features" in refusal(other, pair, tmp_path)
+    assert "do not follow from its last hidden states" in refusal(other, pair, tmp_path)
 
 
 def test_another_model_under_the_same_name(pair, state, tmp_path):
     wider = replace(state, model=targets.make_target("llama", tmp_path / "wider", hidden_size=64))
-    assert "its features are 64 wide" in refusal(wider, pair, tmp_path)
+    assert "its hidden states are 64 wide" in refusal(wider, pair, tmp_path)
     assert "computes in float32, not bfloat16" in refusal(state, pair, tmp_path, runtime=runtime(dtype="bfloat16"))
 
 
@@ -176,6 +176,6 @@ def test_only_the_file_of_this_very_request_is_removed(pair, state, tmp_path):
     with pytest.raises(EaglekitError, match="cannot be read here"):
         through(state, pair.target, tmp_path / "t", Prompts(limit=1))
     (tmp_path / "mine.safetensors.lock").touch()
-    with pytest.raises(EaglekitError, match="does not hold the features of this request"):
+    with pytest.raises(EaglekitError, match="does not hold the hidden states of this request"):
         through(state, pair.target, tmp_path / "t", Prompts(limit=1))
     assert state.stated_path.exists()

@@ -61,8 +61,8 @@ def anchor_drafts(config):
 def block_states(config, weights, table, hidden, anchors, k):
     """[B, k, width], for the k tokens after `anchors`. `hidden` holds the target's states before them."""
     own = config["dflash_config"]
-    features = torch.cat([hidden[layer + 1] for layer in own["target_layer_ids"]], -1)
-    context = _norm(config, _linear(weights, "fc", features), weights["hidden_norm.weight"])
+    hidden_states = torch.cat([hidden[layer + 1] for layer in own["target_layer_ids"]], -1)
+    context = _norm(config, _linear(weights, "fc", hidden_states), weights["hidden_norm.weight"])
     masks = k - 1 if anchor_drafts(config) else k
     x = table[torch.cat([anchors[:, None], torch.full((len(anchors), masks), own["mask_token_id"])], 1)]
     for layer in range(config["num_hidden_layers"]):

@@ -1,4 +1,4 @@
-"""A stand-in for a vLLM that saves features, computed by transformers. It writes each file after it has replied."""
+"""A stand-in for a vLLM that saves hidden states, computed by transformers. It writes each file after it has replied."""
 
 import contextlib
 import fcntl
@@ -22,7 +22,7 @@ class Features:
     model: object
     folder: Path
     root: str
-    boundaries: tuple = (2, 4, 5, 8)
+    layer_ids: tuple = (2, 4, 5, 8)
     name: str = "features-at-2-4-5-8"
     answers_left: float = float("inf")
     stated_path: Path | None = None
@@ -42,7 +42,7 @@ class Features:
             tokens.append(int(logits[0, -1].argmax()))
             if tokens[-1] == 1 and not request.get("ignore_eos"):
                 break
-        states = torch.stack([hidden[boundary][0] for boundary in self.boundaries], dim=1)
+        states = torch.stack([hidden[layer_id][0] for layer_id in self.layer_ids], dim=1)
         return tokens[len(request["prompt"]) :], {"hidden_states": states, "token_ids": torch.tensor(tokens[:-1])}
 
 

@@ -100,7 +100,7 @@ def _attention(config, weights, layer, x, positions):
 
 
 def first_states(config, weights, hidden):
-    """`hidden` holds the target's boundaries 0 to N, and last its final state."""
+    """`hidden` holds the target's hidden states 0 to N, and last its final state."""
     if not is_eagle3(weights) or "fc.weight" not in weights:
         return hidden[-1]
     taps = config.get("eagle_aux_hidden_state_layer_ids") or (2, (len(hidden) - 2) // 2, len(hidden) - 5)

@@ -21,7 +21,7 @@ _TITLES |= {f"mtp-{family}": f"{title} MTP" for family, title in FAMILY_TITLES.i
 def _fault_row(engine, fault):
     releases = [release.label for release in releases_of(engine) if fault.covers(release.version)]
     if fault.runner == "older":
-        last = max(release.version for release in releases_of(engine) if release.fact(Fact.OLDER_TAP_FIELDS))
+        last = max(release.version for release in releases_of(engine) if release.fact(Fact.OLDER_AUX_LAYER_FIELDS))
         releases = [label for label in releases if parse_version(label) <= last]
     span = " to ".join(dict.fromkeys((releases[0], releases[-1])))
     limits = [f"{fault.runner} runner"] if fault.runner else []

@@ -26,7 +26,7 @@ from tests.support.sparse import (
 
 
 def gpt_oss_eagle3_v3(out):
-    """Nested tap ids that are already boundaries: the last equals the target's depth. Also a norm before fc."""
+    """Nested layer ids that already count inputs: the last equals the target's depth. Also a norm before fc."""
     c = drafter(
         GPT_OSS_120B,
         draft_vocab_size=201088,

@@ -78,7 +78,7 @@ class Zoo:
         return Pair(model, folder, config, weights, drafters.save(self.root / f"{family}-{variant}", config, weights))
 
     def _trace(self, many=False):
-        """Of every boundary."""
+        """Of every layer."""
         path = self.root / f"trace-{many}.safetensors"
         prompts = eaglekit.Prompts(file=self.many if many else self.prompts)
         decoding = eaglekit.Decoding(max_new_tokens=NEW_TOKENS)
@@ -109,7 +109,7 @@ class Zoo:
             deployment = resolve_deployment(Options(serving=serving or eaglekit.Serving()), trace.target)
             drafter = read_as(select_releases([engine]).releases[-1], trained.checkpoint, drafter, deployment).drafter
         model = ModelLoader(trace.target, CPU).load(drafter)
-        batch = ReplayBatch(trace.recordings[:1], trace.boundaries, CPU)
+        batch = ReplayBatch(trace.recordings[:1], trace.layer_ids, CPU)
         by_level = []
 
         def follow_the_truth(level, outputs):
@@ -146,20 +146,20 @@ def write_log(path, trace):
 
 
 def recorded(target, path, prompts, **options):
-    """Every boundary."""
+    """Of every layer."""
     options = {"decoding": eaglekit.Decoding(max_new_tokens=NEW_TOKENS), "runtime": runtime()} | options
     eaglekit.record(target, path, taps="all", prompts=prompts, overwrite=True, **options)
     return read_trace(path)
 
 
 def assert_is_what_transformers_computes(trace, model, tolerance=2e-4):
-    """Its features, and for answers that were generated here its tokens."""
+    """Its hidden states, and for answers that were generated here its tokens."""
     for recording in trace.recordings:
         answer, tokens = recording.answer, torch.tensor([recording.prompt_ids() + recording.output_ids()])
-        logits, (*boundaries, final) = oracle.target_pass(model, tokens)
-        expected = torch.cat([final, *boundaries])[:, : recording.slot_count]
+        logits, (*by_layer, final) = oracle.target_pass(model, tokens)
+        expected = torch.cat([final, *by_layer])[:, : recording.slot_count]
         torch.testing.assert_close(
-            torch.from_numpy(recording.features.array()), expected, atol=tolerance, rtol=tolerance
+            torch.from_numpy(recording.hidden_states.array()), expected, atol=tolerance, rtol=tolerance
         )
         if not answer.known_tokens:
             assert logits[0, answer.prompt_tokens - 1 : -1].argmax(-1).tolist() == recording.output_ids()

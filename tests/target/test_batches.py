@@ -33,24 +33,24 @@ def test_a_bucket_is_near_its_size_and_is_its_own_bucket(size):
     st.lists(st.integers(1, 900), max_size=60), st.integers(1, 4000), st.integers(1, 16), st.sampled_from([CPU, GPU])
 )
 def test_every_request_is_in_one_wave_and_every_batch_is_within_its_limits(lengths, cells, rows, placement):
-    limits = BatchLimits(cells=cells, rows=rows, refills=2, room=20, placement=placement)
+    limits = BatchLimits(kv_slots=cells, rows=rows, queued_batches=2, room=20, placement=placement)
     waves = list(limits.waves(Request(None, turn, (0,) * length) for turn, length in enumerate(lengths)))
     assert sorted(request.turn for wave in waves for request in wave) == list(range(len(lengths)))
     for wave in waves:
-        batch = wave[: limits.joining(wave)]
+        batch = wave[: limits.num_to_admit(wave)]
         assert 1 <= len(batch) <= rows
         assert len(batch) == 1 or sum(len(request.tokens) + 20 for request in batch) <= cells
 
 
 def joins(monkeypatch, kind):
     """For each time that requests join: how many rows were there, and how many joined."""
-    seen, join = [], kind.join
+    seen, admit = [], kind.admit
 
     def noting(self, requests):
         seen.append((len(getattr(self, "_lengths", ())), len(requests)))
-        return join(self, requests)
+        return admit(self, requests)
 
-    monkeypatch.setattr(kind, "join", noting)
+    monkeypatch.setattr(kind, "admit", noting)
     return seen
 
 

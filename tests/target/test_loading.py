@@ -69,9 +69,9 @@ def test_gemma4_is_given_token_ids(zoo, few, tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["deepseek", "gemma4", "llama"])
 def test_a_batch_is_planned_by_what_the_cache_takes(zoo, family):
     model = session_of(zoo.target(family)[1]).model
-    (cache,) = prefill(model, [Request(None, 0, (0, 7, 8))], boundaries=(), room=1).caches.groups
+    (cache,) = prefill(model, [Request(None, 0, (0, 7, 8))], layer_ids=(), room=1).caches.groups
     taken = sum(store.nbytes for pair in cache.layers.values() for store in pair) // cache.capacity
-    assert taken == model.cell_bytes
+    assert taken == model.kv_slot_bytes
     if family == "deepseek":  # one latent and its rotated part, not a key and a value for each head
         assert taken == targets.LAYERS * (2 * 16 + 8) * 4
 
@@ -128,12 +128,12 @@ def test_quantized_weights_are_unpacked_as_their_layer_runs(zoo, few, tmp_path, 
 
 
 def test_nvfp4_rounds_its_inputs_in_float32(pair, few, tmp_path):
-    features = {}
+    hidden_states = {}
     for method in ("NVFP4", "NVFP4A16"):
         quantize(pair.target, tmp_path / method, method)
         trace = recorded(tmp_path / method, tmp_path / "t", few, decoding=eaglekit.Decoding(max_new_tokens=1))
-        features[method] = torch.from_numpy(trace.recordings[0].features.array()[0])
-    assert 0.01 < (features["NVFP4"] - features["NVFP4A16"]).norm() / features["NVFP4A16"].norm() < 0.5
+        hidden_states[method] = torch.from_numpy(trace.recordings[0].hidden_states.array()[0])
+    assert 0.01 < (hidden_states["NVFP4"] - hidden_states["NVFP4A16"]).norm() / hidden_states["NVFP4A16"].norm() < 0.5
 
 
 def test_a_limit_keeps_packed_weights_where_unpacked_ones_do_not_fit(pair, tmp_path, monkeypatch):

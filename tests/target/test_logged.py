@@ -62,7 +62,7 @@ def test_an_answer_that_is_cut_goes_on_as_logged(zoo, pair, log):
 
 @pytest.mark.parametrize("family", [*targets.FAMILIES, *targets.LARGE_FAMILIES, "qwen2.5-vl"])
 @pytest.mark.parametrize("placing", [runtime(), STREAMED], ids=["held", "streamed"])
-def test_the_features_are_transformers_own(zoo, log, tmp_path, family, placing):
+def test_the_hidden_states_are_transformers_own(zoo, log, tmp_path, family, placing):
     model, target = zoo.target(family)
     assert_is_what_transformers_computes(
         recorded(target, tmp_path / "t", replace(log, limit=5), runtime=placing), model
@@ -112,7 +112,7 @@ def test_its_own_answers_fit_the_target(cli, zoo, pair, log, tmp_path):
     result = cli(
         "validate", "--target", pair.target, "--draft", pair.draft, "--prompts", log.file, "--answers", "logged", "-v"
     )
-    assert "Fit: 100% of their tokens" in result.out
+    assert "Likelihood check: 100% of their tokens" in result.out
     assert "later drafts count as rejected" in result.out
     recorded(pair.target, tmp_path / "t", Prompts(file=zoo.many), decoding=Decoding(max_new_tokens=24, temperature=1))
     sampled = measured(pair, replace(log, file=write_log(tmp_path / "log.jsonl", tmp_path / "t")))

@@ -1,4 +1,4 @@
-"""Multimodal targets: features from the language model inside, with and without images."""
+"""Multimodal targets: hidden states from the language model inside, with and without images."""
 
 import json
 from dataclasses import replace
@@ -48,11 +48,11 @@ def picture(path, seed=0):
     return path.name
 
 
-def assert_logged_answer_has_the_same_features(target, record, generated, folder):
+def assert_logged_answer_has_the_same_hidden_states(target, record, generated, folder):
     log = write_prompts(folder / "log.jsonl", [record | {"token_ids": generated.output_ids()}])
     eaglekit.record(target, folder / "logged", prompts=eaglekit.Prompts(file=log, answers="logged"), runtime=STREAMED)
     (logged,) = read_trace(folder / "logged").recordings
-    np.testing.assert_allclose(logged.features.array(), generated.features.array(), atol=2e-4, rtol=2e-4)
+    np.testing.assert_allclose(logged.hidden_states.array(), generated.hidden_states.array(), atol=2e-4, rtol=2e-4)
     assert (logged.positions and logged.positions.array().tolist()) == (
         generated.positions and generated.positions.array().tolist()
     )
@@ -87,7 +87,7 @@ def test_images_live_in_replay_and_by_the_oracle(zoo, tmp_path, monkeypatch, fam
         runtime=runtime(),
     )
     recording = read_trace(tmp_path / "trace").recordings[0]
-    assert_logged_answer_has_the_same_features(pair.target, records[0], recording, tmp_path)
+    assert_logged_answer_has_the_same_hidden_states(pair.target, records[0], recording, tmp_path)
     inputs = processor(["<s>u:<image>see 0\na:"], [[Image.open(tmp_path / "0.png")]])
     prompt, tokens = inputs.pop("input_ids")[0].tolist(), recording.tokens.array().tolist()
     assert tokens[: len(prompt)] == prompt

@@ -68,6 +68,6 @@ def test_the_recorded_answer_is_transformers_own(zoo, pair):
     recording = read_trace(zoo.trace()).recordings[4]
     tokens, prompt = recording.tokens.array().tolist(), prompt_tokens(TEXTS[4])
     assert tokens == oracle.continuation(pair.model, prompt, len(tokens) - len(prompt))
-    *boundaries, final = oracle.target_pass(pair.model, torch.tensor([tokens]))[1]
-    expected = torch.cat([final, *boundaries])[:, : recording.features.shape[1]]
-    torch.testing.assert_close(torch.from_numpy(recording.features.array()), expected, atol=1e-4, rtol=1e-4)
+    *by_layer, final = oracle.target_pass(pair.model, torch.tensor([tokens]))[1]
+    expected = torch.cat([final, *by_layer])[:, : recording.hidden_states.shape[1]]
+    torch.testing.assert_close(torch.from_numpy(recording.hidden_states.array()), expected, atol=1e-4, rtol=1e-4)

@@ -105,7 +105,7 @@ def test_vllms_facts():
     facts = vllm.facts(Package(dedented(VLLM)))
     able = {"TappedForCausalLM", "AliasForCausalLM"}
     assert facts[Fact.TARGETS] == able | {"PlainForCausalLM"}
-    for fact in (Fact.TAPPABLE, Fact.LENDING, Fact.PIPELINED, Fact.TAPPED_ACROSS_STAGES):
+    for fact in (Fact.CAPTURABLE, Fact.SHARING, Fact.PIPELINED, Fact.CAPTURED_ACROSS_STAGES):
         assert facts[fact] == able, fact
     assert facts[Fact.HEADLESS] == {"PlainForCausalLM"}
     assert facts["drafters.llama_eagle3"] == {"Eagle3LlamaForCausalLM"}
@@ -116,8 +116,8 @@ def test_vllms_facts():
 def test_sglangs_facts():
     facts = sglang.facts(Package(dedented(SGLANG)))
     assert facts[Fact.TARGETS] == {"Plain", "Lending", "Tapped"}
-    assert facts[Fact.LENDING] == {"Lending", "Tapped"}
-    assert facts[Fact.TAPPABLE] == facts[Fact.SHIFTED_ONLY_FROM_ONE] == {"Tapped"}
+    assert facts[Fact.SHARING] == {"Lending", "Tapped"}
+    assert facts[Fact.CAPTURABLE] == facts[Fact.SHIFTED_ONLY_FROM_ONE] == {"Tapped"}
     assert facts["drafters.llama_eagle3"] == {"LlamaForCausalLMEagle3"}
 
 
@@ -126,7 +126,7 @@ def test_an_archive_becomes_an_entry(tmp_path, kind):
     entries = {}
     add_release("vllm", archive(tmp_path, VLLM, "0.36.0", kind), entries)
     assert list(entries) == ["0.36"]
-    assert (entries["0.36"].transformers, len(entries["0.36"].facts[Fact.TAPPABLE])) == (4, 2)
+    assert (entries["0.36"].transformers, len(entries["0.36"].facts[Fact.CAPTURABLE])) == (4, 2)
 
 
 def test_a_release_whose_code_has_moved_is_left_out(tmp_path):
@@ -138,7 +138,7 @@ def test_a_release_whose_code_has_moved_is_left_out(tmp_path):
 
 def test_a_faults_range_is_held_to_the_source(tmp_path):
     relapse = {"vllm/model_executor/models/llama.py": "if idx in self.aux_hidden_state_layers: ..."}
-    said = "vllm 0.36.0 has this fault: It takes features before each layer, so never after the last."
+    said = "vllm 0.36.0 has this fault: It takes hidden states before each layer, so never after the last."
     assert said in wrong_ranges("vllm", archive(tmp_path, VLLM | relapse, "0.36.0"))
     assert said not in wrong_ranges("vllm", archive(tmp_path, VLLM, "0.36.0"))
 

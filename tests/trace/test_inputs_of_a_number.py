@@ -148,13 +148,13 @@ def rewrite(source, path, change):
     return path
 
 
-def _features(value):
+def _hidden_states(value):
     return lambda tensors: [tensors[f"requests.{request}.0.features"].fill_(value) for request in (1, 4)]
 
 
 GROSS = {
-    "zeros": _features(0),
-    "NaN": _features(float("nan")),
+    "zeros": _hidden_states(0),
+    "NaN": _hidden_states(float("nan")),
     "one infinity": lambda tensors: tensors["requests.2.0.features"][:, 3, 5].fill_(float("inf")),
     "NaN in the embedding": lambda tensors: tensors["target.embed_tokens.weight"][9].fill_(float("nan")),
 }

@@ -86,7 +86,7 @@ def test_mismatches_are_refused_by_name(cli, zoo, pair, record, tmp_path):
         (("--temperature", 0.5), "temperature"),
         (("--system", "be brief"), "system"),
         (("-k", 4), "--max-k 4"),
-        (("--taps", "1,4,5"), "taps 1, which the trace lacks"),
+        (("--taps", "1,4,5"), "reads layers 1, which the trace lacks"),
     ]:
         result = cli("validate", "--trace", trace, "--draft", pair.draft, *flags)
         assert (result.code, "EK007" in result.err, named in result.err) == (2, True, True), result.err
@@ -95,7 +95,7 @@ def test_mismatches_are_refused_by_name(cli, zoo, pair, record, tmp_path):
     assert len(eaglekit.validate(None, pair.draft, trace=trace, prompts=Prompts(limit=2)).acceptance.requests) == 2
 
 
-def test_boundaries_are_the_users_choice(cli, zoo, pair, tmp_path):
+def test_the_recorded_layers_are_the_users_choice(cli, zoo, pair, tmp_path):
     common = (
         "record",
         "--target",
@@ -113,7 +113,7 @@ def test_boundaries_are_the_users_choice(cli, zoo, pair, tmp_path):
         (("--draft", pair.draft, "--taps", "8"), (2, 4, 5, 8)),
     ]:
         assert cli(*common, *flags, "--overwrite").code == 0
-        assert read_trace(tmp_path / "t").boundaries == kept
+        assert read_trace(tmp_path / "t").layer_ids == kept
     assert cli(*common, "--taps", "9").code == 2
     (tmp_path / "t").write_text("my notes")
     assert (cli(*common).code, (tmp_path / "t").read_text()) == (2, "my notes")

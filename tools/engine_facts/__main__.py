@@ -18,7 +18,7 @@ from tools.engine_facts.symbols import Package
 
 _READERS = {"vllm": vllm.facts, "sglang": sglang.facts}
 # Every release has these, so one that comes out empty has moved in the source.
-_NEVER_EMPTY = (Fact.TAPPABLE, Fact.LENDING, Fact.YARN_FIELDS, f"{Fact.FIELDS}.llama_eagle3")
+_NEVER_EMPTY = (Fact.CAPTURABLE, Fact.SHARING, Fact.YARN_FIELDS, f"{Fact.FIELDS}.llama_eagle3")
 
 
 def label_of(archive: Archive, known: list[str]) -> str:

@@ -23,25 +23,25 @@ def _registered(package: Package) -> Iterator[Class]:
 
 
 def _setter_source(package: Package, target: Class) -> str:
-    """Of the method that turns ids into boundaries, and of those that it hands them to."""
+    """Of the method that shifts the layer ids, and of those that it hands them to."""
     setters = filter(None, (package.method(each, _SETTER) for each in package.nesting(target)))
     return "\n".join(ast.unparse(function) for _, function in setters)
 
 
-def _captures_last_boundary(package: Package, target: Class) -> bool:
+def _captures_after_last_layer(package: Package, target: Class) -> bool:
     decoder = package.nesting(target)[-1]
     return any(_CAPTURES_LAST.search(ast.unparse(each.node)) for each in package.ancestors(decoder))
 
 
 def _target_facts(package: Package, target: Class) -> dict[str, bool]:
-    is_tappable = bool(package.method(target, _SETTER))
-    setter = _setter_source(package, target) if is_tappable else ""
+    is_capturable = bool(package.method(target, _SETTER))
+    setter = _setter_source(package, target) if is_capturable else ""
     return {
         Fact.TARGETS: True,
-        Fact.TAPPABLE: is_tappable,
-        Fact.TAPPABLE_FOR_BLOCKS: bool(package.method(target, "set_dflash_layers_to_capture")),
-        Fact.LENDING: bool(package.method(target, "get_embed_and_head")),
-        Fact.TAPPED_AT_LAST_BOUNDARY: is_tappable and _captures_last_boundary(package, target),
+        Fact.CAPTURABLE: is_capturable,
+        Fact.CAPTURABLE_FOR_BLOCKS: bool(package.method(target, "set_dflash_layers_to_capture")),
+        Fact.SHARING: bool(package.method(target, "get_embed_and_head")),
+        Fact.CAPTURED_AFTER_LAST_LAYER: is_capturable and _captures_after_last_layer(package, target),
         Fact.UNSHIFTED_AT_DEPTH: "max(layer_ids) == num_layers" in setter,
         Fact.SHIFTED_ONLY_FROM_ONE: "layer_ids[0] == 1" in setter,
     }

@@ -7,7 +7,7 @@ from eaglekit.engines.releases.release import Fact
 from tools.engine_facts.symbols import Class, Package, assigned, fields_read, functions, strings, yarn_fields
 
 _MODELS = "vllm.model_executor.models"
-_TARGET_TABLES = (
+_TARGET_VOCAB_WEIGHTS = (
     "_TEXT_GENERATION_MODELS",
     "_MULTIMODAL_MODELS",
     "_TRANSFORMERS_SUPPORTED_MODELS",
@@ -23,7 +23,7 @@ def _registered(package: Package, *tables: str) -> dict[str, tuple[str, str]]:
     return entries
 
 
-def _is_tappable(package: Package, target: Class) -> bool:
+def _is_capturable(package: Package, target: Class) -> bool:
     setter = package.method(target, "set_aux_hidden_state_layers")
     if not setter or not package.inherits(target, "SupportsEagle3"):
         return False
@@ -32,7 +32,7 @@ def _is_tappable(package: Package, target: Class) -> bool:
     return any(package.inherits(each, "EagleModelMixin") for each in package.nesting(target))
 
 
-def _lends_embedding(package: Package, target: Class) -> bool:
+def _shares_embedding(package: Package, target: Class) -> bool:
     """vLLM looks for it at `model.embed_tokens` or `model.embedding`. A multimodal target finds it in its own way."""
     _, *held = package.nesting(target)
     if package.holds_unnamed_model(target) or package.inherits(target, "SupportsMultiModal"):
@@ -46,7 +46,7 @@ def _is_headless(package: Package, target: Class) -> bool:
     return not has_head and not package.holds_unnamed_model(target) and len(package.nesting(target)) > 1
 
 
-def _taps_across_stages(package: Package, target: Class) -> bool:
+def _captures_across_stages(package: Package, target: Class) -> bool:
     flags = (package.attribute(each, "supports_aux_hidden_states_over_pp") for each in package.nesting(target))
     return any(flag and ast.unparse(flag[1]) == "True" for flag in flags)
 
@@ -61,12 +61,12 @@ def _target_facts(package: Package, target: Class) -> dict[str, bool]:
     return {
         Fact.TARGETS: True,
         Fact.WRAPPERS: package.holds_unnamed_model(target) and package.sets(target, "self.language_model"),
-        Fact.TAPPABLE: _is_tappable(package, target),
-        Fact.LENDING: _lends_embedding(package, target),
+        Fact.CAPTURABLE: _is_capturable(package, target),
+        Fact.SHARING: _shares_embedding(package, target),
         Fact.HEADLESS: _is_headless(package, target),
         Fact.PIPELINED: package.inherits(target, "SupportsPP"),
         Fact.EMBEDDING_ON_LAST_STAGE: _keeps_embedding(package, target),
-        Fact.TAPPED_ACROSS_STAGES: _taps_across_stages(package, target),
+        Fact.CAPTURED_ACROSS_STAGES: _captures_across_stages(package, target),
     }
 
 
@@ -80,8 +80,8 @@ def _runner_facts(package: Package) -> dict[str, set[str]]:
     proposers = [package.tree(f"vllm.v1.spec_decode.{name}") for name in ("eagle", "llm_base_proposer")]
     named_by_proposers = {text for proposer in proposers for text in strings(proposer)}
     return {
-        Fact.OLDER_TAP_FIELDS: fields_read(*functions(older, "_get_eagle3_aux_layers_from_config")),
-        Fact.TAP_FIELDS: fields_read(*functions(newer, "get_eagle3_aux_layers_from_config")),
+        Fact.OLDER_AUX_LAYER_FIELDS: fields_read(*functions(older, "_get_eagle3_aux_layers_from_config")),
+        Fact.AUX_LAYER_FIELDS: fields_read(*functions(newer, "get_eagle3_aux_layers_from_config")),
         Fact.NEWER_RUNNER: _strings_assigned(package, "vllm.config.vllm", "DEFAULT_V2_MODEL_RUNNER_ARCHITECTURES"),
         Fact.OWN_IMAGE_TOKEN: {text for text in named_by_proposers if text.endswith("ForConditionalGeneration")},
     }
@@ -91,7 +91,7 @@ def _config_facts(package: Package) -> dict[str, set[str]]:
     translations = functions(package.tree("vllm.transformers_utils.configs.speculators.algos"), "update_eagle3")
     allowed = ("eagle3_target_supported", "aux_hidden_states_supported")
     return {
-        Fact.TAPPABLE_MODEL_TYPES: _strings_assigned(package, "vllm.config.speculative", *allowed),
+        Fact.CAPTURABLE_MODEL_TYPES: _strings_assigned(package, "vllm.config.speculative", *allowed),
         Fact.MODEL_TYPES: package.model_types("vllm.transformers_utils.configs")
         | _registered_model_types(package.tree("vllm.transformers_utils.config")),
         Fact.SPECULATORS_FIELDS: fields_read(*translations),
@@ -111,7 +111,7 @@ def facts(package: Package) -> dict[str, set[str]]:
         found[f"{Fact.DRAFTERS}.{label}"].add(architecture)
         if "eagle" in label:
             found[f"{Fact.FIELDS}.{label}"] = fields_read(package.tree(module))
-    for architecture, (module, name) in _registered(package, *_TARGET_TABLES).items():
+    for architecture, (module, name) in _registered(package, *_TARGET_VOCAB_WEIGHTS).items():
         if target := package.find(module, name):
             for fact, holds in _target_facts(package, target).items():
                 if holds:

@@ -7,7 +7,7 @@ from eaglekit.conversion.builder import PlanBuilder
 from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.dspark.config import MARKOV_OUTPUT, MARKOV_TABLE, DSpark
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.drafters.spec.target import Table
+from eaglekit.drafters.spec.target import VocabWeight
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING
 from eaglekit.engines.releases.release import Release
 from eaglekit.io.formats.checkpoint import MASK_FILE
@@ -56,15 +56,15 @@ def add_markov_head_if_needed(plan: PlanBuilder) -> None:
         plan.did("anchor", "added a Markov head of zeros, which changes no draft", why)
 
 
-def warn_of_replaced_tables(plan: PlanBuilder) -> None:
+def warn_of_replaced_weights(plan: PlanBuilder) -> None:
     """The speculators package loads the target's over a block drafter's own, unless that is a reduced head."""
     drafter = plan.drafter
     if plan.options.layout != "speculators" or not isinstance(drafter.method, DFlash):
         return
-    tables: dict[Table, str] = {"embedding": EMBEDDING}
+    vocab_weights: dict[VocabWeight, str] = {"embedding": EMBEDDING}
     if drafter.draft_vocab_size == drafter.vocab_size:
-        tables["head"] = HEAD
-    for table, name in tables.items():
+        vocab_weights["head"] = HEAD
+    for which, name in vocab_weights.items():
         own = drafter.weights.get(name)
-        if own and plan.target.compare_table(own, table, sample=True) == "different":
-            plan.warn_of_loss(f"The speculators package replaces this drafter's own {table} with the target's.")
+        if own and plan.target.compare_vocab_weight(own, which, sample=True) == "different":
+            plan.warn_of_loss(f"The speculators package replaces this drafter's own {which} with the target's.")

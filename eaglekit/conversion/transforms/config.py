@@ -32,8 +32,10 @@ def describe_reading(plan: PlanBuilder, trained: Trained) -> None:
         plan.did("layers", what, "counted from the tensors")
     if trained.stated_tied:
         plan.did("tied flag", "tie_word_embeddings true -> false", "SGLang would drop the head")
-    if drafter.method.tap_count and drafter.sources.get("taps") == FROM_DEFAULT:
-        plan.did("taps", f"wrote the default boundaries {list(drafter.method.taps)}", "the source does not state them")
+    if drafter.method.num_aux_layers and drafter.sources.get("taps") == FROM_DEFAULT:
+        plan.did(
+            "taps", f"wrote the default layers {list(drafter.method.aux_layers)}", "the source does not state them"
+        )
 
 
 def raise_context(plan: PlanBuilder) -> None:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from eaglekit.conversion.builder import PlanBuilder, Refusal
-from eaglekit.drafters.checks.tensors import TABLES, own_table_against_target
+from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, compare_with_target
 from eaglekit.drafters.layouts.token_map import offsets
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.drafters.spec.target import Table
+from eaglekit.drafters.spec.target import VocabWeight
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 from eaglekit.engines.releases.release import Fault
 from eaglekit.findings import Code
@@ -50,39 +50,41 @@ def normalise_vocabulary(plan: PlanBuilder) -> None:
     plan.drafter = with_vocabulary(before.with_embedding_for(plan.target), size)
     if before.vocab_size != size:
         own = before.weights.get(EMBEDDING)
-        if own and plan.target.compare_table(own, "embedding", sample=plan.is_trial) not in (None, "different"):
+        if own and plan.target.compare_vocab_weight(own, "embedding", sample=plan.is_trial) not in (None, "different"):
             plan.set_weights({EMBEDDING: plan.target.require("embedding")})  # still a copy, down to its padding
-        plan.did(_VOCABULARY, f"vocab_size {before.vocab_size} -> {size}", "engines share tables by shape")
+        plan.did(
+            _VOCABULARY, f"vocab_size {before.vocab_size} -> {size}", "engines share the embedding and LM head by shape"
+        )
     elif plan.drafter.weights.get(HEAD) is not before.weights.get(HEAD):
         plan.did(_VOCABULARY, "sorted the head's rows by target id", "t2d can describe no other order")
 
 
-def _drop_copy(plan: PlanBuilder, table: Table, why: str, *, must: bool) -> None:
-    name = TABLES[table]
+def _drop_copy(plan: PlanBuilder, which: VocabWeight, why: str, *, must: bool) -> None:
+    name = VOCAB_WEIGHTS[which]
     if name not in plan.drafter.weights:
         return
-    equality = own_table_against_target(plan.drafter, table, plan.target, sample=plan.is_trial)
+    equality = compare_with_target(plan.drafter, which, plan.target, sample=plan.is_trial)
     if equality is None and must:
-        plan.target.require(table)
+        plan.target.require(which)
     if equality in ("equal", "probably equal"):
         plan.drop_weights(name)
         plan.did(_EMBEDDINGS, f"dropped {name}, which equals the target's", why)
     elif must:
         raise Refusal(
-            f"The drafter's {table} differs from the target's, so it is not dropped, though {why}.",
-            f"It may be trained. If `eaglekit diagnose` shows that it is not, pass --set {table}=target.",
+            f"The drafter's {which} differs from the target's, so it is not dropped, though {why}.",
+            f"It may be trained. If `eaglekit diagnose` shows that it is not, pass --set {which}=target.",
             Code.TABLE_REPLACED,
         )
 
 
-def _add_copy(plan: PlanBuilder, table: Table, why: str) -> None:
-    name = TABLES[table]
+def _add_copy(plan: PlanBuilder, which: VocabWeight, why: str) -> None:
+    name = VOCAB_WEIGHTS[which]
     if name not in plan.drafter.weights:
-        plan.set_weights({name: plan.target.require(table)})
-        plan.did(_EMBEDDINGS, f"added the target's {table} as {name}", why)
+        plan.set_weights({name: plan.target.require(which)})
+        plan.did(_EMBEDDINGS, f"added the target's {which} as {name}", why)
 
 
-def _settle_embedding(plan: PlanBuilder) -> None:
+def _choose_embedding(plan: PlanBuilder) -> None:
     mode = plan.options.embeddings
     if mode == "tie" and plan.serving.pipeline_parallel:
         raise Refusal("Pipeline parallelism needs the embedding in the file.", "Leave out --embeddings tie.")
@@ -96,7 +98,7 @@ def _settle_embedding(plan: PlanBuilder) -> None:
         _drop_copy(plan, "embedding", f"{skipping[0].name} does not load it", must=False)
 
 
-def _settle_head(plan: PlanBuilder) -> None:
+def _choose_head(plan: PlanBuilder) -> None:
     mode, method = plan.options.embeddings, plan.drafter.method
     if not method.keeps_head:
         _drop_copy(plan, "head", f"{method.title} always uses the target's head", must=True)
@@ -111,11 +113,12 @@ def _settle_head(plan: PlanBuilder) -> None:
         _add_copy(plan, "head", "the original code shares no head")
 
 
-def normalise_tables(plan: PlanBuilder) -> None:
-    _settle_embedding(plan)
-    _settle_head(plan)
+def normalise_sharing(plan: PlanBuilder) -> None:
+    _choose_embedding(plan)
+    _choose_head(plan)
     if not plan.mentions(_EMBEDDINGS):
-        held = " and ".join(table for table, name in TABLES.items() if name in plan.drafter.weights)
+        held = " and ".join(which for which, name in VOCAB_WEIGHTS.items() if name in plan.drafter.weights)
         plan.skipped(
-            _EMBEDDINGS, f"the drafter keeps its own {held}" if held else "the engine shares the target's tables"
+            _EMBEDDINGS,
+            f"the drafter keeps its own {held}" if held else "the engine shares the target's embedding and LM head",
         )

@@ -6,14 +6,14 @@ from functools import partial
 
 from eaglekit.drafters.checks.noise import initialisation
 from eaglekit.drafters.checks.overrides import check_overrides
-from eaglekit.drafters.checks.tensors import TABLES, check_inventory, check_values, own_table_against_target
+from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, check_inventory, check_values, compare_with_target
 from eaglekit.drafters.dflash.checks import check_depth, check_mask_token
 from eaglekit.drafters.layouts.canonical import FROM_GUESS
 from eaglekit.drafters.layouts.read import Trained, read_drafter
 from eaglekit.drafters.mtp.head import refuse_measuring
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT
-from eaglekit.drafters.spec.target import Table, Target
+from eaglekit.drafters.spec.target import Target, VocabWeight
 from eaglekit.drafters.spec.weights import HEAD
 from eaglekit.findings import Code, Finding, as_warning, errors, failures, listing, naming
 from eaglekit.io.formats.checkpoint import open_checkpoint, rival_files, whole_file_beside_index
@@ -45,8 +45,8 @@ def once_measured(findings: Iterable[Finding]) -> list[Finding]:
     ]
 
 
-def spread_taps(count: int, num_layers: int) -> tuple[int, ...]:
-    """Valid boundaries, evenly spread, for where the default is of no use."""
+def spread_aux_layers(count: int, num_layers: int) -> tuple[int, ...]:
+    """Valid layer ids, evenly spread, for where the default is of no use."""
     if count > num_layers - 1:
         return tuple(range(min(count, num_layers + 1)))
     return tuple(1 + (num_layers - 2) * index // max(1, count - 1) for index in range(count))
@@ -70,8 +70,8 @@ def _check_guesses(trained: Trained) -> Iterator[Finding]:
     # For each: how it is named, the value in use, and the option that states it.
     values = {
         "taps": (
-            "The taps are",
-            f"boundaries {list(drafter.method.taps) or drafter.method.default_taps_rule}",
+            "The auxiliary layers are",
+            f"{list(drafter.method.aux_layers) or drafter.method.default_aux_rule}",
             "--taps",
         ),
         "rope": ("rope_theta is", f"{drafter.attention.rope.theta:g}", "--rope-theta"),
@@ -107,20 +107,26 @@ def check_target(target: Target) -> list[Finding]:
     return [] if target.bare else list(_check_folder(target.source, "target"))
 
 
-def _check_taps(drafter: Drafter, target: Target) -> Iterator[Finding]:
-    taps, count, depth = list(drafter.method.taps), drafter.method.tap_count, target.num_layers
-    if len(taps) == count and taps == sorted(set(taps)) and all(0 <= tap <= depth for tap in taps):
+def _check_aux_layers(drafter: Drafter, target: Target) -> Iterator[Finding]:
+    aux_layers, count, depth = list(drafter.method.aux_layers), drafter.method.num_aux_layers, target.num_layers
+    if (
+        len(aux_layers) == count
+        and aux_layers == sorted(set(aux_layers))
+        and all(0 <= aux_layer <= depth for aux_layer in aux_layers)
+    ):
         return
-    if len(taps) != count:
-        message = f"fc takes {count} states, but there are {len(taps)} taps, {taps}."
+    if len(aux_layers) != count:
+        message = f"fc takes {count} states, but there are {len(aux_layers)} auxiliary layers, {aux_layers}."
     elif drafter.sources.get("taps") == FROM_DEFAULT:
-        message = f"A target of {depth} layers is too shallow for the default taps, which come to {taps}."
+        message = (
+            f"A target of {depth} layers is too shallow for the default auxiliary layers, which come to {aux_layers}."
+        )
     else:
-        message = f"The taps {taps} repeat, or lie outside the target's boundaries 0 to {depth}."
-    valid = ",".join(map(str, spread_taps(count, depth)))
-    fix = f"Pass the boundaries that it was trained on; --taps {valid} would be valid. `eaglekit diagnose` can search."
-    expected = f"{count} distinct boundaries from 0 to {depth}"
-    yield Finding(Code.TAPS_INVALID, message, expected=expected, found=str(taps), fix=fix)
+        message = f"The auxiliary layers {aux_layers} repeat, or lie outside the target's layer ids 0 to {depth}."
+    valid = ",".join(map(str, spread_aux_layers(count, depth)))
+    fix = f"Pass the layers that it was trained on; --taps {valid} would be valid. `eaglekit diagnose` can search."
+    expected = f"{count} distinct layer ids from 0 to {depth}"
+    yield Finding(Code.TAPS_INVALID, message, expected=expected, found=str(aux_layers), fix=fix)
 
 
 def _check_hidden_size(drafter: Drafter, target: Target) -> Iterator[Finding]:
@@ -141,28 +147,30 @@ def _check_vocab_size(drafter: Drafter, target: Target) -> Iterator[Finding]:
         yield Finding(Code.VOCABULARY_PADDED, message, "warning", expected=str(ours), found=str(theirs))
 
 
-def _check_own_table(drafter: Drafter, table: Table, target: Target, overrides: Overrides) -> Iterator[Finding]:
-    """The target's table is read only where that can tell something."""
-    equality = partial(own_table_against_target, drafter, table, target, sample=True)
-    may_be_shared = table == "embedding" and drafter.hidden_size == target.hidden_size
+def _check_own_vocab_weight(
+    drafter: Drafter, which: VocabWeight, target: Target, overrides: Overrides
+) -> Iterator[Finding]:
+    """The target's own is read only where that can tell something."""
+    equality = partial(compare_with_target, drafter, which, target, sample=True)
+    may_be_shared = which == "embedding" and drafter.hidden_size == target.hidden_size
     if may_be_shared and equality() not in (None, "different"):
         message = f"The drafter's embedding is {equality()} to the target's."
         fix = "Nothing is wrong; --embeddings tie would drop the copy."
         yield Finding(Code.OWN_EMBEDDING, message, "info", consequence="None.", fix=fix)
         return
-    is_vouched_for = getattr(overrides, table) == "own"
-    how = None if is_vouched_for else initialisation(drafter.weights[TABLES[table]], of_any_deviation=True)
+    is_vouched_for = getattr(overrides, which) == "own"
+    how = None if is_vouched_for else initialisation(drafter.weights[VOCAB_WEIGHTS[which]], of_any_deviation=True)
     if how and equality() in (None, "different"):
-        fix = f"If it was never trained, pass --set {table}=target. `eaglekit validate` settles it by measuring."
-        yield Finding(Code.UNTRAINED, f"The drafter's {table} looks untrained: {how}.", fix=fix, undecided=True)
+        fix = f"If it was never trained, pass --set {which}=target. `eaglekit validate` settles it by measuring."
+        yield Finding(Code.UNTRAINED, f"The drafter's {which} looks untrained: {how}.", fix=fix, undecided=True)
     elif may_be_shared and equality():
         yield Finding(Code.OWN_EMBEDDING, "The drafter's embedding differs from the target's.", "warning")
 
 
-def _check_tables(drafter: Drafter, target: Target, overrides: Overrides) -> Iterator[Finding]:
-    for table, name in TABLES.items():
+def _check_vocab_weights(drafter: Drafter, target: Target, overrides: Overrides) -> Iterator[Finding]:
+    for which, name in VOCAB_WEIGHTS.items():
         if name in drafter.weights:
-            yield from _check_own_table(drafter, table, target, overrides)
+            yield from _check_own_vocab_weight(drafter, which, target, overrides)
         elif drafter.hidden_size != target.hidden_size:
             obstacle = f"at width {drafter.hidden_size} cannot share the target's {target.hidden_size}"
             message = f"The drafter has no {name}, and {obstacle}."
@@ -184,9 +192,9 @@ def check_drafter(trained: Trained, target: Target | None, overrides: Overrides)
     fit = [*_check_hidden_size(drafter, target), *_check_vocab_size(drafter, target), *check_depth(drafter, target)]
     findings += check_target(target) + fit
     if not errors(fit):
-        findings += _check_taps(drafter, target)
+        findings += _check_aux_layers(drafter, target)
         if not unmeasurable(inventory):
-            findings += _check_tables(drafter, target, overrides)
+            findings += _check_vocab_weights(drafter, target, overrides)
     return findings
 
 

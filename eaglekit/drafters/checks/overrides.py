@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from eaglekit.drafters.checks.tensors import TABLES, own_table_against_target
+from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, compare_with_target
 from eaglekit.drafters.layouts.canonical import FROM_GUESS
 from eaglekit.drafters.layouts.read import Trained, read_drafter
 from eaglekit.drafters.spec.drafter import Drafter
@@ -26,8 +26,8 @@ def _changed_values(stated: Drafter, given: Drafter) -> Iterator[tuple[str, obje
         yield "attention", shown_causality(stated.attention.patterns), shown_causality(given.attention.patterns)
     if (token := stated.options.get("mask_token_id")) not in (None, given.options.get("mask_token_id")):
         yield "mask_token_id", token, given.options["mask_token_id"]
-    if stated.method.taps != given.method.taps:
-        yield "taps", list(stated.method.taps), list(given.method.taps)
+    if stated.method.aux_layers != given.method.aux_layers:
+        yield "taps", list(stated.method.aux_layers), list(given.method.aux_layers)
     if not same_rotation(stated.attention.rope, given.attention.rope, given.attention.head_dim):
         yield "rope", stated.attention.rope, given.attention.rope
 
@@ -39,11 +39,11 @@ def _contradictions(stated: Trained, given: Drafter, overrides: Overrides, targe
             yield f"{name} is set to {ours}, though the files state {theirs}."
     if overrides.fc_order and list(overrides.fc_order) != sorted(overrides.fc_order):
         yield "fc_order moves the columns of fc from where the files hold them."
-    for table, name in TABLES.items():
-        if getattr(overrides, table) == "target" and name in drafter.weights:
-            equality = target and own_table_against_target(drafter, table, target, sample=True)
+    for which, name in VOCAB_WEIGHTS.items():
+        if getattr(overrides, which) == "target" and name in drafter.weights:
+            equality = target and compare_with_target(drafter, which, target, sample=True)
             if equality in (None, "different"):
-                yield f"The {table} is set to the target's, though the files hold one of their own."
+                yield f"The {which} is set to the target's, though the files hold one of their own."
     is_sound = not errors(stated.findings) and "token_map" not in stated.guesses
     if overrides.token_map and is_sound and not np.array_equal(drafter.token_ids(), given.token_ids()):
         yield "token_map gives other draft tokens than the files do."

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from eaglekit.drafters.checks.noise import holds_only_zeros, initialisation
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.drafters.spec.target import Table, Target
+from eaglekit.drafters.spec.target import Target, VocabWeight
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role, Weight
 from eaglekit.findings import Code, Finding, listing
 from eaglekit.io.tensors import FLOATS, Equality, Tensor, is_finite
 
 _SMALL_BYTES = 64 << 10  # what is read of a remote checkpoint
 
-TABLES: dict[Table, str] = {"embedding": EMBEDDING, "head": HEAD}
+VOCAB_WEIGHTS: dict[VocabWeight, str] = {"embedding": EMBEDDING, "head": HEAD}
 
 
 def _as_stored(trained: Trained, name: str) -> str:
@@ -91,8 +91,8 @@ def check_values(trained: Trained) -> Iterator[Finding]:
         yield Finding(Code.UNTRAINED, f"These weights look as if never trained: {listing(noise)}.", undecided=True)
 
 
-def own_table_against_target(drafter: Drafter, table: Table, target: Target, *, sample: bool) -> Equality | None:
+def compare_with_target(drafter: Drafter, which: VocabWeight, target: Target, *, sample: bool) -> Equality | None:
     """A head with a token map is never the target's."""
-    if table == "head" and TOKEN_MAP in drafter.weights:
+    if which == "head" and TOKEN_MAP in drafter.weights:
         return "different"
-    return target.compare_table(drafter.weights[TABLES[table]], table, sample=sample)
+    return target.compare_vocab_weight(drafter.weights[VOCAB_WEIGHTS[which]], which, sample=sample)

@@ -23,9 +23,9 @@ def check_mask_token(drafter: Drafter, target: Target | None) -> Iterator[Findin
 
 
 def check_depth(drafter: Drafter, target: Target) -> Iterator[Finding]:
-    """Some configs hold the count of taps in that field."""
+    """Some configs hold the count of auxiliary layers in that field."""
     ours, theirs = drafter.options.get("target_layers"), target.num_layers
-    if ours not in (None, theirs, drafter.method.tap_count):
+    if ours not in (None, theirs, drafter.method.num_aux_layers):
         message = f"Wrong target: the drafter was trained on one of {ours} layers, but {target.name} has {theirs}."
         yield Finding(Code.WRONG_TARGET, message, expected=str(ours), found=str(theirs))
 

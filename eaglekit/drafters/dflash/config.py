@@ -1,12 +1,12 @@
 """DFlash: one pass drafts a whole block. Its rows are the anchor, which is the newest token, and then mask tokens.
 
-They attend to each other, and to keys and values that every layer makes from the target's features.
+They attend to each other, and to keys and values that every layer makes from the target's hidden states.
 """
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from eaglekit.drafters.spec.aux_layers import read_features, read_taps, spread_by_layer
+from eaglekit.drafters.spec.aux_layers import read_aux_layers, read_fc_inputs, spread_by_layer
 from eaglekit.drafters.spec.drafter import Drafter, Method, Sizes, Spelling
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, Stored
 from eaglekit.drafters.spec.target import Target
@@ -51,11 +51,11 @@ class DFlash(Method):
     name = "dflash"
     kind = "dflash"
     title = "DFlash"
-    default_taps_rule = "spread from 2 to N-2"
+    default_aux_rule = "spread from 2 to N-2"
     drafts_in_one_pass = True
     class_name: ClassVar[str] = "DFlashDraftModel"
 
-    tap_count: int = 5
+    num_aux_layers: int = 5
     sample_from_anchor: bool = False  # the anchor's row drafts the next token; otherwise each row drafts its own
     adjacent_pairs: bool = False  # RoPE turns neighbouring channels together, not the two halves
     mask_token_id: int | None = None
@@ -85,8 +85,8 @@ class DFlash(Method):
         stored.sources["adjacent_pairs"] = f"config field {pairing_key}" if pairing_key else FROM_DEFAULT
         _note_window_edge(stored)
         return {
-            "taps": read_taps(stored, of_blocks=True),
-            "tap_count": read_features(stored, of_blocks=True).count,
+            "aux_layers": read_aux_layers(stored, of_blocks=True),
+            "num_aux_layers": read_fc_inputs(stored, of_blocks=True).count,
             "sample_from_anchor": cls._read_anchor(stored),
             "adjacent_pairs": pairing.flag(pairing_key) is False,
             "mask_token_id": own.integer("mask_token_id"),
@@ -100,7 +100,7 @@ class DFlash(Method):
 
     @classmethod
     def read_target_hidden_size(cls, stored: Stored) -> int:
-        return read_features(stored, of_blocks=True).size
+        return read_fc_inputs(stored, of_blocks=True).size
 
     @classmethod
     def read_patterns(cls, config: Fields, num_layers: int) -> tuple[AttentionPattern, ...]:
@@ -111,10 +111,12 @@ class DFlash(Method):
     def weights(self, sizes: Sizes) -> list[Weight]:
         size = sizes.hidden_size
         return [
-            *linear("fc", inputs=self.tap_count * sizes.target_hidden_size, outputs=size, aliases=("context_proj",)),
+            *linear(
+                "fc", inputs=self.num_aux_layers * sizes.target_hidden_size, outputs=size, aliases=("context_proj",)
+            ),
             norm("hidden_norm", size, aliases=("context_norm",)),
             norm("norm", size, aliases=("final_norm",)),
-            Weight(MASK_EMBEDDING, (size,), Role.TABLE, optional=True),
+            Weight(MASK_EMBEDDING, (size,), Role.PER_TOKEN, optional=True),
             *(norm(f"layers.{layer}.input_layernorm", size) for layer in range(sizes.num_layers)),
         ]
 
@@ -129,8 +131,8 @@ class DFlash(Method):
     def trained_k(self) -> int | None:
         return self.block_size and max(1, self.block_size - (not self.sample_from_anchor))
 
-    def default_taps(self, target: Target) -> tuple[int, ...]:
-        return spread_by_layer(self.tap_count, target.num_layers)
+    def default_aux_layers(self, target: Target) -> tuple[int, ...]:
+        return spread_by_layer(self.num_aux_layers, target.num_layers)
 
     def searched_flags(self) -> tuple[str, ...]:
         return ("sample_from_anchor", "adjacent_pairs")
@@ -163,9 +165,12 @@ class DFlash(Method):
             fields["target_hidden_size"] = drafter.target_hidden_size
         if spelling.layout == "speculators":
             is_non_causal = causality_of(drafter.attention.patterns) is False
-            return fields | {"aux_hidden_state_layer_ids": list(self.taps), "sliding_window_non_causal": is_non_causal}
+            return fields | {
+                "aux_hidden_state_layer_ids": list(self.aux_layers),
+                "sliding_window_non_causal": is_non_causal,
+            }
         # Some readers look only at the top, and others only under `dflash_config`.
-        ids = {"target_layer_ids": [tap - 1 for tap in self.taps]}
+        ids = {"target_layer_ids": [aux_layer - 1 for aux_layer in self.aux_layers]}
         nested = self.stated_fields() | ids
         if (causal := self.layer_fields(drafter).get("is_causal")) is not None:
             nested["causal"] = causal

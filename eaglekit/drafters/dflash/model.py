@@ -18,18 +18,18 @@ class DFlashModel(DraftModel):
         super().__init__(drafter, target)
         self.method = cast("DFlash", drafter.method)
         size, eps = drafter.hidden_size, drafter.rms_norm_eps
-        self.fc = Linear(self.method.tap_count * drafter.target_hidden_size, size)
+        self.fc = Linear(self.method.num_aux_layers * drafter.target_hidden_size, size)
         self.hidden_norm = RmsNorm(size, eps)
         self.norm = RmsNorm(size, eps)
 
-    def encode(self, features: Tensor) -> Tensor:
-        context: Tensor = self.hidden_norm(self.fc(features.flatten(1)))
+    def encode(self, hidden_states: Tensor) -> Tensor:
+        context: Tensor = self.hidden_norm(self.fc(hidden_states.flatten(1)))
         return context
 
     def observe(self, observed: Observed, step: DraftStep) -> State:
         """Its state is empty: the keys and values are all that it keeps."""
         assert step.store
-        context, rotation = self.encode(observed.features), self.rotary_emb(step.positions, self.dtype)
+        context, rotation = self.encode(observed.hidden_states), self.rotary_emb(step.positions, self.dtype)
         layer: Any
         for index, layer in enumerate(self.layers):
             step.store(index, *layer.self_attn.keys_and_values(context, rotation))

@@ -61,7 +61,10 @@ class DFlash2(DFlash):
         return [
             *super().weights(sizes),
             *(weight.under(home) for home in homes for weight in convolution),
-            *(Weight(name, (sizes.vocab_size, self.selector_rank), Role.TABLE, rows="tokens") for name in _CODEBOOKS),
+            *(
+                Weight(name, (sizes.vocab_size, self.selector_rank), Role.PER_TOKEN, rows="tokens")
+                for name in _CODEBOOKS
+            ),
             *linear("candidate_selector.hidden_projection", inputs=size, outputs=self.selector_rank),
         ]
 

@@ -77,8 +77,8 @@ class DSpark(DFlash):
     def _markov_weights(self, sizes: Sizes) -> list[Weight]:
         rank = self.markov_rank
         weights = [
-            Weight(MARKOV_TABLE, (sizes.vocab_size, rank), Role.TABLE, rows="tokens"),
-            Weight(MARKOV_OUTPUT, (sizes.draft_vocab_size, rank), Role.TABLE, rows="head"),
+            Weight(MARKOV_TABLE, (sizes.vocab_size, rank), Role.PER_TOKEN, rows="tokens"),
+            Weight(MARKOV_OUTPUT, (sizes.draft_vocab_size, rank), Role.PER_TOKEN, rows="head"),
         ]
         bias = "markov_head_type"
         if self.markov_head_type == "gated":

@@ -23,8 +23,8 @@ class Eagle1Model(DraftModel):
         self.fc = Linear(size + drafter.target_hidden_size, size, bias=method.fc_bias)
         self.norm = norm_if(method.final_norm, size, eps)
 
-    def encode(self, features: Tensor) -> Tensor:
-        return features.flatten(1)
+    def encode(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states.flatten(1)
 
     def forward(self, embeds: Tensor, hidden: Tensor, step: DraftStep) -> State:
         hidden = self.fc(torch.cat([self.embedding_norm(embeds), hidden], dim=-1))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from eaglekit.drafters.spec.aux_layers import read_features, read_taps
+from eaglekit.drafters.spec.aux_layers import read_aux_layers, read_fc_inputs
 from eaglekit.drafters.spec.drafter import Drafter, Method, Sizes, Spelling, fc_columns
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, Stored
 from eaglekit.drafters.spec.weights import HEAD, Weight, linear, norm
@@ -14,11 +14,11 @@ from eaglekit.io.text import Json
 _FC_NORM_ALIASES = {0: ("aux_norm_low",), 1: ("aux_norm_mid",), 2: ("aux_norm_high",)}
 
 
-def _is_tapped(stored: Stored) -> bool:
+def _uses_aux_layers(stored: Stored) -> bool:
     return stored.config.section("eagle_config").flag("use_aux_hidden_state") is not False
 
 
-def _settle_later_norms(stored: Stored) -> None:
+def _choose_later_norms(stored: Stored) -> None:
     """A layer after the first may hold two norms under either name, and applies only one."""
     for layer in range(1, stored.num_layers):
         input_norm = f"layers.{layer}.input_layernorm.weight"
@@ -73,11 +73,11 @@ class Eagle3(Method):
     kind = "eagle3"
     title = "EAGLE-3"
 
-    tap_count: int = 3
+    num_aux_layers: int = 3
     fc_bias: bool = False
     norm_before_residual: bool = False  # the first layer's residual carries the normed state
-    norm_before_fc: bool = False  # one norm over all the taps
-    fc_norm: bool = False  # a norm for each tap
+    norm_before_fc: bool = False  # one norm over all the auxiliary hidden states
+    fc_norm: bool = False  # a norm for each of them
     final_norm: bool = True  # before the head
     norm_output: bool = False  # feed back the state after the final norm
 
@@ -88,18 +88,18 @@ class Eagle3(Method):
 
     @classmethod
     def read(cls, stored: Stored) -> Self:
-        _settle_later_norms(stored)
+        _choose_later_norms(stored)
         final_norm, norm_output = _read_last_norms(stored)
-        if _is_tapped(stored):
-            taps = read_taps(stored)
-            tap_count = read_features(stored).count
+        if _uses_aux_layers(stored):
+            aux_layers = read_aux_layers(stored)
+            num_aux_layers = read_fc_inputs(stored).count
         else:
-            taps, tap_count = (), 0
+            aux_layers, num_aux_layers = (), 0
             stored.sources["taps"] = "config field eagle_config.use_aux_hidden_state"
             stored.drop("fc.weight", "unused, since use_aux_hidden_state is false")
         return cls(
-            taps=taps,
-            tap_count=tap_count,
+            aux_layers=aux_layers,
+            num_aux_layers=num_aux_layers,
             fc_bias="fc.bias" in stored.tensors,
             norm_before_residual=_read_norm_before_residual(stored),
             norm_before_fc=_read_norm_before_fc(stored),
@@ -110,21 +110,23 @@ class Eagle3(Method):
 
     @classmethod
     def read_target_hidden_size(cls, stored: Stored) -> int:
-        return read_features(stored).size if _is_tapped(stored) else stored.hidden_size
+        return read_fc_inputs(stored).size if _uses_aux_layers(stored) else stored.hidden_size
 
-    def _feature_weights(self, sizes: Sizes) -> list[Weight]:
-        features = self.tap_count * sizes.target_hidden_size
-        weights = linear("fc", inputs=features, outputs=sizes.hidden_size, bias="fc_bias" if self.fc_bias else None)
+    def _fc_weights(self, sizes: Sizes) -> list[Weight]:
+        size = self.num_aux_layers * sizes.target_hidden_size
+        weights = linear("fc", inputs=size, outputs=sizes.hidden_size, bias="fc_bias" if self.fc_bias else None)
         if self.norm_before_fc:
-            weights.append(norm("input_norm", features, option="norm_before_fc"))
+            weights.append(norm("input_norm", size, option="norm_before_fc"))
         if self.fc_norm:
-            for tap in range(self.tap_count):
-                aliases = _FC_NORM_ALIASES.get(tap, ())
-                weights.append(norm(f"fc_norm.{tap}", sizes.target_hidden_size, aliases=aliases, option="fc_norm"))
+            for aux_layer in range(self.num_aux_layers):
+                aliases = _FC_NORM_ALIASES.get(aux_layer, ())
+                weights.append(
+                    norm(f"fc_norm.{aux_layer}", sizes.target_hidden_size, aliases=aliases, option="fc_norm")
+                )
         return weights
 
     def weights(self, sizes: Sizes) -> list[Weight]:
-        weights = self._feature_weights(sizes) if self.tap_count else []
+        weights = self._fc_weights(sizes) if self.num_aux_layers else []
         if self.final_norm:
             weights.append(norm("norm", sizes.hidden_size))
         weights.append(norm("layers.0.hidden_norm", sizes.hidden_size))
@@ -141,9 +143,9 @@ class Eagle3(Method):
         input_norm = weights.get("input_norm.weight")
         if input_norm and input_norm.shape == columns.shape:
             changed["input_norm.weight"] = take_rows(input_norm, columns)
-        for tap, block in enumerate(order):
-            if tap_norm := weights.get(f"fc_norm.{block}.weight"):
-                changed[f"fc_norm.{tap}.weight"] = tap_norm
+        for aux_layer, block in enumerate(order):
+            if its_norm := weights.get(f"fc_norm.{block}.weight"):
+                changed[f"fc_norm.{aux_layer}.weight"] = its_norm
         return changed
 
     def searched_flags(self) -> tuple[str, ...]:
@@ -158,11 +160,13 @@ class Eagle3(Method):
         return {name: value for name, value in self.flags.items() if name != "final_norm"}
 
     def _engine_fields(self, drafter: Drafter, spelling: Spelling) -> Json:
-        nested: Json = {"use_aux_hidden_state": bool(self.tap_count), "norm_before_fc": self.norm_before_fc}
+        nested: Json = {"use_aux_hidden_state": bool(self.num_aux_layers), "norm_before_fc": self.norm_before_fc}
         fields: Json = {"eagle_config": nested}
-        if self.tap_count:
-            nested["eagle_aux_hidden_state_layer_ids"] = [*spelling.nested_taps] or [tap - 1 for tap in self.taps]
-            fields["num_aux_hidden_states"] = self.tap_count
+        if self.num_aux_layers:
+            nested["eagle_aux_hidden_state_layer_ids"] = [*spelling.nested_ids] or [
+                aux_layer - 1 for aux_layer in self.aux_layers
+            ]
+            fields["num_aux_hidden_states"] = self.num_aux_layers
         if HEAD not in drafter.weights:
             fields["draft_vocab_size"] = None  # SGLang shares the target's head on null
         if self.fc_bias:
@@ -176,8 +180,8 @@ class Eagle3(Method):
         if spelling.layout == "original":
             return fields
         fields |= self._stated_flags
-        if self.tap_count:
-            fields["eagle_aux_hidden_state_layer_ids"] = list(self.taps)
+        if self.num_aux_layers:
+            fields["eagle_aux_hidden_state_layer_ids"] = list(self.aux_layers)
         if spelling.layout is None:
             fields |= self._engine_fields(drafter, spelling)
         return fields
@@ -192,7 +196,7 @@ class Eagle3(Method):
     def obstacles(self, drafter: Drafter, layout: str | None) -> dict[str, bool]:
         obstacles = {"EAGLE-3 without a final norm": not self.final_norm}
         if layout:
-            obstacles["use_aux_hidden_state: false"] = not self.tap_count
+            obstacles["use_aux_hidden_state: false"] = not self.num_aux_layers
         if layout == "speculators":
             obstacles["norm_before_fc together with fc_norm"] = self.norm_before_fc and self.fc_norm
             obstacles["an fc bias"] = self.fc_bias

@@ -31,24 +31,24 @@ class Eagle3Model(DraftModel):
     def __init__(self, drafter: Drafter, target: Target) -> None:
         super().__init__(drafter, target)
         self.method = method = cast("Eagle3", drafter.method)
-        eps, tap_size = drafter.rms_norm_eps, drafter.target_hidden_size
-        if method.tap_count:
-            self.input_norm = norm_if(method.norm_before_fc, method.tap_count * tap_size, eps)
-            self.fc_norm = nn.ModuleList(norm_if(method.fc_norm, tap_size, eps) for _ in range(method.tap_count))
-            self.fc = Linear(method.tap_count * tap_size, drafter.hidden_size, bias=method.fc_bias)
+        eps, state_size = drafter.rms_norm_eps, drafter.target_hidden_size
+        if method.num_aux_layers:
+            self.input_norm = norm_if(method.norm_before_fc, method.num_aux_layers * state_size, eps)
+            self.fc_norm = nn.ModuleList(norm_if(method.fc_norm, state_size, eps) for _ in range(method.num_aux_layers))
+            self.fc = Linear(method.num_aux_layers * state_size, drafter.hidden_size, bias=method.fc_bias)
         self.norm = norm_if(method.final_norm, drafter.hidden_size, eps)
 
     def make_layer(self, layer: int) -> nn.Module:
         return DecoderLayer(self.drafter, layer) if layer else JoiningLayer(self.drafter)
 
-    def encode(self, features: Tensor) -> Tensor:
-        joined = features.flatten(1)
-        if not self.method.tap_count:
+    def encode(self, hidden_states: Tensor) -> Tensor:
+        joined = hidden_states.flatten(1)
+        if not self.method.num_aux_layers:
             return joined
         joined = self.input_norm(joined)
         if self.method.fc_norm:
-            taps = joined.chunk(self.method.tap_count, dim=-1)
-            joined = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
+            by_layer = joined.chunk(self.method.num_aux_layers, dim=-1)
+            joined = torch.cat([norm(state) for norm, state in zip(self.fc_norm, by_layer, strict=True)], dim=-1)
         hidden: Tensor = self.fc(joined)
         return hidden
 

@@ -21,13 +21,13 @@ FROM_GUESS = "a default or a guess, from before it was converted"
 GUESSABLE = ("taps", "rope", "eps", "norm_before_residual", "token_map", "sample_from_anchor")
 # Version 1 states these whatever the method.
 _ALWAYS_STATED = ("norm_before_residual", "norm_before_fc", "fc_norm", "final_norm", "norm_output")
-_OPTIONS = {"eps": "rms_norm_eps", "attention": "patterns"}  # where an option's name is not the one in reports
+_OPTIONS = {"eps": "rms_norm_eps", "attention": "patterns", "taps": "aux_layers"}  # by their names in reports
 
 
 def canonical_values(drafter: Drafter, guesses: Collection[str], losses: Collection[str]) -> Json:
     values = {
         "kind": drafter.method.kind,
-        "taps": drafter.method.taps,
+        "taps": drafter.method.aux_layers,
         "eps": drafter.rms_norm_eps,
         "activation": drafter.mlp.activation,
         "logit_scale": drafter.logit_scale,
@@ -95,7 +95,7 @@ def apply_canonical(drafter: Drafter, key: Fields) -> tuple[Drafter, list[Findin
         raise EaglekitError(Code.UNSUPPORTED, "A newer eaglekit wrote this checkpoint.", "Upgrade eaglekit.")
     stated = _stated_values(drafter, key)
     in_fields = drafter.values() | {
-        "taps": drafter.method.taps,
+        "taps": drafter.method.aux_layers,
         "rope": drafter.attention.rope,
         "attention": drafter.attention.patterns,
     }

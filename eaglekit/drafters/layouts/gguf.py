@@ -136,7 +136,7 @@ def _gguf_tensors(drafter: Drafter) -> dict[str, Tensor]:
 def spell_gguf(drafter: Drafter, canonical: Json, tokenizer: Json) -> Checkpoint:
     """What GGUF cannot say is left out, for reading it back to find."""
     rope, head_dim = drafter.attention.rope, drafter.attention.head_dim
-    values = drafter.values() | {"taps": list(drafter.method.taps)}
+    values = drafter.values() | {"taps": list(drafter.method.aux_layers)}
     stated: Json = {key: values[name] for key, _, name in _FIELDS}
     stated["attention.value_length"] = head_dim
     stated["rope.dimension_count"] = head_dim

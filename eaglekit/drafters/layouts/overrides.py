@@ -29,8 +29,10 @@ def _changed_options(drafter: Drafter, overrides: Overrides) -> dict[str, Any]:
         require(isinstance(method, DFlash), f"mask_token_id is not an option of {method.title}.")
         changes["mask_token_id"] = overrides.mask_token_id
     if overrides.taps is not None:
-        require(method.tap_count, "This drafter reads the target's final state, so it has no taps to set.")
-        changes["taps"] = tuple(sorted(overrides.taps))
+        require(
+            method.num_aux_layers, "This drafter reads the target's final state, so it has no auxiliary layers to set."
+        )
+        changes["aux_layers"] = tuple(sorted(overrides.taps))
     if overrides.rope_theta is not None:
         rope = changes["rope"] = replace(rope, theta=float(overrides.rope_theta))
     if overrides.rope_scaling is not None:
@@ -55,7 +57,7 @@ def _with_target_head(drafter: Drafter, target: Target | None) -> Drafter:
     return drafter.with_listed_head(target)
 
 
-def _with_tables(drafter: Drafter, overrides: Overrides, target: Target | None) -> Drafter:
+def _with_vocab_weights(drafter: Drafter, overrides: Overrides, target: Target | None) -> Drafter:
     require(overrides.embedding != "own" or EMBEDDING in drafter.weights, "The drafter has no embedding of its own.")
     require(overrides.head != "own" or HEAD in drafter.weights, "The drafter has no head of its own.")
     if overrides.embedding == "target":
@@ -67,12 +69,12 @@ def _with_tables(drafter: Drafter, overrides: Overrides, target: Target | None) 
 
 def apply_overrides(drafter: Drafter, overrides: Overrides, target: Target | None) -> Drafter:
     options = _changed_options(drafter, overrides)
-    tables = [table for table in ("embedding", "head") if getattr(overrides, table)]
-    names = ["attention" if name == "patterns" else name for name in (*options, *tables)]
+    vocab_weights = [which for which in ("embedding", "head") if getattr(overrides, which)]
+    names = [{"patterns": "attention", "aux_layers": "taps"}.get(name, name) for name in (*options, *vocab_weights)]
     sources = {**drafter.sources, **dict.fromkeys(names, FROM_USER)}
     changed = drafter.with_options(**options, sources=sources)
     if overrides.fc_order:
         changed = _with_fc_order(changed, overrides.fc_order)
-    changed = _with_tables(changed, overrides, target)
+    changed = _with_vocab_weights(changed, overrides, target)
     switched_off = drafter.expected.keys() - changed.expected.keys()
     return changed.without(*switched_off)

@@ -9,7 +9,7 @@ from eaglekit.drafters.layouts.describe import describe
 from eaglekit.drafters.layouts.names import add_tensors, reorder_pairs
 from eaglekit.drafters.layouts.overrides import apply_overrides
 from eaglekit.drafters.layouts.table import OUR_KEY, Layout, choose_layout
-from eaglekit.drafters.layouts.token_map import settle_map
+from eaglekit.drafters.layouts.token_map import read_token_map
 from eaglekit.drafters.layouts.unsupported import check_trainer, refuse_misfit, refuse_unknown_format
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_USER, Stored
@@ -56,11 +56,11 @@ def _with_stored_weights(drafter: Drafter, stored: Stored, quantization: Quantiz
     return replace(drafter, weights=weights, quantization=quantization if is_quantized else None)
 
 
-def _with_default_taps(drafter: Drafter, target: Target | None) -> Drafter:
-    if drafter.method.taps or not drafter.method.tap_count:
+def _with_default_aux_layers(drafter: Drafter, target: Target | None) -> Drafter:
+    if drafter.method.aux_layers or not drafter.method.num_aux_layers:
         return drafter
-    taps = drafter.method.default_taps(target) if target else ()
-    return drafter.with_options(taps=taps, sources={**drafter.sources, "taps": FROM_DEFAULT})
+    aux_layers = drafter.method.default_aux_layers(target) if target else ()
+    return drafter.with_options(aux_layers=aux_layers, sources={**drafter.sources, "taps": FROM_DEFAULT})
 
 
 def _guesses(drafter: Drafter, stored: Stored, overrides: Overrides) -> tuple[str, ...]:
@@ -78,7 +78,7 @@ def _token_fields(config: Fields) -> dict[str, object]:
 
 
 def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), target: Target | None = None) -> Trained:
-    """With a target, unstated taps become the default for its depth."""
+    """With a target, unstated auxiliary layers become the default for its depth."""
     layout = choose_layout(checkpoint, overrides.layout)
     flat = layout.flatten(checkpoint)
     config = flat.config
@@ -87,7 +87,7 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
     stored = Stored(config, layout.conventions, target)
     add_tensors(stored, fold_quantized(flat.tensors, quantization))
 
-    drafter, marked_ids = settle_map(describe(stored), stored, source=checkpoint.source, overrides=overrides)
+    drafter, marked_ids = read_token_map(describe(stored), stored, source=checkpoint.source, overrides=overrides)
     if checkpoint.mask_file and isinstance(drafter.method, DFlash):
         stored.tensors[MASK_EMBEDDING] = checkpoint.mask_file.vector
         stored.stored_names[MASK_EMBEDDING] = MASK_FILE
@@ -109,7 +109,7 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
         ]
 
     held = drafter.weights.keys()
-    drafter = _with_default_taps(apply_overrides(drafter, overrides, target), target)
+    drafter = _with_default_aux_layers(apply_overrides(drafter, overrides, target), target)
     for name in held - drafter.weights.keys():
         stored.dropped[stored.stored_names.get(name, name)] = "replaced or switched off by an override"
     frequencies(drafter.attention.rope, drafter.attention.head_dim)  # refuses a rotation that cannot be computed

@@ -68,9 +68,10 @@ def _is_specforge(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     has_its_name = "LlamaForCausalLMEagle3" in _architectures(config)
     has_midlayer = any(name.startswith("midlayer.") for name in checkpoint.tensors)
-    is_tapped = config.section("eagle_config").flag("use_aux_hidden_state") is not False  # SpecForge always taps
+    # SpecForge always uses them.
+    uses_aux_layers = config.section("eagle_config").flag("use_aux_hidden_state") is not False
     was_written_for_engines = "num_aux_hidden_states" in config and "norm_before_residual" in config
-    return has_its_name and has_midlayer and is_tapped and not was_written_for_engines
+    return has_its_name and has_midlayer and uses_aux_layers and not was_written_for_engines
 
 
 def _is_angelslim(checkpoint: Checkpoint) -> bool:
@@ -91,7 +92,7 @@ def _named(test: Callable[[str], bool]) -> Callable[[Checkpoint], bool]:
     return lambda checkpoint: any(map(test, _architectures(checkpoint.config)))
 
 
-_SPECFORGE = Conventions(nested_taps_first=True, norm_output_is_final_norm=True, applies_windows=False)
+_SPECFORGE = Conventions(nested_ids_first=True, norm_output_is_final_norm=True, applies_windows=False)
 
 # In order of detection. The last fits everything.
 LAYOUTS = (
@@ -151,7 +152,7 @@ LAYOUTS = (
         "eaglekit",
         "eaglekit's output",
         lambda checkpoint: OUR_KEY in checkpoint.config,
-        conventions=Conventions(may_repeat_boundaries=True),
+        conventions=Conventions(may_repeat_input_ids=True),
     ),
     Layout(
         "torchspec",
@@ -168,7 +169,7 @@ LAYOUTS = (
         "modelopt",
         "ModelOpt export",
         _is_modelopt,
-        conventions=Conventions(nested_taps_first=True, later_input_norm="hidden_norm"),
+        conventions=Conventions(nested_ids_first=True, later_input_norm="hidden_norm"),
     ),
     Layout(
         "nemo",
@@ -183,7 +184,7 @@ LAYOUTS = (
         "TorchSpec export",
         lambda checkpoint: "_torchspec_version" in checkpoint.config or "torchspec_version" in checkpoint.metadata,
         conventions=Conventions(
-            nested_taps_first=True, applies_windows=False, default_theta_under=("linear", "dynamic")
+            nested_ids_first=True, applies_windows=False, default_theta_under=("linear", "dynamic")
         ),
     ),
     Layout(

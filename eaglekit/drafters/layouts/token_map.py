@@ -188,7 +188,7 @@ def _adopt_list(drafter: Drafter, stored: Stored, path: Path) -> Drafter:
     return replace(drafter, draft_vocab_size=len(ids))
 
 
-def settle_map(
+def read_token_map(
     drafter: Drafter, stored: Stored, *, source: Source | None, overrides: Overrides
 ) -> tuple[Drafter, Array | None]:
     """Leave offsets among the stored tensors if the head needs them. Also gives the ids that t2d marks."""

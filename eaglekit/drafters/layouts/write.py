@@ -60,7 +60,7 @@ def _speculators_fields(drafter: Drafter, target: Target, verifier: str) -> Json
             "verifier": {"name_or_path": verifier, "architectures": list(target.config.texts("architectures"))},
         },
         # vLLM sizes fc from the inner config alone.
-        "transformer_layer_config": _layer_fields(drafter) | {"num_aux_hidden_states": drafter.method.tap_count},
+        "transformer_layer_config": _layer_fields(drafter) | {"num_aux_hidden_states": drafter.method.num_aux_layers},
         "tie_word_embeddings": False,
     }
 
@@ -97,7 +97,8 @@ def inexpressible(drafter: Drafter, layout: str | None, target: Target) -> list[
     if layout == "original":
         obstacles |= {
             "qk_norm": attention.qk_norm,
-            "taps other than the default": bool(method.tap_count) and method.taps != target.default_taps,
+            "auxiliary layers other than the default": bool(method.num_aux_layers)
+            and method.aux_layers != target.default_aux_layers,
             "a head_dim other than width / heads": attention.num_heads * attention.head_dim != drafter.hidden_size,
             f"RoPE scaling {rope.kind}": rope.kind not in ("default", "linear", "dynamic"),
             "partial_rotary_factor": rope.partial != 1,

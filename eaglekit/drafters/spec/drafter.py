@@ -20,7 +20,7 @@ from eaglekit.nn.patterns import AttentionPattern, read_windows
 if TYPE_CHECKING:
     from eaglekit.drafters.spec.layer import GroupedQueryAttention, Mlp
 
-FINAL = -1  # stands among boundaries for the target's last state, after its final norm
+FINAL = -1  # stands among layer ids for the target's last state, after its final norm
 
 _PARTS = ("method", "attention", "mlp")
 
@@ -43,7 +43,7 @@ class Spelling:
     target_name: str = ""  # for a layout that states it
     later_norms: frozenset[str] = frozenset({"input_layernorm"})  # names for the input norm after the first layer
     own_head_field: str = ""  # must be true, or a reader drops the drafter's head
-    nested_taps: tuple[int, ...] = ()  # the ids for `eagle_config`, if not those of the layers whose outputs are tapped
+    nested_ids: tuple[int, ...] = ()  # the ids for `eagle_config`, if not those of the layers whose outputs are read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class Method(ABC):
     name: ClassVar[str]
     kind: ClassVar[str]  # what reports and engines' launch options call it; variants of one method share it
     title: ClassVar[str]
-    default_taps_rule: ClassVar[str] = "(2, N//2, N-3)"
+    default_aux_rule: ClassVar[str] = "(2, N//2, N-3)"
     one_replay_gives_every_k: ClassVar[bool] = True  # false if a draft depends on how many follow it
     drafts_in_one_pass: ClassVar[bool] = False  # all of a round's tokens
     has_latents: ClassVar[bool] = False  # its attention is DeepSeek's
@@ -64,8 +64,8 @@ class Method(ABC):
     interleaves_rotation: ClassVar[bool] = False  # its files pair neighbouring rows of q and k, not the two halves
     takes_image_embeddings: ClassVar[bool] = False  # the target's, at an image's positions
 
-    tap_count: int = 0  # 0 reads the target's final state
-    taps: tuple[int, ...] = ()  # ascending boundaries; empty until a target settles the default
+    num_aux_layers: int = 0  # 0 reads the target's final state
+    aux_layers: tuple[int, ...] = ()  # ascending; empty until a target settles the default
 
     @classmethod
     @abstractmethod
@@ -79,7 +79,7 @@ class Method(ABC):
 
     @abstractmethod
     def weights(self, sizes: Sizes) -> list[Weight]:
-        """All but the tables, and each layer's attention and MLP with the norm between them."""
+        """All but the embedding, the LM head, and each layer's attention and MLP with the norm between them."""
 
     @abstractmethod
     def architecture(self, drafter: "Drafter") -> str:
@@ -113,9 +113,9 @@ class Method(ABC):
         return {alias: weight.name for weight in weights for alias in weight.aliases}
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
+    def layer_ids(self) -> tuple[int, ...]:
         """The target's states that it reads."""
-        return self.taps if self.tap_count else (FINAL,)
+        return self.aux_layers if self.num_aux_layers else (FINAL,)
 
     @property
     def flags(self) -> dict[str, bool]:
@@ -133,13 +133,13 @@ class Method(ABC):
         """The drafts in a round that it was trained for, if it was for one count."""
         return None
 
-    def default_taps(self, target: Target) -> tuple[int, ...]:
-        return target.default_taps
+    def default_aux_layers(self, target: Target) -> tuple[int, ...]:
+        return target.default_aux_layers
 
     @property
     def fc_inputs(self) -> int:
         """How many vectors fc takes, side by side."""
-        return self.tap_count
+        return self.num_aux_layers
 
     def attention_inputs(self, layer: int, hidden_size: int) -> int:
         return hidden_size
@@ -211,8 +211,8 @@ class Drafter:
             ]
             weights += [weight.under(f"layers.{layer}") for weight in in_layer]
         weights += [
-            Weight(EMBEDDING, (self.vocab_size, self.hidden_size), Role.TABLE, optional=True),
-            Weight(HEAD, (self.draft_vocab_size, self.hidden_size), Role.TABLE, optional=True),
+            Weight(EMBEDDING, (self.vocab_size, self.hidden_size), Role.PER_TOKEN, optional=True),
+            Weight(HEAD, (self.draft_vocab_size, self.hidden_size), Role.PER_TOKEN, optional=True),
             Weight(TOKEN_MAP, (self.draft_vocab_size,), Role.INDEX, optional=True),
         ]
         return {weight.name: weight for weight in weights}
@@ -267,7 +267,7 @@ class Drafter:
             "eps": self.rms_norm_eps,
             "logit_scale": self.logit_scale,
             "target_width": self.target_hidden_size,
-            "tap_count": self.method.tap_count,
+            "tap_count": self.method.num_aux_layers,
             **self.method.flags,
             **self.method.settings,
         }
@@ -293,7 +293,7 @@ class Drafter:
         own = self.weights.get(EMBEDDING)
         if own is None or own.rows >= target.vocab_size:
             return self
-        theirs = target.table("embedding") if self.hidden_size == target.hidden_size else None
+        theirs = target.vocab_weight("embedding") if self.hidden_size == target.hidden_size else None
         return self.with_weights({EMBEDDING: extended(own, theirs) if theirs else with_rows(own, target.vocab_size)})
 
     def weights_by(self, rows: str) -> dict[str, Tensor]:
@@ -302,7 +302,8 @@ class Drafter:
         return {name: self.weights[name] for name in names if name in self.weights}
 
     def with_own_rows_for(self, target: Target) -> "Drafter":
-        """Its method's tables get rows of zeros for the target's later tokens, or lose those that the target lacks."""
+        """Its method's per-token weights get rows of zeros for the target's later tokens, or lose those that the target
+        lacks."""
         if self.vocab_size == target.vocab_size or not self.weights_by("tokens"):
             return self
         resized = self.weights_by("tokens") | ({} if HEAD in self.weights else self.weights_by("head"))
@@ -331,8 +332,8 @@ class Drafter:
     def takes_images_of(self, target: Target) -> bool:
         return self.method.takes_image_embeddings and target.multimodal
 
-    def needed_boundaries(self, target: Target) -> tuple[int, ...]:
-        """The method's, and last boundary 0 if it takes the target's image embeddings."""
+    def needed_layer_ids(self, target: Target) -> tuple[int, ...]:
+        """The method's, and last layer id 0 if it takes the target's image embeddings."""
         if self.takes_images_of(target):
-            return (*self.method.boundaries, 0)
-        return self.method.boundaries
+            return (*self.method.layer_ids, 0)
+        return self.method.layer_ids

@@ -34,8 +34,8 @@ class Conventions:
     default_theta_under: tuple[str, ...] = ()  # scalings for which its code forgets the stated base
     applies_windows: bool = True
     fc_bias_field: str = "bias"
-    nested_taps_first: bool = False  # which of two disagreeing lists of taps was trained
-    may_repeat_boundaries: bool = False  # its nested tap ids may be those of the top level again
+    nested_ids_first: bool = False  # which of two disagreeing lists of auxiliary layers was trained
+    may_repeat_input_ids: bool = False  # its nested layer ids may be those of the top level again
     later_input_norm: str = "input_layernorm"  # what precedes attention in an EAGLE-3 layer after the first
     norm_output_is_final_norm: bool = False  # `norm_output` switches the norm before the head, not the fed-back state
     varies_norm_before_residual: bool = False  # so that leaving it unstated is a guess

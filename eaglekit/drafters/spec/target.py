@@ -21,9 +21,9 @@ from eaglekit.io.text import Json, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-Table = Literal["embedding", "head"]
+VocabWeight = Literal["embedding", "head"]
 
-_TABLES: dict[Table, re.Pattern[str]] = {
+_VOCAB_WEIGHTS: dict[VocabWeight, re.Pattern[str]] = {
     "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$"),
     "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$"),
 }
@@ -53,7 +53,7 @@ class Adapter:
 @dataclass(frozen=True, slots=True)
 class Target:
     """Geometry is the language model's, also inside a multimodal target. With an adapter, all but the name is the base
-    model's: engines lend a drafter those tables."""
+    model's: engines share its embedding and LM head with a drafter."""
 
     name: str
     config: Fields
@@ -73,7 +73,7 @@ class Target:
     recorded_revision: str | None = None  # of one that is known only from a trace
     bare: bool = False  # only a config was given, whatever lies beside it
     idle_overrides: frozenset[str] = frozenset()  # the keys of those that only repeat what its files say
-    _compared: dict[tuple[Tensor, Table, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
+    _compared: dict[tuple[Tensor, VocabWeight, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
 
     def weight_files(self) -> list[str]:
         """Those that the engines load. transformers is shown no others."""
@@ -139,47 +139,47 @@ class Target:
         return frozenset({"full_attention", f"{implied.get(self.model_type, 'full')}_attention"})
 
     @property
-    def default_taps(self) -> tuple[int, ...]:
+    def default_aux_layers(self) -> tuple[int, ...]:
         """Every reader's default. It is distinct and ascending only from 7 layers."""
         return (2, self.num_layers // 2, self.num_layers - 3)
 
     @property
-    def _ties_tables(self) -> bool:
+    def _ties_embeddings(self) -> bool:
         for fields in (self.config, self.text):
             if (stated := fields.flag("tie_word_embeddings")) is not None:
                 return stated
         return self.model_type.startswith(_TIED_BY_DEFAULT)
 
-    def _stored_table(self, table: Table) -> Tensor | None:
+    def _stored_vocab_weight(self, which: VocabWeight) -> Tensor | None:
         for name, tensor in sorted(self.tensors().items()):
-            if _TABLES[table].search(name) and tensor.shape == (self.vocab_size, self.hidden_size):
+            if _VOCAB_WEIGHTS[which].search(name) and tensor.shape == (self.vocab_size, self.hidden_size):
                 return tensor
         return None
 
-    def table(self, table: Table) -> Tensor | None:
+    def vocab_weight(self, which: VocabWeight) -> Tensor | None:
         """The embedding, unscaled as engines share it, or the head. None when the weights are not at hand."""
-        if table == "head" and not self._ties_tables:
-            return self._stored_table("head") or self._stored_table("embedding")
-        return self._stored_table("embedding")
+        if which == "head" and not self._ties_embeddings:
+            return self._stored_vocab_weight("head") or self._stored_vocab_weight("embedding")
+        return self._stored_vocab_weight("embedding")
 
-    def compare_table(self, own: Tensor, table: Table, *, sample: bool) -> Equality | None:
-        """Compare a drafter's table with this one's, padding aside. None when this one's is not at hand."""
+    def compare_vocab_weight(self, own: Tensor, which: VocabWeight, *, sample: bool) -> Equality | None:
+        """Compare a drafter's embedding or head with this one's, padding aside. None when this one's is not at hand."""
         if own.shape[1:] != (self.hidden_size,):
             return "different"
-        key = (own, table, sample)
-        if key not in self._compared and (theirs := self.table(table)):
+        key = (own, which, sample)
+        if key not in self._compared and (theirs := self.vocab_weight(which)):
             rows = min(own.rows, theirs.rows)
             self._compared[key] = compare(with_rows(own, rows), with_rows(theirs, rows), sample=sample)
         return self._compared.get(key)
 
-    def require(self, table: Table) -> Tensor:
-        tensor = self.table(table)
+    def require(self, which: VocabWeight) -> Tensor:
+        tensor = self.vocab_weight(which)
         if tensor is None:
             if self.source:
                 self.source.raise_if_unlisted()
             raise EaglekitError(
                 Code.BAD_FILE,
-                f"The target's {table} is needed, but {self.name} has no such tensor of "
+                f"The target's {which} is needed, but {self.name} has no such tensor of "
                 f"{self.vocab_size} x {self.hidden_size}.",
                 "Give a target with its weights, not only its config.",
             )
@@ -311,9 +311,9 @@ def open_model(source: Source, chosen: str | None, overrides: Mapping[str, Any] 
     @cache
     def tensors() -> Mapping[str, Tensor]:
         stored = read_weights(source, target.weight_files()).tensors
-        tables = {key: value for key, value in stored.items() if "lm_head." in key or "embed_tokens." in key}
-        rest = {key: value for key, value in stored.items() if key not in tables}
-        return rest | fold_quantized(tables, target.quantization)
+        vocab_weights = {key: value for key, value in stored.items() if "lm_head." in key or "embed_tokens." in key}
+        rest = {key: value for key, value in stored.items() if key not in vocab_weights}
+        return rest | fold_quantized(vocab_weights, target.quantization)
 
     modelopt = optional_object(source, MODELOPT_FILE)
     target = describe_target(source.name, config, tensors, modelopt=modelopt, source=source)

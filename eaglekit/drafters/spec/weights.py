@@ -14,7 +14,7 @@ class Role(Enum):
     MATRIX = auto()
     BIAS = auto()
     NORM = auto()
-    TABLE = auto()  # one row for each token: the embedding or the head
+    PER_TOKEN = auto()  # one row for each token: the embedding or the head
     INDEX = auto()  # whole numbers
     IDLE = auto()  # it is kept for the engines, but changes no draft
 

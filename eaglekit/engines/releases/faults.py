@@ -113,9 +113,13 @@ def missing_image_field(release: Release, target: Target) -> str | None:
     return None
 
 
-def unshifted_taps(release: Release, drafter: Drafter, target: Target) -> tuple[int, ...]:
+def unshifted_aux_layers(release: Release, drafter: Drafter, target: Target) -> tuple[int, ...]:
     """The nested ids for a class that adds 1 only if the first is 1. Empty where the usual ids will do."""
-    taps = drafter.method.taps
-    if not taps or taps[0] == 2 or family_of(release, target) not in release.fact(Fact.SHIFTED_ONLY_FROM_ONE):
+    aux_layers = drafter.method.aux_layers
+    if (
+        not aux_layers
+        or aux_layers[0] == 2
+        or family_of(release, target) not in release.fact(Fact.SHIFTED_ONLY_FROM_ONE)
+    ):
         return ()
-    return taps[::-1] if taps[0] == 1 else taps  # it takes the states in order of depth either way
+    return aux_layers[::-1] if aux_layers[0] == 1 else aux_layers  # it takes the states in order of depth either way

@@ -92,7 +92,7 @@ def _narrowed(values: Json, facts: Facts) -> Json:
     return values | {
         "architectures": architectures,
         "reads": reads,
-        "tap_count": tuple(path for path in values.get("tap_count", ()) if path in fields),
+        "num_aux_layers": tuple(path for path in values.get("num_aux_layers", ()) if path in fields),
     }
 
 

@@ -20,23 +20,23 @@ class Fact(StrEnum):
     # Targets, by the architectures that they are registered under.
     TARGETS = "targets"  # every one; of any other, nothing is known
     WRAPPERS = "wrappers"  # those whose language model is chosen by its own config
-    TAPPABLE = "tappable"
-    TAPPABLE_FOR_BLOCKS = "tappable-for-blocks"  # where block drafters take their features by other means
-    TAPPED_AT_LAST_BOUNDARY = "tapped-at-last-boundary"
-    LENDING = "lending"  # a drafter can be given their embedding and head
-    HEADLESS = "headless"  # they have no module `lm_head`, which is where vLLM looks for the head to lend
+    CAPTURABLE = "capturable"
+    CAPTURABLE_FOR_BLOCKS = "capturable-for-blocks"  # where block drafters take their hidden states by other means
+    CAPTURED_AFTER_LAST_LAYER = "captured-after-last-layer"
+    SHARING = "sharing"  # a drafter can be given their embedding and head
+    HEADLESS = "headless"  # they have no module `lm_head`, which is where vLLM looks for the head to share
     PIPELINED = "pipelined"
-    TAPPED_ACROSS_STAGES = "tapped-across-stages"  # of a pipeline
+    CAPTURED_ACROSS_STAGES = "captured-across-stages"  # of a pipeline
     EMBEDDING_ON_LAST_STAGE = "embedding-on-last-stage"  # kept there for the drafter
-    UNSHIFTED_AT_DEPTH = "unshifted-at-depth"  # tap ids are taken as boundaries if the last is the target's depth
+    UNSHIFTED_AT_DEPTH = "unshifted-at-depth"  # ids are taken to count inputs if the last is the target's depth
     SHIFTED_ONLY_FROM_ONE = "shifted-only-from-one"  # or unless the first is 1
     NEWER_RUNNER = "newer-runner"  # chosen for them by name
     OWN_IMAGE_TOKEN = "own-image-token"  # the older runner knows what they call their image token
 
-    TAPPABLE_MODEL_TYPES = "tappable-model-types"  # if there are any, a target's type must contain one
+    CAPTURABLE_MODEL_TYPES = "capturable-model-types"  # if there are any, a target's type must contain one
     MODEL_TYPES = "model-types"  # configs that it reads beside those of transformers
-    TAP_FIELDS = "tap-fields"
-    OLDER_TAP_FIELDS = "older-tap-fields"  # of the older runner
+    AUX_LAYER_FIELDS = "aux-layer-fields"
+    OLDER_AUX_LAYER_FIELDS = "older-aux-layer-fields"  # of the older runner
     SPECULATORS_FIELDS = "speculators-fields"  # what it takes from the top level of that layout
     YARN_FIELDS = "yarn-fields"
 
@@ -45,7 +45,7 @@ class Fault(StrEnum):
     """Behaviour that needs code in a reader. An engine's faults.toml says what each is, and which releases have it."""
 
     ALWAYS_SHARES_HEAD = "always-shares-head"
-    ALWAYS_TAPS = "always-taps"
+    ALWAYS_CAPTURES = "always-captures"
     ASSERTS_VOCAB_SIZE = "asserts-vocab-size"
     BUILDS_NARROW_EMBEDDING = "builds-narrow-embedding"
     DRAFTS_AT_START = "drafts-at-start"
@@ -58,7 +58,7 @@ class Fault(StrEnum):
     INDEXES_LAYER_TYPES = "indexes-layer-types"
     LONG_FACTORS_THROUGHOUT = "long-factors-throughout"
     LOWERS_CONTEXT = "lowers-context"
-    MISSES_LAST_BOUNDARY = "misses-last-boundary"
+    MISSES_LAST_LAYER = "misses-last-layer"
     MTP_CHECKS_LAYERS = "mtp-checks-layers"
     MTP_FC_QUANTIZED = "mtp-fc-quantized"
     MTP_FC_QUANTIZED_TO_NVFP4 = "mtp-fc-quantized-to-nvfp4"
@@ -89,7 +89,7 @@ class Fault(StrEnum):
     REFUSES_ANCHOR_ROW = "refuses-anchor-row"
     SHARES_FIRST_KEY_NORM = "shares-first-key-norm"
     SHARES_LATENT_SCALE = "shares-latent-scale"
-    SHARES_TABLES_BY_SHAPE = "shares-tables-by-shape"
+    SHARES_BY_SHAPE = "shares-by-shape"
     STOPS_DRAFTING_AT_CONTEXT = "stops-drafting-at-context"
     STRETCHES_DYNAMIC_ROPE = "stretches-dynamic-rope"
 
@@ -169,7 +169,7 @@ class DrafterClass:
     architectures: tuple[str, ...] = ()  # the names that it is registered under
     # Where it looks for each option. The first entry that the config states decides; `a | b` is on if either is.
     reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    tap_count: tuple[str, ...] = ()  # fields that size fc, by their value or their length
+    num_aux_layers: tuple[str, ...] = ()  # fields that size fc, by their value or their length
     layer_reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the same, in a layer that it inherits
     is_written: bool = True  # whether `convert` may choose it
     stands_for: str | None = None  # the method's own name, which `convert` replaces with its first architecture
@@ -178,9 +178,9 @@ class DrafterClass:
     always: Mapping[str, bool] = field(default_factory=dict)  # options that it builds whatever the config says
     reads_patterns: bool = False  # windows, or the method's own patterns of attention
     max_layers: int | None = None  # it builds no more, whatever the config says
-    taps: Mapping[str, int] = field(default_factory=dict)  # fields in order, each with what it adds to their ids
-    older_taps: Mapping[str, int] = field(default_factory=dict)  # the same, for vLLM's older model runner
-    untapped_by: str | None = None  # the field that, when false, makes it read the final state
+    aux_layers: Mapping[str, int] = field(default_factory=dict)  # fields in order, each with what it adds to their ids
+    older_aux_layers: Mapping[str, int] = field(default_factory=dict)  # the same, for vLLM's older model runner
+    aux_switch: str | None = None  # the field that, when false, makes it read the final state
     renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions on the tensors' names, in order
     skips: tuple[str, ...] = ()  # regular expressions for tensors that it ignores; any other unknown one stops it
     needs_every_weight: bool = False  # a missing tensor stops it

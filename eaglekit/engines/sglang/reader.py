@@ -12,10 +12,10 @@ from eaglekit.engines.releases.faults import family_of
 from eaglekit.engines.releases.release import BlockFields, DrafterClass, Fact, Fault
 from eaglekit.engines.sglang.launch import launch_window
 from eaglekit.engines.sglang.serving import check_context, check_dtype, choose_format
-from eaglekit.engines.sglang.sharing import settle_tables
-from eaglekit.engines.shared import aux_layers, weights
-from eaglekit.engines.shared.aux_layers import check_target_class
-from eaglekit.engines.shared.building import build_layers, stated_taps
+from eaglekit.engines.sglang.sharing import share_vocab_weights
+from eaglekit.engines.shared import weights
+from eaglekit.engines.shared.building import build_layers, stated_aux_layers
+from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class, without_skipped_fc
 from eaglekit.engines.shared.config import require_transformers_files, with_defaults
 from eaglekit.engines.shared.coverage import stop_at_undescribed_class
 from eaglekit.engines.shared.quantization import check_scope, note_unknown_scope, runtime_modules
@@ -38,13 +38,13 @@ def flat_config(loading: Loading) -> Fields:
         predicate = "takes DSpark in the speculators layout only with qwen3 layers and the whole vocabulary."
         raise loading.stop(Code.ARCHITECTURE, predicate)
     values = {**outer.values, **inner.values, "architectures": ["DSparkDraftModel"]}
-    values["target_layer_ids"] = [tap - 1 for tap in outer.integers("aux_hidden_state_layer_ids")]
+    values["target_layer_ids"] = [aux_layer - 1 for aux_layer in outer.integers("aux_hidden_state_layer_ids")]
     del values["speculators_model_type"]
     return Fields(values, outer.name)
 
 
 def kept_by_blocks(config: Fields, tensors: dict[str, Tensor], block: BlockFields) -> dict[str, Tensor]:
-    """It takes the target's tables, and no token map."""
+    """It takes the target's embedding and LM head, and no token map."""
     keeps_head = block.own_head_field and config.flag(block.own_head_field)
     dropped = (EMBEDDING, TOKEN_MAP) if keeps_head else (EMBEDDING, TOKEN_MAP, HEAD)
     return {name: tensor for name, tensor in tensors.items() if name not in dropped}
@@ -52,11 +52,13 @@ def kept_by_blocks(config: Fields, tensors: dict[str, Tensor], block: BlockField
 
 def check_layer_ids(loading: Loading, ids: tuple[int, ...]) -> None:
     if min(ids) < 0:
-        loading.fails_to_start(Code.ENGINE_TAPS, "cannot tap the embeddings for a block drafter.", found=str(list(ids)))
+        loading.fails_to_start(
+            Code.ENGINE_TAPS, "cannot capture the embeddings for a block drafter.", found=str(list(ids))
+        )
 
 
 def _as_ordinary_model(loading: Loading, name: str, drafter_class: DrafterClass) -> DrafterClass:
-    """Such a model takes no features, and finds none of a drafter's tensors."""
+    """Such a model takes no hidden states, and finds none of a drafter's tensors."""
     predicate = f"builds an ordinary model for the name {name}, and drafts with that."
     loading.loses_acceptance(Code.ARCHITECTURE, predicate, expected=drafter_class.architectures[0], found=name)
     return replace(drafter_class, architectures=(), always={}, layer_reads={})
@@ -73,7 +75,7 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
                 return registered[name]
             stop_at_undescribed_class(loading, name)
             # EAGLE-3 asks more of its class than an ordinary model has.
-            if classes and not method.has_draft_vocabulary and name in loading.release.fact(Fact.LENDING):
+            if classes and not method.has_draft_vocabulary and name in loading.release.fact(Fact.SHARING):
                 return _as_ordinary_model(loading, name, classes[0])
     found = listing(names) or "no architectures"
     predicate = f"registers no {method.kind} drafter under {found}."
@@ -113,31 +115,33 @@ def _tensors(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) ->
     return tensors
 
 
-def _asked_taps(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> tuple[int, ...]:
+def _asked_aux_layers(
+    loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass
+) -> tuple[int, ...]:
     release, target = loading.release, loading.target
     family = family_of(release, target)
-    ids = stated_taps(config, dict.fromkeys(drafter_class.taps, 0))
+    ids = stated_aux_layers(config, dict.fromkeys(drafter_class.aux_layers, 0))
     if not ids:
-        return drafter.method.default_taps(target)
+        return drafter.method.default_aux_layers(target)
     if drafter_class.block:
         check_layer_ids(loading, ids)
-        return stated_taps(config, drafter_class.taps)
+        return stated_aux_layers(config, drafter_class.aux_layers)
     if family in release.fact(Fact.UNSHIFTED_AT_DEPTH) and max(ids) == target.num_layers:
         return ids
     if family in release.fact(Fact.SHIFTED_ONLY_FROM_ONE) and ids[0] != 1:
         return ids
-    return stated_taps(config, drafter_class.taps)
+    return stated_aux_layers(config, drafter_class.aux_layers)
 
 
-def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
-    check_target_class(loading, takes_taps=bool(drafter.method.tap_count))
-    if not drafter.method.tap_count:
-        aux_layers.check_final_state(loading, drafter)
+def _take_hidden_states(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+    check_target_class(loading, takes_aux_layers=bool(drafter.method.num_aux_layers))
+    if not drafter.method.num_aux_layers:
+        check_final_state(loading, drafter)
         return drafter
-    reaches_last = family_of(loading.release, loading.target) in loading.release.fact(Fact.TAPPED_AT_LAST_BOUNDARY)
-    asked = _asked_taps(loading, config, drafter, drafter_class)
-    drafter = aux_layers.capture(loading, drafter, asked, reaches_last=reaches_last)
-    return drafter if drafter_class.block else aux_layers.without_skipped_fc(loading, drafter)
+    reaches_last = family_of(loading.release, loading.target) in loading.release.fact(Fact.CAPTURED_AFTER_LAST_LAYER)
+    asked = _asked_aux_layers(loading, config, drafter, drafter_class)
+    drafter = capture(loading, drafter, asked, reaches_last=reaches_last)
+    return drafter if drafter_class.block else without_skipped_fc(loading, drafter)
 
 
 def build(loading: Loading) -> Drafter:
@@ -152,9 +156,9 @@ def build(loading: Loading) -> Drafter:
         drafter = replace(drafter, draft_vocab_size=drafter.vocab_size, target_hidden_size=drafter.hidden_size)
     drafter = weights.load_weights(loading, drafter, _tensors(loading, drafter, drafter_class), drafter_class)
     drafter = weights.with_mask_file(loading, drafter, drafter_class)
-    drafter = _take_features(loading, config, drafter, drafter_class)
+    drafter = _take_hidden_states(loading, config, drafter, drafter_class)
     if not drafter_class.block:
-        drafter = settle_tables(loading, config, drafter)
+        drafter = share_vocab_weights(loading, config, drafter)
     check_context(loading, config)
     check_dtype(loading, config)
     if drafter_class.is_quantization_known:

@@ -20,9 +20,9 @@ def _with_token_list(loading: Loading, drafter: Drafter) -> Drafter:
     return listed.with_weights({TOKEN_MAP: trained.weights[TOKEN_MAP]})
 
 
-def _with_target_tables(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
+def _with_target_vocab_weights(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
     if config.flag("tie_word_embeddings"):
-        predicate = "fails to put the target's two tables in place of a tied one."
+        predicate = "fails to put the target's embedding and LM head in place of tied ones."
         loading.fails_to_start(Code.TIED_HEAD, predicate, expected="false", found="true")
     return _with_token_list(loading, weights.share_head(loading, drafter.without(EMBEDDING, HEAD, TOKEN_MAP)))
 
@@ -36,11 +36,11 @@ def _with_tied_head(loading: Loading, config: Fields, drafter: Drafter) -> Draft
         )
         return drafter
     loading.loses_acceptance(Code.TIED_HEAD, "makes the embedding the head, and drops the trained head.", **details)
-    table = drafter.weights.get(EMBEDDING) or loading.target.table("embedding")
+    table = drafter.weights.get(EMBEDDING) or loading.target.vocab_weight("embedding")
     return drafter.with_weights({HEAD: with_rows(table, drafter.draft_vocab_size)}) if table else drafter
 
 
-def _settle_head(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
+def _choose_head(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
     if config.flag("tie_word_embeddings"):
         return _with_tied_head(loading, config, drafter)
     if config.size("draft_vocab_size") is None:
@@ -48,9 +48,9 @@ def _settle_head(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
     return weights.leave_uninitialised(loading, drafter, [HEAD])
 
 
-def settle_tables(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
+def share_vocab_weights(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
     if not drafter.method.has_draft_vocabulary:
-        return _with_target_tables(loading, config, drafter)
-    drafter = _settle_head(loading, config, weights.share_embedding_unless_narrow(loading, drafter))
+        return _with_target_vocab_weights(loading, config, drafter)
+    drafter = _choose_head(loading, config, weights.share_embedding_unless_narrow(loading, drafter))
     weights.check_token_map(loading, drafter)
     return drafter

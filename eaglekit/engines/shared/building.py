@@ -101,19 +101,19 @@ def _read_flag(config: Fields, entries: tuple[str, ...]) -> bool:
     return False
 
 
-def _tap_count(config: Fields, drafter_class: DrafterClass, default: int) -> int:
-    if drafter_class.untapped_by:
-        section, key = config.locate(drafter_class.untapped_by)
+def _num_aux_layers(config: Fields, drafter_class: DrafterClass, default: int) -> int:
+    if drafter_class.aux_switch:
+        section, key = config.locate(drafter_class.aux_switch)
         if section.flag(key) is False:
             return 0
-    for section, key in map(config.locate, drafter_class.tap_count):
+    for section, key in map(config.locate, drafter_class.num_aux_layers):
         is_list = isinstance(section.values.get(key), list | tuple)
         if count := len(section.integers(key)) if is_list else section.size(key, limits.LAYERS):
             return count
     return default
 
 
-def stated_taps(config: Fields, fields: Mapping[str, int]) -> tuple[int, ...]:
+def stated_aux_layers(config: Fields, fields: Mapping[str, int]) -> tuple[int, ...]:
     """The ids in the first of these fields that has any, with what that field adds to them."""
     for path, shift in fields.items():
         section, key = config.locate(path)
@@ -167,7 +167,7 @@ def _mlp(loading: Loading, config: Fields) -> Mlp:
 
 
 def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Drafter:
-    """As yet without weights or taps."""
+    """As yet without weights or auxiliary layers."""
     method = METHODS[drafter_class.method]()
     hidden_size = config.required_size("hidden_size")
     vocab_size = config.required_size("vocab_size")
@@ -176,7 +176,7 @@ def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) 
         mlp=_mlp(loading, config),
         attention=_attention(loading, config, drafter_class, method),
         hidden_size=hidden_size,
-        target_hidden_size=(method.tap_count and config.size("target_hidden_size")) or hidden_size,
+        target_hidden_size=(method.num_aux_layers and config.size("target_hidden_size")) or hidden_size,
         vocab_size=vocab_size,
         draft_vocab_size=(method.has_draft_vocabulary and config.size("draft_vocab_size")) or vocab_size,
         context_length=config.required_size("max_position_embeddings"),
@@ -186,9 +186,9 @@ def build_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) 
         if key not in config:
             loading.fails_to_start(Code.ENGINE_CONFIG, f"needs {key} in the config, even if it is null.")
     options = {option: _read_flag(config, entries) for option, entries in drafter_class.all_reads.items()}
-    tap_count = _tap_count(
-        config, drafter_class, drafter.num_layers if isinstance(method, DFlash) else method.tap_count
+    num_aux_layers = _num_aux_layers(
+        config, drafter_class, drafter.num_layers if isinstance(method, DFlash) else method.num_aux_layers
     )
     rope = rope_as_applied(loading.release, drafter, loading.target)
-    drafter = drafter.with_options(**options, **drafter_class.always, tap_count=tap_count, rope=rope)
+    drafter = drafter.with_options(**options, **drafter_class.always, num_aux_layers=num_aux_layers, rope=rope)
     return with_block_options(loading, config, drafter, drafter_class)

@@ -15,7 +15,7 @@ from eaglekit.findings import Code
 
 @cache
 def _seen_families() -> frozenset[str]:
-    facts = (Fact.TARGETS, Fact.MODEL_TYPES, Fact.TAPPABLE_MODEL_TYPES)
+    facts = (Fact.TARGETS, Fact.MODEL_TYPES, Fact.CAPTURABLE_MODEL_TYPES)
     return frozenset(map(family_stem, {name for release in RELEASES for fact in facts for name in release.fact(fact)}))
 
 

@@ -1,4 +1,5 @@
-"""Loading steps that the engines share: tensors into parameters, and the target's tables in place of the drafter's."""
+"""Loading steps that the engines share: tensors into parameters, and the target's embedding and LM head in place of the
+drafter's."""
 
 import math
 import re
@@ -86,12 +87,12 @@ def share_head(loading: Loading, drafter: Drafter) -> Drafter:
     elif drafter.draft_vocab_size < drafter.vocab_size and TOKEN_MAP in drafter.weights:
         predicate = "finds no lm_head, and maps the first rows of the target's head through d2t."
         loading.loses_acceptance(Code.HEAD_MISSING, predicate)
-        if table := target.table("head"):
+        if table := target.vocab_weight("head"):
             return drafter.with_weights({HEAD: with_rows(table, drafter.draft_vocab_size)})
     elif drafter.vocab_size < target.vocab_size and drafter.vocab_size < (target.token_count() or 0):
         predicate = f"cuts the target's head to the drafter's {drafter.vocab_size} tokens, and drafts no later one."
         loading.loses_acceptance(Code.ENGINE_VOCABULARY, predicate)
-        if table := target.table("head"):
+        if table := target.vocab_weight("head"):
             cut = drafter.with_options(draft_vocab_size=drafter.vocab_size)
             return cut.without(TOKEN_MAP).with_weights({HEAD: with_rows(table, drafter.vocab_size)})
     return drafter.without(HEAD)
@@ -109,7 +110,7 @@ def share_embedding(loading: Loading, drafter: Drafter) -> Drafter:
 
 
 def keep_embedding(loading: Loading, drafter: Drafter) -> Drafter:
-    """Engines pad a table with rows of zeros, and fail on a token beyond those."""
+    """Engines pad an embedding with rows of zeros, and fail on a token beyond those."""
     drafter, target = leave_uninitialised(loading, drafter, [EMBEDDING]), loading.target
     if drafter.vocab_size >= target.vocab_size:
         return drafter

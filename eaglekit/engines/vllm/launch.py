@@ -1,4 +1,4 @@
-"""The commands that start vLLM: with a drafter, or saving the target's features."""
+"""The commands that start vLLM: with a drafter, or saving the target's hidden states."""
 
 import json
 import re
@@ -15,8 +15,8 @@ from eaglekit.engines.releases.release import Release
 from eaglekit.io.text import Json
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # it takes no limit in between
-_FEATURES_NAME = "features-at-"  # vLLM does not say which boundaries it saves, so the served name does
-_FEATURES_FOLDER = "/dev/shm/eaglekit-features"
+_SERVED_NAME = "features-at-"  # vLLM does not say which layers it saves, so the served name does
+_SHARED_FOLDER = "/dev/shm/eaglekit-features"
 
 
 def _target_words(deployment: Deployment, launch: Launch, overrides: Json) -> list[str]:
@@ -57,11 +57,11 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
     return shlex.join(words)
 
 
-def features_command(deployment: Deployment, boundaries: Sequence[int]) -> str:
-    """It also saves the last boundary, by which the model can be told."""
+def extraction_command(deployment: Deployment, layer_ids: Sequence[int]) -> str:
+    """It also saves the last layer's output, by which the model can be told."""
     target = deployment.target
     launch = launch_of(target, target_ref(target), ModelRef(""))
-    saved = sorted({*boundaries, target.num_layers})
+    saved = sorted({*layer_ids, target.num_layers})
     extraction = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -70,9 +70,9 @@ def features_command(deployment: Deployment, boundaries: Sequence[int]) -> str:
     transfer = {
         "kv_connector": "ExampleHiddenStatesConnector",
         "kv_role": "kv_producer",
-        "kv_connector_extra_config": {"shared_storage_path": _FEATURES_FOLDER},
+        "kv_connector_extra_config": {"shared_storage_path": _SHARED_FOLDER},
     }
-    words = ["vllm", "serve", launch.target.name, "--served-model-name", _FEATURES_NAME + "-".join(map(str, saved))]
+    words = ["vllm", "serve", launch.target.name, "--served-model-name", _SERVED_NAME + "-".join(map(str, saved))]
     words += ["--speculative-config", json.dumps(extraction), "--kv-transfer-config", json.dumps(transfer)]
     if deployment.dtype:
         words += ["--dtype", deployment.dtype]
@@ -80,9 +80,9 @@ def features_command(deployment: Deployment, boundaries: Sequence[int]) -> str:
     return " && ".join([*launch.downloads, shlex.join(words)])
 
 
-def stated_boundaries(served_names: Iterable[str]) -> tuple[int, ...]:
+def saved_layer_ids(served_names: Iterable[str]) -> tuple[int, ...]:
     """Empty unless the server was started with `features_command`."""
     for name in served_names:
-        if found := re.fullmatch(rf"{_FEATURES_NAME}(\d{{1,4}}(-\d{{1,4}})*)", name):
+        if found := re.fullmatch(rf"{_SERVED_NAME}(\d{{1,4}}(-\d{{1,4}})*)", name):
             return tuple(map(int, found[1].split("-")))
     return ()

@@ -14,13 +14,13 @@ from eaglekit.drafters.spec.weights import HEAD, TOKEN_MAP
 from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.faults import loses_key_norms, runs_older_runner
 from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
-from eaglekit.engines.shared import aux_layers, weights
-from eaglekit.engines.shared.aux_layers import check_target_class
-from eaglekit.engines.shared.building import build_layers, stated_taps
+from eaglekit.engines.shared import weights
+from eaglekit.engines.shared.building import build_layers, stated_aux_layers
+from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class
 from eaglekit.engines.shared.config import require_transformers_files, translated, with_defaults
 from eaglekit.engines.shared.coverage import stop_at_undescribed_class
 from eaglekit.engines.vllm.serving import check_serving
-from eaglekit.engines.vllm.sharing import settle_embedding, settle_head
+from eaglekit.engines.vllm.sharing import choose_embedding, choose_head
 from eaglekit.engines.vllm.speculators import from_speculators
 from eaglekit.findings import Code, listing
 from eaglekit.io.fields import Fields
@@ -114,7 +114,7 @@ def _check_latent_scale(loading: Loading, drafter: Drafter) -> None:
         loading.is_not_covered(predicate)
 
 
-def _unbuilt_tables(loading: Loading, drafter: Drafter) -> list[str]:
+def _unbuilt_vocab_weights(loading: Loading, drafter: Drafter) -> list[str]:
     unbuilt = []
     is_full = drafter.draft_vocab_size == loading.target.vocab_size
     if not drafter.method.has_draft_vocabulary or (is_full and loading.has(Fault.NO_MAP_FOR_FULL_VOCABULARY)):
@@ -126,11 +126,11 @@ def _unbuilt_tables(loading: Loading, drafter: Drafter) -> list[str]:
 
 def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
     tensors = weights.renamed(fold_quantized(loading.checkpoint.tensors, drafter.quantization), drafter_class)
-    if drafter_class.untapped_by and not drafter.method.tap_count:  # it then builds no fc, and skips the file's
+    if drafter_class.aux_switch and not drafter.method.num_aux_layers:  # it then builds no fc, and skips the file's
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("fc.")}
     if drafter.method.interleaves_rotation:
         tensors = reorder_pairs(tensors, drafter.attention.head_dim, interleave=False)
-    if extra := listing(name for name in _unbuilt_tables(loading, drafter) if name in tensors):
+    if extra := listing(name for name in _unbuilt_vocab_weights(loading, drafter) if name in tensors):
         loading.fails_to_start(Code.ENGINE_TENSOR, f"has no parameter for {extra} in this drafter.", found=extra)
     layers = {name.split(".")[1] for name in tensors if name.startswith("layers.")}
     if unbuilt := listing(sorted(layers - set(map(str, range(drafter.num_layers))))):
@@ -138,25 +138,28 @@ def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Dr
     return weights.load_weights(loading, drafter, tensors, drafter_class)
 
 
-def _asked_taps(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
+def _asked_aux_layers(loading: Loading, config: Fields, drafter_class: DrafterClass) -> tuple[int, ...]:
     release, target = loading.release, loading.target
-    fields, read = drafter_class.taps, release.fact(Fact.TAP_FIELDS)
+    fields, read = drafter_class.aux_layers, release.fact(Fact.AUX_LAYER_FIELDS)
     if runs_older_runner(release, loading.trained, target):
-        fields, read = drafter_class.older_taps, release.fact(Fact.OLDER_TAP_FIELDS)
+        fields, read = drafter_class.older_aux_layers, release.fact(Fact.OLDER_AUX_LAYER_FIELDS)
     if "dflash_config" in read:
         read |= {"dflash_config.target_layer_ids"}
-    return stated_taps(config, {path: shift for path, shift in fields.items() if path in read}) or target.default_taps
+    return (
+        stated_aux_layers(config, {path: shift for path, shift in fields.items() if path in read})
+        or target.default_aux_layers
+    )
 
 
-def _take_features(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
-    check_target_class(loading, takes_taps=bool(drafter.method.tap_count))
-    if drafter.method.tap_count:
-        asked = _asked_taps(loading, config, drafter_class)
-        return aux_layers.capture(loading, drafter, asked, reaches_last=not loading.has(Fault.MISSES_LAST_BOUNDARY))
-    if drafter_class.untapped_by and loading.has(Fault.ALWAYS_TAPS):
+def _take_hidden_states(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+    check_target_class(loading, takes_aux_layers=bool(drafter.method.num_aux_layers))
+    if drafter.method.num_aux_layers:
+        asked = _asked_aux_layers(loading, config, drafter_class)
+        return capture(loading, drafter, asked, reaches_last=not loading.has(Fault.MISSES_LAST_LAYER))
+    if drafter_class.aux_switch and loading.has(Fault.ALWAYS_CAPTURES):
         predicate = "does not read use_aux_hidden_state, and gives three states to a drafter that takes one."
         loading.fails_to_draft(Code.ENGINE_TAPS, predicate)
-    aux_layers.check_final_state(loading, drafter)
+    check_final_state(loading, drafter)
     return drafter
 
 
@@ -178,8 +181,8 @@ def build(loading: Loading) -> Drafter:
     drafter = weights.with_mask_file(loading, drafter, drafter_class)
     if drafter_class.block:
         drafter = check_block_drafter(loading, config, drafter)
-    drafter = _take_features(loading, config, drafter, drafter_class)
-    drafter = settle_embedding(loading, drafter)
-    drafter = settle_head(loading, drafter)
+    drafter = _take_hidden_states(loading, config, drafter, drafter_class)
+    drafter = choose_embedding(loading, drafter)
+    drafter = choose_head(loading, drafter)
     weights.check_token_map(loading, drafter)
     return check_serving(loading, drafter, drafter_class)

@@ -12,7 +12,7 @@ from eaglekit.findings import Code
 
 
 def _rotated_positions(drafter: Drafter) -> int:
-    """The length of its table of rotations."""
+    """The length of its RoPE cache."""
     rope = drafter.attention.rope
     if not rope.scaling or rope.kind not in ("linear", "dynamic", "yarn"):
         return drafter.context_length
@@ -30,7 +30,7 @@ def _check_context(loading: Loading, drafter: Drafter) -> None:
         loading.warn(Code.CONTEXT, f"stops drafting for a batch once a sequence nears {ours} tokens.", **sizes)
         loading.longest_request = ours
     elif loading.has(Fault.OVERRUNS_CONTEXT) and _rotated_positions(drafter) < theirs:
-        predicate = f"reads outside the drafter's table of rotations past {_rotated_positions(drafter)} tokens."
+        predicate = f"reads outside the drafter's RoPE cache past {_rotated_positions(drafter)} tokens."
         loading.crashes(Code.CONTEXT, predicate, **sizes)
     elif is_scaled and loading.has(Fault.LOWERS_CONTEXT):
         loading.warn(Code.CONTEXT, f"lowers the server's maximum length to the drafter's {ours}.", **sizes)

@@ -25,12 +25,12 @@ def _last_stage_lacks_embedding(loading: Loading) -> bool:
     return decoder is not None and decoder not in loading.release.fact(Fact.EMBEDDING_ON_LAST_STAGE)
 
 
-def settle_embedding(loading: Loading, drafter: Drafter) -> Drafter:
+def choose_embedding(loading: Loading, drafter: Drafter) -> Drafter:
     is_stored = EMBEDDING in drafter.weights
     if not is_stored and _last_stage_lacks_embedding(loading):
         predicate = "has no embedding on the last pipeline stage, and none in the file."
         loading.fails_to_start(Code.EMBEDDING_MISSING, predicate)
-    if loading.has(Fault.SHARES_TABLES_BY_SHAPE):
+    if loading.has(Fault.SHARES_BY_SHAPE):
         return _embedding_by_shape(loading, drafter)
     if is_stored and loading.has(Fault.IGNORES_STORED_EMBEDDING):
         return weights.keep_embedding(loading, drafter.without(EMBEDDING))
@@ -49,7 +49,7 @@ def _without_head(loading: Loading, drafter: Drafter) -> Drafter:
     return drafter
 
 
-def settle_head(loading: Loading, drafter: Drafter) -> Drafter:
+def choose_head(loading: Loading, drafter: Drafter) -> Drafter:
     target = loading.target
     is_full = drafter.draft_vocab_size == target.vocab_size
     if HEAD not in drafter.weights and decoder_family_of(loading.release, target) in loading.release.fact(
@@ -58,7 +58,7 @@ def settle_head(loading: Loading, drafter: Drafter) -> Drafter:
         return _without_head(loading, drafter)
     if loading.has(Fault.ALWAYS_SHARES_HEAD):
         return weights.share_head(loading, drafter)
-    if loading.has(Fault.SHARES_TABLES_BY_SHAPE):
+    if loading.has(Fault.SHARES_BY_SHAPE):
         if is_full and drafter.hidden_size == target.hidden_size:
             return weights.share_head(loading, drafter)
         return weights.leave_uninitialised(loading, drafter, [HEAD])

@@ -29,7 +29,7 @@ def _eagle3(loading: Loading, outer: Fields, model_type: str) -> Json:
 
 def _dflash(loading: Loading, outer: Fields, kind: str) -> Json:
     nested = _copied(outer, "mask_token_id", "sample_from_anchor", *SIZE_FIELDS)
-    nested["target_layer_ids"] = [tap - 1 for tap in outer.integers("aux_hidden_state_layer_ids")]
+    nested["target_layer_ids"] = [aux_layer - 1 for aux_layer in outer.integers("aux_hidden_state_layer_ids")]
     if loading.has(Fault.FORCES_CAUSAL_BLOCKS):
         nested["causal"] = outer.flag("sliding_window_non_causal") is False
     return {

@@ -25,7 +25,7 @@ _LAST_NUMBER = re.compile(r"(?:^|[-_/])(\d{1,12})$")  # speculators' `3` and the
 
 
 @dataclass(frozen=True, slots=True)
-class Saved:
+class FoundDrafter:
     name: ModelName
     run: str | None = None  # the folder that it was found under
     step: int | None = None
@@ -86,7 +86,7 @@ def _order(folder: str, step: int | None) -> tuple[float, float, str]:
     return math.inf if epoch is None else epoch, math.inf if step is None else step, folder
 
 
-def checkpoints_under(name: ModelName) -> list[Saved]:
+def checkpoints_under(name: ModelName) -> list[FoundDrafter]:
     """Those in its subfolders. Empty for a file."""
     source, chosen = open_source(name)
     if chosen:
@@ -96,7 +96,7 @@ def checkpoints_under(name: ModelName) -> list[Saved]:
     steps = {folder: _step(source, folder, files) for folder, files in held.items()}
     pinned = f"@{source.revision}" if source.revision else ""
     return [
-        Saved(os.path.join(source.name, folder) + pinned, source.name, steps[folder])
+        FoundDrafter(os.path.join(source.name, folder) + pinned, source.name, steps[folder])
         for folder in sorted(held, key=lambda folder: _order(folder, steps[folder]))
     ]
 
@@ -107,12 +107,12 @@ def _is_a_drafter(name: ModelName) -> bool:
     return bool(chosen) or _holds_checkpoint(at_top) or any(file.endswith(".gguf") for file in at_top)
 
 
-def drafters_in(name: ModelName) -> list[Saved]:
+def drafters_in(name: ModelName) -> list[FoundDrafter]:
     """A training run's checkpoints, or else the name itself. Whatever is wrong with that shows when it is opened."""
     with suppress(EaglekitError):
         if not _is_a_drafter(name):
-            return checkpoints_under(name) or [Saved(name)]
-    return [Saved(name)]
+            return checkpoints_under(name) or [FoundDrafter(name)]
+    return [FoundDrafter(name)]
 
 
 def run_around(name: ModelName) -> str | None:

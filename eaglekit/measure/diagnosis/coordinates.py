@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice, permutations
 from typing import Any
 
-from eaglekit.drafters.checks.tensors import TABLES
+from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS
 from eaglekit.drafters.dflash.checks import check_mask_token
 from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
@@ -20,7 +20,7 @@ Coordinate = Callable[[Hypothesis], list[Hypothesis]]
 
 _THETAS = (1e2, 1e3, 5e3, 1e4, 2.5e4, 5e4, 1e5, 2.5e5, 5e5, 1e6, 5e6, 1e7, 1e8)
 _MOST_ORDERS = 24
-_NEAR = 2  # boundaries, or tokens
+_NEAR = 2  # layers, or tokens
 _MASKS_IN_A_RUN = 32
 _MOST_RUNS = 6
 
@@ -36,10 +36,10 @@ def _choices(name: str, values: Sequence[Any]) -> Coordinate:
     return rivals
 
 
-def _moved(taps: Sequence[int], index: int, boundary: int) -> list[int]:
-    """If another of fc's inputs reads that boundary already, the two change places."""
-    moved = [taps[index] if tap == boundary else tap for tap in taps]
-    moved[index] = boundary
+def _moved(aux_layers: Sequence[int], index: int, layer_id: int) -> list[int]:
+    """If another of fc's inputs reads that layer already, the two change places."""
+    moved = [aux_layers[index] if aux_layer == layer_id else aux_layer for aux_layer in aux_layers]
+    moved[index] = layer_id
     return moved
 
 
@@ -55,7 +55,7 @@ def _switched_norms(drafter: Drafter) -> dict[str, bool]:
 @dataclass(frozen=True, slots=True)
 class Coordinates:
     hypotheses: Hypotheses
-    boundaries: Sequence[int]  # those in the trace
+    layer_ids: Sequence[int]  # those in the trace
 
     @property
     def _drafter(self) -> Drafter:
@@ -68,43 +68,48 @@ class Coordinates:
         return rope
 
     @property
-    def _default_taps(self) -> tuple[int, ...]:
-        return self._drafter.method.default_taps(self.hypotheses.target)
+    def _default_aux_layers(self) -> tuple[int, ...]:
+        return self._drafter.method.default_aux_layers(self.hypotheses.target)
 
-    def _with_taps(self, hypothesis: Hypothesis, candidates: Iterable[Sequence[int]]) -> list[Hypothesis]:
-        current = self.hypotheses.taps(hypothesis)
+    def _with_aux_layers(self, hypothesis: Hypothesis, candidates: Iterable[Sequence[int]]) -> list[Hypothesis]:
+        current = self.hypotheses.aux_layers(hypothesis)
         own = without(hypothesis, "taps")
         rivals: list[Hypothesis] = []
-        for taps in dict.fromkeys(map(tuple, candidates)):
-            can_run = len(set(taps) & set(self.boundaries)) == len(taps) == len(current)
-            if can_run and taps != current:
-                rivals.append(own if taps == self._drafter.method.taps else own | {"taps": taps})
+        for aux_layers in dict.fromkeys(map(tuple, candidates)):
+            can_run = len(set(aux_layers) & set(self.layer_ids)) == len(aux_layers) == len(current)
+            if can_run and aux_layers != current:
+                rivals.append(own if aux_layers == self._drafter.method.aux_layers else own | {"taps": aux_layers})
         return rivals
 
-    def _all_taps(self, hypothesis: Hypothesis) -> list[Hypothesis]:
-        """The mistakes that move every tap: another convention, another order, or the default."""
-        taps = self.hypotheses.taps(hypothesis)
-        shifted = [[tap + shift for tap in taps] for shift in (-2, -1, 1, 2)]
-        orders = islice(permutations(taps), _MOST_ORDERS)
-        usual = [self._default_taps, self._drafter.method.taps]
-        return self._with_taps(hypothesis, [*shifted, *orders, *usual])
+    def _all_aux_layers(self, hypothesis: Hypothesis) -> list[Hypothesis]:
+        """The mistakes that move every auxiliary layer: another convention, another order, or the default."""
+        aux_layers = self.hypotheses.aux_layers(hypothesis)
+        shifted = [[aux_layer + shift for aux_layer in aux_layers] for shift in (-2, -1, 1, 2)]
+        orders = islice(permutations(aux_layers), _MOST_ORDERS)
+        usual = [self._default_aux_layers, self._drafter.method.aux_layers]
+        return self._with_aux_layers(hypothesis, [*shifted, *orders, *usual])
 
-    def _one_tap(self, hypothesis: Hypothesis, *, index: int, distance: float = math.inf) -> list[Hypothesis]:
-        taps = self.hypotheses.taps(hypothesis)
-        within = [boundary for boundary in self.boundaries if boundary >= 0 and abs(boundary - taps[index]) <= distance]
-        return self._with_taps(hypothesis, [_moved(taps, index, boundary) for boundary in within])
+    def _one_aux_layer(self, hypothesis: Hypothesis, *, index: int, distance: float = math.inf) -> list[Hypothesis]:
+        aux_layers = self.hypotheses.aux_layers(hypothesis)
+        within = [
+            layer_id for layer_id in self.layer_ids if layer_id >= 0 and abs(layer_id - aux_layers[index]) <= distance
+        ]
+        return self._with_aux_layers(hypothesis, [_moved(aux_layers, index, layer_id) for layer_id in within])
 
-    def near_taps(self, hypothesis: Hypothesis) -> list[Coordinate]:
-        """None unless the hypothesis changes the taps."""
-        return [partial(self._one_tap, index=index, distance=_NEAR) for index in range(len(hypothesis.get("taps", ())))]
+    def near_aux_layers(self, hypothesis: Hypothesis) -> list[Coordinate]:
+        """None unless the hypothesis changes the auxiliary layers."""
+        return [
+            partial(self._one_aux_layer, index=index, distance=_NEAR)
+            for index in range(len(hypothesis.get("taps", ())))
+        ]
 
-    def usual_taps(self, hypothesis: Hypothesis) -> list[Hypothesis]:
-        """In place of changed taps, the default and the stated ones, in the same order."""
-        taps = hypothesis.get("taps", ())
-        ranks = [sorted(taps).index(tap) for tap in taps]
-        usual = (self._default_taps, sorted(self._drafter.method.taps))
-        return self._with_taps(
-            hypothesis, [[ids[rank] for rank in ranks] for ids in usual if len(ids) == len(taps) > 0]
+    def usual_aux_layers(self, hypothesis: Hypothesis) -> list[Hypothesis]:
+        """In place of changed auxiliary layers, the default and the stated ones, in the same order."""
+        aux_layers = hypothesis.get("taps", ())
+        ranks = [sorted(aux_layers).index(aux_layer) for aux_layer in aux_layers]
+        usual = (self._default_aux_layers, sorted(self._drafter.method.aux_layers))
+        return self._with_aux_layers(
+            hypothesis, [[ids[rank] for rank in ranks] for ids in usual if len(ids) == len(aux_layers) > 0]
         )
 
     def usual_thetas(self, hypothesis: Hypothesis) -> list[Hypothesis]:
@@ -130,12 +135,12 @@ class Coordinates:
         scalings.append({"rope_type": "llama3", "factor": 8.0, **LLAMA3_SCALING})
         return _choices("rope_scaling", [scaling for scaling in scalings if scaling != ours.scaling])
 
-    def _tables(self, *, keep_head: bool) -> Iterator[Coordinate]:
+    def _vocab_weights(self, *, keep_head: bool) -> Iterator[Coordinate]:
         if self._drafter.hidden_size != self.hypotheses.target.hidden_size:
             return
-        for table, name in TABLES.items():
-            if name in self._drafter.weights and not (keep_head and table == "head"):
-                yield _choices(table, ["target"])
+        for which, name in VOCAB_WEIGHTS.items():
+            if name in self._drafter.weights and not (keep_head and which == "head"):
+                yield _choices(which, ["target"])
 
     def _causalities(self) -> Coordinate:
         patterns = self._drafter.attention.patterns
@@ -170,8 +175,8 @@ class Coordinates:
         """The gross faults first, since they hide the fine ones."""
         method = self._drafter.method
         flags = [_choices(flag, [not method.flags[flag]]) for flag in method.searched_flags()]
-        yield from self._tables(keep_head=keep_head)
-        if not method.tap_count and method.fc_inputs == 2:
+        yield from self._vocab_weights(keep_head=keep_head)
+        if not method.num_aux_layers and method.fc_inputs == 2:
             yield _choices("fc_order", [(1, 0)])
         for option, is_held in _switched_norms(self._drafter).items():
             if is_held:  # it needs its weight, so it can only be switched off
@@ -180,11 +185,11 @@ class Coordinates:
             yield flags.pop(0)  # the anchor's row
             yield self.mask_tokens()
             yield self._causalities()
-        if method.tap_count:
-            yield self._all_taps
+        if method.num_aux_layers:
+            yield self._all_aux_layers
         yield from flags[:1]
-        for index in reversed(range(method.tap_count)):
-            yield partial(self._one_tap, index=index)
+        for index in reversed(range(method.num_aux_layers)):
+            yield partial(self._one_aux_layer, index=index)
         yield from flags[1:]
         yield self._rope_thetas()
         yield self._rope_scalings()

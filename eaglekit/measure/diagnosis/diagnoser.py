@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from eaglekit.drafters.checks.drafter import spread_taps, unmeasurable
+from eaglekit.drafters.checks.drafter import spread_aux_layers, unmeasurable
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.load import ModelLoader, proposer_spec
 from eaglekit.drafters.spec.drafter import Drafter
@@ -23,7 +23,7 @@ from eaglekit.measure.tally import Measurement, repeated_conversations, request_
 from eaglekit.options import BUILT_IN, Decoding, Prompts
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
-from eaglekit.recording.output import every_boundary
+from eaglekit.recording.output import every_layer_id
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.workers import Workers
 from eaglekit.trace.records import Recording, Trace
@@ -58,13 +58,13 @@ def can_diagnose(static: Sequence[Finding]) -> bool:
     return all(finding.code in _SEARCHABLE for finding in unmeasurable(static))
 
 
-def boundaries_to_search(drafter: Drafter, target: Target) -> tuple[int, ...]:
-    return every_boundary(target) if drafter.method.tap_count else drafter.needed_boundaries(target)
+def layers_to_search(drafter: Drafter, target: Target) -> tuple[int, ...]:
+    return every_layer_id(target) if drafter.method.num_aux_layers else drafter.needed_layer_ids(target)
 
 
-def _runnable_taps(drafter: Drafter, trace: Trace) -> tuple[int, ...]:
-    spread = spread_taps(drafter.method.tap_count, trace.target.num_layers)
-    held = [boundary for boundary in trace.boundaries if boundary >= 0]
+def _runnable_aux_layers(drafter: Drafter, trace: Trace) -> tuple[int, ...]:
+    spread = spread_aux_layers(drafter.method.num_aux_layers, trace.target.num_layers)
+    held = [layer_id for layer_id in trace.layer_ids if layer_id >= 0]
     if held and trace.lacking(spread):
         return tuple(held[: len(spread)])
     return spread
@@ -75,7 +75,7 @@ def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -
     codes = {finding.code for finding in static}
     start: dict[str, object] = {}
     if Code.TAPS_INVALID in codes:
-        start["taps"] = _runnable_taps(drafter, trace)
+        start["taps"] = _runnable_aux_layers(drafter, trace)
     if Code.HEAD_MISSING in codes:
         start["head"] = "target"
     if Code.MASK_TOKEN in codes:
@@ -117,7 +117,7 @@ class Diagnoser:
             deployment = replace(deployment, max_k=deployment.k)  # longer chains are replayed only when asked about
 
         def sample(recordings: Sequence[Recording], count: int) -> Slots:
-            return sample_slots(recordings, count, boundaries=trace.boundaries, placement=placement)
+            return sample_slots(recordings, count, layer_ids=trace.layer_ids, placement=placement)
 
         self._trace = trace
         self._hypotheses = Hypotheses(trained, trace.target, options.overrides)
@@ -126,7 +126,7 @@ class Diagnoser:
         self._held_out_keys = {recording.answer.key for recording in held_out}
         self._held_out = sample(held_out, _MOST_SLOTS)
         self._search = Search(
-            coordinates=Coordinates(self._hypotheses, trace.boundaries),
+            coordinates=Coordinates(self._hypotheses, trace.layer_ids),
             loader=ModelLoader(trace.target, placement),
             samples=[sample(self._picking, size) for size in _sample_sizes(_slot_count(self._picking))],
             steps=min(2, trace.max_k),
@@ -178,8 +178,8 @@ class Diagnoser:
 
     def diagnose(self, static: Sequence[Finding], control: Control) -> Outcome:
         start = _starting_point(self._hypotheses.trained.drafter, self._trace, static)
-        boundaries = self._hypotheses.drafter(start).needed_boundaries(self._trace.target)
-        self._trace.require(boundaries, self._replayer.deployment.max_k)
+        layer_ids = self._hypotheses.drafter(start).needed_layer_ids(self._trace.target)
+        self._trace.require(layer_ids, self._replayer.deployment.max_k)
         best, evidence = self._pick(start)
 
         before = after = self._measure(start, self._trace.recordings)

@@ -62,14 +62,14 @@ class Hypotheses:
             self._by_weights[key] = apply_overrides(drafter, Overrides(head=head, fc_order=fc_order), self.target)
         return self._by_weights[key]
 
-    def taps(self, hypothesis: Hypothesis) -> tuple[int, ...]:
-        taps: tuple[int, ...] = hypothesis.get("taps", self.trained.drafter.method.taps)
-        return taps
+    def aux_layers(self, hypothesis: Hypothesis) -> tuple[int, ...]:
+        aux_layers: tuple[int, ...] = hypothesis.get("taps", self.trained.drafter.method.aux_layers)
+        return aux_layers
 
     def drafter(self, hypothesis: Hypothesis) -> Drafter:
         others = Overrides(**without(hypothesis, *_CHANGE_WEIGHTS, "taps"))
         drafter = apply_overrides(self._with_weights_of(hypothesis), others, self.target)
-        return drafter.with_options(taps=self.taps(hypothesis))
+        return drafter.with_options(aux_layers=self.aux_layers(hypothesis))
 
     def overrides(self, hypothesis: Hypothesis) -> Overrides:
         """The user's overrides with this hypothesis on top."""
@@ -77,7 +77,7 @@ class Hypotheses:
         order = changes.get("fc_order")
         if "taps" in changes:
             changes["taps"] = tuple(sorted(hypothesis["taps"]))
-            order = tuple(hypothesis["taps"].index(tap) for tap in changes["taps"])
+            order = tuple(hypothesis["taps"].index(aux_layer) for aux_layer in changes["taps"])
         if order:
             given_order = self.given.fc_order or sorted(order)
             composed = [given_order[block] for block in order]

@@ -36,14 +36,16 @@ class Gain(NamedTuple):
 
 def _shortened(recording: Recording, output_tokens: int) -> Recording:
     answer = replace(recording.answer, output_tokens=min(output_tokens, recording.answer.output_tokens))
-    rows, _, hidden_size = recording.features.shape
+    rows, _, hidden_size = recording.hidden_states.shape
     slots = answer.prompt_tokens + answer.output_tokens - 2
-    features = map_blocks(recording.features, lambda block: block[:, :slots], shape=(rows, slots, hidden_size))
-    return replace(recording, answer=answer, features=features)
+    hidden_states = map_blocks(
+        recording.hidden_states, lambda block: block[:, :slots], shape=(rows, slots, hidden_size)
+    )
+    return replace(recording, answer=answer, hidden_states=hidden_states)
 
 
 def sample_slots(
-    recordings: Sequence[Recording], count: int, *, boundaries: Sequence[int], placement: Placement
+    recordings: Sequence[Recording], count: int, *, layer_ids: Sequence[int], placement: Placement
 ) -> Slots:
     """About this many, from the shortest prompts, and from several answers however few."""
     chosen = []
@@ -52,7 +54,7 @@ def sample_slots(
         if left > 0:
             chosen.append(_shortened(recording, max(count // 3, 16)))
             left -= chosen[-1].answer.output_tokens - 1
-    return [ReplayBatch(batch, boundaries, placement) for batch in plan_replay_batches(chosen, placement)]
+    return [ReplayBatch(batch, layer_ids, placement) for batch in plan_replay_batches(chosen, placement)]
 
 
 def follow_the_truth(model: DraftModel, batch: ReplayBatch, steps: int, see: Callable[[Tensor, Tensor], None]) -> None:
@@ -130,7 +132,7 @@ def _state_gain(model: DraftModel, slots: Slots, guesses: list[_Guess]) -> float
     """Over the tokens that it can draft."""
     can_draft = [guess.can_draft_truth for guess in guesses]
     as_recorded = log_likelihoods(model, slots, 1)
-    shuffled = log_likelihoods(model, [batch.with_shuffled_features() for batch in slots], 1)
+    shuffled = log_likelihoods(model, [batch.with_shuffled_hidden_states() for batch in slots], 1)
     return float((as_recorded - shuffled)[can_draft].mean()) if any(can_draft) else 0.0
 
 

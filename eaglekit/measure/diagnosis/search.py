@@ -88,16 +88,16 @@ class Search:
     def polished(self, hypothesis: Hypothesis) -> Hypothesis:
         """Among near neighbours the early heats are noise, so a value that was changed anyway is settled on the whole
         sample. A usual value wins unless it is clearly worse: a fine difference here may be a large one in use."""
-        for neighbours in self.coordinates.near_taps(hypothesis):
+        for neighbours in self.coordinates.near_aux_layers(hypothesis):
             hypothesis = max([hypothesis, *neighbours(hypothesis)], key=self._likelihood)
-        hypothesis = self._usual_unless_worse(hypothesis, self.coordinates.usual_taps)
+        hypothesis = self._usual_unless_worse(hypothesis, self.coordinates.usual_aux_layers)
         return self._usual_unless_worse(hypothesis, self.coordinates.usual_thetas)
 
     def settled(self, hypothesis: Hypothesis, acceptance_length: Callable[[Hypothesis], float]) -> Hypothesis:
-        """Likelihood also rewards taps that only make the drafter less sure, so acceptance has the last word between
-        them and usual taps that are nearly as likely."""
+        """Likelihood also rewards auxiliary layers that only make the drafter less sure, so acceptance has the last
+        word between them and usual auxiliary layers that are nearly as likely."""
         bar = self._likelihood(hypothesis) - _NEARLY
-        rivals = [other for other in self.coordinates.usual_taps(hypothesis) if self._likelihood(other) > bar]
+        rivals = [other for other in self.coordinates.usual_aux_layers(hypothesis) if self._likelihood(other) > bar]
         if not rivals:
             return hypothesis
         return max([hypothesis, *rivals], key=acceptance_length)

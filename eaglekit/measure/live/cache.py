@@ -11,7 +11,7 @@ from torch import Tensor
 from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Proposer, State
 from eaglekit.nn.attention import LayerAttention, attend, store_only
 from eaglekit.nn.device import Placement
-from eaglekit.nn.kv_cache import Caches, Segment
+from eaglekit.nn.kv_cache import KVCache, Segment
 from eaglekit.target.generate.prefill import Prefilled, plan_passes
 
 
@@ -28,7 +28,7 @@ class LiveCache:
     """The drafter's caches, as they stand in one round."""
 
     model: Proposer
-    caches: Caches
+    caches: KVCache
     last: Tensor  # [B]: the index of the token that the target chose last; the slot before it has been observed
     token: Tensor  # [B]: that token
     shift: Tensor  # [B]: see `Prefilled.shifts`
@@ -62,15 +62,15 @@ def following_tokens(prompt: Tensor, first: Tensor) -> Tensor:
     return torch.cat([prompt[1:], first[None]])
 
 
-def _prompt_images(image_token: int, tokens: Tensor, features: Tensor) -> Images:
+def _prompt_images(image_token: int, tokens: Tensor, hidden_states: Tensor) -> Images:
     is_image = tokens == image_token
     is_image[-1] = False  # the answer's first token
-    return Images(is_image, features[:, -1].roll(-1, 0))
+    return Images(is_image, hidden_states[:, -1].roll(-1, 0))
 
 
 def observe_prompts(
     model: Proposer,
-    caches: Caches,
+    caches: KVCache,
     *,
     tokens: Sequence[Tensor],
     following: Sequence[Tensor],
@@ -81,7 +81,7 @@ def observe_prompts(
     multimodal = start.positions if model.uses_mrope else [None] * len(tokens)
     by_row = []
     if model.image_token is not None:
-        by_row = [_prompt_images(model.image_token, *row) for row in zip(following, start.features, strict=True)]
+        by_row = [_prompt_images(model.image_token, *row) for row in zip(following, start.hidden_states, strict=True)]
     ends: dict[int, Tensor] = {}
     for each in plan_passes(caches, list(map(len, tokens))):
         images = None
@@ -91,7 +91,7 @@ def observe_prompts(
         observed = Observed(
             tokens=each.gather(tokens),
             following=each.gather(following),
-            features=each.gather(start.features),
+            hidden_states=each.gather(start.hidden_states),
             images=images,
         )
         state = model.observe(observed, step)

@@ -43,13 +43,13 @@ class Difference:
 
 
 def _logits_after(model: TargetModel, request: Request, output: Sequence[int]) -> Tensor:
-    start = prefill(model, [request], boundaries=(), room=len(output) + 1)
+    start = prefill(model, [request], layer_ids=(), room=len(output) + 1)
     states = start.states
     if output:
-        cells = model.placement.arange(len(output)) + len(request.tokens)
-        segments = start.caches.causal(cells[None], [len(request.tokens) + len(output)])
+        kv_slots = model.placement.arange(len(output)) + len(request.tokens)
+        segments = start.caches.causal(kv_slots[None], [len(request.tokens) + len(output)])
         tokens = model.placement.integers(output)
-        states, _ = model.forward(tokens, cells + start.shifts, segments=segments, boundaries=())
+        states, _ = model.forward(tokens, kv_slots + start.shifts, segments=segments, layer_ids=())
     return model.logits(states[-1:])[0].float()
 
 
@@ -103,9 +103,9 @@ class Comparison:
     verify_seconds: float = 0.0
 
 
-def _require_rewinding(model: TargetModel, requests: Sequence[Request]) -> None:
+def _require_static_cache(model: TargetModel, requests: Sequence[Request]) -> None:
     if not all(map(model.can_batch, requests)):
-        why = "runs images only through its own cache" if model.rewinds else "keeps a state that cannot rewind"
+        why = "runs images only through its own cache" if model.has_static_cache else "keeps a state that cannot rewind"
         message = f"--live cannot run this {model.target.model_type} target, which {why}."
         raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live: replay needs no rewinding.")
 
@@ -113,24 +113,24 @@ def _require_rewinding(model: TargetModel, requests: Sequence[Request]) -> None:
 @inference()
 def _warm_up(model: TargetModel, request: Request) -> None:
     """The first pass loads kernels and weights, which neither side should pay for."""
-    prefill(model, [request], boundaries=(), room=1)
+    prefill(model, [request], layer_ids=(), room=1)
     model.placement.wait()
 
 
 class Comparer:
     def __init__(self, session: Session, proposer: Proposer, deployment: Deployment) -> None:
         model, encoder = session.model, session.encoder
-        boundaries = tuple(dict.fromkeys(proposer.spec.boundaries))
+        layer_ids = tuple(dict.fromkeys(proposer.spec.layer_ids))
         self._session = session
         self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, deployment=deployment)
-        self._generator = session.generator(boundaries, deployment.max_k, least_room=self._speculator.room)
-        self._replayer = Replayer(boundaries=boundaries, deployment=deployment, placement=model.placement)
+        self._generator = session.generator(layer_ids, deployment.max_k, least_room=self._speculator.room)
+        self._replayer = Replayer(layer_ids=layer_ids, deployment=deployment, placement=model.placement)
         self._result = Comparison()
 
     def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
         """Nothing is counted until nothing can run out of memory any more: the batch would then be run again."""
         model, encoder, result = self._session.model, self._session.encoder, self._result
-        _require_rewinding(model, requests)
+        _require_static_cache(model, requests)
         if not result.tally.answers:
             _warm_up(model, requests[0])
         began = time.perf_counter()
@@ -164,7 +164,9 @@ class Comparer:
         self._session.run(
             conversations,
             self._compare_batch,
-            limits=replace(self._generator.limits, refills=0),  # the live loop keeps to one batch, so both sides do
+            limits=replace(
+                self._generator.limits, queued_batches=0
+            ),  # the live loop keeps to one batch, so both sides do
             label="Decoding",
             progress=progress,
         )

@@ -13,7 +13,7 @@ from eaglekit.measure.live.cache import LiveCache, following_tokens, observe_pro
 from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.buckets import filled_to_bucket
 from eaglekit.nn.device import inference
-from eaglekit.nn.kv_cache import Caches, new_caches
+from eaglekit.nn.kv_cache import KVCache, new_kv_cache
 from eaglekit.nn.sampling import (
     Sampler,
     Stream,
@@ -28,7 +28,7 @@ from eaglekit.nn.sampling import (
 )
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
-from eaglekit.target.generate.generator import STEPS_BETWEEN_LOOKS
+from eaglekit.target.generate.generator import STEPS_BETWEEN_SYNCS
 from eaglekit.target.generate.prefill import prefill
 from eaglekit.target.model import TargetModel
 
@@ -61,8 +61,8 @@ class _Rows:
 class _Batch:
     rows: _Rows
     samplers: list[Sampler]
-    target_caches: Caches
-    draft_caches: Caches
+    target_caches: KVCache
+    draft_caches: KVCache
     bounds: list[int]  # for each row, a number above `last` that the host knows
 
 
@@ -71,7 +71,7 @@ class Verified:
     """Along each row's accepted path."""
 
     tokens: Tensor  # [B, depth + 1]: the accepted drafts, then the target's own token
-    features: Tensor  # [B, depth + 1, boundaries, size]
+    hidden_states: Tensor  # [B, depth + 1, layers, size]
     accepted: Tensor  # [B]
 
 
@@ -92,7 +92,7 @@ class Speculator:
 
     @property
     def room(self) -> int:
-        """The cache cells that a request may take beyond its prompt."""
+        """The KV slots that a request may take beyond its prompt."""
         tree = self.deployment.tree
         nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.deployment.k
         return self.encoder.settings.max_new_tokens + self.deployment.k + nodes + 2
@@ -109,10 +109,10 @@ class Speculator:
         lengths = [len(request.tokens) for request in requests]
         samplers = [request.sampler for request in requests]
         streams = [uniforms(samplers, stream, self.room, placement) for stream in Stream]
-        start = prefill(self.target, requests, boundaries=self.proposer.spec.boundaries, room=self.room)
+        start = prefill(self.target, requests, layer_ids=self.proposer.spec.layer_ids, room=self.room)
         first, _ = choose(self.target.logits(start.states), samplers, streams[Stream.TARGET][:, 0])
 
-        draft_caches = new_caches(lengths, self.room, placement)
+        draft_caches = new_kv_cache(lengths, self.room, placement)
         prompts = [placement.integers(request.tokens) for request in requests]
         following = list(map(following_tokens, prompts, first))
         state = observe_prompts(
@@ -176,7 +176,7 @@ class Speculator:
         return chain, torch.stack(distributions, dim=1) if distributions else None
 
     def _score(self, batch: _Batch, drafts: Drafts) -> tuple[Tensor, Tensor]:
-        """The target's logits and features at every node, from one pass."""
+        """The target's logits and hidden states at every node, from one pass."""
         rows, steps, caches = batch.rows, self.deployment.k, batch.target_caches
         indices = rows.last[:, None] + drafts.depth
         if self.deployment.tree:
@@ -185,15 +185,15 @@ class Speculator:
             segments = caches.causal(indices, [bound + steps for bound in batch.bounds])
         tokens = drafts.tokens.flatten()
         positions = (indices + rows.shift[:, None]).flatten()
-        states, features = self.target.forward(
-            tokens, positions, segments=segments, boundaries=self.proposer.spec.boundaries
+        states, hidden_states = self.target.forward(
+            tokens, positions, segments=segments, layer_ids=self.proposer.spec.layer_ids
         )
         shape = drafts.tokens.shape
-        return self.target.logits(states).unflatten(0, shape), features.unflatten(0, shape)
+        return self.target.logits(states).unflatten(0, shape), hidden_states.unflatten(0, shape)
 
     def verify(self, batch: _Batch, drafts: Drafts, q: Tensor | None) -> Verified:
         rows, steps = batch.rows, self.deployment.k
-        logits, features = self._score(batch, drafts)
+        logits, hidden_states = self._score(batch, drafts)
         drawing = rows.uniform(Stream.TARGET, drafts.depth)
         if q is not None:
             tokens, accepted = accept_sampled(
@@ -203,7 +203,7 @@ class Speculator:
                 accepting=rows.uniform(Stream.ACCEPT, drafts.depth[:, :-1]),
                 drawing=drawing,
             )
-            return Verified(tokens, features, accepted)
+            return Verified(tokens, hidden_states, accepted)
         # Accepting an argmax draft x with probability p(x) is the same as sampling from p and seeing whether it is x.
         chosen, _ = choose(logits, batch.samplers, drawing)
         path, accepted = drafts.follow(steps, lambda _, node: chosen.gather(1, node))
@@ -211,15 +211,17 @@ class Speculator:
             base = rows.last[:, None]
             batch.target_caches.move(base + path, base + self.target.placement.arange(steps + 1))
         each_row = self.target.placement.arange(len(path))[:, None]
-        return Verified(chosen.gather(1, path), features[each_row, path], accepted)
+        return Verified(chosen.gather(1, path), hidden_states[each_row, path], accepted)
 
     def _advance(self, batch: _Batch, verified: Verified) -> None:
-        """The drafter observes the true features in place of its guesses. A finished row stays where it is."""
+        """The drafter observes the true hidden states in place of its guesses. A finished row stays where it is."""
         rows, tokens, accepted = batch.rows, verified.tokens, verified.accepted
         row_count, length = tokens.shape
         step = self._draft_cache(batch).rewind(length)
         read = torch.cat([rows.token[:, None], tokens[:, :-1]], dim=1)
-        observed = Observed(tokens=read.flatten(), following=tokens.flatten(), features=verified.features.flatten(0, 1))
+        observed = Observed(
+            tokens=read.flatten(), following=tokens.flatten(), hidden_states=verified.hidden_states.flatten(0, 1)
+        )
         state = self.proposer.observe(observed, step)
         last_accepted = self.target.placement.arange(row_count) * length + accepted
         rows.outputs = state.outputs[last_accepted]
@@ -272,11 +274,11 @@ class Speculator:
         """The requests come shortest first."""
         batch = self._start(requests)
         results = [Speculated([token]) for token in batch.rows.token.tolist()]
-        rounds_between_looks = STEPS_BETWEEN_LOOKS.on(self.target.placement) // 2
+        rounds_between_syncs = STEPS_BETWEEN_SYNCS.on(self.target.placement) // 2
         log = []
         while left := self._drop_finished(batch):
             advanced(len(requests) - left)
-            log += [self._round(batch, timed=turn == 0) for turn in range(rounds_between_looks)]
+            log += [self._round(batch, timed=turn == 0) for turn in range(rounds_between_syncs)]
         advanced(len(requests))
 
         lines = torch.cat(log).tolist() if log else []

@@ -1,4 +1,4 @@
-"""Recordings on the device, in batches. Slot t of a request pairs its features at t with its token t + 1."""
+"""Recordings on the device, in batches. Slot t of a request pairs its hidden states at t with its token t + 1."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -45,11 +45,11 @@ def _multimodal_positions(recording: Recording) -> Array:
 class ReplayBatch:
     """The slots of several recordings, one request after another. It serves any number of drafters."""
 
-    def __init__(self, recordings: Sequence[Recording], boundaries: Sequence[int], placement: Placement) -> None:
+    def __init__(self, recordings: Sequence[Recording], layer_ids: Sequence[int], placement: Placement) -> None:
         self.recordings = recordings
         self.placement = placement
-        self._boundaries = list(boundaries)
-        self._features: dict[int, Tensor] = {}
+        self._layer_ids = list(layer_ids)
+        self._hidden_states: dict[int, Tensor] = {}
 
         lengths = [recording.slot_count for recording in recordings]
         tokens = [recording.tokens.array() for recording in recordings]
@@ -78,21 +78,23 @@ class ReplayBatch:
         """What these slots should draft at this level. Level -1 is the token that the target chose last."""
         return self._tokens[self._token_index[slots] + 2 + level]
 
-    def features(self, boundary: int) -> Tensor:
+    def hidden_states(self, layer_id: int) -> Tensor:
         """The host only reads and checks each request's, several at a time. They are joined and cast on the device."""
-        if boundary not in self._features:
-            row = self._boundaries.index(boundary)
+        if layer_id not in self._hidden_states:
+            row = self._layer_ids.index(layer_id)
             with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-                arrays = readers.map(lambda recording: recording.features.read(row, row + 1)[0], self.recordings)
+                arrays = readers.map(lambda recording: recording.hidden_states.read(row, row + 1)[0], self.recordings)
                 parts = [self.placement.sent(to_torch(from_array(array))) for array in arrays]
-            self._features[boundary] = torch.cat(parts).to(self.placement.dtype)
-        return self._features[boundary]
+            self._hidden_states[layer_id] = torch.cat(parts).to(self.placement.dtype)
+        return self._hidden_states[layer_id]
 
-    def with_shuffled_features(self) -> "ReplayBatch":
-        """Of the features that have been read, each slot gets those of another."""
+    def with_shuffled_hidden_states(self) -> "ReplayBatch":
+        """Of the hidden states that have been read, each slot gets those of another."""
         shuffled = copy.copy(self)
         order = self.placement.integers(np.random.default_rng(0).permutation(len(self.index)))
-        shuffled._features = {boundary: features[order] for boundary, features in self._features.items()}
+        shuffled._hidden_states = {
+            layer_id: hidden_states[order] for layer_id, hidden_states in self._hidden_states.items()
+        }
         return shuffled
 
     def positions(self, *, multimodal: bool) -> Tensor:

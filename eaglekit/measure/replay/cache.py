@@ -110,13 +110,13 @@ class ObservedKeys:
 def observe_batch(model: Proposer, batch: ReplayBatch) -> tuple[State, ObservedKeys]:
     """Gives the state of each slot from which a round can start."""
     keys, following = ObservedKeys(model, batch), batch.following_tokens()
-    by_layer = [batch.features(boundary) for boundary in model.spec.boundaries]
-    features = torch.stack(by_layer, dim=1) if by_layer else following.new_empty(len(following), 0, 0)
+    by_layer = [batch.hidden_states(layer_id) for layer_id in model.spec.layer_ids]
+    hidden_states = torch.stack(by_layer, dim=1) if by_layer else following.new_empty(len(following), 0, 0)
     images = None
     if model.image_token is not None:
         is_in_prompt = batch.output_index <= 0
         images = Images((following == model.image_token) & is_in_prompt, by_layer[-1].roll(-1, 0))
-    observed = Observed(tokens=batch.tokens(), following=following, features=features, images=images)
+    observed = Observed(tokens=batch.tokens(), following=following, hidden_states=hidden_states, images=images)
     return model.observe(observed, DraftStep(keys.positions, keys.attend, batch.round_slots, keys.store)), keys
 
 

@@ -137,9 +137,9 @@ class Observation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replayer:
-    """Replays any drafter on recordings that were made for this deployment, at these boundaries."""
+    """Replays any drafter on recordings that were made for this deployment, at these layers."""
 
-    boundaries: tuple[int, ...]
+    layer_ids: tuple[int, ...]
     deployment: Deployment
     placement: Placement
     batch_size: int | None = None
@@ -180,7 +180,7 @@ class Replayer:
 
         def replay_batch(chosen: Sequence[Recording]) -> None:
             nonlocal done
-            batch = ReplayBatch(chosen, self.boundaries, self.placement)
+            batch = ReplayBatch(chosen, self.layer_ids, self.placement)
             for depth, runs in self._runs_by_depth(model, batch).items():
                 tally.runs[depth] |= {each.answer.key: within_known(each, own) for each, own in batch.by_request(runs)}
             done += len(chosen)
@@ -197,7 +197,7 @@ def replayer_for(trace: Trace, deployment: Deployment, source: TraceSource) -> R
         message = "--sample-drafts needs each token's probability, which neither a log nor a server gives."
         raise EaglekitError(Code.BAD_OPTION, message, "Leave it out, or let the local target generate the answers.")
     return Replayer(
-        boundaries=trace.boundaries,
+        layer_ids=trace.layer_ids,
         deployment=deployment,
         placement=source.replay_placement,
         batch_size=source.options.runtime.batch_size,

@@ -1,4 +1,4 @@
-"""A vLLM server that saves the target's features for each request, in a folder that this machine can read."""
+"""A vLLM server that saves the target's hidden states for each request, in a folder that this machine can read."""
 
 import fcntl
 from collections.abc import Iterator, Sequence
@@ -18,11 +18,11 @@ from eaglekit.recording.server.vllm import first_item, is_aborted
 @dataclass(frozen=True, slots=True)
 class Reply:
     output: tuple[int, ...]
-    states: Tensor  # [all the tokens but the last, boundaries, size]; it can be read until its file is removed
+    states: Tensor  # [all the tokens but the last, layers, size]; it can be read until its file is removed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class FeatureServer:
+class HiddenStateServer:
     connection: Connection
     model: str  # as requests name it
     vocab_size: int
@@ -37,7 +37,7 @@ class FeatureServer:
             with open(f"{path}.lock", "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH)
         except (OSError, ValueError) as error:
-            message = f"The server saves its features as {path}, which cannot be read here."
+            message = f"The server saves its hidden states as {path}, which cannot be read here."
             fix = "Give it a shared_storage_path that this machine has under the same name, or run eaglekit beside it."
             raise EaglekitError(Code.RUN_FAILED, message, fix) from error
 
@@ -49,9 +49,9 @@ class FeatureServer:
         tensors, _ = read_safetensors(Folder(path.parent, (path.name,)), path.name)
         states, ids = tensors.get("hidden_states"), tensors.get("token_ids")
         if not (states and ids) or ids.array().tolist() != list(tokens):
-            raise self.refusal(f"names {path}, which does not hold the features of this request and its answer")
+            raise self.refusal(f"names {path}, which does not hold the hidden states of this request and its answer")
         if states.dtype not in FLOATS or len(states.shape) != 3 or states.rows != len(tokens):
-            raise self.refusal(f"saves features of the shape {list(states.shape)} for {len(tokens)} tokens")
+            raise self.refusal(f"saves hidden states of the shape {list(states.shape)} for {len(tokens)} tokens")
         return states
 
     def _answer(self, prompt: Sequence[int], sampling: Json) -> tuple[Path, Reply]:
@@ -67,7 +67,7 @@ class FeatureServer:
                 _remove(Path(stated or ""))
             raise Transient(f"The server at {self.connection.url} aborted an answer.")
         if not (stated and output):
-            raise self.refusal("does not save features")
+            raise self.refusal("does not save hidden states")
         return Path(stated), Reply(output, self._states(Path(stated), tokens))
 
     @contextmanager

@@ -1,4 +1,5 @@
-"""The target without its layers: its two tables and its final norm. It is all that a recording from a server needs."""
+"""The target without its layers: its embedding, its LM head and its final norm. It is all that a recording from a
+server needs."""
 
 import re
 from dataclasses import dataclass, replace
@@ -20,15 +21,15 @@ from eaglekit.target.model import final_norm, scaled_logits
 _ELSEWHERE = re.compile(r"\.\d+\.|vis(ion|ual)|audio|mtp|project")  # norms of the same name, in other parts of a model
 
 
-def with_local_tables(target: Target, folder: Path) -> Target:
+def with_local_vocab_weights(target: Target, folder: Path) -> Target:
     """Tables on the Hub are read by range, into this folder, so that their shards are never downloaded."""
     embedding, head = target.require("embedding"), target.require("head")
     if not (embedding.remote or head.remote):
         return target
-    tables = {"embed_tokens.weight": embedding} | ({} if head is embedding else {"lm_head.weight": head})
-    write_safetensors(folder / "tables.safetensors", tables)
+    vocab_weights = {"embed_tokens.weight": embedding} | ({} if head is embedding else {"lm_head.weight": head})
+    write_safetensors(folder / "tables.safetensors", vocab_weights)
     copies, _ = read_safetensors(Folder(folder, ()), "tables.safetensors")
-    others = {name: tensor for name, tensor in target.tensors().items() if tensor not in tables.values()}
+    others = {name: tensor for name, tensor in target.tensors().items() if tensor not in vocab_weights.values()}
     return replace(target, tensors=lambda: others | copies)
 
 
@@ -49,21 +50,21 @@ def _load_final_norm(target: Target, config: Any, *, trusted: bool) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class Ends:
-    """It computes in float32, on the CPU."""
+class LmHead:
+    """The target's final norm and LM head, in float32 on the CPU."""
 
     norm: Any
-    head: Tensor
+    weight: Tensor
     config: Any
 
-    def final_states(self, last_boundary: Tensor) -> Tensor:
-        states: Tensor = self.norm(last_boundary.float())
+    def final_states(self, last_layer_output: Tensor) -> Tensor:
+        states: Tensor = self.norm(last_layer_output.float())
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        return scaled_logits(torch.nn.functional.linear(states, self.head), self.config)
+        return scaled_logits(torch.nn.functional.linear(states, self.weight), self.config)
 
 
-def load_ends(target: Target, config: Any, *, trusted: bool) -> Ends:
+def load_lm_head(target: Target, config: Any, *, trusted: bool) -> LmHead:
     head = deferred("lm_head.weight", target.require("head"), target.quantization).float()
-    return Ends(_load_final_norm(target, config, trusted=trusted), head, config.get_text_config())
+    return LmHead(_load_final_norm(target, config, trusted=trusted), head, config.get_text_config())

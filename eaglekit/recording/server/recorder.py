@@ -1,4 +1,4 @@
-"""A trace recorded through a running vLLM, which answers and supplies the features."""
+"""A trace recorded through a running vLLM, which answers and supplies the hidden states."""
 
 import tempfile
 import threading
@@ -16,7 +16,7 @@ from torch import Tensor
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment
-from eaglekit.engines.vllm.launch import features_command
+from eaglekit.engines.vllm.launch import extraction_command
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.torch import from_torch, read_torch
@@ -28,8 +28,8 @@ from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.server.client import sampling_of
 from eaglekit.recording.server.confirmation import Confirmer, is_named_like
 from eaglekit.recording.server.connection import Connection, ask_each
-from eaglekit.recording.server.hidden_states import FeatureServer, Reply
-from eaglekit.recording.server.lm_head import load_ends, with_local_tables
+from eaglekit.recording.server.hidden_states import HiddenStateServer, Reply
+from eaglekit.recording.server.lm_head import load_lm_head, with_local_vocab_weights
 from eaglekit.recording.server.vllm import listed_models
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.logged.likelihood import Scored, logged_recording, logged_recordings, scored_positions
@@ -39,12 +39,12 @@ from eaglekit.trace.records import Recording, RequestKey
 _REQUESTS_AT_ONCE = 64
 
 
-def _layer_boundaries(boundaries: Sequence[int], target: Target) -> list[int]:
-    """The final state is the last boundary after the final norm, which is applied here."""
-    return sorted({target.num_layers if boundary == FINAL else boundary for boundary in boundaries})
+def _layers_to_save(layer_ids: Sequence[int], target: Target) -> list[int]:
+    """The final state is the last layer's output after the final norm, which is applied here."""
+    return sorted({target.num_layers if layer_id == FINAL else layer_id for layer_id in layer_ids})
 
 
-def _connect(connection: Connection, target: Target, start_fix: str) -> tuple[FeatureServer, list[Fields]]:
+def _connect(connection: Connection, target: Target, start_fix: str) -> tuple[HiddenStateServer, list[Fields]]:
     try:
         models = listed_models(connection)
     except EaglekitError as error:
@@ -52,7 +52,7 @@ def _connect(connection: Connection, target: Target, start_fix: str) -> tuple[Fe
             raise
         raise EaglekitError(Code.RUN_FAILED, error.finding.message, start_fix) from error
     chosen = next((model for model in models if is_named_like(model, target)), models[0])
-    return FeatureServer(
+    return HiddenStateServer(
         connection=connection, model=chosen.text("id") or "", vocab_size=target.vocab_size, start_fix=start_fix
     ), models
 
@@ -67,16 +67,16 @@ class ServedTarget(Recorder):
         progress: Progress,
         *,
         connection: Connection,
-        boundaries: Sequence[int],
+        layer_ids: Sequence[int],
     ) -> None:
         super().__init__(deployment, options, progress)
         target, settings = deployment.target, deployment.settings
-        needed = _layer_boundaries(boundaries, target)
+        needed = _layers_to_save(layer_ids, target)
         images = (message.images for each in self.conversations for message in each.messages)
         require(not any(images), "--server sends token ids, so it takes no images.")
-        self._server, models = _connect(connection, target, f"Start it with: {features_command(deployment, needed)}")
+        self._server, models = _connect(connection, target, f"Start it with: {extraction_command(deployment, needed)}")
         self._scratch = tempfile.TemporaryDirectory(prefix="eaglekit-tables-")
-        self.target = with_local_tables(target, Path(self._scratch.name))
+        self.target = with_local_vocab_weights(target, Path(self._scratch.name))
         self._turn = threading.Lock()
         self._has_ended = False
 
@@ -84,13 +84,13 @@ class ServedTarget(Recorder):
         lengths = [target.context_length, *(model.size("max_model_len") for model in models)]
         room = min(filter(None, lengths), default=1 << 20) - deployment.max_k
         self._files = open_files(replace(target, context_length=room), settings, options, with_weights=False)
-        self._ends = load_ends(self.target, self._files.config, trusted=trusted)
+        self._lm_head = load_lm_head(self.target, self._files.config, trusted=trusted)
         confirmer = Confirmer(
             server=self._server,
             models=models,
             target=target,
             encoder=self._files.encoder,
-            ends=self._ends,
+            lm_head=self._lm_head,
         )
         self._confirmed = confirmer.confirm(needed)
         if options.runtime.dtype not in ("auto", self._confirmed.dtype):
@@ -108,19 +108,19 @@ class ServedTarget(Recorder):
     def details(self) -> Mapping[str, object]:
         return {**super().details, "device": "server", "server": self._version}
 
-    def _state(self, states: Tensor, boundary: int) -> Tensor:
-        saved = self._confirmed.boundaries
-        if boundary == FINAL:
-            return self._ends.final_states(states[:, saved.index(self.target.num_layers)]).to(states.dtype)
-        return states[:, saved.index(boundary)]
+    def _state(self, states: Tensor, layer_id: int) -> Tensor:
+        saved = self._confirmed.layer_ids
+        if layer_id == FINAL:
+            return self._lm_head.final_states(states[:, saved.index(self.target.num_layers)]).to(states.dtype)
+        return states[:, saved.index(layer_id)]
 
     def _read(self, reply: Reply) -> Tensor:
-        if reply.states.shape[1:] != (len(self._confirmed.boundaries), self.target.hidden_size):
+        if reply.states.shape[1:] != (len(self._confirmed.layer_ids), self.target.hidden_size):
             raise self._server.refusal("has changed since the recording began")
         return read_torch(reply.states)
 
-    def _features(self, states: Tensor, assignment: Assignment) -> Tensor:
-        return torch.stack([self._state(states, boundary) for boundary in assignment.boundaries])
+    def _hidden_states(self, states: Tensor, assignment: Assignment) -> Tensor:
+        return torch.stack([self._state(states, layer_id) for layer_id in assignment.layer_ids])
 
     def _generate(self, request: Request, assignment: Assignment) -> Recording:
         """Engines count drafts past a stop token, so an answer that stops is continued by a second request."""
@@ -135,10 +135,10 @@ class ServedTarget(Recorder):
                 with self._server.ask([*request.tokens, *output], further) as continued:
                     output += continued.output
             with self._in_turn():
-                features = self._features(self._read(reply)[: len(request.tokens) + length - 2], assignment)
+                hidden_states = self._hidden_states(self._read(reply)[: len(request.tokens) + length - 2], assignment)
                 tokens = np.array([*request.tokens, *output[: length + past_the_end]], np.int32)
                 recording = Recording(
-                    encoder.answer(request, output[:length]), from_array(tokens), from_torch(features)
+                    encoder.answer(request, output[:length]), from_array(tokens), from_torch(hidden_states)
                 )
                 assignment.keep([recording])
         return recording
@@ -148,20 +148,25 @@ class ServedTarget(Recorder):
         sampling = sampling_of(encoder.settings) | {"max_tokens": 1}
         with self._server.ask([*request.tokens, *request.logged], sampling) as reply, self._in_turn():
             states = self._read(reply)
-            features = self._features(states, assignment)
-            if self.target.num_layers in self._confirmed.boundaries:
-                scored = Scored(request, features, self._state(states[scored_positions(request)], FINAL).float())
-                (recording,) = logged_recordings(encoder, [scored], self._ends.logits, lookahead)
+            hidden_states = self._hidden_states(states, assignment)
+            if self.target.num_layers in self._confirmed.layer_ids:
+                scored = Scored(request, hidden_states, self._state(states[scored_positions(request)], FINAL).float())
+                (recording,) = logged_recordings(encoder, [scored], self._lm_head.logits, lookahead)
             else:
                 recording = logged_recording(
-                    encoder, request, features=features, following=reply.output[0], lookahead=lookahead, fit=None
+                    encoder,
+                    request,
+                    hidden_states=hidden_states,
+                    following=reply.output[0],
+                    lookahead=lookahead,
+                    fit=None,
                 )
             assignment.keep([recording])
         return recording
 
     @contextmanager
     def _in_turn(self) -> Iterator[None]:
-        """One request's features at a time are in memory, and a tokenizer serves one thread at a time."""
+        """One request's hidden states at a time are in memory, and a tokenizer serves one thread at a time."""
         with self._turn:
             if self._has_ended:
                 raise CancelledError

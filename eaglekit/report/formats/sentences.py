@@ -112,8 +112,9 @@ def logged_lines(answers: AnswersSummary) -> Iterator[Block]:
     yield Line("The answers are logged. One token past the end of each is known; later drafts count as rejected.")
     if fit := answers.fit:
         yield Line(
-            f"Fit: {fit.likeliest_share:.0%} of their tokens are the target's likeliest. Their surprise is "
-            f"{fit.surprise:.2f} nats, and that of its own samples at most {fit.expected_surprise:.2f}."
+            f"Likelihood check: {fit.likeliest_share:.0%} of their tokens are the target's likeliest. Their negative "
+            f"log-likelihood is {fit.surprise:.2f} nats, and that of its own samples at "
+            f"most {fit.expected_surprise:.2f}."
         )
 
 

@@ -8,7 +8,7 @@ from eaglekit.io.formats.training_run import run_around
 from eaglekit.measure.diagnosis.evidence import Cause, Outcome
 from eaglekit.measure.metrics import length_of
 from eaglekit.options import Options, Overrides, changed_values
-from eaglekit.report.next_steps import Given, new_folder, spelled
+from eaglekit.report.next_steps import Invocation, new_folder, spelled
 from eaglekit.report.record import Diagnosis, NextStep
 
 
@@ -38,7 +38,7 @@ def repair_finding(diagnosis: Diagnosis) -> Finding:
     return Finding(Code.BETTER_READING, f"Read with {changes}, acceptance length rises {rise}.", fix=fix)
 
 
-def step_after(outcome: Outcome, given: Given, *, named_target: str | None) -> NextStep:
+def step_after(outcome: Outcome, given: Invocation, *, named_target: str | None) -> NextStep:
     """The repair, or the command that would confirm the cause."""
     repaired = replace(given, options=replace(given.options, overrides=outcome.overrides))
     if outcome.cause is Cause.MISREAD:
@@ -56,5 +56,5 @@ def step_after(outcome: Outcome, given: Given, *, named_target: str | None) -> N
         return replace(given, draft=run).measuring("compare it with the checkpoints beside it")
     if outcome.cause is None:
         return given.checking()
-    inspecting = Given(given.draft, None, Options(overrides=given.options.overrides))
+    inspecting = Invocation(given.draft, None, Options(overrides=given.options.overrides))
     return inspecting.step("hold what the files say against how it was trained", "inspect", "--verbose")

@@ -26,10 +26,10 @@ from eaglekit.report.record import DrafterSummary, EngineVerdict, Sections, Targ
 from eaglekit.version import versions
 
 
-def _taps(drafter: Drafter) -> object:
-    if not drafter.method.tap_count:
+def _aux_layers(drafter: Drafter) -> object:
+    if not drafter.method.num_aux_layers:
         return "the target's final state"
-    return list(drafter.method.taps) or f"{drafter.method.default_taps_rule} for N target layers"
+    return list(drafter.method.aux_layers) or f"{drafter.method.default_aux_rule} for N target layers"
 
 
 def _attention(drafter: Drafter) -> object:
@@ -47,7 +47,7 @@ def _owner(drafter: Drafter, table: str) -> str:
 def drafter_summary(trained: Trained, name: ModelName, named_target: str | None = None) -> DrafterSummary:
     drafter, source = trained.drafter, trained.checkpoint.source
     values = drafter.values() | {
-        "taps": _taps(drafter),
+        "taps": _aux_layers(drafter),
         "rope": str(drafter.attention.rope),
         "attention": _attention(drafter),
         "biases": sorted(bias.removesuffix("_bias") for bias in drafter.biases),

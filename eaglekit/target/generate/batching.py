@@ -14,68 +14,68 @@ from eaglekit.target.encode.encoder import Request
 T = TypeVar("T")
 
 # Beyond these a batch gains no speed, and memory stays flat however many prompts there are.
-_MOST_CELLS = ByDevice(cpu=24_576, accelerator=524_288)
+_MOST_KV_SLOTS = ByDevice(cpu=24_576, accelerator=524_288)
 _MOST_ROWS = ByDevice(cpu=128, accelerator=512)
-_MOST_REFILLS = 3  # batches' worth of requests that wait for the rows of a running one
-_SHARE_TO_REFILL = 0.25  # of a batch; reading fewer prompts at a time would be slow
+_MOST_QUEUED_BATCHES = 3  # batches' worth of requests that wait for the rows of a running one
+_LEAST_SHARE_TO_ADMIT = 0.25  # of a batch; reading fewer prompts at a time would be slow
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BatchLimits:
-    cells: int
+    kv_slots: int
     rows: int
-    refills: int = 0
-    room: int  # the most cells that a request takes beyond its prompt
+    queued_batches: int = 0
+    room: int  # the most KV slots that a request takes beyond its prompt
     placement: Placement
 
-    def _cells(self, request: Request) -> int:
+    def _kv_slots(self, request: Request) -> int:
         return len(request.tokens) + self.room
 
-    def joining(self, waiting: Sequence[Request], running: Sequence[Request] = ()) -> int:
+    def num_to_admit(self, waiting: Sequence[Request], running: Sequence[Request] = ()) -> int:
         """How many of the first that wait should start now. They come shortest first, and after those that run."""
-        used = sum(map(self._cells, running))
+        used = sum(map(self._kv_slots, running))
         rows = len(running)
         for request in waiting[: self.rows - rows]:
-            used += self._cells(request)
-            padded = (rows + 1) * key_length(self._cells(request), self.placement)
-            if rows and (used if self.placement.on_cpu else padded) > self.cells:
+            used += self._kv_slots(request)
+            padded = (rows + 1) * key_length(self._kv_slots(request), self.placement)
+            if rows and (used if self.placement.on_cpu else padded) > self.kv_slots:
                 break
             rows += 1
         if rows == len(running) + len(waiting):
             return len(waiting)
         rows = round_down(rows, self.placement)
         count = rows - len(running)
-        return count if count >= _SHARE_TO_REFILL * rows else 0
+        return count if count >= _LEAST_SHARE_TO_ADMIT * rows else 0
 
     def waves(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
-        """A wave is a batch and the requests that refill it. Its answers are stored together.
+        """A wave is one stretch of continuous batching. Its answers are stored together.
 
-        The first is not refilled, so that little is lost if it runs out of memory."""
+        The first is a single batch, so that little is lost if it runs out of memory."""
         waiting = sorted(requests, key=lambda request: len(request.tokens))
         batch_count = 1
         while waiting:
             wave: list[Request] = []
             for _ in range(batch_count):
-                count = self.joining(waiting)
+                count = self.num_to_admit(waiting)
                 wave += waiting[:count]
                 del waiting[:count]
             yield wave
-            batch_count = 1 + self.refills
+            batch_count = 1 + self.queued_batches
 
 
 def batch_limits(
-    placement: Placement, *, cache_bytes: int, feature_bytes: int, room: int, most_rows: int | None
+    placement: Placement, *, cache_bytes: int, hidden_state_bytes: int, room: int, most_rows: int | None
 ) -> BatchLimits:
-    """The bytes are one token's. Its features are held twice until its answer ends, and then once, on the host."""
-    cell_bytes = cache_bytes + 2 * feature_bytes
-    cells = max(1, min(_MOST_CELLS.on(placement), placement.working_bytes(placement.device) // cell_bytes))
+    """The bytes are one token's. Its hidden states are held twice until its answer ends, and then once, on the host."""
+    kv_slot_bytes = cache_bytes + 2 * hidden_state_bytes
+    kv_slots = max(1, min(_MOST_KV_SLOTS.on(placement), placement.working_bytes(placement.device) // kv_slot_bytes))
     spare_bytes = placement.working_bytes(torch.device("cpu"))
     if placement.on_cpu:
-        spare_bytes -= cells * cell_bytes
+        spare_bytes -= kv_slots * kv_slot_bytes
     return BatchLimits(
-        cells=cells,
+        kv_slots=kv_slots,
         rows=most_rows or _MOST_ROWS.on(placement),
-        refills=max(0, min(_MOST_REFILLS, spare_bytes // max(1, cells * feature_bytes))),
+        queued_batches=max(0, min(_MOST_QUEUED_BATCHES, spare_bytes // max(1, kv_slots * hidden_state_bytes))),
         room=room,
         placement=placement,
     )

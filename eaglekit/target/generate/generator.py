@@ -1,4 +1,4 @@
-"""Plain decoding, in one pass that both chooses the tokens and keeps the features."""
+"""Plain decoding, in one pass that both chooses the tokens and keeps the hidden states."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from eaglekit.target.generate.rows import CachedRows, OwnCacheRows, Rows
 from eaglekit.target.model import TargetModel
 from eaglekit.trace.records import Recording
 
-STEPS_BETWEEN_LOOKS = ByDevice(cpu=2, accelerator=16)  # looking at the tokens makes the host wait for the device
+STEPS_BETWEEN_SYNCS = ByDevice(cpu=2, accelerator=16)  # looking at the tokens makes the host wait for the device
 
 
 def decoding_steps(encoder: Encoder, lookahead: int) -> int:
@@ -32,7 +32,7 @@ class _Answer:
 
     request: Request
     random: Array  # for each token
-    features: list[Tensor]  # in parts, each [tokens, boundaries, size]
+    hidden_states: list[Tensor]  # in parts, each [tokens, layers, size]
     positions: Tensor | None
     wanted: int  # tokens; fewer once a stop token has come
     tokens: list[int] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Answer:
 class Generator:
     model: TargetModel
     encoder: Encoder
-    boundaries: tuple[int, ...]
+    layer_ids: tuple[int, ...]
     lookahead: int  # the longest chain that is to be checked against the answers
     limits: BatchLimits
 
@@ -69,23 +69,25 @@ class Generator:
                 if not self.encoder.stops.isdisjoint(own) and (length := self.encoder.answer_length(answer.tokens)):
                     answer.wanted = length + self.lookahead - 1
 
-    def _join(self, rows: Rows, requests: Sequence[Request]) -> list[_Answer]:
+    def _admit(self, rows: Rows, requests: Sequence[Request]) -> list[_Answer]:
         """The target reads the prompts, and chooses the first token of each answer."""
         steps = decoding_steps(self.encoder, self.lookahead)
-        joined = rows.join(requests)
-        self.model.check_finite(joined.logits)
+        admitted = rows.admit(requests)
+        self.model.check_finite(admitted.logits)
         answers = [
             _Answer(
                 request=request,
                 random=request.sampler.uniforms(Stream.TARGET, steps),
-                features=[features],
+                hidden_states=[hidden_states],
                 positions=positions,
                 wanted=steps,
             )
-            for request, features, positions in zip(requests, joined.features, joined.positions, strict=True)
+            for request, hidden_states, positions in zip(
+                requests, admitted.hidden_states, admitted.positions, strict=True
+            )
         ]
         samplers = [request.sampler for request in requests]
-        tokens, probabilities = choose(joined.logits, samplers, self._random(answers, 1)[0])
+        tokens, probabilities = choose(admitted.logits, samplers, self._random(answers, 1)[0])
         self._note(answers, tokens[:, None], probabilities[:, None])
         return answers
 
@@ -93,7 +95,7 @@ class Generator:
         """Several steps without a look at the tokens, but none past the most that any answer can take."""
         placement, steps = self.model.placement, decoding_steps(self.encoder, self.lookahead)
         count = min(
-            STEPS_BETWEEN_LOOKS.on(placement),
+            STEPS_BETWEEN_SYNCS.on(placement),
             steps - max(len(answer.tokens) for answer in answers if answer.left),
             max(answer.left for answer in answers),
         )
@@ -101,26 +103,26 @@ class Generator:
         samplers = [answer.request.sampler for answer in answers]
         by_step = []
         for uniform in self._random(answers, count):
-            logits, tapped = rows.step(chosen)
+            logits, captured = rows.step(chosen)
             chosen, probability = choose(logits, samplers, uniform)
-            by_step.append((chosen, probability, tapped))
+            by_step.append((chosen, probability, captured))
         self.model.check_finite(logits)
-        tokens, probabilities, features = (torch.stack(column, dim=1) for column in zip(*by_step, strict=True))
-        for answer, own in zip(answers, features, strict=True):
+        tokens, probabilities, hidden_states = (torch.stack(column, dim=1) for column in zip(*by_step, strict=True))
+        for answer, own in zip(answers, hidden_states, strict=True):
             if answer.left:
-                answer.features.append(own)
+                answer.hidden_states.append(own)
         self._note(answers, tokens, probabilities)
 
     def _recording(self, answer: _Answer) -> Recording:
         request, length = answer.request, answer.wanted - self.lookahead + 1
         slots = len(request.tokens) + length - 2
-        features = torch.cat(answer.features)[:slots].transpose(0, 1).contiguous()
-        answer.features.clear()
+        hidden_states = torch.cat(answer.hidden_states)[:slots].transpose(0, 1).contiguous()
+        answer.hidden_states.clear()
         probabilities = np.array(answer.probabilities[: answer.wanted], np.float32)
         return Recording(
             answer=self.encoder.answer(request, answer.tokens[:length]),
             tokens=from_array(np.array([*request.tokens, *answer.tokens[: answer.wanted]], np.int32)),
-            features=from_torch(features.cpu()),
+            hidden_states=from_torch(hidden_states.cpu()),
             probabilities=None if request.sampling.greedy else from_array(probabilities),
             positions=None if answer.positions is None else from_torch(answer.positions.int().cpu()),
         )
@@ -130,14 +132,14 @@ class Generator:
         answers: list[_Answer] = []  # one for each row
         while waiting or any(answer.left for answer in answers):
             running = {row: answer.request for row, answer in enumerate(answers) if answer.left}
-            count = rows.joining(waiting, list(running.values()))
+            count = rows.num_to_admit(waiting, list(running.values()))
             answers = [answers[row] for row in rows.keep(set(running), may_keep_idle=not count)]
             if count:
-                answers += self._join(rows, waiting[:count])
+                answers += self._admit(rows, waiting[:count])
                 waiting = waiting[count:]
             else:
                 self._advance(rows, answers)
-            recordings += [self._recording(answer) for answer in answers if answer.features and not answer.left]
+            recordings += [self._recording(answer) for answer in answers if answer.hidden_states and not answer.left]
             advanced(len(recordings) + sum(len(answer.tokens) / answer.wanted for answer in answers if answer.left))
 
     @inference()
@@ -146,7 +148,7 @@ class Generator:
         recordings: list[Recording] = []
         on_ours = [request for request in requests if self.model.can_batch(request)]
         on_its_own = [request for request in requests if not self.model.can_batch(request)]
-        self._run(CachedRows(self.model, self.boundaries, self.limits), on_ours, recordings, advanced)
-        self._run(OwnCacheRows(self.model, self.boundaries, self.limits), on_its_own, recordings, advanced)
+        self._run(CachedRows(self.model, self.layer_ids, self.limits), on_ours, recordings, advanced)
+        self._run(OwnCacheRows(self.model, self.layer_ids, self.limits), on_its_own, recordings, advanced)
         by_key = {recording.answer.key: recording for recording in recordings}
         return [by_key[request.key] for request in requests]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eaglekit.nn.buckets import key_length, query_length
 from eaglekit.nn.device import ByDevice, Placement
-from eaglekit.nn.kv_cache import Cache, Caches, Segment, causal_segment, new_caches
+from eaglekit.nn.kv_cache import KVCache, KVGroup, Segment, causal_segment, new_kv_cache
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.model import Prompt, TargetModel
 
@@ -19,9 +19,9 @@ _SEGMENT_TOKENS = 512  # keeps each mask linear in the context's length
 
 @dataclass(slots=True)
 class Prefilled:
-    caches: Caches
+    caches: KVCache
     states: Tensor  # [B, size]: the final state at each prompt's last token
-    features: list[Tensor]  # each [P, boundaries, size]
+    hidden_states: list[Tensor]  # each [P, layers, size]
     positions: list[Tensor | None]  # multimodal ones, each [3, P]
     shifts: Tensor  # [B]: a later token's position less its index; images take fewer positions than tokens
 
@@ -30,7 +30,7 @@ class Prefilled:
 class _Span:
     row: int
     tokens: slice
-    padding: int  # repeats of its last token, whose cells are written over before anything sees them
+    padding: int  # repeats of its last token, whose KV slots are written over before anything sees them
 
     @property
     def size(self) -> int:
@@ -80,21 +80,21 @@ def _rectangles(lengths: Sequence[int], low: int, room: int, placement: Placemen
             yield slice(first, min(first + most, rows[-1] + 1)), width
 
 
-def _segments(caches: Caches, lengths: Sequence[int], start: int) -> Iterator[tuple[Segment, list[_Span]]]:
+def _segments(caches: KVCache, lengths: Sequence[int], start: int) -> Iterator[tuple[Segment, list[_Span]]]:
     placement = caches.placement
     for cache, own_rows in caches.spans():
         own = lengths[own_rows]
         for low in range(start, own[-1], _SEGMENT_TOKENS):
             for rows, width in _rectangles(own, low, cache.capacity - low, placement):
-                cells = placement.arange(low, low + width).expand(rows.stop - rows.start, -1)
+                kv_slots = placement.arange(low, low + width).expand(rows.stop - rows.start, -1)
                 spans = []
                 for row, length in enumerate(own[rows], own_rows.start + rows.start):
                     high = min(length, low + width)
                     spans.append(_Span(row, slice(low, high), padding=low + width - high))
-                yield causal_segment(cache, cells, length=key_length(low + width, placement), rows=rows), spans
+                yield causal_segment(cache, kv_slots, length=key_length(low + width, placement), rows=rows), spans
 
 
-def plan_passes(caches: Caches, lengths: Sequence[int], *, start: int = 0) -> Iterator[Pass]:
+def plan_passes(caches: KVCache, lengths: Sequence[int], *, start: int = 0) -> Iterator[Pass]:
     """Cover each row's tokens from `start`."""
     current = Pass()
     for segment, spans in _segments(caches, lengths, start):
@@ -108,23 +108,23 @@ def plan_passes(caches: Caches, lengths: Sequence[int], *, start: int = 0) -> It
 
 
 def _run(
-    model: TargetModel, caches: Caches, prompts: Sequence[Prompt], *, boundaries: Sequence[int], start: int = 0
+    model: TargetModel, caches: KVCache, prompts: Sequence[Prompt], *, layer_ids: Sequence[int], start: int = 0
 ) -> tuple[Tensor, list[list[Tensor]]]:
-    """Each prompt's last state, and its features in parts."""
+    """Each prompt's last state, and its hidden states in parts."""
     inputs = [prompt.tokens for prompt in prompts]
     if any(prompt.embeds is not None for prompt in prompts):
         inputs = [model.embed(prompt.tokens) if prompt.embeds is None else prompt.embeds for prompt in prompts]
     multimodal = [prompt.positions for prompt in prompts]
     last_states: dict[int, Tensor] = {}
-    features: list[list[Tensor]] = [[] for _ in prompts]
+    hidden_states: list[list[Tensor]] = [[] for _ in prompts]
     for each in plan_passes(caches, list(map(len, inputs)), start=start):
         positions = each.positions(multimodal, model.placement)
-        states, tapped = model.forward(each.gather(inputs), positions, segments=each.segments, boundaries=boundaries)
+        states, captured = model.forward(each.gather(inputs), positions, segments=each.segments, layer_ids=layer_ids)
         for row, part in each.split(states):
             last_states[row] = part[-1].clone()
-        for row, part in each.split(tapped):
-            features[row].append(part)
-    return torch.stack([last_states[row] for row in range(len(prompts))]), features
+        for row, part in each.split(captured):
+            hidden_states[row].append(part)
+    return torch.stack([last_states[row] for row in range(len(prompts))]), hidden_states
 
 
 def _shared_length(requests: Sequence[Request]) -> int:
@@ -142,22 +142,22 @@ def _position_shift(positions: Tensor | None) -> int:
     return 0 if positions is None else int(positions.max()) + 1 - positions.shape[1]
 
 
-def prefill(model: TargetModel, requests: Sequence[Request], *, boundaries: Sequence[int], room: int) -> Prefilled:
+def prefill(model: TargetModel, requests: Sequence[Request], *, layer_ids: Sequence[int], room: int) -> Prefilled:
     """The requests come shortest first."""
     prompts = [model.prompt(request) for request in requests]
-    caches = new_caches([len(request.tokens) for request in requests], room, model.placement)
-    shared_features: list[Tensor] = []
+    caches = new_kv_cache([len(request.tokens) for request in requests], room, model.placement)
+    shared_states: list[Tensor] = []
     if shared := _shared_length(requests):
-        prefix = Cache(1, shared)
+        prefix = KVGroup(1, shared)
         beginning = Prompt(prompts[0].tokens[:shared])
-        _, (shared_features,) = _run(model, Caches([prefix], model.placement), [beginning], boundaries=boundaries)
+        _, (shared_states,) = _run(model, KVCache([prefix], model.placement), [beginning], layer_ids=layer_ids)
         for cache in caches.groups:
             cache.start_with(prefix)
-    states, own_features = _run(model, caches, prompts, boundaries=boundaries, start=shared)
+    states, own_states = _run(model, caches, prompts, layer_ids=layer_ids, start=shared)
     return Prefilled(
         caches=caches,
         states=states,
-        features=[torch.cat([*shared_features, *parts]) for parts in own_features],
+        hidden_states=[torch.cat([*shared_states, *parts]) for parts in own_states],
         positions=[prompt.positions for prompt in prompts],
         shifts=model.placement.integers([_position_shift(prompt.positions) for prompt in prompts]),
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.nn.buckets import filled_to_bucket
 from eaglekit.nn.device import ByDevice
-from eaglekit.nn.kv_cache import Caches
+from eaglekit.nn.kv_cache import KVCache
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.generate.batching import BatchLimits
 from eaglekit.target.generate.prefill import prefill
@@ -25,71 +25,71 @@ _ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # 
 
 
 @dataclass(frozen=True, slots=True)
-class Joined:
+class Admitted:
     """What the target made of some prompts."""
 
     logits: Tensor  # [B, vocabulary], for the first token of each answer
-    features: Sequence[Tensor]  # each [P, boundaries, size]
+    hidden_states: Sequence[Tensor]  # each [P, layers, size]
     positions: Sequence[Tensor | None]  # multimodal ones, each [3, P]
 
 
 class Rows(Protocol):
-    def joining(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
+    def num_to_admit(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
         """How many of the first that wait should join now. At least one, if none is running."""
 
     def keep(self, running: set[int], *, may_keep_idle: bool) -> list[int]:
         """Drop other rows. Gives the old row now at each place."""
 
-    def join(self, requests: Sequence[Request]) -> Joined:
+    def admit(self, requests: Sequence[Request]) -> Admitted:
         """Their rows follow the others."""
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row reads one token. Gives the logits, and the features [B, boundaries, size]."""
+        """Each row reads one token. Gives the logits, and the hidden states [B, layers, size]."""
 
 
 class CachedRows:
     """On our caches, where requests can join at any time."""
 
-    def __init__(self, model: TargetModel, boundaries: Sequence[int], limits: BatchLimits) -> None:
+    def __init__(self, model: TargetModel, layer_ids: Sequence[int], limits: BatchLimits) -> None:
         self._model = model
-        self._boundaries = boundaries
+        self._layer_ids = layer_ids
         self._limits = limits
-        self._caches = Caches([], model.placement)
-        self._lengths: list[int] = []  # the cells that each row has filled
+        self._caches = KVCache([], model.placement)
+        self._lengths: list[int] = []  # the KV slots that each row has filled
         self._shifts = model.placement.integers([])  # see `Prefilled.shifts`
 
-    def joining(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
-        return self._limits.joining(waiting, running)
+    def num_to_admit(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
+        return self._limits.num_to_admit(waiting, running)
 
     def keep(self, running: set[int], *, may_keep_idle: bool) -> list[int]:
-        """An idle row starts over at its first cell, so that it never outgrows its cache."""
+        """An idle row starts over at its first KV slot, so that it never outgrows its cache."""
         kept = filled_to_bucket(running, len(self._lengths), self._model.placement) if may_keep_idle else running
         order = self._caches.keep(kept)
         self._lengths = [self._lengths[row] if row in running else 0 for row in order]
         self._shifts = self._shifts[self._model.placement.integers(order)]
         return order
 
-    def join(self, requests: Sequence[Request]) -> Joined:
+    def admit(self, requests: Sequence[Request]) -> Admitted:
         self._caches.release_dropped()
-        start = prefill(self._model, requests, boundaries=self._boundaries, room=self._limits.room)
+        start = prefill(self._model, requests, layer_ids=self._layer_ids, room=self._limits.room)
         self._caches.extend(start.caches)
         self._lengths += [len(request.tokens) for request in requests]
         self._shifts = torch.cat([self._shifts, start.shifts])
-        return Joined(self._model.logits(start.states), start.features, start.positions)
+        return Admitted(self._model.logits(start.states), start.hidden_states, start.positions)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        cells = self._model.placement.integers(self._lengths)
+        kv_slots = self._model.placement.integers(self._lengths)
         self._lengths = [length + 1 for length in self._lengths]
-        segments = self._caches.causal(cells[:, None], self._lengths)
-        positions = cells + self._shifts
-        states, features = self._model.forward(tokens, positions, segments=segments, boundaries=self._boundaries)
-        return self._model.logits(states), features
+        segments = self._caches.causal(kv_slots[:, None], self._lengths)
+        positions = kv_slots + self._shifts
+        states, hidden_states = self._model.forward(tokens, positions, segments=segments, layer_ids=self._layer_ids)
+        return self._model.logits(states), hidden_states
 
 
 class OwnCacheRows:
-    def __init__(self, model: TargetModel, boundaries: Sequence[int], limits: BatchLimits) -> None:
+    def __init__(self, model: TargetModel, layer_ids: Sequence[int], limits: BatchLimits) -> None:
         self._model = model
-        self._boundaries = boundaries
+        self._layer_ids = layer_ids
         self._limits = limits
         self._takes_positions = "position_ids" in inspect.signature(model.model.forward).parameters
         self._cache: dict[str, Any] = {}  # as the model's argument
@@ -109,8 +109,8 @@ class OwnCacheRows:
         return inputs
 
     def _pass(self, inputs: Mapping[str, Any]) -> tuple[Any, dict[int, Tensor]]:
-        """The model's output, and its states by boundary, each [B, T, size]."""
-        with self._model.tapping(self._boundaries) as found:
+        """The model's output, and its states by layer, each [B, T, size]."""
+        with self._model.capturing(self._layer_ids) as found:
             return self._model.model(**inputs, use_cache=True, logits_to_keep=1), found
 
     @cached_property
@@ -128,11 +128,11 @@ class OwnCacheRows:
             return False
         return len(first.tokens) == len(other.tokens) or self._ignores_padding
 
-    def joining(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
+    def num_to_admit(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
         if running or not waiting:
             return 0
         count = 1
-        for request in waiting[1 : self._limits.joining(waiting)]:
+        for request in waiting[1 : self._limits.num_to_admit(waiting)]:
             is_full = (count + 1) * len(request.tokens) > _PROMPT_TOKENS.on(self._model.placement)
             if is_full or not self._can_share(waiting[0], request):
                 break
@@ -153,26 +153,26 @@ class OwnCacheRows:
         return order
 
     def _read(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-        """The last logits, and the features [B, T, boundaries, size]."""
+        """The last logits, and the hidden states [B, T, layers, size]."""
         output, found = self._pass({**inputs, **self._cache})
         name = next(name for name in _CACHE_ARGUMENTS if name in output)
         self._cache = {name: output[name]}
-        _, features = self._model.stack(found, self._boundaries)
-        return output.logits[:, -1].to(self._model.placement.device), features.unflatten(0, (self._count, -1))
+        _, hidden_states = self._model.stack(found, self._layer_ids)
+        return output.logits[:, -1].to(self._model.placement.device), hidden_states.unflatten(0, (self._count, -1))
 
-    def join(self, requests: Sequence[Request]) -> Joined:
+    def admit(self, requests: Sequence[Request]) -> Admitted:
         self._count = len(requests)
         if requests[0].images:
             self._padding = {}
             with self._model.watching_inputs(stop=False) as seen:
-                logits, features = self._read(self._model.model_inputs(requests[0]))
-            return Joined(logits, [features[0]], [multimodal_positions(seen)])
+                logits, hidden_states = self._read(self._model.model_inputs(requests[0]))
+            return Admitted(logits, [hidden_states[0]], [multimodal_positions(seen)])
         inputs = self._padded([request.tokens for request in requests])
         self._padding = {name: value for name, value in inputs.items() if name != "input_ids"}
         self._model.forget_image_offset()
-        logits, features = self._read(inputs)
-        own = [row[-len(request.tokens) :] for row, request in zip(features, requests, strict=True)]
-        return Joined(logits, own, [None] * len(requests))
+        logits, hidden_states = self._read(inputs)
+        own = [row[-len(request.tokens) :] for row, request in zip(hidden_states, requests, strict=True)]
+        return Admitted(logits, own, [None] * len(requests))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         padding = self._padding
@@ -180,5 +180,5 @@ class OwnCacheRows:
             padding["attention_mask"] = torch.nn.functional.pad(padding["attention_mask"], (0, 1), value=1)
         if "position_ids" in padding:
             padding["position_ids"] = padding["position_ids"][:, -1:] + 1
-        logits, features = self._read({"input_ids": tokens[:, None], **padding})
-        return logits, features[:, 0]
+        logits, hidden_states = self._read({"input_ids": tokens[:, None], **padding})
+        return logits, hidden_states[:, 0]

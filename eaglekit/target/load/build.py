@@ -107,7 +107,7 @@ def _model_class(target: Target, config: Any, *, trusted: bool) -> Any:
 def _deferred_weights(target: Target, config: Any) -> dict[str, torch.Tensor]:
     """Engines ignore a stored head where the config ties it to the embedding."""
     tensors = fold_quantized(target.tensors(), target.quantization)
-    if getattr(config, "tie_word_embeddings", False) and target.table("embedding"):
+    if getattr(config, "tie_word_embeddings", False) and target.vocab_weight("embedding"):
         tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("lm_head.weight")}
     return {name: deferred(name, tensor, target.quantization) for name, tensor in tensors.items()}
 
@@ -115,7 +115,7 @@ def _deferred_weights(target: Target, config: Any) -> dict[str, torch.Tensor]:
 def _round_inputs(model: Any) -> None:
     for module in model.modules():
         weight = getattr(module, "weight", None)
-        if isinstance(weight, Deferred) and isinstance(source := weight.recipe, InFile):
+        if isinstance(weight, Deferred) and isinstance(source := weight.origin, InFile):
             name = source.name.removesuffix(".weight")
             if rounding := input_rounding(name, source.stored, source.quantization):
                 module.register_forward_pre_hook(lambda _, args, rounding=rounding: rounding(args[0]))

@@ -25,7 +25,7 @@ _UNCHANGING = (_aten.detach.default, _aten.alias.default, _aten.clone.default)
 _HEAD_BLOCK = 1 << 24  # weights
 
 
-class Recipe(Protocol):
+class WeightSource(Protocol):
     def compute(self, device: torch.device) -> Tensor: ...
 
     def sources(self) -> list["InFile"]: ...
@@ -77,7 +77,7 @@ class _Operation:
 
     def sources(self) -> list[InFile]:
         inputs = [each for each in tree_leaves(self.arguments) if isinstance(each, Deferred)]
-        return [source for each in inputs for source in each.recipe.sources()]
+        return [source for each in inputs for source in each.origin.sources()]
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +94,7 @@ class _Changed:
 
 
 def _computed(values: Any, device: torch.device) -> Any:
-    return tree_map_only(Deferred, lambda each: each.recipe.compute(device), values)
+    return tree_map_only(Deferred, lambda each: each.origin.compute(device), values)
 
 
 def _like(tensor: Tensor) -> Tensor:
@@ -114,23 +114,24 @@ def _multiply(inputs: Tensor, matrix: InFile) -> Tensor:
 
 
 class Deferred(Tensor):
-    """Used together with a real tensor, it is computed for that one use. A table is then read only in parts."""
+    """Used together with a real tensor, it is computed for that one use. An embedding or head is then read only in
+    parts."""
 
-    recipe: Recipe
+    origin: WeightSource
 
     @staticmethod
-    def __new__(cls, like: Tensor, recipe: Recipe) -> "Deferred":
+    def __new__(cls, like: Tensor, origin: WeightSource) -> "Deferred":
         made: Deferred = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=torch.device("cpu"))
-        made.recipe = recipe
+        made.origin = origin
         return made
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     @property
-    def table(self) -> InFile | None:
+    def vocab_weight(self) -> InFile | None:
         """Its source, if single rows of it can be read."""
-        return self.recipe if isinstance(self.recipe, InFile) and not self.recipe.stored.parts else None
+        return self.origin if isinstance(self.origin, InFile) and not self.origin.stored.parts else None
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -146,13 +147,13 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if function in _UNCHANGING:
-            return Deferred(first, first.recipe)
-        if function is _aten._to_copy.default and isinstance(first.recipe, InFile):
+            return Deferred(first, first.origin)
+        if function is _aten._to_copy.default and isinstance(first.origin, InFile):
             dtype = kwargs.get("dtype") or first.dtype
-            return Deferred(_like(first).to(dtype), replace(first.recipe, dtype=dtype))
+            return Deferred(_like(first).to(dtype), replace(first.origin, dtype=dtype))
         real = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and not isinstance(each, cls)]
         if function._schema.is_mutable and isinstance(first, cls):
-            first.recipe = _Changed(first.recipe.compute(first.device))
+            first.origin = _Changed(first.origin.compute(first.device))
         gives_tensors = all("Tensor" in str(result.type) for result in function._schema.returns)
         if real or function._schema.is_mutable or not gives_tensors:
             args, kwargs = _computed((args, kwargs), real[0].device if real else torch.device("cpu"))

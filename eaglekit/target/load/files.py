@@ -88,11 +88,11 @@ class TargetFiles:
         return found
 
     def code_fingerprint(self, *, trusted: bool) -> str:
-        """Empty unless its own code runs. Code that it borrows from another repository counts by that one's commit."""
+        """Empty unless its own code runs. Code that it takes from another repository counts by that one's commit."""
         if not (trusted and self.own_classes):
             return ""
-        lenders = sorted({name.partition("--")[0] for name in self.own_classes if "--" in name})
-        return digest([open_source(lender)[0].revision for lender in lenders])
+        repositories = sorted({name.partition("--")[0] for name in self.own_classes if "--" in name})
+        return digest([open_source(repository)[0].revision for repository in repositories])
 
     def xet_fingerprints(self) -> dict[str, str]:
         """As 0.1.0 computed them once a target that is stored with Xet had been downloaded."""

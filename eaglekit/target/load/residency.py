@@ -48,7 +48,7 @@ class Weights:
             for name, weight in owner.named_parameters(recurse=False)
             if isinstance(weight, Deferred)
         ]
-        self._sources = [source for slot in self._slots for source in slot.weight.recipe.sources()]
+        self._sources = [source for slot in self._slots for source in slot.weight.origin.sources()]
         self.bytes = sum(slot.weight.numel() * slot.weight.element_size() for slot in self._slots)
         self.packed_bytes = sum(source.packed_bytes for source in self._sources)
 
@@ -66,7 +66,7 @@ class Weights:
             return
         try:
             for slot in self._slots:
-                value = slot.weight.recipe.compute(self.device)
+                value = slot.weight.origin.compute(self.device)
                 if slot.is_projection and self.device.type == "cpu":
                     bias: Any = slot.owner.bias
                     slot.owner.forward = PackedLinear(value, bias, reorder=for_good).forward
@@ -103,7 +103,7 @@ def move_loaded(module: nn.Module, device: torch.device) -> None:
         for store in stores:
             for name, value in store.items():
                 if isinstance(value, Deferred) and store is owner._buffers:
-                    store[name] = value.recipe.compute(device)
+                    store[name] = value.origin.compute(device)
                 elif value is not None and not isinstance(value, Deferred):
                     store[name] = value.detach().to(device)
 
@@ -144,11 +144,11 @@ def _keep_what_fits(groups: Sequence[Weights], room: float) -> None:
             group.hold_packed()
 
 
-def settle(
+def place_weights(
     model: nn.Module,
     layers: Sequence[nn.Module],
     *,
-    tables: Sequence[nn.Module],
+    vocab_modules: Sequence[nn.Module],
     free: Mapping[torch.device, int],
     is_read_once: bool,
 ) -> list[Weights]:
@@ -156,18 +156,18 @@ def settle(
 
     A target that `is_read_once` runs layer by layer over many requests, so it keeps all its layers or none."""
     first = next(iter(free))
-    by_layer, by_table = [Weights(layer) for layer in layers], [Weights(table) for table in tables]
-    apart = {id(inner) for module in (*layers, *tables) for inner in module.modules()}
+    by_layer, by_vocab_module = [Weights(layer) for layer in layers], [Weights(table) for table in vocab_modules]
+    apart = {id(inner) for module in (*layers, *vocab_modules) for inner in module.modules()}
     others = [Weights(module, recurse=False) for module in model.modules() if id(module) not in apart]
     room = {device: _SHARE_FOR_WEIGHTS * size for device, size in free.items()}
-    for group in (*by_layer, *by_table, *others):
+    for group in (*by_layer, *by_vocab_module, *others):
         group.device = first
     for group in others:
         room[first] -= group.bytes
         group.load(for_good=True)
 
     move_loaded(model, first)
-    _spread(by_layer, room | {first: room[first] - sum(table.bytes for table in by_table)})
+    _spread(by_layer, room | {first: room[first] - sum(table.bytes for table in by_vocab_module)})
     is_spread = any(layer.device != first for layer in by_layer)
     for layer in by_layer if is_spread else ():
         move_loaded(layer.module, layer.device)
@@ -178,16 +178,16 @@ def settle(
     working = 2 * max(layer.bytes for layer in by_layer)  # a layer, and what unpacking or reordering it takes
     for device, size in room.items():
         own = [layer for layer in by_layer if layer.device == device]
-        own_tables = by_table if device == first else []
-        is_all_kept = sum(group.bytes for group in (*own, *own_tables)) + working / 2 <= size
+        own_vocab = by_vocab_module if device == first else []
+        is_all_kept = sum(group.bytes for group in (*own, *own_vocab)) + working / 2 <= size
         if is_all_kept and not (is_read_once and any(layer.packed_bytes for layer in own)):
-            _keep_what_fits([*own_tables, *own], size)
+            _keep_what_fits([*own_vocab, *own], size)
         else:
-            _keep_what_fits(own_tables if is_read_once else [*own, *own_tables], (size - working) / (1 + is_read_once))
-    for group in (*by_layer, *(table for table in by_table if table.packed_bytes)):
+            _keep_what_fits(own_vocab if is_read_once else [*own, *own_vocab], (size - working) / (1 + is_read_once))
+    for group in (*by_layer, *(table for table in by_vocab_module if table.packed_bytes)):
         if not group.is_loaded:
             group.load_on_demand()
-    for table in by_table:
-        if first.type != "cpu" and not table.is_loaded:  # Llama 4 sends its tokens to where the table seems to be
+    for table in by_vocab_module:
+        if first.type != "cpu" and not table.is_loaded:  # Llama 4 sends its tokens to where the embedding seems to be
             _receive_inputs(table.module, first)
     return by_layer

@@ -11,7 +11,7 @@ from eaglekit.io.formats.torch import from_torch
 from eaglekit.io.tensors import from_array
 from eaglekit.nn.sampling import Stream, choose
 from eaglekit.target.encode.encoder import Encoder, Request
-from eaglekit.trace.records import Fit, Recording
+from eaglekit.trace.records import Likelihood, Recording
 
 _SAMPLED = 16  # of each answer's tokens; the head would otherwise be a large share of the work
 _ROWS_AT_ONCE = 256
@@ -24,7 +24,7 @@ class Scored:
     """A logged request after the target has read it."""
 
     request: Request
-    features: Tensor  # [boundaries, at least P + A - 2, size]
+    hidden_states: Tensor  # [layers, at least P + A - 2, size]
     states: Tensor  # the final states at `scored_positions`
     positions: Tensor | None = None
 
@@ -36,15 +36,15 @@ def scored_positions(request: Request) -> list[int]:
     return [*(first + (2 * index + 1) * count // (2 * sampled) for index in range(sampled)), first + count]
 
 
-def _fit(request: Request, logits: Tensor) -> Fit:
+def _likelihood(request: Request, logits: Tensor) -> Likelihood:
     whole = (*request.tokens, *request.logged)
     tokens = torch.tensor([whole[at + 1] for at in scored_positions(request)[:-1]], device=logits.device)
-    surprises = -logits.float().log_softmax(-1)
-    own = surprises.gather(1, tokens[:, None])[:, 0]
-    excess = own - torch.special.entr((-surprises).exp()).sum(-1)
-    return Fit(
+    nll = -logits.float().log_softmax(-1)
+    own = nll.gather(1, tokens[:, None])[:, 0]
+    excess = own - torch.special.entr((-nll).exp()).sum(-1)
+    return Likelihood(
         tokens=len(tokens),
-        likeliest=int((own <= surprises.amin(-1)).sum()),
+        likeliest=int((own <= nll.amin(-1)).sum()),
         surprise=float(own.sum()),
         excess=float(excess.sum()),
         excess_squares=float(excess.square().sum()),
@@ -53,7 +53,7 @@ def _fit(request: Request, logits: Tensor) -> Fit:
 
 
 def logged_recording(
-    encoder: Encoder, request: Request, *, features: Tensor, following: int, lookahead: int, fit: Fit | None
+    encoder: Encoder, request: Request, *, hidden_states: Tensor, following: int, lookahead: int, fit: Likelihood | None
 ) -> Recording:
     """Past the answer, only the token that the target gives next and what the log holds beyond a cut are known."""
     known = [*request.logged, following]
@@ -61,7 +61,7 @@ def logged_recording(
     tokens = [*request.tokens, *known, *[following] * lookahead][: len(request.tokens) + length + lookahead - 1]
     answer = replace(encoder.answer(request, known[:length]), known_tokens=len(known), fit=fit)
     slots = len(request.tokens) + length - 2
-    return Recording(answer, from_array(np.array(tokens, np.int32)), from_torch(features[:, :slots]))
+    return Recording(answer, from_array(np.array(tokens, np.int32)), from_torch(hidden_states[:, :slots]))
 
 
 def logged_recordings(encoder: Encoder, scored: Sequence[Scored], head: Head, lookahead: int) -> list[Recording]:
@@ -74,9 +74,14 @@ def logged_recordings(encoder: Encoder, scored: Sequence[Scored], head: Head, lo
             request = each.request
             uniform = torch.from_numpy(request.sampler.uniforms(Stream.TARGET, 1))
             following, _ = choose(logits[-1:], [request.sampler], uniform.to(logits.device))
-            fit = _fit(request, logits[:-1])
+            fit = _likelihood(request, logits[:-1])
             recording = logged_recording(
-                encoder, request, features=each.features, following=int(following), lookahead=lookahead, fit=fit
+                encoder,
+                request,
+                hidden_states=each.hidden_states,
+                following=int(following),
+                lookahead=lookahead,
+                fit=fit,
             )
             positions = None if each.positions is None else from_torch(each.positions[:, : len(request.tokens)].int())
             recordings.append(replace(recording, positions=positions))

@@ -1,4 +1,4 @@
-"""The features of answers that are already written: one parallel pass over each, and no cache."""
+"""The hidden states of answers that are already written: one parallel pass over each, and no cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -74,14 +74,14 @@ class _Pass:
 class LoggedReader:
     model: TargetModel
     encoder: Encoder
-    boundaries: tuple[int, ...]
+    layer_ids: tuple[int, ...]
     lookahead: int
 
     def _sweep_tokens(self) -> int:
         """A target that is not held is read once for each sweep, so those are as long as memory allows."""
         model, placement = self.model, self.model.placement
         state_bytes = model.target.hidden_size * placement.dtype.itemsize
-        host_bytes = (len(self.boundaries) + _STATES_IN_FLIGHT * placement.on_cpu) * state_bytes
+        host_bytes = (len(self.layer_ids) + _STATES_IN_FLIGHT * placement.on_cpu) * state_bytes
         for_weights = 0 if model.is_held else streaming_bytes(max(layer.bytes for layer in model.layers))
         on_device = placement.working_bytes(placement.device, besides=for_weights)
         on_the_host = placement.working_bytes(torch.device("cpu"), besides=for_weights * placement.on_cpu)
@@ -146,15 +146,17 @@ class LoggedReader:
 
     def _read_pass(self, given: _Pass, scored: list[Scored]) -> None:
         found = {
-            boundary: states.flatten(0, 1)
-            for boundary, states in self.model.read_whole(given.inputs, given.spans).items()
+            layer_id: states.flatten(0, 1)
+            for layer_id, states in self.model.read_whole(given.inputs, given.spans).items()
         }
         self.model.check_finite(found[FINAL])
-        features = torch.stack([found[boundary].cpu() for boundary in self.boundaries]).to(self.model.placement.dtype)
+        hidden_states = torch.stack([found[layer_id].cpu() for layer_id in self.layer_ids]).to(
+            self.model.placement.dtype
+        )
         for request, span in zip(given.requests, given.spans, strict=True):
             each = Scored(
                 request=request,
-                features=features[:, span.places],
+                hidden_states=hidden_states[:, span.places],
                 states=found[FINAL][span.places[scored_positions(request)]],
                 positions=multimodal_positions(given.inputs) if request.images else None,
             )
@@ -166,7 +168,7 @@ class LoggedReader:
         passes = [self._image_pass(request) for request in requests if request.images]
         passes += self._shared_passes(texts) if ours else self._padded_passes(texts)
         scored: list[Scored] = []
-        with model.tapping(self.boundaries), model.attending(ours=ours):
+        with model.capturing(self.layer_ids), model.attending(ours=ours):
             if model.is_held:
                 for each in passes:
                     self._read_pass(each, scored)

@@ -65,7 +65,7 @@ def started(engine, command, scratch):
     )
 
 
-def for_a_cpu(features_command, folder):
+def for_a_cpu(extraction_command, folder):
     """With the stand-in for the connector's CUDA streams, and saving into this folder."""
-    command = features_command.replace("/dev/shm/eaglekit-features", str(folder))
+    command = extraction_command.replace("/dev/shm/eaglekit-features", str(folder))
     return command.replace('"kv_role"', '"kv_connector_module_path": "cpu_connector", "kv_role"')

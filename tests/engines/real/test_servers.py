@@ -68,7 +68,7 @@ def test_recording_through_vllm(smollm2, tmp_path):
     command = raised.value.finding.fix.removeprefix("Start it with: ")
     with started(VLLM_CPU, for_a_cpu(command, tmp_path / "saved"), tmp_path) as url:
         assert eaglekit.record(smollm2, tmp_path / "t", server=url, **options).findings == ()
-        with pytest.raises(eaglekit.EaglekitError, match="other boundaries"):
+        with pytest.raises(eaglekit.EaglekitError, match="other layers"):
             eaglekit.record(smollm2, tmp_path / "other", server=url, taps=(3, 14, 26), **options)
     assert list((tmp_path / "saved").iterdir()) == []
     for name in ("eagle3", "eagle1"):

@@ -25,8 +25,8 @@ class Trait:
     only: str | tuple[str, ...] = ""  # the engines that can run it on a CPU, if the others cannot
 
 
-def _taps(*boundaries):
-    return Trait(EAGLE3, trained={"eagle_aux_hidden_state_layer_ids": list(boundaries)})
+def _taps(*layer_ids):
+    return Trait(EAGLE3, trained={"eagle_aux_hidden_state_layer_ids": list(layer_ids)})
 
 
 def _window(size, *layer_types):

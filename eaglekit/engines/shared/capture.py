@@ -16,26 +16,26 @@ from eaglekit.io.tensors import identity
 _WITHOUT_PIPELINE = "Serve it without pipeline parallelism: leave out --pipeline-parallel."
 
 
-def capture(loading: Loading, drafter: Drafter, boundaries: Iterable[int], *, reaches_last: bool) -> Drafter:
+def capture(loading: Loading, drafter: Drafter, layer_ids: Iterable[int], *, reaches_last: bool) -> Drafter:
     """States are captured in order of depth, once each, and only where the engine can reach."""
-    target, asked = loading.target, list(boundaries)
+    target, asked = loading.target, list(layer_ids)
     last = target.num_layers if reaches_last else target.num_layers - 1
-    taps = tuple(sorted({tap for tap in asked if 0 <= tap <= last}))
-    built = drafter.method.tap_count * drafter.target_hidden_size
-    given = len(taps) * target.hidden_size
+    aux_layers = tuple(sorted({aux_layer for aux_layer in asked if 0 <= aux_layer <= last}))
+    built = drafter.method.num_aux_layers * drafter.target_hidden_size
+    given = len(aux_layers) * target.hidden_size
     if built != given:
-        states = f"{len(taps)} states of {target.hidden_size}"
+        states = f"{len(aux_layers)} states of {target.hidden_size}"
         loading.fails_to_draft(
             Code.ENGINE_TAPS,
-            f"asks for boundaries {asked} and gets {states}, but its fc takes {built}.",
-            expected=f"{built} features",
-            found=f"{given} features",
+            f"asks for layers {asked} and gets {states}, but its fc takes {built}.",
+            expected=f"{built} hidden states",
+            found=f"{given} hidden states",
         )
-    return drafter.with_options(taps=taps)
+    return drafter.with_options(aux_layers=aux_layers)
 
 
 def check_final_state(loading: Loading, drafter: Drafter) -> None:
-    """For a drafter that takes no taps."""
+    """For a drafter that takes no auxiliary layers."""
     theirs = loading.target.hidden_size
     if drafter.hidden_size != theirs:
         predicate = f"feeds the target's final state, of width {theirs}, to layers of width {drafter.hidden_size}."
@@ -43,45 +43,45 @@ def check_final_state(loading: Loading, drafter: Drafter) -> None:
 
 
 def without_skipped_fc(loading: Loading, drafter: Drafter) -> Drafter:
-    """For an engine that tells features from fed-back states by their size alone."""
-    if drafter.method.tap_count * drafter.target_hidden_size != drafter.hidden_size:
+    """For an engine that tells hidden states from fed-back states by their size alone."""
+    if drafter.method.num_aux_layers * drafter.target_hidden_size != drafter.hidden_size:
         return drafter
-    predicate = "skips fc when the features are as wide as the drafter, as with a single tap."
+    predicate = "skips fc when the hidden states are as wide as the drafter, as with a single auxiliary layer."
     loading.loses_acceptance(Code.ENGINE_OPTION, predicate)
     skipping = drafter.with_options(fc_bias=False, fc_norm=False, norm_before_fc=False)
     skipping = skipping.without(*drafter.expected.keys() - skipping.expected.keys())
     return skipping.with_weights({"fc.weight": identity(drafter.hidden_size)})
 
 
-def can_tap(release: Release, target: Target, *, for_blocks: bool = False) -> bool | None:
+def can_capture(release: Release, target: Target, *, for_blocks: bool = False) -> bool | None:
     """None if that is not known."""
-    able = (for_blocks and release.fact(Fact.TAPPABLE_FOR_BLOCKS)) or release.fact(Fact.TAPPABLE)
-    model_types = release.fact(Fact.TAPPABLE_MODEL_TYPES)
+    able = (for_blocks and release.fact(Fact.CAPTURABLE_FOR_BLOCKS)) or release.fact(Fact.CAPTURABLE)
+    model_types = release.fact(Fact.CAPTURABLE_MODEL_TYPES)
     if model_types and not any(model_type in target.model_type for model_type in model_types):
         return False
     family = family_of(release, target)
     return family in able if family and able else None
 
 
-def _check_taps(loading: Loading) -> None:
+def _check_aux_layers(loading: Loading) -> None:
     release, target = loading.release, loading.target
     method = loading.trained.method
-    features = f"{method.title} features from a {target.family} target"
-    can_tap_it = partial(can_tap, target=target, for_blocks=isinstance(method, DFlash))
-    if can_tap_it(release) is False:
-        able = " or ".join(other.number for other in RELEASES if is_newest(other) and can_tap_it(other))
-        fix = f"Serve it with {able}." if able else "No other release is known to; EAGLE-1 needs no taps."
-        loading.fails_to_start(Code.UNTAPPABLE, f"takes no {features}.", found=target.family, fix=fix)
+    wanted = f"{method.title} hidden states from a {target.family} target"
+    can_capture_it = partial(can_capture, target=target, for_blocks=isinstance(method, DFlash))
+    if can_capture_it(release) is False:
+        able = " or ".join(other.number for other in RELEASES if is_newest(other) and can_capture_it(other))
+        fix = f"Serve it with {able}." if able else "No other release is known to; EAGLE-1 needs no auxiliary layers."
+        loading.fails_to_start(Code.UNTAPPABLE, f"takes no {wanted}.", found=target.family, fix=fix)
 
 
-def _check_lending(loading: Loading) -> None:
+def _check_sharing(loading: Loading) -> None:
     family = family_of(loading.release, loading.target)
-    if family and family not in loading.release.fact(Fact.LENDING):
+    if family and family not in loading.release.fact(Fact.SHARING):
         predicate = f"cannot give a drafter the embedding and head of a {loading.target.family} target."
         loading.fails_to_start(Code.NO_SHARED_TABLES, predicate, found=family)
 
 
-def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
+def check_pipeline(loading: Loading, *, takes_aux_layers: bool) -> None:
     if not loading.deployment.pipeline_parallel:
         return
     release, target = loading.release, loading.target
@@ -90,16 +90,16 @@ def check_pipeline(loading: Loading, *, takes_taps: bool) -> None:
         predicate = "runs no drafter under pipeline parallelism."
     elif family and family not in release.fact(Fact.PIPELINED):
         predicate = f"cannot split a {target.family} target into pipeline stages."
-    elif takes_taps and decoder and decoder not in release.fact(Fact.TAPPED_ACROSS_STAGES):
-        predicate = f"passes no features between the pipeline stages of a {target.family} target."
+    elif takes_aux_layers and decoder and decoder not in release.fact(Fact.CAPTURED_ACROSS_STAGES):
+        predicate = f"passes no hidden states between the pipeline stages of a {target.family} target."
     else:
         return
     loading.fails_to_start(Code.NO_PIPELINE, predicate, fix=_WITHOUT_PIPELINE)
 
 
-def check_target_class(loading: Loading, *, takes_taps: bool) -> None:
-    if takes_taps:
-        _check_taps(loading)
-    if not (isinstance(loading.trained.method, DFlash) and loading.release.fact(Fact.TAPPABLE_FOR_BLOCKS)):
-        _check_lending(loading)  # which such a release does by other means too
-    check_pipeline(loading, takes_taps=takes_taps)
+def check_target_class(loading: Loading, *, takes_aux_layers: bool) -> None:
+    if takes_aux_layers:
+        _check_aux_layers(loading)
+    if not (isinstance(loading.trained.method, DFlash) and loading.release.fact(Fact.CAPTURABLE_FOR_BLOCKS)):
+        _check_sharing(loading)  # which such a release does by other means too
+    check_pipeline(loading, takes_aux_layers=takes_aux_layers)
