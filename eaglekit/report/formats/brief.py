@@ -97,6 +97,6 @@ def _remarks(report: Report) -> Iterator[Block]:
 
 
 def paragraphs(report: Report) -> list[list[Block]]:
-    """The next steps come last, where they are easiest to copy."""
-    steps = step_blocks((report.next_steps or ())[:_MOST_STEPS])
+    """The next steps come last, where they are easiest to copy. A conversion has one for each engine that it is for."""
+    steps = step_blocks((report.next_steps or ())[: None if report.conversion else _MOST_STEPS])
     return [list(blocks) for blocks in (_result(report), _table(report), _remarks(report), steps)]
