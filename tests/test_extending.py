@@ -1,7 +1,9 @@
-"""A new method and a new engine release, added from this file alone. docs/architecture.md walks through them."""
+"""A new method, engine release and proposer, added from this file alone. docs/architecture.md walks through them."""
 
 import json
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import multimode
 
 import pytest
 import torch
@@ -13,13 +15,32 @@ from eaglekit.drafters.layers import Linear
 from eaglekit.drafters.load import MODELS
 from eaglekit.drafters.methods import METHODS
 from eaglekit.drafters.model import DraftModel
-from eaglekit.drafters.proposer import State
+from eaglekit.drafters.proposer import Proposer, ProposerSpec, State
 from eaglekit.drafters.spec.drafter import Method
 from eaglekit.drafters.spec.weights import Role, Weight, linear
 from eaglekit.engines.catalogue import RELEASES
+from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.engines.releases.files import read_release
+from eaglekit.io.formats.training_run import FoundDrafter
+from eaglekit.measure.candidates import Candidate
+from eaglekit.measure.validation import Validation
+from eaglekit.nn.patterns import AttentionPattern
+from eaglekit.options import Options
+from eaglekit.progress import silent
+from eaglekit.recording.origin import open_origin
+from eaglekit.report.sections.validation import result_report
+from eaglekit.trace.format import read_trace
 from tests.support import drafters, layouts
-from tests.support.zoo import assert_live_equals_replay, assert_mixed, codes, counters, oracle_counters
+from tests.support.targets import VOCABULARY
+from tests.support.zoo import (
+    NEW_TOKENS,
+    assert_live_equals_replay,
+    assert_mixed,
+    codes,
+    counters,
+    oracle_counters,
+    runtime,
+)
 
 LONGEST = 8
 
@@ -168,3 +189,74 @@ def test_diagnose_leaves_it_alone(zoo, toy):
     report = eaglekit.diagnose(None, toy.draft, trace=zoo.trace(many=True))
     assert (report.passed, report.diagnosis.overrides) == (True, {})
     assert report.diagnosis.readings_tried > 10
+
+
+class PromptLookup(Proposer):
+    """No checkpoint and no hidden states: it drafts the token that has most often followed the last one.
+
+    The KV cache does the looking up. A slot's key is its token, and its value the token that followed."""
+
+    spec = ProposerSpec(load=lambda _placement: PromptLookup())
+    patterns = (AttentionPattern(),)
+    token_ids = head_rows = torch.arange(VOCABULARY)
+
+    def _look_up(self, step, last, keys, values):
+        wanted = last if step.wanted is None else last[step.wanted]
+        shares = step.attend(0, 1000 * one_hot(wanted), keys, values)[:, 0]
+        return State(shares, shares)
+
+    def observe(self, observed, step):
+        return self._look_up(step, observed.following, one_hot(observed.tokens), one_hot(observed.following))
+
+    def propose(self, state, k, choose, cache):
+        for level in range(k):
+            nodes = choose(level, state.outputs)
+            if nodes is None or level + 1 == k:
+                return
+            last = nodes.tokens.flatten()
+            nothing = 0 * one_hot(last)  # drafts are not counted
+            state = self._look_up(cache.extend(level + 1, nodes), last, nothing, nothing)
+
+    def logits(self, outputs):
+        return outputs - 1e-4 * self.token_ids  # a tie goes to the lowest id
+
+
+def one_hot(tokens):
+    return torch.nn.functional.one_hot(tokens, VOCABULARY).float()[:, None]
+
+
+def looked_up(recording, k):
+    """The drafts that each round accepts, in plain Python."""
+    tokens, accepted = recording.tokens.array().tolist(), []
+    known = recording.answer.prompt_tokens + 1
+    while known < recording.answer.prompt_tokens + recording.answer.output_tokens:
+        pairs, count = list(pairwise(tokens[:known])), 0
+        while count < k:
+            followers = [b for a, b in pairs if a == tokens[known + count - 1]] or tokens[1:known]
+            if min(multimode(followers)) != tokens[known + count]:
+                break
+            count += 1
+        accepted.append(count)
+        known += count + 1
+    return len(accepted), tuple(sum(count > position for count in accepted) for position in range(k))
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_proposer_without_a_checkpoint_is_measured_gated_and_reported(zoo, target, live):
+    options = Options(
+        prompts=eaglekit.Prompts(file=zoo.prompts),
+        decoding=eaglekit.Decoding(max_new_tokens=NEW_TOKENS),
+        runtime=runtime(),
+        gates=eaglekit.Gates(min_acceptance_length=3.9),
+    )
+    origin = open_origin(target, None, options)
+    deployment = resolve_deployment(options, origin.target)
+    validation = Validation(source=origin.source(deployment, options, silent), progress=silent, live=live)
+    (result,) = validation.run([Candidate(FoundDrafter("lookup"), deployment, [], spec=PromptLookup.spec)])
+    report = result_report("lookup", result, notes=())
+
+    assert counters(report) == [looked_up(recording, 3) for recording in read_trace(zoo.trace()).recordings]
+    assert_mixed(report.acceptance)
+    assert codes(report) == {Code.BELOW_FLOOR}
+    assert f"Acceptance length {report.acceptance.acceptance_length:.3f}" in eaglekit.render(report)
+    assert live or report.acceptance.draft_cost == 0
