@@ -7,11 +7,15 @@ import torch
 import transformers
 
 import eaglekit
-from eaglekit import Decoding
+from eaglekit import Decoding, Tree
+from eaglekit.drafters.model import DraftModel
 from eaglekit.drafters.spec.cost import target_pass_bytes
 from eaglekit.drafters.spec.target import open_target
+from eaglekit.measure.live.speculator import Speculator
+from eaglekit.target.model import TargetModel
 from tests.support import targets
 from tests.support.layouts import edit_config
+from tests.support.zoo import runtime
 
 
 def validated(zoo, pair, **decoding):
@@ -49,11 +53,7 @@ def test_the_estimate_is_from_the_sizes_and_says_so(zoo, pair):
     acceptance = report.acceptance
     cost = matrix_bytes(pair.weights.items()) / matrix_bytes(pair.model.named_parameters())
     assert (acceptance.speedup_source, acceptance.draft_cost) == ("estimated", pytest.approx(cost))
-    speedups = {chain.k: chain.acceptance_length / (1 + chain.k * cost) for chain in acceptance.by_k}
-    assert acceptance.speedup == pytest.approx(speedups[3])
-    assert acceptance.best_k == max(speedups, key=speedups.get)
     assert "an estimate" in eaglekit.render(report, "text")
-    assert f'"num_speculative_tokens": {acceptance.best_k}' in report.next_steps[0].command
 
 
 def test_when_nothing_pays_no_k_is_named(zoo, pair):
@@ -64,9 +64,40 @@ def test_when_nothing_pays_no_k_is_named(zoo, pair):
     assert report.next_steps[0].command.startswith("eaglekit diagnose")
 
 
-def test_a_block_is_drafted_in_one_step(zoo):
-    acceptance = validated(zoo, zoo.pair("llama", "dflash"), k=3, max_k=3, draft_cost=0.2).acceptance
-    assert [chain.speedup for chain in acceptance.by_k] == [chain.acceptance_length / 1.2 for chain in acceptance.by_k]
+@pytest.mark.parametrize(
+    ("variant", "decoding"),
+    [("eagle3", {"k": 1}), ("eagle3", {"k": 4}), ("eagle3", {"tree": Tree(3, 2, 6)}), ("dflash", {"k": 4})],
+    ids=str,
+)
+def test_the_speed_up_is_what_a_clock_on_the_live_loop_shows(zoo, monkeypatch, variant, decoding):
+    """On this clock, a pass of the target takes 1 and a pass of the drafter 0.2. Plain decoding takes 1 for a token."""
+    pair, clock, in_round = zoo.pair("llama", variant), [], []
+
+    def ticking(function, seconds):
+        return lambda *given, **named: (clock.append(seconds * len(in_round)), function(*given, **named))[1]
+
+    def one_round(*given, run=Speculator._round, **named):
+        in_round.append(True)
+        lines = run(*given, **named)
+        in_round.clear()
+        return lines
+
+    monkeypatch.setattr(TargetModel, "forward", ticking(TargetModel.forward, 1))
+    monkeypatch.setattr(DraftModel, "run_layers", ticking(DraftModel.run_layers, 0.2))
+    monkeypatch.setattr(Speculator, "_round", one_round)
+    prompts = eaglekit.Prompts(file=zoo.prompts, limit=2)
+    live = zoo.validate(pair, prompts=prompts, live=True, options={"runtime": runtime(batch_size=1)}, **decoding)
+    tokens = live.acceptance.drafts + live.acceptance.accepted
+    modelled = zoo.validate(pair, prompts=prompts, draft_cost=0.2, **decoding).acceptance
+    assert modelled.speedup == pytest.approx(tokens / sum(clock))
+
+
+def test_dearer_drafts_call_for_a_shorter_chain_and_the_launch_has_it(zoo, pair):
+    reports = [validated(zoo, pair, draft_cost=cost) for cost in (0.0, 0.1, 0.4)]
+    best = [report.acceptance.best_k for report in reports]
+    assert best[0] > best[1] > best[2] == 1
+    for k, report in zip(best, reports, strict=True):
+        assert f'"num_speculative_tokens": {k}' in report.next_steps[0].command
 
 
 def test_a_measured_speed_up_outranks_a_modelled_one(zoo, pair):
