@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import os
 import signal
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from eaglekit.cli.main import main
 from tests.support.drafters import save
@@ -16,19 +17,37 @@ from tests.support.paths import SHARED, SMOLLM2
 from tests.support.runs import training_run
 from tests.support.zoo import Zoo
 
-# EAGLEKIT_EXAMPLES turns the seeded property tests into a long, random fuzzing run.
-_EXAMPLES = int(os.environ.get("EAGLEKIT_EXAMPLES", "0"))
-settings.register_profile(
-    "eaglekit",
-    max_examples=_EXAMPLES or 60,
-    derandomize=not _EXAMPLES,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("eaglekit")
 # Tiny models gain nothing from threads, and a process that has started none can safely fork.
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """Property tests are seeded, and longer under `-m slow`. EAGLEKIT_EXAMPLES makes them a random fuzzing run."""
+    random_examples = int(os.environ.get("EAGLEKIT_EXAMPLES", "0"))
+    settings.register_profile(
+        "eaglekit",
+        max_examples=random_examples or (60 if config.option.markexpr == "slow" else 15),
+        derandomize=not random_examples,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("eaglekit")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks as slow the cases that `quick` leaves out, and lets `-m slow` repeat the property tests."""
+    for function, group in itertools.groupby(items, key=lambda item: item.function):
+        cases = list(group)
+        if quick := cases[0].get_closest_marker("quick"):
+            (count,) = quick.args
+            kept = [cases[index * (len(cases) - 1) // max(count - 1, 1)] for index in range(count)]
+            cases = [case for case in cases if case not in kept]
+        elif not (is_hypothesis_test(function) and config.option.markexpr == "slow"):
+            continue
+        for case in cases:
+            case.add_marker("slow")
 
 
 def pytest_collection_finish():

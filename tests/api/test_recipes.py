@@ -38,6 +38,7 @@ def common(zoo, pair):
     return {"version": 1, "target": pair.target, "draft": pair.draft, **quick}
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_recipes_on_stand_ins(zoo, common, tmp_path, path):
     recipe = yaml.safe_load(path.read_text())

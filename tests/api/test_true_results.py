@@ -95,6 +95,7 @@ def test_an_option_without_effect_is_named(cli, zoo, pair, tmp_path):
     assert OPTION_UNUSED not in cli(*validate, "--tree", "3,2,4").out + cli(*convert).out
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "decoding",
     [

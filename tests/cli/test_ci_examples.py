@@ -106,6 +106,7 @@ def test_the_action_always_gives_this_runs_report(action, pair, tmp_path):
 GITLAB = yaml.safe_load((ROOT / "examples" / "ci" / "gitlab-ci.yml").read_text())["drafter"]
 
 
+@pytest.mark.slow
 def test_the_gitlab_job(zoo, pair, tmp_path):
     record, validate = GITLAB["script"]
     script = f"{record} --prompts {zoo.prompts} --max-new-tokens 24\n{validate}"

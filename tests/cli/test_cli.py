@@ -84,6 +84,7 @@ def on_a_terminal(*arguments, **environment):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_terminals(zoo, pair):
     assert "\x1b[33m" in on_a_terminal("inspect", pair.draft)
     narrow = on_a_terminal("inspect", pair.draft, NO_COLOR="1", COLUMNS="40")

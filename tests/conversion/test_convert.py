@@ -41,6 +41,7 @@ def convert(draft, out, target, overrides=None, **options):
     return eaglekit.convert(draft, out, target, options=Conversion(**options), overrides=overrides or Overrides())
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_drafter_to_every_reader_and_back(zoo, target, tmp_path, variant):
     source = save(tmp_path / "source", *random_drafter(variant))

@@ -49,6 +49,7 @@ def assert_advice_holds(draft, target, engine, folder):
     return {fix for _, fix in advice}
 
 
+@pytest.mark.quick(14)
 @pytest.mark.parametrize("name", FAULTS)
 def test_advice_on_an_engines_error(target, tmp_path, name):
     draft = broken(tmp_path / "draft", **FAULTS[name])

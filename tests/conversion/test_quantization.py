@@ -83,6 +83,7 @@ def test_later_vllm_reads_the_drafters_list(pair, tmp_path, method):
     assert "--speculative-draft-model-quantization unquant" in launch
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("method", METHODS)
 def test_quantized_targets_are_measured(zoo, pair, tmp_path, method):
     rounded = quantize(pair.target, tmp_path / "quantized", method)
@@ -104,6 +105,7 @@ def test_quantized_targets_are_measured(zoo, pair, tmp_path, method):
     assert (hidden_states[0] - hidden_states[1]).abs().mean() < 0.1 * hidden_states[1].abs().mean()
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("method", METHODS)
 def test_quantized_drafters(zoo, pair, tmp_path, method):
     draft = tmp_path / "draft"

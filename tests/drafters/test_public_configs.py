@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import eaglekit
 from eaglekit import Code, Conversion, Overrides
@@ -48,6 +49,7 @@ PUBLIC_REFUSALS = {
 UNCOVERED = dict.fromkeys(("gemma3_text", "phi3", "qwen2"), ("trtllm", "llamacpp"))
 
 
+@pytest.mark.slow
 def test_public_configs(shared, tmp_path):
     paths = sorted((shared / "public-configs").glob("*.json"))
     assert len(paths) >= 19

@@ -129,6 +129,7 @@ def outcome(cli, zoo, models, tmp_path_factory):
     return run
 
 
+@pytest.mark.quick(18)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_each_case_passes_until_something_is_changed(outcome, case):
     result, _ = outcome(case)

@@ -71,6 +71,7 @@ def test_live_and_converted(smollm2, trace, tmp_path):
     assert_matches(eaglekit.validate(None, source, trace=trace, runtime=runtime()).acceptance, run)
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_cases(smollm2, trace, tmp_path, name):
     cases.make(name, tmp_path / "case")

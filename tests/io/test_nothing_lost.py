@@ -45,6 +45,7 @@ def jobs(zoo, pair, tmp_path):
     }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("name", "replacing", "stride"),
     [("convert", False, 2), ("convert", True, 2), ("record", False, 2), ("run", True, 5)],

@@ -140,6 +140,7 @@ def test_without_hard_links_nothing_is_lost_either(cli, home, monkeypatch):
     assert all(snapshot(home / "out")[name] == before[name] for name in THEIRS)
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_their_files_and_one_whole_drafter(home):
     def convert(dtype):
         return eaglekit.convert(
@@ -352,6 +353,7 @@ FOLDERS = ("out", "out/inner", "new", "link", "link/inner", "notes", "eagle3", "
 NAMES = ("config.json", "README.md", "report.json", "model.safetensors", "model.gguf", "recipe.yaml", ".git/HEAD")
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EAGLEKIT_EXAMPLES", "0")) // 10 or 12))
 def test_whatever_the_commands_and_paths_no_file_of_theirs_changes(cli, home, seed):
     """The user and eaglekit take turns in one folder. A file is the user's from when they last wrote it."""

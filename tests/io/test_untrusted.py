@@ -198,6 +198,7 @@ SLOW_CONFIGS = {
 }
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("role", ["drafter", "target", "running target"])
 @pytest.mark.parametrize("method", SLOW_CONFIGS)
 def test_a_slow_regular_expression_is_refused(pair, tmp_path, monkeypatch, method, role):

@@ -35,6 +35,7 @@ def test_logits_are_the_oracles(zoo, tmp_path, variant):
     assert_close(found[..., oracle.token_ids(weights, by_row.shape[-1])], by_row.transpose(0, 1))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("variant", TRAINED)
 def test_counters(zoo, variant):
     pair = zoo.pair("llama", variant)
@@ -43,6 +44,7 @@ def test_counters(zoo, variant):
     assert counters(report) == oracle_counters(pair, k=4)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("variant", ["dflash", "dflash-sliding", "dspark"])
 def test_every_k_of_one_run_is_that_ks_own(zoo, variant):
     pair = zoo.pair("llama", variant)
@@ -74,6 +76,7 @@ def test_only_the_rounds_that_are_reached_are_drafted(zoo, monkeypatch, variant,
         assert [drafted.count(chain.k) for chain in acceptance.by_k] == [chain.drafts for chain in acceptance.by_k]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("variant", ["dspark", "dflash2"])
 def test_sampled_drafts_agree_statistically(zoo, variant):
     pair = zoo.pair("llama", variant)
@@ -89,6 +92,7 @@ def test_logged_answers_give_the_same_rounds(zoo, tmp_path):
     assert [drafts for drafts, _ in counters(logged)] == [drafts for drafts, _ in counters(zoo.validate(pair))]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("variant", ["dflash-mixed", "dspark-rnn", "dflash2", "mla"])
 def test_no_operation_mixes_devices(zoo, variant):
     pair, options = zoo.pair("llama", variant), {"max_new_tokens": 8, "max_k": 3}

@@ -77,11 +77,10 @@ def assert_repaired(cli, trace, target, broken, best):
     assert length(trace, out) == result.json["diagnosis"]["acceptance_length_after"] >= 0.99 * best
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.xdist_group("diagnose")
-@pytest.mark.parametrize(
-    "names", [(), CASES[0], *(pytest.param(case, marks=pytest.mark.slow) for case in CASES[1:])], ids=" + ".join
-)
+@pytest.mark.parametrize("names", [(), *CASES], ids=" + ".join)
 def test_the_example_is_repaired_or_left_alone(cli, smollm2, real_trace, tmp_path, names):
     config, weights = json.loads((EXAMPLE / "config.json").read_text()), load_file(EXAMPLE / "model.safetensors")
     for fields, change in map(FAULTS.get, names):
@@ -107,6 +106,7 @@ def diagnosed(zoo, tmp_path, config, weights):
     return eaglekit.diagnose(None, save(tmp_path / "broken", config, weights), trace=zoo.trace(many=True))
 
 
+@pytest.mark.slow
 def test_two_faults_of_a_drafter_with_other_options(cli, zoo, target, sound, tmp_path):
     config, weights = sound
     broken = save(
@@ -135,6 +135,7 @@ def test_eagle1s_inputs_in_the_other_order(zoo, tmp_path):
     assert report.diagnosis.acceptance_length_after == length(zoo.trace(many=True), pair.draft)
 
 
+@pytest.mark.slow
 def test_a_stale_map_and_a_small_vocabulary(zoo, sound, tmp_path):
     config, weights = sound
     stale = diagnosed(zoo, tmp_path, config, weights | {"lm_head.weight": weights["lm_head.weight"].roll(7, 0)})

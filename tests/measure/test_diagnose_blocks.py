@@ -13,6 +13,7 @@ from tests.support.recipes import write_recipe
 from tests.support.zoo import NEW_TOKENS, counters, runtime
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("variant", "nested", "repair"),
     [

@@ -12,6 +12,7 @@ from tests.support.zoo import TEXTS, assert_live_equals_replay, assert_mixed, co
 REWINDING = [family for family in targets.FAMILIES if family not in ("hybrid", "shallow")]
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("family", REWINDING)
 def test_families(zoo, family):
     pair = zoo.pair(family, "eagle3")
@@ -21,6 +22,7 @@ def test_families(zoo, family):
     assert_live_equals_replay(zoo, pair, tree=Tree(3, 3, 7))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("variant", ["eagle1", "eagle1-two-layers", "mixed-windows", "llama4", "narrow", "norm-output"])
 def test_drafter_variants(zoo, variant):
     pair = zoo.pair("llama", variant)
@@ -81,6 +83,7 @@ def test_batches_passes_and_blocks_change_nothing(zoo, monkeypatch):
     assert counters(assert_live_equals_replay(zoo, pair, options={"runtime": runtime(batch_size=4)})) == whole
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "options", [{}, {"tree": Tree(3, 2, 5)}, {"temperature": 0.7, "top_p": 0.9, "sample_drafts": True}], ids=str
 )

@@ -59,6 +59,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_decoder_mistakes_are_caught(zoo, monkeypatch, mistake):
     variant, owner, name, wrong = MISTAKES[mistake]

@@ -101,6 +101,7 @@ def misfit(pair, **decoding):
     return (sum((count - mean) ** 2 / mean for count, mean in cells) - len(cells)) / math.sqrt(2 * len(cells))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("decoding", [{}, {"sample_drafts": True}, {"tree": eaglekit.Tree(2, 3, 6)}], ids=str)
 def test_live_output_follows_the_target(pair, decoding):
     assert misfit(pair, **decoding) < 3.5
@@ -112,6 +113,7 @@ def test_a_wrong_acceptance_rule_is_caught(pair, monkeypatch, name, wrong):
     assert misfit(pair, sample_drafts=True) > 3.5
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("is_live", [False, True])
 @pytest.mark.parametrize("sample_drafts", [False, True])
 def test_acceptance_is_what_the_probabilities_predict(zoo, pair, tmp_path, sample_drafts, is_live):

@@ -40,6 +40,7 @@ def test_the_simulator_counts_kernels_and_waits():
         assert gpus.waits.total() == 4
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("family", "variant", "decoding"),
     [
@@ -62,6 +63,7 @@ def test_no_operation_mixes_devices(zoo, family, variant, decoding, count):
     assert len(gpus.used) == count
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(("count", "free_bytes"), [(1, 1 << 30), (2, HALF_THE_LAYERS), (1, HALF_THE_LAYERS // 3)])
 @pytest.mark.parametrize("answers", ["generated", "logged"])
 def test_a_quantized_target_held_spread_or_streamed(zoo, pair, tmp_path, answers, count, free_bytes):
@@ -103,6 +105,7 @@ def recording(zoo, family, path):
     return run
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("family", "most_for_a_layer"), [("llama", 21), ("qwen3", 24)])
 def test_a_step_of_recording(zoo, steps, tmp_path, monkeypatch, family, most_for_a_layer):
     kernels, waits, shapes = steps(recording(zoo, family, tmp_path))
@@ -153,6 +156,7 @@ def test_a_card_that_only_emulates_bfloat16_gets_float16(zoo, pair, has_bfloat16
     assert report.settings["dtype"] == dtype
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs(zoo):
     config = dimensions_of_8b("qwen3", small=True) | {"num_hidden_layers": 8}
     with simulated_gpus():

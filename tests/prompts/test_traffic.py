@@ -181,6 +181,7 @@ OTHER_LANGUAGES = [  # model-written
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.xdist_group("smollm2")
 def test_unfamiliar_text_is_not_blamed_on_the_drafter(smollm2, tmp_path):

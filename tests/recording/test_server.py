@@ -45,6 +45,7 @@ def test_the_trace_is_the_local_targets(zoo, pair, state, tmp_path):
     assert counters(eaglekit.diagnose(None, pair.draft, trace=tmp_path / "t")) == counters(local)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("family", ["llama", "gemma3", "phi"])
 def test_the_final_norm_is_the_familys_own(zoo, tmp_path, family):
     pair = zoo.pair(family, "eagle1")
@@ -128,6 +129,7 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr("eaglekit.recording.server.connection._RETRY_PAUSES", (0, 0))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("fault", [429, 503, "dropped", "abort"])
 def test_a_passing_fault_is_retried_and_leaves_no_mark(zoo, pair, state, tmp_path, fault):
     prompts = Prompts(file=zoo.prompts, limit=3)
@@ -150,6 +152,7 @@ def test_a_bad_token_id_is_refused_and_does_not_spoil_resuming(zoo, pair, state,
     assert through(state, pair.target, tmp_path / "t", prompts).trace.requests == 3
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_run_whose_server_hangs(pair, state, tmp_path):
     hung = replace(state, faults={2: "hang"})
     with serving_features(hung) as url:

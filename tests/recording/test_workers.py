@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import eaglekit
 from eaglekit import Decoding, EaglekitError, Prompts
 from eaglekit.target.generate.generator import Generator
@@ -35,6 +37,7 @@ def workers(*jobs):
     return [processes.wait(pid) for pid in [start(rank, job) for rank, job in enumerate(jobs)]]
 
 
+@pytest.mark.slow
 def test_torchrun_gives_one_processs_counters(zoo, pair):
     address = loopback()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

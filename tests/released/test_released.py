@@ -75,6 +75,7 @@ def error_codes(report):
     return {finding["code"] for finding in report["findings"] if finding["severity"] == "error"}
 
 
+@pytest.mark.quick(20)
 @pytest.mark.parametrize(
     ("release", "name"),
     [(release, name) for release in RELEASES for name in COMMANDS[release]],

@@ -1,4 +1,4 @@
-"""A stand-in for a vLLM that saves hidden states, computed by transformers. It writes each file after it has replied."""
+"""A stand-in for a vLLM that saves hidden states, computed by transformers. It replies, then writes the file."""
 
 import contextlib
 import fcntl

@@ -195,7 +195,9 @@ def assert_mixed(acceptance):
 
 
 def assert_live_equals_replay(zoo, pair, **options):
-    live, replayed = zoo.validate(pair, live=True, **options), zoo.validate(pair, **options)
+    """Without options of its own, the replay shares its trace with other tests."""
+    live = zoo.validate(pair, live=True, **options)
+    replayed = zoo.validate(pair, **{"options": {"runtime": runtime(cache=True)}} | options)
     assert counters(live) == counters(replayed)
     assert live.live.identical_share == 1
     return replayed

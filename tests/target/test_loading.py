@@ -117,6 +117,7 @@ def with_weights(folder, weights):
 WEIGHTS_ONLY = [method for method in METHODS if method not in ("W8A8", "FP8_DYNAMIC")] + ["NVFP4A16"]
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
 @pytest.mark.parametrize("method", WEIGHTS_ONLY)
 def test_quantized_weights_are_unpacked_as_their_layer_runs(zoo, few, tmp_path, method, family):
@@ -174,6 +175,7 @@ def test_gpt_oss_experts_in_mxfp4(zoo, few, tmp_path):
     assert_is_what_transformers_computes(recorded(target, tmp_path / "t", few), model)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("options", [{}, {"bnb_4bit_use_double_quant": True}, {"bnb_4bit_quant_type": "fp4"}], ids=str)
 def test_bitsandbytes(pair, few, tmp_path, options):
     functional = pytest.importorskip("bitsandbytes.functional")
@@ -233,6 +235,7 @@ def adapter_of(base, folder, **options):
     return adapted.merge_and_unload().eval()
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("placing", [runtime(), STREAMED], ids=["held", "streamed"])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
 def test_an_adapter_is_a_target(pair, few, tmp_path, options, placing):

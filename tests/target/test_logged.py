@@ -60,6 +60,7 @@ def test_an_answer_that_is_cut_goes_on_as_logged(zoo, pair, log):
     assert all(a == b for a, b, is_cut in zip(counters(generated), counters(logged), were_cut, strict=True) if is_cut)
 
 
+@pytest.mark.quick(12)
 @pytest.mark.parametrize("family", [*targets.FAMILIES, *targets.LARGE_FAMILIES, "qwen2.5-vl"])
 @pytest.mark.parametrize("placing", [runtime(), STREAMED], ids=["held", "streamed"])
 def test_the_hidden_states_are_transformers_own(zoo, log, tmp_path, family, placing):

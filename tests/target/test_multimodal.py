@@ -58,6 +58,7 @@ def assert_logged_answer_has_the_same_hidden_states(target, record, generated, f
     )
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("family", "variant"),
     [("llama4-vision", "llama4"), ("llama4-vision", "eagle3"), ("qwen2.5-vl", "mrope"), ("qwen2.5-vl", "eagle3")],

@@ -81,6 +81,7 @@ EDITS = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_in_place_means_a_new_recording(zoo, own, tmp_path, name):
     prepare, file, content = EDITS[name]

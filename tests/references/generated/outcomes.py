@@ -24,11 +24,16 @@ def case_names(runs):
     return list(dict.fromkeys(run["case"] for run in runs.values()))
 
 
-def untried_traits(engine, runs):
+def tried_traits(runs):
     """A trait has not been tried where another one may have stopped the engine first."""
     tried = set()
     for run in runs.values():
         names = Case.named(run["case"]).trait_names
         if run["outcome"] == "ran" or len(names) == 1:
             tried.update(names)
+    return tried
+
+
+def untried_traits(engine, runs):
+    tried = tried_traits(runs)
     return [name for name, trait in TRAITS.items() if engine.startswith(trait.only) and name not in tried]
