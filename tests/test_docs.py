@@ -80,7 +80,7 @@ def run_page(cli, page, replace, assert_same, names):
         if language == "python":
             exec(text, names)
             count += 1
-        if language == "yaml":
+        if language == "yaml" and text:
             jsonschema.validate(yaml.safe_load(text), eaglekit.schema("recipe"))
         if name := transcripts.file_named_by(text):
             Path(name).write_text(text)

@@ -131,7 +131,7 @@ def attend_whole(how: LayerAttention, *, queries: Tensor, keys: Tensor, values: 
 def attend_shared(
     spans: Sequence[tuple[Tensor, slice]], how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    """Over a row of `sharing.py`. Each span gives a sequence's places in the row, and those that it added."""
+    """Over a row of `prefixes.py`. Each span gives a sequence's places in the row, and those that it added."""
     outputs = [
         attend_whole(
             how,
