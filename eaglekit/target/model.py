@@ -165,7 +165,7 @@ class TargetModel:
             self._segments.clear()
 
     def read_whole(self, inputs: Mapping[str, Any], spans: Sequence[Span]) -> dict[int, Tensor]:
-        """One pass of the language model, inside `tapping` and `attending`. Gives what that collects. Only our
+        """One pass of the language model, inside `capturing` and `attending`. Gives what that collects. Only our
         attention takes the `spans` of a shared row."""
         found: dict[int, Tensor] = {}
 

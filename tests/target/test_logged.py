@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import eaglekit
 from eaglekit import Code, Decoding, EaglekitError, Gates, Prompts
 from eaglekit.nn.prefixes import SharedRow
+from eaglekit.target.load.deferred import InFile
 from eaglekit.target.load.residency import Weights
 from eaglekit.trace.format import read_trace
 from tests.support import targets
@@ -107,6 +108,14 @@ def test_streaming_loads_each_layer_once_and_one_at_a_time(pair, log, monkeypatc
     assert counters(streamed) == counters(held)
     assert len(loads) == targets.LAYERS
     assert Code.MEMORY_LIMIT in codes(streamed, "warning")
+
+
+def test_streaming_never_reads_a_whole_embedding_or_head(pair, log, tmp_path, monkeypatch):
+    read_whole, compute = [], InFile.compute
+    monkeypatch.setattr(InFile, "compute", lambda self, device: read_whole.append(self.name) or compute(self, device))
+    recorded(pair.target, tmp_path / "trace", log, decoding=Decoding(), runtime=STREAMED)
+    assert read_whole
+    assert [name for name in read_whole if ".layers." not in name] == []
 
 
 def test_its_own_answers_fit_the_target(cli, zoo, pair, log, tmp_path):

@@ -81,7 +81,7 @@ def extraction_command(deployment: Deployment, layer_ids: Sequence[int]) -> str:
 
 
 def saved_layer_ids(served_names: Iterable[str]) -> tuple[int, ...]:
-    """Empty unless the server was started with `features_command`."""
+    """Empty unless the server was started with `extraction_command`."""
     for name in served_names:
         if found := re.fullmatch(rf"{_SERVED_NAME}(\d{{1,4}}(-\d{{1,4}})*)", name):
             return tuple(map(int, found[1].split("-")))

@@ -101,9 +101,9 @@ def _like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _embed(table: InFile, tokens: Tensor) -> Tensor:
+def _embed(matrix: InFile, tokens: Tensor) -> Tensor:
     wanted, places = tokens.unique(return_inverse=True)
-    return torch.cat([table.rows(token, token + 1, tokens.device) for token in wanted.tolist()])[places]
+    return torch.cat([matrix.rows(token, token + 1, tokens.device) for token in wanted.tolist()])[places]
 
 
 def _multiply(inputs: Tensor, matrix: InFile) -> Tensor:
@@ -114,8 +114,7 @@ def _multiply(inputs: Tensor, matrix: InFile) -> Tensor:
 
 
 class Deferred(Tensor):
-    """Used together with a real tensor, it is computed for that one use. An embedding or head is then read only in
-    parts."""
+    """Used with a real tensor, it is computed for that one use. An embedding or LM head is read only in parts."""
 
     origin: WeightSource
 
@@ -129,17 +128,18 @@ class Deferred(Tensor):
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     @property
-    def vocab_weight(self) -> InFile | None:
+    def by_rows(self) -> InFile | None:
         """Its source, if single rows of it can be read."""
         return self.origin if isinstance(self.origin, InFile) and not self.origin.stored.parts else None
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (functional.embedding, functional.linear) and (table := getattr(args[1], "table", None)):
+        takes_rows = function in (functional.embedding, functional.linear) and isinstance(args[1], Deferred)
+        if takes_rows and (matrix := args[1].by_rows):
             if function is functional.embedding:
-                return _embed(table, args[0])
+                return _embed(matrix, args[0])
             bias = args[2] if len(args) > 2 else None
-            return _multiply(args[0], table) if bias is None else _multiply(args[0], table) + bias
+            return _multiply(args[0], matrix) if bias is None else _multiply(args[0], matrix) + bias
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 

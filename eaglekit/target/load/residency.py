@@ -156,7 +156,7 @@ def place_weights(
 
     A target that `is_read_once` runs layer by layer over many requests, so it keeps all its layers or none."""
     first = next(iter(free))
-    by_layer, by_vocab_module = [Weights(layer) for layer in layers], [Weights(table) for table in vocab_modules]
+    by_layer, by_vocab_module = [Weights(layer) for layer in layers], [Weights(module) for module in vocab_modules]
     apart = {id(inner) for module in (*layers, *vocab_modules) for inner in module.modules()}
     others = [Weights(module, recurse=False) for module in model.modules() if id(module) not in apart]
     room = {device: _SHARE_FOR_WEIGHTS * size for device, size in free.items()}
@@ -167,7 +167,7 @@ def place_weights(
         group.load(for_good=True)
 
     move_loaded(model, first)
-    _spread(by_layer, room | {first: room[first] - sum(table.bytes for table in by_vocab_module)})
+    _spread(by_layer, room | {first: room[first] - sum(group.bytes for group in by_vocab_module)})
     is_spread = any(layer.device != first for layer in by_layer)
     for layer in by_layer if is_spread else ():
         move_loaded(layer.module, layer.device)
@@ -184,10 +184,10 @@ def place_weights(
             _keep_what_fits([*own_vocab, *own], size)
         else:
             _keep_what_fits(own_vocab if is_read_once else [*own, *own_vocab], (size - working) / (1 + is_read_once))
-    for group in (*by_layer, *(table for table in by_vocab_module if table.packed_bytes)):
+    for group in (*by_layer, *(group for group in by_vocab_module if group.packed_bytes)):
         if not group.is_loaded:
             group.load_on_demand()
-    for table in by_vocab_module:
-        if first.type != "cpu" and not table.is_loaded:  # Llama 4 sends its tokens to where the embedding seems to be
-            _receive_inputs(table.module, first)
+    for group in by_vocab_module:
+        if first.type != "cpu" and not group.is_loaded:  # Llama 4 sends its tokens to where the embedding seems to be
+            _receive_inputs(group.module, first)
     return by_layer
