@@ -16,11 +16,17 @@ from eaglekit.io.text import Json
 
 
 def migrated_settings(stored: Mapping[str, Any]) -> Json:
-    """A trace or a report held the system prompt and the template's values as text."""
+    """A trace or a report held the system prompt and the template's values as text. It was made without
+    the records' own sampling, and keeps that."""
     options = stored.get("template_options")
     if isinstance(options, dict):
         options = masked_values(options)
-    return {**stored, "system": masked(stored.get("system")), "template_options": options}
+    return {
+        "request_settings": "ignored",
+        **stored,
+        "system": masked(stored.get("system")),
+        "template_options": options,
+    }
 
 
 def losses_in_manifest(source: Source) -> tuple[str, ...]:

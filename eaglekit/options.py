@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.text import Json
+from eaglekit.sampling import RANGES
 
 T = TypeVar("T")
 
@@ -18,6 +19,8 @@ MOST_K = 64
 BUILT_IN = "built-in"  # the name of the default prompts, in reports and traces
 DATASET_PREFIX = "hf:"
 MAP_CONVENTIONS = ("offsets", "absolute", "t2d")
+CACHE_DTYPES = ("bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")  # those that can be measured
+_OTHER_CACHES = re.compile(r"(nvfp4|mxfp8|fp4|int[48]|fp8_inc|fp8_per_token|turboquant|octave|ultraquant)\w*", re.ASCII)
 
 
 def require(holds: object, message: str) -> None:
@@ -104,6 +107,21 @@ class Serving(Strict):
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     """Changes to the target's config, as vLLM's --hf-overrides takes them."""
     pipeline_parallel: bool = False
+    kv_cache_dtype: str | None = None
+    """As vLLM spells it, such as fp8. By default, what the target's quantization config declares."""
+    gpu: str | None = None
+    """The server's, for the speed-up, such as h200. By default an H100."""
+    tensor_parallel: int | None = None
+    """The GPUs that share the target. By default, the fewest that hold it."""
+    concurrency: int | None = None
+    """The requests that run at once, for the speed-up that is ranked and gated. By default 1."""
+
+    def __post_init__(self) -> None:
+        _within("tensor_parallel", self.tensor_parallel, 1, 1024)
+        _within("concurrency", self.concurrency, 1, 1 << 16)
+        known = ", ".join(CACHE_DTYPES)
+        is_known = self.kv_cache_dtype in (None, "auto", *CACHE_DTYPES) or _OTHER_CACHES.fullmatch(self.kv_cache_dtype)
+        require(is_known, f"kv_cache_dtype must be an engine's, such as auto, {known}; not {self.kv_cache_dtype!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +203,8 @@ class Tree(Strict):
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding(Strict):
-    """How tokens are drafted and chosen. A setting left unset is a given trace's, or else its default."""
+    """How tokens are drafted and chosen. A sampling setting that is left unset is a given trace's or baseline's; or
+    else the request's own, the target's generation config's, or its default."""
 
     k: int | None = None
     """Drafts in a round. By default a baseline's; or else a block drafter's own, or 3."""
@@ -193,41 +212,37 @@ class Decoding(Strict):
     """The longest chain to report and to record for; by default 5, or k if that is more."""
     tree: Tree | None = None
     max_new_tokens: int | None = None
-    """Default 128; logged answers are taken whole."""
+    """The most for any request. By default its own length, or 128; logged answers are taken whole."""
     temperature: float | None = None
     """Default 0: greedy."""
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    generation_config: Literal["auto", "none"] = "auto"
+    """`none` ignores the sampling defaults in the target's generation_config.json."""
     seed: int | None = None
     sample_drafts: bool = False
     """Sample drafts from the drafter's distribution instead of taking its argmax."""
     draft_cost: float | None = None
     """One draft step's cost as a share of a target pass, for the speed-up. By default it is estimated."""
+    prompt_lookup_min: int | None = None
+    """The fewest tokens that n-gram lookup must match; by default `prompt_lookup_max`, or 5."""
+    prompt_lookup_max: int | None = None
 
     def __post_init__(self) -> None:
         _within("k", self.k, 1, MOST_K)
         _within("max_k", self.max_k, 1, MOST_K)
-        _within("max_new_tokens", self.max_new_tokens, 1, 1 << 20)
-        _within("temperature", self.temperature, 0)
-        _within("top_p", self.top_p, 1e-6, 1)
-        _within("top_k", self.top_k, -1)
+        for name, (low, high) in RANGES.items():
+            _within(name, getattr(self, name), low, high)
+        require(self.generation_config in ("auto", "none"), "generation_config must be auto or none.")
+        _within("prompt_lookup_min", self.prompt_lookup_min, 1, MOST_K)
+        _within("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min or 1, MOST_K)
         _within("seed", self.seed, 0)
         _within("draft_cost", self.draft_cost, 0)
         require(not (self.tree and self.sample_drafts), "Trees are drafted by top-k, so their drafts are not sampled.")
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How one request's tokens are chosen, with every setting resolved."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature < 1e-5  # vLLM's threshold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +271,8 @@ class Gates(Strict):
     min_position_rates: tuple[float, ...] = ()
     """Floors on the share of rounds that accept the first draft, the second, and so on."""
     min_category_lengths: dict[str, float] = field(default_factory=dict)
+    min_speedup: float | None = None
+    """A floor on the estimated speed-up. It also lets `run` publish a drafter that pays at no load: 0 takes any."""
     baseline: Path | None = None
     """A stored JSON report to compare with, prompt by prompt."""
     tolerance: float = 0.03
@@ -269,6 +286,7 @@ class Gates(Strict):
             _within("A floor on acceptance length", floor, 0)
         for rate in self.min_position_rates:
             _within("A floor on a position's rate", rate, 0, 1)
+        _within("min_speedup", self.min_speedup, 0)
         _within("tolerance", self.tolerance, 0, 1)
 
 

@@ -56,7 +56,7 @@ def _source_findings(
 def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> Report:
     """Engines take an MTP head from the target's files, whichever copy of the model was named as the drafter."""
     head = open_head(target)
-    deployment = resolve_deployment(options, head.model, engines=engines)
+    deployment = resolve_deployment(options, head.model, engines=engines, is_measured=False)
     judgement = judge_head(head, deployment)
     verdicts = head_verdicts(judgement.readings, target_ref(head.model), deployment.k)
     return Report(
@@ -94,7 +94,7 @@ def check(
         return _check_head(target, options, choice)
     opened = open_target(target, serving.hf_overrides)
     trained, general = (_open_either if source else open_drafter)(draft, overrides, opened)
-    deployment = resolve_deployment(options, opened, [trained.drafter], engines=choice)
+    deployment = resolve_deployment(options, opened, [trained.drafter], engines=choice, is_measured=False)
     general += check_k(trained.drafter, deployment.k)
     judgement = judge_for_check(trained, deployment, general)
     findings = Adviser(trained, deployment, general).advised(judgement.findings)

@@ -136,7 +136,9 @@ def _convert_drafter(
     permit_conversion(draft, out, target, options, overwrite=overwrite, renews=False, dry_run=dry_run)
     opened = open_target(target, options.serving.hf_overrides)
     trained, general = open_drafter(draft, options.overrides, opened, download=not dry_run)
-    deployment = resolve_deployment(options, opened, [trained.drafter], engines=conversion_engines(options.convert))
+    engines = conversion_engines(options.convert)
+    is_measured = options.convert.average_kv_heads
+    deployment = resolve_deployment(options, opened, [trained.drafter], engines=engines, is_measured=is_measured)
     with staged_conversion(trained, general, deployment, None if dry_run else out, options) as converted:
         plan, staged, notes = converted.plan, converted.staged, converted.notes
         summary = conversion_summary(plan, out, written=bool(staged)) if plan else None

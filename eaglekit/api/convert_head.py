@@ -65,7 +65,7 @@ def convert_head(
     )
     permit(access, dry_run=dry_run)
     engines, head = choose_engines(options.convert.engines or [DEFAULT_ENGINE]), open_head(target)
-    deployment = resolve_deployment(options, head.model, engines=engines)
+    deployment = resolve_deployment(options, head.model, engines=engines, is_measured=False)
     findings, sections = _unused_options(options.convert, out), head_sections(head)
     try:
         refuse_false_index(original)

@@ -1,6 +1,7 @@
 """The diagnose command."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def diagnose(
     deployment = resolve_deployment(options, origin.target, [trained.drafter], trace=origin.trace)
     refuse_tree_of_blocks(trained.drafter, deployment.tree)
     source = origin.source(deployment, options, progress)
+    deployment = replace(deployment, samplings=source.samplings)
     static += [*source.findings, *unused_in_measuring(options)]
     described = Sections(drafter=drafter_summary(trained, draft), target=target_summary(source.target))
     if not can_diagnose(static):

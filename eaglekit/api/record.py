@@ -9,23 +9,25 @@ from pathlib import Path
 from eaglekit.drafters.checks.drafter import check_target, unmeasurable
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.spec.target import open_target
-from eaglekit.engines.deployment import Deployment, resolve_deployment
+from eaglekit.engines.deployment import Deployment, Inherited, choose_engines, resolve_deployment
 from eaglekit.findings import Code, Finding, as_warning
 from eaglekit.io.access import Kind, Output, input_access, output_access, permit, refuse_loss
 from eaglekit.io.formats.training_run import drafters_in
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
 from eaglekit.measure.candidates import OpenedDrafter, drafters_of, open_drafters
-from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require
+from eaglekit.measure.validation import read_baseline_of
+from eaglekit.options import Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.progress import Progress, silent
 from eaglekit.recording.local import LocalTarget
-from eaglekit.recording.output import Taps, layers_to_record, record_to_file
+from eaglekit.recording.output import Taps, has_earlier_defaults, layers_to_record, record_to_file
 from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.workers import join_workers
 from eaglekit.report.next_steps import Invocation
 from eaglekit.report.record import Report
 from eaglekit.report.sections.inputs import target_summary
 from eaglekit.trace.format import has_trace_header
+from eaglekit.trace.identity import IGNORED, Settings
 from eaglekit.version import versions
 
 
@@ -60,6 +62,12 @@ def _obstacles(opened: Sequence[OpenedDrafter], *, has_taps: bool) -> tuple[list
     return obstacles, left_out
 
 
+def _earlier_defaults(prompts: Prompts) -> Inherited:
+    """A trace from before a target's and a record's own settings counted is kept, as it always was."""
+    settings = Settings(request_settings=IGNORED)
+    return Inherited(settings=replace(settings, max_new_tokens=0) if prompts.is_logged else settings)
+
+
 def record(
     target: ModelName | None,
     out: str | os.PathLike[str],
@@ -67,6 +75,8 @@ def record(
     drafts: Sequence[ModelName] = (),
     taps: Taps = None,
     server: str | None = None,
+    engine: str | None = None,
+    baseline: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
@@ -79,14 +89,16 @@ def record(
     trace at `out` is reused if it holds this one. One of other inputs is replaced only with `overwrite`. An
     interrupted recording resumes.
 
-    `server` is the address of a vLLM that saves hidden states. It then answers in place of the local target."""
+    `server` is the address of a vLLM that saves hidden states. It then answers in place of the local target.
+    `engine` is the one whose meaning the sampling settings have; by default vLLM. With `baseline`, a stored JSON
+    report, the trace gets the sampling of that report."""
     path = Path(out)
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     checkpoints = [saved for draft in drafts for saved in drafters_in(draft)]
     if target is None:
         require(drafts, "Give --target, or a drafter that names one.")
         target = default_target([saved.name for saved in checkpoints], options)
-    inputs = input_access(models=(target, *drafts), files=(*prompts.files, *overrides.files))
+    inputs = input_access(models=(target, *drafts), files=(baseline, *prompts.files, *overrides.files))
     # Whether a trace that is there must go at all shows only once the inputs are fingerprinted.
     permit(inputs + output_access(path, Kind.TRACE, overwrite=overwrite or has_trace_header(path)))
     opened_target = open_target(target, serving.hf_overrides)
@@ -98,7 +110,12 @@ def record(
     layer_ids = layers_to_record(opened_target, taps, drafters)
     if obstacles:
         return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
-    deployment = resolve_deployment(options, opened_target, drafters)
+    stored = read_baseline_of(Gates(baseline=Path(baseline))) if baseline else None
+    inherited = stored.inherited if stored else None
+    if not (inherited or overwrite) and has_earlier_defaults(path):
+        inherited = _earlier_defaults(prompts)
+    engines = choose_engines([engine] if engine else [])
+    deployment = resolve_deployment(options, opened_target, drafters, engines=engines, baseline=inherited)
 
     with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers() as workers:
         workers.agree("target, prompts and settings", (source.identity.key, layer_ids, deployment.max_k))

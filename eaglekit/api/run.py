@@ -25,7 +25,8 @@ from eaglekit.measure.validation import Result, Validation, read_baseline_of, va
 from eaglekit.options import Overrides, changed_values, require, unused
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe import Job, read_recipe, recipe_access
-from eaglekit.recording.origin import Origin, open_origin
+from eaglekit.recording.origin import Origin, open_origin, share_prompts
+from eaglekit.recording.source import TraceSource
 from eaglekit.report.next_steps import Invocation, after_failure, after_low_acceptance, options_for, serving_steps
 from eaglekit.report.publishing import add_card_and_report, base_model_of, upload_step
 from eaglekit.report.record import NextStep, Report, Sections
@@ -67,7 +68,7 @@ def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Rep
         [trained.drafter],
         engines=engines,
         trace=origin.trace,
-        baseline_k=baseline.k if baseline else None,
+        baseline=baseline.inherited if baseline else None,
     )
     source = origin.source(deployment, job, progress)
     candidate = check_candidate(OpenedDrafter(FoundDrafter(draft), trained, general), deployment, source)
@@ -80,7 +81,13 @@ def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Rep
 
 
 def _measure_output(
-    job: Job, plan: Plan, staged: StagedOutput, origin: Origin, baseline: Baseline | None, progress: Progress
+    job: Job,
+    plan: Plan,
+    staged: StagedOutput,
+    origin: Origin,
+    given: TraceSource,
+    baseline: Baseline | None,
+    progress: Progress,
 ) -> Result:
     """Every chosen engine reads the output as the drafter that it states, so one measurement serves them all."""
     if staged.overlay and not origin.file:
@@ -89,6 +96,7 @@ def _measure_output(
     deployment = replace(plan.deployment, target=origin.target, engines=engines)
     options = replace(job, overrides=Overrides(embedding="own" if job.overrides.embedding == "own" else None))
     source = origin.source(deployment, options, progress)
+    share_prompts(given, source)
     return validate_alone(staged.drafter.path, source, deployment, progress, baseline)
 
 
@@ -100,8 +108,15 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
     trained, general = open_drafter(draft, job.overrides, opened, download=True)
     engines = conversion_engines(job.convert)
     deployment = resolve_deployment(
-        job, opened, [trained.drafter], engines=engines, trace=origin.trace, baseline_k=baseline.k if baseline else None
+        job,
+        opened,
+        [trained.drafter],
+        engines=engines,
+        trace=origin.trace,
+        baseline=baseline.inherited if baseline else None,
     )
+    source = origin.source(deployment, job, progress)
+    deployment = replace(deployment, samplings=source.samplings).drafting(trained.drafter.method.name)
     publication = Publication(base_model_of(job) or public_name(target), job.publish.base_model)
     sections = Sections(drafter=drafter_summary(trained, draft), target=target_summary(opened))
     # The output is measured next, so the doubts that this settles do not stop it.
@@ -113,7 +128,7 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
         if not plan or not staged:
             return _report(job, findings, sections | Sections(versions=versions()), notes=converted.notes)
 
-        result = _measure_output(job, plan, staged, origin, baseline, progress)
+        result = _measure_output(job, plan, staged, origin, source, baseline, progress)
         findings += [each for each in result.findings if each.severity == "error" or each.code not in _REPEATED]
         sections = result_sections(result) | sections
         if errors(findings) or not result.acceptance:

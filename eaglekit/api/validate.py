@@ -57,7 +57,7 @@ def _candidates(
     progress: Progress,
 ) -> list[tuple[TraceSource, list[Candidate]]]:
     """For each origin, one for each drafter and tree. All get the same k."""
-    resolve = partial(resolve_deployment, options, engines=engines, baseline_k=baseline.k if baseline else None)
+    resolve = partial(resolve_deployment, options, engines=engines, baseline=baseline.inherited if baseline else None)
     opened = [open_drafters(saved, options.overrides, origin.target, download=True) for origin in origins]
     deployments = [resolve(origin.target, drafters_of(opened[0]), trace=origin.trace) for origin in origins]
     k = min(deployment.k for deployment in deployments)

@@ -58,6 +58,8 @@ def _record_and_validate(trace: Path, progress: Callable[[str, float, float], No
         taps=recorded_taps(_input("taps")),
         prompts=Prompts(file=_input("prompts"), limit=_number("limit")),
         decoding=decoding,
+        engine=_input("engine"),
+        baseline=baseline,
         overwrite=True,
         progress=progress,
     )

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _MODEL = "A folder or a Hub id, optionally /subfolder and @revision."
 _MEASURING: dict[str, Callable[..., object]] = {
-    "serving": options.serving,
+    "serving": options.serving_under_load,
     "prompts": options.prompts,
     "decoding": options.decoding,
     "runtime": options.runtime,
@@ -175,7 +175,7 @@ def validate(
     )
 
 
-@reporting(**_MEASURING, overrides=options.overrides_but_taps)
+@reporting(**_MEASURING | {"serving": options.serving}, overrides=options.overrides_but_taps)
 def record(
     out: Annotated[Path, flag(help="The trace to write.", metavar="FILE")],
     overrides: Overrides,
@@ -192,6 +192,8 @@ def record(
     server: Annotated[
         str | None, flag(help="Record through vLLM; if none runs, print its command.", metavar="URL")
     ] = None,
+    engine: Annotated[str | None, flag("--engine", help="Sample as it does. Default: vllm.", metavar="ENGINE")] = None,
+    baseline: Annotated[Path | None, flag(help="Take the sampling of this JSON report.", metavar="REPORT")] = None,
     overwrite: Overwrite = False,
 ) -> "Report":
     """Record the target once, for any number of replays without it. It keeps what the drafters read."""
@@ -202,6 +204,8 @@ def record(
         taps=recorded_taps(taps),
         overwrite=overwrite,
         server=server,
+        engine=engine,
+        baseline=baseline,
         overrides=overrides,
         serving=serving,
         prompts=prompts,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,6 +35,7 @@ Dtype = StrEnum("Dtype", ["auto", "float32", "bfloat16", "float16"])
 CastDtype = StrEnum("CastDtype", ["float32", "bfloat16", "float16"])
 Layout = StrEnum("Layout", ["speculators", "original"])
 Answers = StrEnum("Answers", ["generated", "logged"])
+GenerationConfig = StrEnum("GenerationConfig", ["auto", "none"])
 Embeddings = StrEnum("Embeddings", ["tie", "copy"])
 
 
@@ -131,22 +132,49 @@ def overrides(
     return Overrides(layout=layout_read, config=draft_config, taps=stated, rope_theta=rope_theta, **_set_values(set_))
 
 
+RopeScaling = Annotated[
+    str | None, flag(help="The target's RoPE scaling, such as YaRN.", panel=_TARGET, metavar="JSON")
+]
+HfOverrides = Annotated[str | None, flag(help="Changes to its config, as in vLLM.", panel=_TARGET, metavar="JSON")]
+PipelineParallel = Annotated[bool, flag("--pipeline-parallel", help="It is split over stages.", panel=_TARGET)]
+CacheDtype = Annotated[str | None, flag(help="Such as fp8. Default: what it declares.", panel=_TARGET, metavar="TYPE")]
+TensorParallel = Annotated[int | None, flag(help="The GPUs that share it.", panel=_TARGET)]
+
+
 def serving(
-    rope_scaling: Annotated[
-        str | None, flag(help="The target's RoPE scaling, such as YaRN.", panel=_TARGET, metavar="JSON")
-    ] = None,
-    hf_overrides: Annotated[
-        str | None, flag(help="Changes to its config, as in vLLM.", panel=_TARGET, metavar="JSON")
-    ] = None,
-    pipeline_parallel: Annotated[
-        bool, flag("--pipeline-parallel", help="It is split over stages.", panel=_TARGET)
-    ] = False,
+    rope_scaling: RopeScaling = None,
+    hf_overrides: HfOverrides = None,
+    pipeline_parallel: PipelineParallel = False,
+    kv_cache_dtype: CacheDtype = None,
+    tensor_parallel: TensorParallel = None,
 ) -> Serving:
     scaled = {"rope_scaling": _object(rope_scaling, "--rope-scaling")} if rope_scaling else {}
     changes = _object(hf_overrides, "--hf-overrides")
     others = [changes[key] for key in ("rope_scaling", "rope_parameters") if scaled and key in changes]
     require(all(other == scaled["rope_scaling"] for other in others), "--rope-scaling and --hf-overrides disagree.")
-    return Serving(hf_overrides=changes | scaled, pipeline_parallel=pipeline_parallel)
+    return Serving(
+        hf_overrides=changes | scaled,
+        pipeline_parallel=pipeline_parallel,
+        kv_cache_dtype=kv_cache_dtype,
+        tensor_parallel=tensor_parallel,
+    )
+
+
+def serving_under_load(
+    rope_scaling: RopeScaling = None,
+    hf_overrides: HfOverrides = None,
+    pipeline_parallel: PipelineParallel = False,
+    kv_cache_dtype: CacheDtype = None,
+    tensor_parallel: TensorParallel = None,
+    gpu: Annotated[
+        str | None, flag(help="For the speed-up, such as h200. Default: h100.", panel=_TARGET, metavar="NAME")
+    ] = None,
+    concurrency: Annotated[
+        int | None, flag(help="Requests at once, to rank and gate at. Default: 1.", panel=_TARGET)
+    ] = None,
+) -> Serving:
+    shared = serving(rope_scaling, hf_overrides, pipeline_parallel, kv_cache_dtype, tensor_parallel)
+    return replace(shared, gpu=gpu, concurrency=concurrency)
 
 
 Engines = Annotated[
@@ -259,12 +287,28 @@ def decoding(
     draft_cost: Annotated[
         float | None, flag(help="A draft step's share of a target pass. Default: estimated.", panel=_DRAFTING)
     ] = None,
-    max_new_tokens: Annotated[int | None, flag(help="Default: 128.", panel=_SAMPLING)] = None,
-    temperature: Annotated[float | None, flag(help="Default: 0, greedy.", panel=_SAMPLING)] = None,
-    top_p: Annotated[float | None, flag(help="Default: 1.", panel=_SAMPLING)] = None,
-    top_k: Annotated[int | None, flag(help="Default: 0, all tokens.", panel=_SAMPLING)] = None,
+    prompt_lookup_min: Annotated[
+        int | None, flag(help="The shortest n-gram to match. Default: 5.", panel=_DRAFTING)
+    ] = None,
+    prompt_lookup_max: Annotated[int | None, flag(help="The longest. Default: 5.", panel=_DRAFTING)] = None,
+    max_new_tokens: Annotated[
+        int | None, flag(help="The most. Default: a request's own, or 128.", panel=_SAMPLING)
+    ] = None,
+    temperature: Annotated[
+        float | None, flag(help="Default: a request's own, the target's, or 0.", panel=_SAMPLING)
+    ] = None,
+    top_p: Annotated[float | None, flag(help="1 is off.", panel=_SAMPLING)] = None,
+    top_k: Annotated[int | None, flag(help="0 is off.", panel=_SAMPLING)] = None,
+    min_p: Annotated[float | None, flag(help="0 is off.", panel=_SAMPLING)] = None,
+    repetition_penalty: Annotated[float | None, flag(help="1 is off.", panel=_SAMPLING)] = None,
+    presence_penalty: Annotated[float | None, flag(help="0 is off.", panel=_SAMPLING)] = None,
+    frequency_penalty: Annotated[float | None, flag(help="0 is off.", panel=_SAMPLING)] = None,
+    generation_config: Annotated[
+        GenerationConfig, flag(help="none: ignore the target's sampling defaults.", panel=_SAMPLING)
+    ] = GenerationConfig.auto,
     seed: Annotated[int | None, flag(help="Default: 0.", panel=_SAMPLING)] = None,
 ) -> Decoding:
+    defaults: Any = generation_config.value
     return Decoding(
         k=k,
         max_k=max_k,
@@ -274,7 +318,14 @@ def decoding(
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        generation_config=defaults,
         seed=seed,
+        prompt_lookup_min=prompt_lookup_min,
+        prompt_lookup_max=prompt_lookup_max,
     )
 
 
@@ -308,6 +359,9 @@ def runtime(
     )
 
 
+MinSpeedup = Annotated[float | None, flag(help="A floor on the estimated speed-up.", panel=_GATES)]
+
+
 def gates(
     min_acceptance_length: Annotated[float | None, flag(help="Fail under this.", panel=_GATES)] = None,
     min_position_rates: Annotated[
@@ -316,6 +370,7 @@ def gates(
     min_category_length: Annotated[
         list[str] | None, flag(help="A floor for one category.", panel=_GATES, metavar="NAME=X")
     ] = None,
+    min_speedup: MinSpeedup = None,
     baseline: Annotated[
         Path | None, flag(help="A stored JSON report to compare with.", panel=_GATES, metavar="REPORT")
     ] = None,
@@ -335,6 +390,7 @@ def gates(
         min_acceptance_length=min_acceptance_length,
         min_position_rates=rates,
         min_category_lengths={name: floor[0] for name, floor in floors.items()},
+        min_speedup=min_speedup,
         baseline=baseline,
         tolerance=tolerance,
         require_engine=require_engine,

@@ -30,6 +30,7 @@ class Judgement:
     findings: list[Finding]  # the general ones, and the engines'
     to_measure: Drafter | None = None
     limited: EngineReading | None = None  # one that the result rests on, and that drafts only for short requests
+    release: Release | None = None  # the one that is measured, or else the first that passes the files
 
 
 def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
@@ -165,7 +166,13 @@ def judge_for_validate(trained: Trained, deployment: Deployment, general: list[F
             return Judgement(readings, general)
         measured = [reading for reading in readings if reading.release in engines.measured]
         worst = max(measured, key=lambda reading: reading.verdict.rank)
-        return Judgement(readings, general + _findings_of(readings), worst.drafter, min(readings, key=_longest_request))
+        return Judgement(
+            readings,
+            general + _findings_of(readings),
+            worst.drafter,
+            min(readings, key=_longest_request),
+            worst.release,
+        )
     if fatal:
         return Judgement((), general)
     if not engines.is_asking:
@@ -173,7 +180,13 @@ def judge_for_validate(trained: Trained, deployment: Deployment, general: list[F
     readings = list(map(survey.lenient, RELEASES))
     fine = [reading for reading in _gating(readings, checkpoint.container) if reading.verdict is Verdict.FINE]
     limited = max(fine, key=_longest_request, default=None)
-    return Judgement(readings, general + _unserved(readings, checkpoint.container), drafter, limited)
+    return Judgement(
+        readings,
+        general + _unserved(readings, checkpoint.container),
+        drafter,
+        limited,
+        fine[0].release if fine else None,
+    )
 
 
 def judge_head(head: Head, deployment: Deployment) -> Judgement:

@@ -18,6 +18,7 @@ from eaglekit.findings import Code, listing
 from eaglekit.io.formats.checkpoint import Checkpoint
 
 _NUM_AUX_LAYERS = 3
+_SAMPLING_FLAGS = {"temperature": "--temp", "top_k": "--top-k", "top_p": "--top-p", "min_p": "--min-p"}  # none is off
 
 
 def _flat_checkpoint(loading: Loading) -> Checkpoint:
@@ -69,4 +70,6 @@ def launch_command(_release: Release, _drafter: Drafter, deployment: Deployment,
     words = ["llama-server", "-m", "TARGET.gguf", "-md", file, "--spec-type", "draft-eagle3"]
     if deployment.chat_template:
         words += ["--chat-template-file", deployment.chat_template]
+    for name, flag in _SAMPLING_FLAGS.items() if deployment.is_measured else ():
+        words += [flag, f"{getattr(deployment.settings.sampling, name):g}"]
     return shlex.join([*words, "--spec-draft-n-max", str(deployment.k)])

@@ -101,10 +101,14 @@ def launch_command(_: Release, drafter: Drafter, deployment: Deployment, launch:
     settings: Json = {"speculative_config": speculation}
     if deployment.overrides:
         settings["model_kwargs"] = deployment.overrides
+    if cache_dtype := deployment.launch_cache_dtype:
+        settings["kv_cache_config"] = {"dtype": cache_dtype}
     if launch.target.revision:
         settings["revision"] = launch.target.revision
     options = json.dumps(settings, ensure_ascii=False)  # JSON is YAML too
     words = ["trtllm-serve", launch.target.name, "--extra_llm_api_options", "eagle3.yaml"]
+    if size := deployment.serving.tensor_parallel:
+        words += ["--tp_size", str(size)]
     if deployment.pipeline_parallel:
         words += ["--pp_size", "2"]
     if deployment.chat_template:

@@ -14,6 +14,7 @@ from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import AS_TRAINED, Deployment
 from eaglekit.engines.judge import Judgement, judge_for_validate
+from eaglekit.engines.shared.requests import check_sampler
 from eaglekit.findings import EaglekitError, Finding
 from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.options import Overrides, unused_in_measuring
@@ -69,12 +70,14 @@ def check_candidate(opened: OpenedDrafter, deployment: Deployment, source: Trace
         deployment = replace(deployment, engines=AS_TRAINED)  # a checkpoint is chosen first, and converted afterwards
     refuse_tree_of_blocks(trained.drafter, deployment.tree)
     general = opened.findings + check_k(trained.drafter, deployment.k)
+    deployment = replace(deployment, samplings=source.samplings)
     judgement = judge_for_validate(trained, deployment, general)
+    deployment = deployment.drafting(trained.drafter.method.name, judgement.release)
     advised = Adviser(trained, deployment, general).advised(judgement.findings)
     return Candidate(
         saved,
         deployment,
-        findings=[*advised, *source.findings, *unused_in_measuring(options)],
+        findings=[*advised, *source.findings, *check_sampler(deployment), *unused_in_measuring(options)],
         trained=trained,
         judgement=judgement,
         spec=proposer_spec(judgement.to_measure, deployment.target) if judgement.to_measure else None,

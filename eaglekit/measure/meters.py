@@ -65,7 +65,7 @@ class LiveMeter:
 
     def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
         source = self._source
-        comparer = Comparer(self._session, spec.load(source.placement), deployment)
+        comparer = Comparer(source, self._session, spec.load(source.placement), deployment)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)
         answers = [answer for each in shares for answer in each.tally.answers]

@@ -7,9 +7,9 @@ import math
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Literal, NamedTuple, Protocol
 
 from eaglekit.trace.records import Answer
@@ -26,16 +26,17 @@ class _Request(Protocol):
     @property
     def conversation(self) -> int: ...
     @property
-    def drafts(self) -> int: ...
+    def passes(self) -> int: ...
     @property
     def accepted(self) -> int: ...
 
 
 def by_conversation(requests: Iterable[_Request]) -> dict[int, Pair]:
+    """Every pass of the target counts as a round here, so that engines' ways of counting do not matter."""
     sums: dict[int, Pair] = {}
     for request in requests:
         before = sums.get(request.conversation, Pair(0, 0))
-        sums[request.conversation] = Pair(before.drafts + request.drafts, before.accepted + request.accepted)
+        sums[request.conversation] = Pair(before.drafts + request.passes, before.accepted + request.accepted)
     return sums
 
 
@@ -79,8 +80,24 @@ def margin(moves: Sequence[float]) -> float:
 @dataclass(frozen=True, slots=True)
 class Rounds:
     answer: Answer
-    accepted: tuple[int, ...]  # the drafts accepted in each round
+    accepted: tuple[int, ...]  # the drafts accepted in each pass of the target
     repeats: int | None = None  # the earlier conversation that is the same as this one
+    drafted: tuple[int, ...] | None = None  # those checked in each, where that is not always k
+    skips_empty: bool = False  # a pass without drafts is not counted as a round
+
+    @property
+    def is_counted(self) -> list[bool]:
+        if self.skips_empty and self.drafted:
+            return list(map(bool, self.drafted))
+        return [True] * len(self.accepted)
+
+    @property
+    def counted(self) -> list[int]:
+        """The drafts accepted in each round."""
+        return list(compress(self.accepted, self.is_counted))
+
+    def draft_tokens(self, usual: int) -> int:
+        return usual * len(self.accepted) if self.drafted is None else sum(self.drafted)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +119,7 @@ class RequestCounts:
     accepted: int
     accepted_per_position: tuple[int, ...]
     acceptance_length: float | None
+    passes: int
     repeats: int | None = None  # the earlier conversation that is the same as this one
 
 
@@ -112,13 +130,17 @@ class ChainLength:
     accepted: int
     accepted_per_position: tuple[int, ...]
     acceptance_length: float
+    draft_tokens: int
+    passes: int
+    tokens_per_pass: float
     speedup: float | None = None  # modelled, from the cost of drafting
 
 
 @dataclass(frozen=True, slots=True)
 class Acceptance:
     """`drafts` counts rounds, as in vLLM. `position_rates` divides by all rounds, `conditional_rates` by those that
-    reached the position. `interval` is a 95% interval over prompts."""
+    reached the position. `interval` is a 95% interval over prompts. `passes` counts the target's after each prompt,
+    also those that an engine leaves out of its rounds for having no draft."""
 
     k: int
     drafts: int
@@ -134,6 +156,8 @@ class Acceptance:
     by_context: dict[str, Counts]
     by_images: dict[str, Counts]
     requests: tuple[RequestCounts, ...]
+    passes: int = 0
+    tokens_per_pass: float = 1.0
     by_k: tuple[ChainLength, ...] = ()
     draft_cost: float | None = None
     best_k: int | None = None  # None also when no k pays
@@ -161,7 +185,7 @@ def _per_position(accepted: Sequence[int], k: int) -> tuple[int, ...]:
 
 def _request_counts(request: Rounds, k: int) -> RequestCounts:
     answer = request.answer
-    counts = _counts(request.accepted)
+    counts = _counts(request.counted)
     return RequestCounts(
         conversation=answer.conversation,
         turn=answer.turn,
@@ -173,6 +197,7 @@ def _request_counts(request: Rounds, k: int) -> RequestCounts:
         accepted=counts.accepted,
         accepted_per_position=_per_position(request.accepted, k),
         acceptance_length=counts.acceptance_length,
+        passes=len(request.accepted),
         repeats=request.repeats,
     )
 
@@ -182,17 +207,17 @@ def repeats_among(requests: Iterable[RequestCounts]) -> dict[int, int]:
 
 
 def _margin(requests: Sequence[Rounds], counted: Sequence[RequestCounts]) -> float:
-    pairs = by_conversation(request for request in counted if request.drafts)
+    pairs = by_conversation(replace(request, passes=request.drafts) for request in counted if request.drafts)
     units = list(merged(pairs, repeats_among(counted)).values())
     if len(units) == 1:  # its rounds are all that there is to go by
-        units = [Pair(1, count) for request in requests if request.repeats is None for count in request.accepted]
+        units = [Pair(1, count) for request in requests if request.repeats is None for count in request.counted]
     return margin(influences(units)) if len(units) > 1 else math.inf
 
 
 def _grouped(requests: Sequence[Rounds], group_of: Callable[[Answer], str]) -> dict[str, Counts]:
     groups: dict[str, list[int]] = defaultdict(list)
     for request in requests:
-        groups[group_of(request.answer)] += request.accepted
+        groups[group_of(request.answer)] += request.counted
     return {group: _counts(accepted) for group, accepted in sorted(groups.items())}
 
 
@@ -223,21 +248,26 @@ def _by_context(requests: Sequence[Rounds]) -> dict[str, Counts]:
     spans: dict[int, list[int]] = defaultdict(list)
     for request in requests:
         position = request.answer.prompt_tokens
-        for count in request.accepted:
-            spans[(position // _FIRST_CONTEXT_SPAN).bit_length()].append(count)
+        for count, is_counted in zip(request.accepted, request.is_counted, strict=True):
+            if is_counted:
+                spans[(position // _FIRST_CONTEXT_SPAN).bit_length()].append(count)
             position += count + 1
     return {_span_name(span): _counts(accepted) for span, accepted in sorted(spans.items())}
 
 
-def chain_length(requests: Sequence[Rounds], k: int) -> ChainLength:
-    accepted = [count for request in requests for count in request.accepted]
-    length = 1 + sum(accepted) / len(accepted)
+def chain_length(requests: Sequence[Rounds], k: int, drafts_per_round: int | None = None) -> ChainLength:
+    accepted = [count for request in requests for count in request.counted]
+    length = 1 + sum(accepted) / max(1, len(accepted))
+    passes = sum(len(request.accepted) for request in requests)
     return ChainLength(
         k=k,
         drafts=len(accepted),
         accepted=sum(accepted),
         accepted_per_position=_per_position(accepted, k),
         acceptance_length=length,
+        draft_tokens=sum(request.draft_tokens(drafts_per_round or k) for request in requests),
+        passes=passes,
+        tokens_per_pass=1 + sum(accepted) / passes,
     )
 
 
@@ -245,25 +275,26 @@ def summarise(requests: Sequence[Rounds], k: int, drafts_per_round: int | None =
     """None when no round took place, which is no measurement at all. A chain drafts k tokens in a round."""
     if not any(request.accepted for request in requests):
         return None
-    pooled = chain_length(requests, k)
+    pooled = chain_length(requests, k, drafts_per_round)
     length = pooled.acceptance_length
     counted = tuple(_request_counts(request, k) for request in requests)
     half_width = _margin(requests, counted)
-    draft_tokens = pooled.drafts * (drafts_per_round or k)
     reached_and_accepted = pairwise((pooled.drafts, *pooled.accepted_per_position))
     return Acceptance(
         k=k,
         drafts=pooled.drafts,
-        draft_tokens=draft_tokens,
+        draft_tokens=pooled.draft_tokens,
         accepted=pooled.accepted,
         accepted_per_position=pooled.accepted_per_position,
         acceptance_length=length,
         interval=(max(1.0, length - half_width), min(k + 1.0, length + half_width)),
-        acceptance_rate=pooled.accepted / draft_tokens,
-        position_rates=tuple(count / pooled.drafts for count in pooled.accepted_per_position),
+        acceptance_rate=pooled.accepted / max(1, pooled.draft_tokens),
+        position_rates=tuple(count / max(1, pooled.drafts) for count in pooled.accepted_per_position),
         conditional_rates=tuple(accepted / reached if reached else None for reached, accepted in reached_and_accepted),
         by_category=_by_category(requests),
         by_context=_by_context(requests),
         by_images=_by_images(requests),
         requests=counted,
+        passes=pooled.passes,
+        tokens_per_pass=pooled.tokens_per_pass,
     )

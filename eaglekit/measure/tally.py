@@ -3,27 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Finding
 from eaglekit.io.text import digest
 from eaglekit.measure.metrics import Acceptance, Rounds, chain_length, summarise
-from eaglekit.trace.identity import Settings
+from eaglekit.trace.identity import Identity
 from eaglekit.trace.records import Answer, Recording, RequestKey
 
 Runs = dict[RequestKey, list[int]]  # for each slot where a round can start, how many drafts from it would be accepted
 Tokens = tuple[Sequence[int], Sequence[int]]  # of a prompt, and of its answer
 
 
-def request_digests(recordings: Iterable[Recording], settings: Settings) -> dict[RequestKey, str]:
-    """Empty where answers are sampled here. A logged answer, or one about an image, is not settled by the prompt's
-    tokens, so it counts too."""
-    if not (settings.sampling.greedy or settings.is_logged):
-        return {}
-    digests = {}
+def request_digests(recordings: Iterable[Recording], identity: Identity) -> dict[RequestKey, str]:
+    """None for an answer that is sampled here. A logged answer, or one about an image, is not settled by the prompt's
+    tokens and settings, so it counts too."""
+    digests, is_logged = {}, identity.settings.is_logged
     for recording in recordings:
-        output = recording.output_ids() if settings.is_logged or recording.answer.images else None
-        digests[recording.answer.key] = digest([recording.prompt_ids(), output])
+        answer = recording.answer
+        if is_logged or identity.sampling_of(answer.conversation).greedy:
+            output = recording.output_ids() if is_logged or answer.images else None
+            digests[answer.key] = digest([recording.prompt_ids(), output, identity.requests.get(answer.conversation)])
     return digests
 
 
@@ -51,6 +52,8 @@ def walk(runs: Sequence[int], k: int) -> tuple[int, ...]:
 class Tally:
     answers: list[Answer] = field(default_factory=list)  # those that were replayed
     runs: dict[int, Runs] = field(default_factory=dict)  # by the depth of the replay
+    offers: dict[int, Runs] = field(default_factory=dict)  # the same for the drafts that are checked, if not all are
+    skips_empty: bool = False  # see `Rounds`
     live_rounds: list[Rounds] = field(default_factory=list)
     digests: dict[RequestKey, str] = field(default_factory=dict)  # equal for requests that are one sample
     tokens: dict[RequestKey, Tokens] = field(default_factory=dict)  # of the first few, for --samples
@@ -62,13 +65,23 @@ class Tally:
         self.tokens |= other.tokens
         for depth, runs in other.runs.items():
             self.runs.setdefault(depth, {}).update(runs)
+        for depth, offers in other.offers.items():
+            self.offers.setdefault(depth, {}).update(offers)
+        self.skips_empty |= other.skips_empty
+
+    def _walked(self, answer: Answer, k: int, repeats: int | None) -> Rounds:
+        """From the replay at k, or else from a deeper one."""
+        depth = min(depth for depth in self.runs if depth >= k)
+        accepted, offers = walk(self.runs[depth][answer.key], k), self.offers.get(depth, {}).get(answer.key)
+        if not offers:
+            return Rounds(answer, accepted, repeats)
+        slots = accumulate((count + 1 for count in accepted[:-1]), initial=0)
+        return Rounds(answer, accepted, repeats, tuple(min(offers[slot], k) for slot in slots), self.skips_empty)
 
     def replayed_rounds(self, k: int) -> list[Rounds]:
-        """From the replay at k, or else from a deeper one."""
-        runs = self.runs[min(depth for depth in self.runs if depth >= k)]
         answers = sorted(self.answers, key=lambda answer: answer.key)
         repeats = repeated_conversations(self.digests)
-        return [Rounds(each, walk(runs[each.key], k), repeats.get(each.conversation)) for each in answers]
+        return [self._walked(each, k, repeats.get(each.conversation)) for each in answers]
 
     def rounds(self, k: int) -> list[Rounds]:
         """The live ones, if there are any."""
@@ -109,6 +122,7 @@ class LiveSummary:
     near_ties: int
     differences: int
     replayed_acceptance_length: float | None
+    batch_size: int  # the most requests that ran at once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

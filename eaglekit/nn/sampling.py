@@ -1,8 +1,7 @@
 """Choosing tokens. Each row of a batch has its own request's sampler."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from eaglekit.io.tensors import Array
 from eaglekit.nn.device import Placement
-from eaglekit.options import Sampling
+from eaglekit.nn.grammar import Grammar
+from eaglekit.sampling import Sampling
 
 
 class Stream(IntEnum):
@@ -20,13 +20,16 @@ class Stream(IntEnum):
     ACCEPT = 2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Sampler:
     """One request's settings and random numbers. There is a number for each output position, so that its answer
     depends on neither the batch, the number of processes, nor whether a drafter is running."""
 
     sampling: Sampling
     request: tuple[int, int]  # its conversation and turn
+    stops: frozenset[int] = frozenset()  # the tokens that end its answer
+    prompt_vocabulary: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # for a repetition penalty
+    grammar: Grammar | None = None
 
     def uniforms(self, stream: Stream, count: int) -> Array:
         """In (0, 1]."""
@@ -49,29 +52,50 @@ def tempered(logits: Tensor, sampling: Sampling) -> Tensor:
     return (logits.float() / sampling.temperature).softmax(-1)
 
 
+def _min_p(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    if not sampling.min_p:
+        return probabilities
+    return probabilities.masked_fill(probabilities < sampling.min_p * probabilities.amax(-1, keepdim=True), 0)
+
+
+def _top_k(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    if not 0 < sampling.top_k < probabilities.shape[-1]:
+        return probabilities
+    return probabilities.masked_fill(probabilities < probabilities.topk(sampling.top_k).values[..., -1:], 0)
+
+
+def _top_p(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    """Of the weight that is left. No more than top-k tokens are kept in the end, so only those are sorted."""
+    if sampling.top_p == 1:
+        return probabilities
+    size = probabilities.shape[-1]
+    ordered = probabilities.topk(min(sampling.top_k or size, size)).values
+    wanted = sampling.top_p * probabilities.sum(-1, keepdim=True)
+    kept = (ordered.cumsum(-1) - ordered < wanted).sum(-1, keepdim=True)
+    return probabilities.masked_fill(probabilities < ordered.gather(-1, kept - 1), 0)
+
+
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """The target's, after temperature, top-k and top-p, in vLLM's order."""
-    logits = logits.float()
-    if 0 < sampling.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[..., -1:], -math.inf)
+    """The target's, after the temperature and the filters, in the engine's order."""
     probabilities = tempered(logits, sampling)
-    if sampling.top_p < 1:
-        ordered = probabilities.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1])).values
-        kept = (ordered.cumsum(-1) - ordered < sampling.top_p).sum(-1, keepdim=True)
-        probabilities = probabilities.masked_fill(probabilities < ordered.gather(-1, kept - 1), 0)
-        probabilities = probabilities / probabilities.sum(-1, keepdim=True)
-    return probabilities
+    if sampling.greedy:
+        return probabilities
+    for narrowed in (_top_p, _top_k, _min_p) if sampling.as_sglang else (_min_p, _top_k, _top_p):
+        probabilities = narrowed(probabilities, sampling)
+    return probabilities / probabilities.sum(-1, keepdim=True)
 
 
 def by_row(probabilities: Callable[[Tensor, Sampling], Tensor], logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     """Apply `tempered` or `distribution` with each row's settings. Rows that share theirs take one call."""
-    distinct = {sampler.sampling for sampler in samplers}
-    if len(distinct) == 1:
-        return probabilities(logits, distinct.pop())
+    groups: dict[object, list[int]] = {}
+    for row, sampler in enumerate(samplers):
+        own = sampler.sampling
+        groups.setdefault((own.temperature, own.top_p, own.top_k, own.min_p), []).append(row)
+    if len(groups) == 1:
+        return probabilities(logits, samplers[0].sampling)
     result = torch.empty_like(logits, dtype=torch.float32)
-    for sampling in distinct:
-        rows = [row for row, sampler in enumerate(samplers) if sampler.sampling == sampling]
-        result[rows] = probabilities(logits[rows], sampling)
+    for rows in groups.values():
+        result[rows] = probabilities(logits[rows], samplers[rows[0]].sampling)
     return result
 
 

@@ -40,6 +40,7 @@ class Conversation:
     is_logged: bool = False  # the message after each of those is the answer to measure on
     is_greedy: bool = False  # the log says that those answers were not sampled
     template_options: Json = field(default_factory=dict)  # the request's own, such as its tools
+    sampling: Json = field(default_factory=dict)  # its own settings, which are fingerprinted apart
     unused_fields: tuple[str, ...] = field(default=(), compare=False)  # those of its record that hold other text
 
     def fingerprint(self) -> str:

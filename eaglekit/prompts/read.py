@@ -35,7 +35,8 @@ def _dataset_records(name: str) -> Records:
         raise EaglekitError(Code.HUB, message, "Check hf:DATASET[:CONFIG][:SPLIT], and your access.") from error
 
 
-def read_prompts(options: Prompts) -> list[Conversation]:
+def read_prompts(options: Prompts, *, with_settings: bool = True) -> list[Conversation]:
+    """`with_settings` reads each record's own sampling too."""
     require(options.file or not options.is_logged, "--answers logged needs the log, as --prompts FILE.")
     path = BUILT_IN if options.file is None else options.local_file
     if path and not path.exists():
@@ -44,7 +45,9 @@ def read_prompts(options: Prompts) -> list[Conversation]:
     records = file_records(path) if path else _dataset_records(str(options.file))
     image_folder = path.parent if path else Path()
     conversations = [
-        to_conversation(record, index=index, where=where, folder=image_folder, options=options)
+        to_conversation(
+            record, index=index, where=where, folder=image_folder, options=options, with_settings=with_settings
+        )
         for index, (where, record) in enumerate(islice(records, options.limit))
     ]
     if not conversations:

@@ -13,6 +13,7 @@ from eaglekit.options import Prompts
 from eaglekit.prompts.conversation import RAW, Conversation, Message, Unfit
 from eaglekit.prompts.logs import LOG_KEYS, PROMPT_ID_KEYS, Exchange, is_token_list, logged_answer, token_ids, unwrap
 from eaglekit.prompts.messages import MESSAGE_KEYS, read_image, read_message, read_tool
+from eaglekit.prompts.settings import SETTING_KEYS, read_settings
 
 _TEXT_KEYS = (
     *("turns", "messages", "conversations", "conversation"),
@@ -30,11 +31,11 @@ _REFUSED_KEYS = (
     *("audio", "audios", "video", "videos"),
 )
 _KNOWN_KEYS = {
-    *(*_TEXT_KEYS, *_ADDED_KEYS, *_SYSTEM_KEYS, *_TEMPLATE_KEYS, *LOG_KEYS, *MESSAGE_KEYS),
+    *(*_TEXT_KEYS, *_ADDED_KEYS, *_SYSTEM_KEYS, *_TEMPLATE_KEYS, *LOG_KEYS, *MESSAGE_KEYS, *SETTING_KEYS),
     *("history", "tools", "chat_template_kwargs", "image", "images"),
 }
-# Labels, references and sampling settings, which never reach a prompt.
-_BESIDE_THE_PROMPT = re.compile(r".*(category|id|time(stamp)?|date)|source|reference|meta(data)?|model|user|stop|usage")
+# Labels and references, which never reach a prompt.
+_BESIDE_THE_PROMPT = re.compile(r".*(category|id|time(stamp)?|date)|source|reference|meta(data)?|model|user|usage")
 _PROSE = re.compile(r"\w \w|[^\x00-\x7f]")
 _WITHHELD = "FULL BENCHMARK DATA SHOULD BE FETCHED"  # SPEED-Bench, in place of text that it may not publish
 
@@ -169,17 +170,23 @@ def _check(conversation: Conversation) -> None:
         raise Unfit("holds SPEED-Bench's placeholder instead of a prompt; run its preparation script first")
     if not any(each.text or each.images or each.token_ids for each in messages[: conversation.asked[0] + 1]):
         raise Unfit("has an empty prompt")
-    others = [conversation.category, conversation.template_options, [message.extras for message in messages]]
+    extras = [message.extras for message in messages]
+    others = [conversation.category, conversation.template_options, conversation.sampling, extras]
     try:
         (text + json.dumps(others, default=str, ensure_ascii=False)).encode()
     except UnicodeEncodeError as error:
         raise Unfit("has an escape that is not a whole character") from error
 
 
-def _conversation(record: Json, *, index: int, folder: Path, options: Prompts) -> Conversation:
+def _is_format(value: Any) -> bool:
+    """In the Responses API, `text` holds the answer's format and not a prompt."""
+    return isinstance(value, dict) and "format" in value
+
+
+def _conversation(record: Json, *, index: int, folder: Path, options: Prompts, with_settings: bool) -> Conversation:
     exchange = unwrap(record)
     request, raw = exchange.request, _raw_prompt(exchange)
-    key = next((key for key in _TEXT_KEYS if request.get(key)), None)
+    key = next((key for key in _TEXT_KEYS if request.get(key) and not _is_format(request[key])), None)
     if raw:
         messages, is_open_ended, template_options = [raw], False, {}
     elif key:
@@ -206,16 +213,19 @@ def _conversation(record: Json, *, index: int, folder: Path, options: Prompts) -
         is_logged=options.is_logged,
         is_greedy=options.is_logged and request.get("temperature") == 0,
         template_options=template_options,
+        sampling=read_settings(request) if with_settings else {},
         unused_fields=() if raw else _unused_fields(request, key, messages),
     )
 
 
-def to_conversation(record: Any, *, index: int, where: str, folder: Path, options: Prompts) -> Conversation:
+def to_conversation(
+    record: Any, *, index: int, where: str, folder: Path, options: Prompts, with_settings: bool = True
+) -> Conversation:
     fields = record if isinstance(record, dict) else {"turns": record}
     try:
         if isinstance(fields.get("tools"), str):  # as ShareGPT files hold them
             fields = fields | {"tools": parse_json(fields["tools"] or "[]", f"{where}, in tools,")}
-        conversation = _conversation(fields, index=index, folder=folder, options=options)
+        conversation = _conversation(fields, index=index, folder=folder, options=options, with_settings=with_settings)
         _check(conversation)
     except Unfit as error:
         raise EaglekitError(Code.BAD_FILE, f"{where} {error}.", "See docs/prompts.md for the shapes.") from error

@@ -12,7 +12,7 @@ from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.atomic import Stage, staged
 from eaglekit.io.text import digest
 from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits
-from eaglekit.options import Options
+from eaglekit.options import CACHE_DTYPES, Options
 from eaglekit.progress import Progress
 from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.source import OpenTrace
@@ -57,6 +57,10 @@ class LocalTarget(Recorder):
 
     def load(self) -> Session:
         settings = self.identity.settings
+        if settings.kv_cache_dtype not in (None, *CACHE_DTYPES):
+            message = f"eaglekit cannot model a KV cache in {settings.kv_cache_dtype}."
+            fix = "Record through a server, or measure another type, as with --kv-cache-dtype fp8."
+            raise EaglekitError(Code.UNSUPPORTED, message, fix)
         self.progress("Loading the target", 0, 1)
         session = open_session(self.target, settings, placement=self.placement, options=self.options)
         self.progress("Loading the target", 1, 1)

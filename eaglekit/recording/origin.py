@@ -13,6 +13,8 @@ from eaglekit.recording.local import CachedTarget, LocalTarget
 from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.trace_file import TraceFile
+from eaglekit.sampling import RANGES
+from eaglekit.trace.identity import FLAGS
 from eaglekit.trace.records import Trace
 
 
@@ -43,15 +45,28 @@ def open_origin(target: ModelName | None, trace: ModelName | None, options: Opti
     return Origin(open_target(target, options.serving.hf_overrides))
 
 
+def share_prompts(first: TraceSource, other: TraceSource) -> None:
+    """A pipe can be read only once."""
+    if isinstance(first, Recorder) and isinstance(other, Recorder):
+        other.conversations = first.conversations
+
+
+def _unflagged(source: TraceSource) -> set[str]:
+    flags = source.details.get(FLAGS)
+    return {name for name in RANGES if name not in flags} if isinstance(flags, list) else set()
+
+
 def pair_sources(first: TraceSource, other: TraceSource) -> None:
     """Two targets' answers differ, but can be paired by their prompts. Raises unless those are the same."""
-    if isinstance(first, Recorder) and isinstance(other, Recorder):
-        other.conversations = first.conversations  # a pipe can be read only once
-    part_of_the_target = ("dtype", "hf_overrides", "chat_template")
+    share_prompts(first, other)
+    part_of_the_target = {"dtype", "hf_overrides", "chat_template", "kv_cache_dtype", "as_sglang", "request_settings"}
+    part_of_the_target |= _unflagged(first) & _unflagged(other)  # each samples by its own generation config
     ours, theirs = asdict(first.identity.settings), asdict(other.identity.settings)
     differing = [name for name in ours if ours[name] != theirs[name] and name not in part_of_the_target]
     if first.identity.prompts != other.identity.prompts:
         differing.insert(0, "the prompts")
+    elif first.identity.requests != other.identity.requests and ours == theirs:
+        differing.append("the records' own sampling")
     if differing:
         message = f"The traces cannot be paired: they differ in {listing(differing)}."
         raise EaglekitError(Code.TRACE_MISMATCH, message, "Record them with the same prompts and settings.")

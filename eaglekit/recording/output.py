@@ -16,6 +16,7 @@ from eaglekit.recording.recorder import Recorder, part_files, read_parts
 from eaglekit.recording.source import OpenTrace
 from eaglekit.recording.workers import Workers
 from eaglekit.trace.format import read_trace, write_trace
+from eaglekit.trace.identity import IGNORED
 from eaglekit.trace.records import Trace
 
 Taps = Sequence[int] | Literal["all"] | None
@@ -42,6 +43,13 @@ def _stored_trace(path: Path) -> Trace | None:
             table.read(0, 1)  # checks all of it
         return held
     return None
+
+
+def has_earlier_defaults(path: Path) -> bool:
+    """Whether a trace is there that was recorded before a target's and a record's own settings counted."""
+    with suppress(EaglekitError):  # absent or damaged
+        return read_trace(path).identity.settings.request_settings == IGNORED
+    return False
 
 
 def _is_current(held: Trace, source: Recorder, layer_ids: tuple[int, ...], *, overwrite: bool) -> bool:

@@ -21,10 +21,11 @@ from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.workers import Workers
+from eaglekit.sampling import Sampling
 from eaglekit.target.load.files import identify, target_files
 from eaglekit.target.session import Assignment, open_tokenizer, require_answers, tokenizer_fingerprint, unanswered
 from eaglekit.trace.format import read_part, write_part
-from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
+from eaglekit.trace.identity import FLAGS, IGNORED, LOADED_TOKENIZER, Identity, sampling_flags, under_flags
 from eaglekit.trace.records import Recording, Trace
 from eaglekit.version import versions
 
@@ -82,7 +83,13 @@ class Recorder(TraceSource):
 
     @cached_property
     def conversations(self) -> list[Conversation]:
-        return read_prompts(self.options.prompts)
+        settings, flags = self.deployment.settings, sampling_flags(self.options)
+        read = read_prompts(self.options.prompts, with_settings=settings.request_settings != IGNORED)
+        return [replace(each, sampling=under_flags(each.sampling, settings, flags)) for each in read]
+
+    @property
+    def samplings(self) -> frozenset[Sampling]:
+        return frozenset(self.deployment.settings.sampling_with(each.sampling) for each in self.conversations)
 
     @property
     @abstractmethod
@@ -97,6 +104,8 @@ class Recorder(TraceSource):
         conversations = self.conversations
         files = target_files(self.target)
         settings = replace(self.deployment.settings, dtype=self.dtype_name)
+        if not any(each.filters_differ_by_engine or each.penalty_differs_by_engine for each in self.samplings):
+            settings = replace(settings, as_sglang=None)  # one trace then serves both engines
         return identify(files, conversations, settings, trusted=self.options.runtime.trust_remote_code)
 
     @property
@@ -106,6 +115,7 @@ class Recorder(TraceSource):
             "revision": self.target.revision,
             "prompts": os.path.basename(file) if file and os.path.exists(file) else str(file or BUILT_IN),
             "device": choose_device(self.options.runtime.device).type,
+            FLAGS: sampling_flags(self.options),
             "versions": versions("torch", "transformers"),
         }
 

@@ -12,6 +12,7 @@ from eaglekit.findings import Finding
 from eaglekit.nn.device import Placement, choose_dtype, device_for
 from eaglekit.options import Options
 from eaglekit.recording.workers import Workers
+from eaglekit.sampling import Sampling
 from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
 from eaglekit.trace.records import Trace, TraceSummary
 from eaglekit.version import versions
@@ -43,6 +44,11 @@ class TraceSource(ABC):
     @property
     @abstractmethod
     def identity(self) -> Identity: ...
+
+    @property
+    def samplings(self) -> frozenset[Sampling]:
+        """Those of its requests. No weights are read for them."""
+        return self.identity.samplings
 
     @property
     @abstractmethod

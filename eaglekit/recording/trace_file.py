@@ -13,13 +13,23 @@ from eaglekit.drafters.spec.target import Target, open_target, overridden
 from eaglekit.findings import Code, EaglekitError, Finding, listing, naming
 from eaglekit.migration import files_without_fingerprint
 from eaglekit.options import Options, Prompts
+from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.workers import Workers
+from eaglekit.sampling import NEUTRAL, RANGES
 from eaglekit.target.load.files import TargetFiles, identify, target_files
 from eaglekit.target.session import open_tokenizer, tokenizer_fingerprint
 from eaglekit.trace.format import read_trace
-from eaglekit.trace.identity import LOADED_TOKENIZER, Identity, stated_settings
+from eaglekit.trace.identity import (
+    FLAGS,
+    IGNORED,
+    LOADED_TOKENIZER,
+    Identity,
+    own_samplings,
+    stated_settings,
+    under_flags,
+)
 from eaglekit.trace.records import Trace
 
 
@@ -52,17 +62,30 @@ def _check_settings(trace: Trace, options: Options) -> None:
         raise mismatch("setting answers", "logged answers", "generated ones")
     for name, stated in stated_settings(options).items():
         recorded = getattr(trace.identity.settings, name)
+        if name in NEUTRAL and any(name in own for own in trace.identity.requests.values()):
+            raise mismatch(f"setting {name}", "each request's own", repr(getattr(options.decoding, name)))
         if recorded != stated and name != "skip_long_prompts":  # a trace that skipped nothing suits that too
             raise mismatch(f"setting {name}", repr(recorded), repr(stated))
 
 
+def _check_own_samplings(trace: Trace, given: Sequence[Conversation]) -> None:
+    """Under the flags that it was recorded with."""
+    flags, settings = trace.details.get(FLAGS), trace.identity.settings
+    flagged = [name for name in RANGES if isinstance(flags, list) and name in flags]
+    stated = own_samplings([under_flags(each.sampling, settings, flagged) for each in given], settings)
+    if stated != trace.identity.first(len(given)).requests:
+        raise mismatch("prompts", "other sampling settings in their records", "these")
+
+
 def _check_prompts(trace: Trace, prompts: Prompts) -> None:
-    recorded = trace.identity.prompts
+    recorded, settings = trace.identity.prompts, trace.identity.settings
     if prompts.file is not None:
-        answers: Any = trace.identity.settings.answers
-        given = read_prompts(replace(prompts, all_turns=trace.identity.settings.all_turns, answers=answers))
+        answers: Any = settings.answers
+        as_recorded = replace(prompts, all_turns=settings.all_turns, answers=answers)
+        given = read_prompts(as_recorded, with_settings=settings.request_settings != IGNORED)
         if tuple(conversation.fingerprint() for conversation in given) != recorded[: prompts.limit]:
             raise mismatch("prompts", f"{len(recorded)} from {trace.details.get('prompts')}", f"these {len(given)}")
+        _check_own_samplings(trace, given)
     elif prompts.limit and prompts.limit > len(recorded):
         raise mismatch("prompts", len(recorded), prompts.limit)
 

@@ -17,9 +17,12 @@ from eaglekit.engines.readers import DRAFTING_TREES
 from eaglekit.findings import Finding, Remedy, errors
 from eaglekit.io.privacy import is_switch
 from eaglekit.io.source import ModelName
-from eaglekit.options import DEFAULT_K, Options, Overrides, Prompts, changed_values
+from eaglekit.io.text import Json
+from eaglekit.options import DEFAULT_K, Options, Overrides, Prompts, Serving, changed_values
 from eaglekit.report.record import EngineVerdict, NextStep
 from eaglekit.rules import completed
+from eaglekit.sampling import NEUTRAL, RANGES
+from eaglekit.trace.identity import settings_for
 
 _FLAGS = {"layout": "--from", "config": "--draft-config", "taps": "--taps", "rope_theta": "--rope-theta"}
 _JSON_WORDS = ("true", "false", "null", "nan", "infinity")
@@ -101,6 +104,7 @@ def _measuring_flags(options: Options) -> Iterator[_Word]:
     yield from _prompt_flags(options.prompts)
     tree = {"tree": astuple(options.decoding.tree)} if options.decoding.tree else {}
     yield from _plain_flags(changed_values(options.decoding) | tree)
+    yield from _plain_flags(changed_values(Serving(gpu=options.serving.gpu, concurrency=options.serving.concurrency)))
     runtime = changed_values(options.runtime)
     for device, size in runtime.pop("max_memory", {}).items():
         yield from ("--max-memory", f"{device}={size}")
@@ -124,9 +128,7 @@ class Invocation:
         line += override_flags(self.options.overrides)
         if serving.hf_overrides:
             line += ["--hf-overrides", json.dumps(serving.hf_overrides)]
-        if serving.pipeline_parallel:
-            line.append("--pipeline-parallel")
-        return line
+        return [*line, *_plain_flags(changed_values(replace(serving, hf_overrides={}, gpu=None, concurrency=None)))]
 
     def step(self, purpose: str, name: str, *words: str) -> NextStep:
         """Of a command that runs no model."""
@@ -176,10 +178,19 @@ def serving_steps(verdicts: Sequence[EngineVerdict] | None, *, as_tree: bool = F
     )
 
 
+def _inherited_sampling(deployment: Deployment, stated: Options) -> Json:
+    """The settings that only the baseline gave."""
+    ours, unaided = deployment.settings.sampling, settings_for(stated, deployment.target, as_sglang=False).sampling
+    names = NEUTRAL if deployment.settings.is_logged else RANGES
+    return {name: getattr(ours, name) for name in names if getattr(ours, name) != getattr(unaided, name)}
+
+
 def options_for(deployment: Deployment, drafter: Drafter, stated: Options) -> Options:
     """Those with which a later command arrives at the same deployment, even without the baseline or the trace."""
     is_implied = deployment.tree or deployment.k == (drafter.method.trained_k or DEFAULT_K)
     decoding = replace(stated.decoding, k=None if is_implied else deployment.k, tree=deployment.tree)
+    if stated.gates.baseline:
+        decoding = replace(decoding, **_inherited_sampling(deployment, stated))
     return replace(stated, decoding=decoding, serving=deployment.serving)
 
 

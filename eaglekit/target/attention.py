@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from eaglekit.nn.attention import LayerAttention, attend, attend_shared
 from eaglekit.nn.kv_cache import Segment
 from eaglekit.nn.patterns import AttentionPattern
+from eaglekit.target.cache_rounding import CacheRounding
 
 Attend = Callable[..., Tensor]  # takes `queries`, `keys` and `values`, each [T, heads, d]
 
@@ -61,6 +62,7 @@ class PatchedAttention:
     layer: int
     pattern: AttentionPattern
     latent: LatentAttention | None
+    rounding: CacheRounding | None
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: Mapping[str, Any]) -> Tensor:
         """All are [T, heads, d]. The options are those that the layer gives to transformers' attention."""
@@ -71,6 +73,8 @@ class PatchedAttention:
             sinks=options.get("s_aux"),
             softcap=options.get("softcap"),
         )
+        if self.rounding:
+            keys, values = self.rounding.cached(keys, values)
         if not self.segments:
             queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
             return attend_shared(WHOLE_PASS.get(), how, queries=queries, keys=keys, values=values)[0]
@@ -104,4 +108,6 @@ def patch_attention(attentions: Sequence[Any], config: Any, segments: list[Segme
         if tuned:  # its own version counts positions along the pass, which here holds many requests
             module.attn_temperature_tuning = False
         latent = LatentAttention(module) if has_latents(module) else None
-        module.eaglekit_layer = PatchedAttention(segments, layer, pattern, latent)
+        module.eaglekit_layer = PatchedAttention(
+            segments, layer, pattern, latent, getattr(module, "eaglekit_rounding", None)
+        )

@@ -17,6 +17,7 @@ from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Segment
 from eaglekit.nn.prefixes import Span
 from eaglekit.target.attention import ATTENTION, WHOLE_PASS, patch_attention
+from eaglekit.target.cache_rounding import round_cache
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms
 from eaglekit.target.load.residency import place_weights
@@ -69,7 +70,15 @@ def scaled_logits(logits: Tensor, config: Any) -> Tensor:
 class TargetModel:
     """A target that `is_read_once` serves one pass over logged answers, and generates nothing."""
 
-    def __init__(self, model: Any, target: Target, placement: Placement, *, is_read_once: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        target: Target,
+        placement: Placement,
+        *,
+        is_read_once: bool = False,
+        cache_dtype: str | None = None,
+    ) -> None:
         self.model = model
         self.target = target
         self.placement = placement
@@ -86,6 +95,9 @@ class TargetModel:
             and getattr(self._text, "_supports_attention_backend", False)
             and not getattr(model, "_is_stateful", False)
         )
+        if cache_dtype:
+            uses_own_attention = not self.has_static_cache or self._runs_images_itself
+            round_cache(self._text, target, cache_dtype, uses_own_attention=uses_own_attention)
         if self.has_static_cache:
             patch_attention(self._attentions, self._config, self._segments)
         if not is_read_once:

@@ -17,7 +17,7 @@ from eaglekit.prompts.conversation import Conversation
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.encode.tokenizer import load_tokenizer, loaded_fingerprint
 from eaglekit.target.generate.batching import BatchLimits, batch_limits, run_halving
-from eaglekit.target.generate.generator import Generator, decoding_steps
+from eaglekit.target.generate.generator import Generator
 from eaglekit.target.load.build import apply_adapter, load_config, load_model
 from eaglekit.target.load.files import ADAPTER_FOLDER, target_files
 from eaglekit.target.logged.reader import LoggedReader
@@ -93,7 +93,8 @@ def load_target(
     model = load_model(target, files.folder, config=files.config, placement=placement, trusted=trusted)
     if target.adapter:
         apply_adapter(model, target, files.folder.with_name(ADAPTER_FOLDER))
-    return TargetModel(model, target, placement, is_read_once=is_read_once)
+    cache_dtype = files.encoder.settings.kv_cache_dtype
+    return TargetModel(model, target, placement, is_read_once=is_read_once, cache_dtype=cache_dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -114,10 +115,18 @@ class Session:
             most_rows=self.batch_size,
         )
 
-    def generator(self, layer_ids: tuple[int, ...], lookahead: int, *, least_room: int = 0) -> Generator:
-        limits = self._limits(layer_ids, max(least_room, decoding_steps(self.encoder, lookahead)))
+    def generator(
+        self, layer_ids: tuple[int, ...], lookahead: int, new_tokens: int, *, least_room: int = 0
+    ) -> Generator:
+        """For answers of at most `new_tokens`."""
+        steps = new_tokens + lookahead - 1
         return Generator(
-            model=self.model, encoder=self.encoder, layer_ids=layer_ids, lookahead=lookahead, limits=limits
+            model=self.model,
+            encoder=self.encoder,
+            layer_ids=layer_ids,
+            lookahead=lookahead,
+            steps=steps,
+            limits=self._limits(layer_ids, max(least_room, steps)),
         )
 
     def run(
@@ -176,7 +185,8 @@ class Session:
         if self.encoder.settings.is_logged:
             self._read_logged(assignment)
             return
-        generator = self.generator(assignment.layer_ids, assignment.max_k)
+        new_tokens = self.encoder.most_new_tokens(assignment.conversations)
+        generator = self.generator(assignment.layer_ids, assignment.max_k, new_tokens)
 
         def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
             recordings = generator.generate(requests, advanced)

@@ -2,26 +2,29 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, PositiveInt, field_validator
 
-from eaglekit.drafters.spec.target import Adapter, describe_target
+from eaglekit.drafters.spec.target import Adapter, Target, describe_target
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io import limits
 from eaglekit.io.checksums import blank_seal, fill_seal
 from eaglekit.io.fields import Fields, read_record
 from eaglekit.io.formats.safetensors import read_safetensors, write_safetensors
 from eaglekit.io.local import Folder
-from eaglekit.io.tensors import FLOATS, Tensor
+from eaglekit.io.tensors import FLOATS, Tensor, from_array
 from eaglekit.io.text import Json, digest, parse_json
 from eaglekit.migration import migrated_settings
+from eaglekit.sampling import RANGES, Sampling, generation_defaults, out_of_range
 from eaglekit.trace.checksums import DAMAGE_FIX, checked, checksums_of, damaged_trace
-from eaglekit.trace.identity import Identity, Settings
+from eaglekit.trace.identity import Identity, is_in_range
 from eaglekit.trace.records import Answer, Recording, Trace
 
 VERSION = 1
@@ -30,6 +33,7 @@ _CHECKSUMS = "eaglekit.checksums"  # by tensor, and of the description under its
 _SEAL = "eaglekit.seal"
 _EMBEDDING = "target.embed_tokens.weight"
 _HEAD = "target.lm_head.weight"
+_OWN_SAMPLINGS = "sampling"  # `Identity.requests`, as compressed JSON: a schema often repeats in every request
 # A recording's tensors, and what the file calls each.
 _STORED_AS = {"tokens": "tokens", "hidden_states": "features", "probabilities": "chances", "positions": "positions"}
 
@@ -44,6 +48,7 @@ class StoredTarget(BaseModel):
     config: dict[str, Any]
     modelopt: dict[str, Any] | None = None
     adapter: StoredAdapter | None = None
+    generation: dict[str, Any] | None = None  # its sampling defaults
 
 
 class PartDescription(BaseModel):
@@ -57,8 +62,8 @@ class PartDescription(BaseModel):
         for answer in answers:
             if min(answer.prompt_tokens, answer.output_tokens) < 1 or min(answer.conversation, answer.turn) < 0:
                 raise ValueError("a request has an impossible number or length")
-            if (answer.known_tokens or math.inf) < answer.output_tokens or (answer.fit and answer.fit.tokens < 1):
-                raise ValueError("a logged answer has an impossible length")
+            if (answer.acceptable_tokens or math.inf) < answer.output_tokens or (answer.fit and answer.fit.tokens < 1):
+                raise ValueError("an answer has an impossible length")
         return answers
 
 
@@ -70,32 +75,60 @@ class Description(PartDescription):
     skipped: tuple[tuple[int, int], ...] = ()
     details: dict[str, Any] = {}
 
+    @field_validator("identity", mode="before")
+    @classmethod
+    def _migrated(cls, identity: Any) -> Any:
+        if isinstance(identity, dict) and isinstance(identity.get("settings"), dict):
+            return identity | {"settings": migrated_settings(identity["settings"])}
+        return identity
+
     @field_validator("identity")
     @classmethod
     def _has_possible_settings(cls, identity: Identity) -> Identity:
         settings = identity.settings
         if settings.dtype not in ("float32", "bfloat16", "float16"):
             raise ValueError("its dtype is unknown")
-        numbers = (settings.temperature, settings.top_p, settings.top_k, settings.max_new_tokens)
-        if settings.seed < 0 or not all(0 <= number < limits.DIMENSION for number in numbers):
+        if not is_in_range(settings):
             raise ValueError("a setting is out of range")
-        return replace(identity, settings=Settings(**migrated_settings(asdict(settings))))
+        return identity
+
+
+class OwnSamplings(BaseModel):
+    requests: dict[int, Sampling]
+
+    @field_validator("requests")
+    @classmethod
+    def _are_in_range(cls, requests: dict[int, Sampling]) -> dict[int, Sampling]:
+        if any(out_of_range(name, getattr(own, name)) for own in requests.values() for name in RANGES):
+            raise ValueError("a setting is out of range")
+        return requests
+
+
+def _read_own_samplings(stored: Tensor, path: Path) -> dict[int, Json]:
+    try:
+        text = zlib.decompressobj().decompress(stored.array().tobytes(), limits.DATA_BYTES).decode()
+    except (UnicodeError, zlib.error) as error:
+        raise damaged_trace(path, "its requests' settings cannot be read") from error
+    stated: Any = parse_json(text, path)
+    whole = read_record(OwnSamplings, {"requests": stated}, name=f"The trace {path}", fix=DAMAGE_FIX).requests
+    return {
+        index: {name: value for name, value in asdict(own).items() if name in named}
+        for (index, own), named in zip(whole.items(), stated.values(), strict=False)
+    }
 
 
 def _request_name(answer: Answer) -> str:
     return f"requests.{answer.conversation}.{answer.turn}"
 
 
-def _write(
-    path: Path, recordings: Iterable[Recording], *, described: Json, vocab_weights: Mapping[str, Tensor]
-) -> None:
+def _write(path: Path, recordings: Iterable[Recording], *, described: Json, shared: Mapping[str, Tensor]) -> None:
     ordered = sorted(recordings, key=lambda recording: recording.answer.key)
     tensors = {}
     for recording in ordered:
         for part, stored_as in _STORED_AS.items():
             if tensor := getattr(recording, part):
                 tensors[f"{_request_name(recording.answer)}.{stored_as}"] = tensor
-    tensors |= vocab_weights
+    tensors |= shared
     requests = [asdict(recording.answer) for recording in ordered]
     description = json.dumps({"version": VERSION, "checksums": True, **described, "requests": requests})
     checksums = {name: checksums_of(name, tensor) for name, tensor in tensors.items()}
@@ -105,16 +138,24 @@ def _write(
 
 
 def write_part(path: Path, recordings: Iterable[Recording]) -> None:
-    _write(path, recordings, described={}, vocab_weights={})
+    _write(path, recordings, described={}, shared={})
+
+
+def _readable_defaults(target: Target) -> Json | None:
+    with suppress(EaglekitError):  # it was recorded without them
+        return target.sampling_defaults()
+    return None
 
 
 def write_trace(path: Path, trace: Trace) -> None:
     target = trace.target
-    vocab_weights = {_EMBEDDING: target.require("embedding")}
-    if target.require("head") is not vocab_weights[_EMBEDDING]:
-        vocab_weights[_HEAD] = target.require("head")
+    shared = {_EMBEDDING: target.require("embedding")}
+    if target.require("head") is not shared[_EMBEDDING]:
+        shared[_HEAD] = target.require("head")
+    if requests := trace.identity.requests:
+        shared[_OWN_SAMPLINGS] = from_array(np.frombuffer(zlib.compress(json.dumps(requests).encode()), np.uint8))
     described = {
-        "identity": asdict(trace.identity),
+        "identity": asdict(replace(trace.identity, requests={})),
         "boundaries": trace.layer_ids,
         "max_k": trace.max_k,
         "skipped": trace.skipped,
@@ -124,9 +165,10 @@ def write_trace(path: Path, trace: Trace) -> None:
             "config": target.config.values,
             "modelopt": target.quantization.modelopt if target.quantization else None,
             "adapter": {"base": target.adapter.base, "rank": target.adapter.rank} if target.adapter else None,
+            "generation": _readable_defaults(target),
         },
     }
-    _write(path, trace.recordings, described=described, vocab_weights=vocab_weights)
+    _write(path, trace.recordings, described=described, shared=shared)
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,10 +239,11 @@ def _fits(recording: Recording, trace: Trace) -> bool:
     prompt, output = recording.answer.prompt_tokens, recording.answer.output_tokens
     generated = output + trace.max_k - 1
     hidden_states = (len(trace.layer_ids), prompt + output - 2, trace.target.hidden_size)
+    is_sampled = trace.has_probabilities(recording.answer.conversation)
     has_forms = (
         _has_form(recording.tokens, ["I32"], (prompt + generated,))
         and _has_form(recording.hidden_states, FLOATS, hidden_states)
-        and (not trace.has_probabilities or _has_form(recording.probabilities, ["F32"], (generated,)))
+        and (not is_sampled or _has_form(recording.probabilities, ["F32"], (generated,)))
         and (recording.positions is None or _has_form(recording.positions, ["I32"], (3, prompt)))
     )
     if not has_forms:
@@ -229,8 +272,11 @@ def read_trace(path: Path) -> Trace:
     target = describe_target(stored.name, config, lambda: vocab_weights, modelopt=stored.modelopt or None)
     revision = description.details.get("revision")
     target = replace(target, recorded_revision=revision if isinstance(revision, str) else None)
+    if stored.generation is not None:
+        target = replace(target, recorded_defaults=generation_defaults(Fields(stored.generation, str(path))))
+    requests = _read_own_samplings(tensors[_OWN_SAMPLINGS], path) if _OWN_SAMPLINGS in tensors else {}
     trace = Trace(
-        identity=description.identity,
+        identity=replace(description.identity, requests=requests),
         layer_ids=description.boundaries,
         max_k=description.max_k,
         target=replace(target, adapter=Adapter(stored.adapter.base, stored.adapter.rank)) if stored.adapter else target,

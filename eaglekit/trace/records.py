@@ -41,10 +41,16 @@ class Answer:
     escapes_options: bool = False  # its prompt was raw, though a system prompt or a template was asked for
     known_tokens: int | None = None  # of a logged answer and its continuation; any later ones are only filling
     fit: Likelihood | None = None
+    grammar_tokens: int | None = None  # those that its grammar takes, if that ends; no later draft is accepted
 
     @property
     def key(self) -> RequestKey:
         return self.conversation, self.turn
+
+    @property
+    def acceptable_tokens(self) -> int | None:
+        """The output tokens beyond which a draft counts as rejected."""
+        return min(filter(None, (self.known_tokens, self.grammar_tokens)), default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +99,10 @@ class Trace:
     details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
     name: str = ""  # its file, for messages
 
-    @property
-    def has_probabilities(self) -> bool:
+    def has_probabilities(self, conversation: int) -> bool:
         """They are known only for answers that were sampled here."""
-        settings = self.identity.settings
-        return not (settings.sampling.greedy or settings.is_logged or "server" in self.details)
+        is_greedy = self.identity.sampling_of(conversation).greedy
+        return not (is_greedy or self.identity.settings.is_logged or "server" in self.details)
 
     @property
     def answers(self) -> list[Answer]:
@@ -125,7 +130,7 @@ class Trace:
             recording.verify(rows)
 
     def first(self, conversations: int) -> "Trace":
-        identity = replace(self.identity, prompts=self.identity.prompts[:conversations])
+        identity = self.identity.first(conversations)
         kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
         skipped = tuple(key for key in self.skipped if key[0] < conversations)
         return replace(self, identity=identity, recordings=kept, skipped=skipped)

@@ -16,8 +16,9 @@ from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.measure.live.speculator import Speculator
 from eaglekit.nn import sampling
 from eaglekit.nn.sampling import distribution, draw
-from eaglekit.options import Options, Sampling
+from eaglekit.options import Options
 from eaglekit.prompts.conversation import Conversation, Message
+from eaglekit.sampling import Sampling
 from eaglekit.target.session import open_session
 from eaglekit.trace.identity import Settings
 from tests.support import oracle
@@ -50,16 +51,25 @@ def test_each_row_of_a_batch_keeps_its_own_sampling(pair):
     model = ModelLoader(target, CPU).load(open_drafter(pair.draft, eaglekit.Overrides(), target)[0].drafter)
     request = session.encoder.request(Conversation(0, "", (Message("user", "why"),), (0,)), 0, [])
     settings = [Sampling(), Sampling(**SAMPLING), Sampling(temperature=2.0, seed=1), Sampling(2.0, top_k=3)]
-    requests = [replace(request, turn=turn, sampling=each) for turn, each in enumerate(settings)]
+    requests = [
+        replace(
+            request,
+            turn=turn,
+            sampler=sampling.Sampler(replace(each, max_new_tokens=16), (0, turn), session.encoder.stops),
+        )
+        for turn, each in enumerate(settings)
+    ]
 
     def plain(batch):
-        return [each.output_ids() for each in session.generator((2,), 1).generate(batch, lambda _: None)]
+        return [each.output_ids() for each in session.generator((2,), 1, 16).generate(batch, lambda _: None)]
 
     alone = [plain([each])[0] for each in requests]
     assert len(set(map(tuple, alone))) == len(settings)
     assert plain(requests) == alone
     deployment = resolve_deployment(Options(), target)
-    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, deployment=deployment)
+    speculator = Speculator(
+        target=session.model, proposer=model, encoder=session.encoder, deployment=deployment, new_tokens=16
+    )
     assert [each.tokens for each in speculator.run(requests, lambda _: None)] == alone
 
 
@@ -88,8 +98,10 @@ def misfit(pair, **decoding):
     requests = [
         session.encoder.request(Conversation(i, "", (Message("user", "why"),), (0,)), 0, []) for i in range(SAMPLES)
     ]
-    deployment = resolve_deployment(Options(decoding=eaglekit.Decoding(k=2, **decoding)), target)
-    speculator = Speculator(target=session.model, proposer=model, encoder=session.encoder, deployment=deployment)
+    deployment = resolve_deployment(Options(decoding=eaglekit.Decoding(k=2, **decoding, **SAMPLING)), target)
+    speculator = Speculator(
+        target=session.model, proposer=model, encoder=session.encoder, deployment=deployment, new_tokens=2
+    )
     outputs = speculator.run(requests, lambda _: None)
     seen = Counter(tuple(output.tokens) for output in outputs if len(output.tokens) == 2)
     first, p, _ = second_tokens(pair)

@@ -254,7 +254,7 @@ def test_an_adapter_has_its_own_fingerprint_and_command(zoo, pair, few, tmp_path
     (engine,) = eaglekit.validate(None, pair.draft, trace=tmp_path / "t", engine="vllm").engines
     words = shlex.split(engine.launch)
     assert (words[2], words[words.index("--max-lora-rank") + 1]) == (str(pair.target), "16")
-    assert json.loads(words[-1])["path"] == str(adapted.target)
+    assert json.loads(words[words.index("--lora-modules") + 1])["path"] == str(adapted.target)
     assert Code.NO_ADAPTER in codes(eaglekit.check(pair.draft, adapted.target, engines=["sglang@0.5.18"]))
     uncovered = eaglekit.check(pair.draft, adapted.target, engines=["trtllm"])
     assert (uncovered.exit_code, codes(uncovered)) == (2, {Code.NOT_COVERED})

@@ -18,8 +18,10 @@ from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.io.source import Source, open_source, subfolder_remedy
 from eaglekit.io.tensors import Equality, Tensor, compare, with_rows
 from eaglekit.io.text import Json, read_object
+from eaglekit.sampling import generation_defaults
 
 ADAPTER_CONFIG = "adapter_config.json"
+GENERATION = "generation_config.json"
 
 VocabWeight = Literal["embedding", "head"]
 
@@ -71,6 +73,7 @@ class Target:
     source: Source | None = None
     adapter: Adapter | None = None
     recorded_revision: str | None = None  # of one that is known only from a trace
+    recorded_defaults: Json | None = None  # the same
     bare: bool = False  # only a config was given, whatever lies beside it
     idle_overrides: frozenset[str] = frozenset()  # the keys of those that only repeat what its files say
     _compared: dict[tuple[Tensor, VocabWeight, bool], Equality] = field(default_factory=dict, compare=False, repr=False)
@@ -119,6 +122,17 @@ class Target:
     def dtype(self) -> str | None:
         stated = (fields.text(key) for fields in (self.config, self.text) for key in ("dtype", "torch_dtype"))
         return next(filter(None, stated), None)
+
+    @property
+    def cache_dtype(self) -> str | None:
+        """The type of KV cache that its quantization config declares."""
+        return self.quantization.cache_dtype if self.quantization else None
+
+    def sampling_defaults(self) -> Json | None:
+        """Those of its generation config. None if they are not at hand."""
+        if not self.source or self.bare:
+            return self.recorded_defaults
+        return generation_defaults(Fields(optional_object(self.source, GENERATION) or {}, f"{self.name}/{GENERATION}"))
 
     def token_count(self) -> int | None:
         """The ids that its tokenizer uses; the rest of `vocab_size` is padding. None without a tokenizer.json."""

@@ -94,7 +94,7 @@ def _check_is_covered(attempt: Attempt, head: Head, serving: Serving) -> None:
     elif quantization and not quantization.unknown_format and quantization.method not in LISTING_METHODS:
         predicate = f"is not covered by eaglekit with an MTP head under {quantization.method} quantization."
         attempt.is_not_covered(predicate, _TRY_IT)
-    if serving != Serving():
+    if serving.hf_overrides or serving.pipeline_parallel:
         predicate = "is not covered by eaglekit with an MTP head under overrides or pipeline parallelism."
         attempt.is_not_covered(predicate, _TRY_IT)
 

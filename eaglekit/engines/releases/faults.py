@@ -101,6 +101,14 @@ def strikes(name: Fault, release: Release, drafter: Drafter, target: Target) -> 
     )
 
 
+def has_fault(name: Fault, release: Release, method: str) -> bool:
+    """For what depends on neither the drafter's files nor the target. A GPU is taken to get the newer runner."""
+    runners = (None, "older" if release.runner == "cpu" else "newer")
+    return any(
+        each.name is name and matches(method, each.methods) and each.runner in runners for each in release.faults
+    )
+
+
 def needs_equal_pages(release: Release, drafter: Drafter, target: Target) -> bool:
     return strikes(Fault.EQUAL_CACHE_PAGES, release, drafter, target) and len(target.layer_types) > 1
 

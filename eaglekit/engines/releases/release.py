@@ -44,11 +44,15 @@ class Fact(StrEnum):
 class Fault(StrEnum):
     """Behaviour that needs code in a reader. An engine's faults.toml says what each is, and which releases have it."""
 
-    ALWAYS_SHARES_HEAD = "always-shares-head"
     ALWAYS_CAPTURES = "always-captures"
+    ALWAYS_SAMPLES_DRAFTS = "always-samples-drafts"
+    ALWAYS_SHARES_HEAD = "always-shares-head"
     ASSERTS_VOCAB_SIZE = "asserts-vocab-size"
     BUILDS_NARROW_EMBEDDING = "builds-narrow-embedding"
+    COUNTS_ONLY_VALID_DRAFTS = "counts-only-valid-drafts"
     DRAFTS_AT_START = "drafts-at-start"
+    DROPS_MIN_P_AND_BIAS = "drops-min-p-and-bias"
+    EARLIEST_MATCH = "earliest-match"
     EQUAL_CACHE_PAGES = "equal-cache-pages"
     FORCES_CAUSAL_BLOCKS = "forces-causal-blocks"
     GUESSES_METHOD = "guesses-method"
@@ -57,6 +61,7 @@ class Fault(StrEnum):
     IGNORES_STORED_EMBEDDING = "ignores-stored-embedding"
     INDEXES_LAYER_TYPES = "indexes-layer-types"
     LONG_FACTORS_THROUGHOUT = "long-factors-throughout"
+    LOOSE_PENALTIES = "loose-penalties"
     LOWERS_CONTEXT = "lowers-context"
     MISSES_LAST_LAYER = "misses-last-layer"
     MTP_CHECKS_LAYERS = "mtp-checks-layers"
@@ -74,6 +79,8 @@ class Fault(StrEnum):
     NEEDS_NEWER_RUNNER = "needs-newer-runner"
     NEWER_RUNNER_FOR_MIXED_WINDOWS = "newer-runner-for-mixed-windows"
     NO_ADAPTER = "no-adapter"
+    NO_DRAFTS_UNDER_PENALTIES = "no-drafts-under-penalties"
+    NO_DRAFT_MODELS = "no-draft-models"
     NO_DRAFT_QUANTIZATION_OPTION = "no-draft-quantization-option"
     NO_MAP_FOR_FULL_VOCABULARY = "no-map-for-full-vocabulary"
     NO_PIPELINE = "no-pipeline"
@@ -82,16 +89,21 @@ class Fault(StrEnum):
     OLDER_RUNNER_FOR_EXPERTS = "older-runner-for-experts"
     OLDER_RUNNER_IF_QUANTIZED = "older-runner-if-quantized"
     OLDER_RUNNER_UNLESS_LISTED = "older-runner-unless-listed"
+    ONE_CACHE_DTYPE = "one-cache-dtype"
     ONE_CACHE_GROUP = "one-cache-group"
+    ONE_K_FOR_EVERY_LOAD = "one-k-for-every-load"
     ONE_LAYER = "one-layer"
+    ONLY_LIKELIEST_DRAFTS = "only-likeliest-drafts"
     OVERRIDES_REACH_DRAFTER = "overrides-reach-drafter"
     OVERRUNS_CONTEXT = "overruns-context"
     REFUSES_ANCHOR_ROW = "refuses-anchor-row"
+    REFUSES_MIN_P_AND_BIAS = "refuses-min-p-and-bias"
+    SHARES_BY_SHAPE = "shares-by-shape"
     SHARES_FIRST_KEY_NORM = "shares-first-key-norm"
     SHARES_LATENT_SCALE = "shares-latent-scale"
-    SHARES_BY_SHAPE = "shares-by-shape"
     STOPS_DRAFTING_AT_CONTEXT = "stops-drafting-at-context"
     STRETCHES_DYNAMIC_ROPE = "stretches-dynamic-rope"
+    WAITS_FOR_EACH_STEP = "waits-for-each-step"
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -227,6 +239,8 @@ class Release:
     transformers: int = 5  # the major version that parses configs for it
     multimodal_rope: bool = True
     takes_adapter: bool = True  # whether its launch command can name one
+    samples_drafts: bool = False  # whether its launch command can ask for that
+    cache_dtypes: tuple[str, ...] = ()  # those that round, and that its launch command can name
     loads_quantized: tuple[str, ...] = ()  # the methods of quantization that a drafter's weights may use
     quantized_targets: tuple[str, ...] = ("*",)  # those, of the ones that eaglekit knows, that a target's may use
     lacks_methods: tuple[str, ...] = ()  # of any other that has no class here, nothing is known

@@ -7,9 +7,11 @@ from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.model_refs import Launch
-from eaglekit.engines.releases.faults import strikes
+from eaglekit.engines.releases.faults import has_fault, strikes
 from eaglekit.engines.releases.release import Fault, Release
 from eaglekit.options import Tree
+
+_CACHE_DTYPES = {"fp8": "fp8_e4m3", "float16": "bfloat16"}  # its names for those that vLLM calls otherwise
 
 
 def launch_window(release: Release, drafter: Drafter, target: Target) -> int | None:
@@ -26,6 +28,16 @@ def default_dtype(target: Target) -> str:
     if target.dtype in ("float16", "bfloat16"):
         return target.dtype
     return "float16" if target.dtype == "float32" and not target.family.startswith("gemma") else "bfloat16"
+
+
+def _sampling_words(deployment: Deployment) -> list[str]:
+    """Its own API takes these defaults. Its OpenAI API takes only those of the target's generation config."""
+    words = []
+    if deployment.is_measured and deployment.target_defaults is None:
+        words += ["--sampling-defaults", "openai"]
+    if defaults := deployment.launch_sampling(takes_targets=False):
+        words += ["--preferred-sampling-params", json.dumps(defaults)]
+    return words
 
 
 def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
@@ -48,6 +60,12 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
         words += ["--speculative-draft-window-size", str(window - 1)]  # it does not count the token itself
     if drafter.has_token_list and launch.token_list:
         words += ["--speculative-token-map", launch.token_list]
+    if deployment.is_drawing and not has_fault(Fault.ALWAYS_SAMPLES_DRAFTS, release, drafter.method.name):
+        words.append("--speculative-use-rejection-sampling")
+    if size := deployment.serving.tensor_parallel:
+        words += ["--tp-size", str(size)]
+    if cache_dtype := deployment.launch_cache_dtype:
+        words += ["--kv-cache-dtype", _CACHE_DTYPES.get(cache_dtype, cache_dtype)]
     if deployment.overrides:
         words += ["--json-model-override-args", json.dumps(deployment.overrides)]
     if deployment.pipeline_parallel:
@@ -62,4 +80,4 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
         words += ["--enable-lora", "--lora-paths", f"adapter={launch.adapter.name}"]
     if launch.draft.revision:
         words += ["--speculative-draft-model-revision", launch.draft.revision]
-    return shlex.join(words)
+    return shlex.join([*words, *_sampling_words(deployment)])

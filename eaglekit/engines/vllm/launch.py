@@ -10,8 +10,8 @@ from pathlib import PurePath
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.model_refs import Launch, ModelRef, launch_of, target_ref
-from eaglekit.engines.releases.faults import missing_image_field
-from eaglekit.engines.releases.release import Release
+from eaglekit.engines.releases.faults import has_fault, missing_image_field
+from eaglekit.engines.releases.release import Fault, Release
 from eaglekit.io.text import Json
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # it takes no limit in between
@@ -23,6 +23,10 @@ def _target_words(deployment: Deployment, launch: Launch, overrides: Json) -> li
     target, words = deployment.target, []
     if overrides:
         words += ["--hf-overrides", json.dumps(overrides)]
+    if size := deployment.serving.tensor_parallel:
+        words += ["--tensor-parallel-size", str(size)]
+    if cache_dtype := deployment.launch_cache_dtype:
+        words += ["--kv-cache-dtype", cache_dtype]
     if deployment.pipeline_parallel:
         words += ["--pipeline-parallel-size", "2"]
     if launch.target.revision:
@@ -39,9 +43,28 @@ def _target_words(deployment: Deployment, launch: Launch, overrides: Json) -> li
     return words
 
 
+def _speculation(release: Release, method: str, deployment: Deployment) -> Json:
+    speculation: Json = {"num_speculative_tokens": deployment.k}
+    if deployment.is_drawing:
+        speculation["draft_sample_method"] = "probabilistic"
+    if deployment.has_latent_cache and not has_fault(Fault.ONE_CACHE_DTYPE, release, method):
+        speculation["kv_cache_dtype"] = "auto"
+    return speculation
+
+
+def _sampling_words(deployment: Deployment) -> list[str]:
+    words = []
+    if deployment.is_measured and deployment.target_defaults is None:
+        words += ["--generation-config", "vllm"]
+    if defaults := deployment.launch_sampling():
+        words += ["--override-generation-config", json.dumps(defaults)]
+    return words
+
+
 def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
-    target, sampling = deployment.target, deployment.settings.sampling
-    speculation = {"method": drafter.method.kind, "model": launch.draft.name, "num_speculative_tokens": deployment.k}
+    target = deployment.target
+    speculation = {"method": drafter.method.kind, "model": launch.draft.name}
+    speculation |= _speculation(release, drafter.method.name, deployment)
     if launch.draft.revision:
         speculation["revision"] = launch.draft.revision
     words = ["vllm", "serve", launch.target.name, "--speculative-config", json.dumps(speculation, ensure_ascii=False)]
@@ -51,10 +74,7 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
     words += _target_words(deployment, launch, overrides)
     if deployment.launch_dtype:
         words += ["--dtype", deployment.launch_dtype]
-    if not sampling.greedy:
-        defaults = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-        words += ["--override-generation-config", json.dumps(defaults)]
-    return shlex.join(words)
+    return shlex.join([*words, *_sampling_words(deployment)])
 
 
 def extraction_command(deployment: Deployment, layer_ids: Sequence[int]) -> str:
@@ -76,7 +96,9 @@ def extraction_command(deployment: Deployment, layer_ids: Sequence[int]) -> str:
     words += ["--speculative-config", json.dumps(extraction), "--kv-transfer-config", json.dumps(transfer)]
     if deployment.dtype:
         words += ["--dtype", deployment.dtype]
-    words += _target_words(replace(deployment, pipeline_parallel=False), launch, deployment.overrides)
+    words += _target_words(
+        replace(deployment, serving=replace(deployment.serving, pipeline_parallel=False)), launch, deployment.overrides
+    )
     return " && ".join([*launch.downloads, shlex.join(words)])
 
 

@@ -3,14 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from eaglekit.io.fields import Fields
 from eaglekit.io.limits import refuse_slow_patterns
 from eaglekit.io.text import Json
-
-if TYPE_CHECKING:
-    pass
 
 # For each method that can be unpacked, a module's tensors. Any other stays apart, to be reported instead of dropped.
 _SCALED_PARTS = r"weight|weight_scale(_inv|_2)?|input_scale"
@@ -86,6 +83,20 @@ class Quantization:
         exported = Fields(self.modelopt or {}).section("quantization").values
         names = f"{self.method} {self.config.get('quant_algo')} {exported.get('quant_algo')}"
         return 4 if "4" in names or self.config.get("load_in_4bit") else 8
+
+    @property
+    def cache_dtype(self) -> str | None:
+        """The type of KV cache that it declares, which both engines then use unasked."""
+        exported = Fields(self.modelopt or {}).section("quantization")
+        for section in (self.fields, exported, self.fields.section("quantization")):
+            declared = section.values.get("kv_cache_scheme") or section.values.get("kv_cache_quant_algo")
+            if isinstance(declared, dict):
+                declared = {(8, "float"): "fp8", (4, "float"): "nvfp4"}.get(
+                    (Fields(declared).integer("num_bits") or 0, Fields(declared).text("type") or ""), "int8"
+                )
+            if isinstance(declared, str) and declared.lower() in ("fp8", "nvfp4", "int8"):
+                return declared.lower()
+        return None
 
     @property
     def rounds_activations(self) -> bool:

@@ -89,7 +89,7 @@ def _slot_count(recordings: Sequence[Recording]) -> int:
 
 def _halves(trace: Trace) -> tuple[list[Recording], list[Recording]]:
     """A repeated prompt is left out: it would confirm what was picked on its twin."""
-    repeats = repeated_conversations(request_digests(trace.recordings, trace.identity.settings))
+    repeats = repeated_conversations(request_digests(trace.recordings, trace.identity))
     distinct = sorted({recording.answer.conversation for recording in trace.recordings} - repeats.keys())
     picking, held_out = (
         [recording for recording in trace.recordings if recording.answer.conversation in half]

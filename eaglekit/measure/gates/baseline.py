@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.deployment import Deployment, Inherited
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.privacy import public_settings
 from eaglekit.measure.metrics import Acceptance, by_conversation, influences, margin, merged, repeats_among
-from eaglekit.options import MOST_K, changed_values
+from eaglekit.options import changed_values
 
 if TYPE_CHECKING:
     from eaglekit.recording.source import TraceSource
@@ -23,7 +23,17 @@ REPORT_VERSION = 1
 _FEWEST_PROMPTS = 4
 # These change how the same quantity is computed, or draw another sample of it. An engine
 # is part of what is gated, as the drafter is.
-_FREE_SETTINGS = ("seed", "device", "mode", "engine", "prompts", "max_k", "overrides", "skip_long_prompts")
+_FREE_SETTINGS = (
+    "seed",
+    "device",
+    "mode",
+    "engine",
+    "prompts",
+    "max_k",
+    "overrides",
+    "skip_long_prompts",
+    "request_settings",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +44,7 @@ class Baseline:
     pairs: Pairs
     position_rates: tuple[float, ...]
     by_context: dict[str, float | None]
-
-    @property
-    def k(self) -> int | None:
-        stored = self.settings.get("k")
-        return stored if isinstance(stored, int) and 0 < stored <= MOST_K else None
+    inherited: Inherited
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +69,9 @@ def require_comparable(baseline: Baseline, settings: Mapping[str, Any], source: 
         for name, value in public_settings(settings).items()
         if name not in _FREE_SETTINGS and theirs.get(name) != value
     ]
-    for name in identity.fingerprints():
+    if baseline.fingerprints.get("request_settings") != identity.fingerprints().get("request_settings"):
+        differing.append("the records' own sampling")
+    for name in [name for name in identity.fingerprints() if name != "request_settings"]:
         stored = baseline.fingerprints.get(name)
         if name == "target_files" and stored is None:
             continue  # 0.1.0 stored none
@@ -157,7 +165,7 @@ def measured_settings(source: "TraceSource", deployment: Deployment, **others: o
     settings = {
         "k": deployment.k,
         "tree": deployment.tree and asdict(deployment.tree),
-        "sample_drafts": deployment.sample_drafts,
+        "sample_drafts": bool(deployment.sample_drafts),
         **asdict(identity.settings),
         "prompt_count": len(identity.prompts),
         "device": source.replay_placement.device.type,

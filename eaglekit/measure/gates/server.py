@@ -51,10 +51,10 @@ class ServerComparison:
     blame: Blame | None
 
 
-def _agreement(ours: Sequence[Sequence[int]], theirs: Sequence[Sequence[int]]) -> float:
+def _agreement(answers: Sequence[tuple[Sequence[int], Sequence[int]]]) -> float:
     """Of the tokens that both chose after the same text, the share that are equal."""
     equal = parted = 0
-    for own, other in zip(ours, theirs, strict=True):
+    for own, other in answers:
         equal += sum(1 for _ in takewhile(bool, map(operator.eq, own, other)))
         parted += list(own) != list(other)
     return equal / (equal + parted)
@@ -66,10 +66,15 @@ def _other_model(served: "ServerCounts", trace: "Trace") -> Finding | None:
 
     is_named = bool(served.model and names_target(served.model, trace.target))
     name = f"it runs {served.model}" if served.model else "it does not say what it runs"
-    if not trace.identity.settings.sampling.greedy:
+    greedy = [
+        (recording.output_ids(), theirs)
+        for recording, theirs in zip(trace.recordings, served.outputs, strict=True)
+        if trace.identity.sampling_of(recording.answer.conversation).greedy
+    ]
+    if not greedy:
         why = None if is_named else f"{name}, and sampled answers cannot be compared"
     else:
-        share = _agreement([recording.output_ids() for recording in trace.recordings], served.outputs)
+        share = _agreement(greedy)
         is_same = share >= (_LEAST_AGREEMENT if is_named else _LEAST_AGREEMENT_IF_RENAMED)
         why = None if is_same else f"{name}, and only {share:.1%} of its tokens are the target's"
     if why is None:
@@ -138,7 +143,8 @@ def compare_server(
     """Send it the trace's prompts. `tally` holds our replay of that trace."""
     recordings = trace.recordings
     require(not any(each.answer.images for each in recordings), "--server sends token ids, so it takes no images.")
-    served = server.ask([recording.prompt_ids() for recording in recordings], trace.identity.settings, progress)
+    asked = [(each.prompt_ids(), trace.identity.sampling_of(each.answer.conversation)) for each in recordings]
+    served = server.ask(asked, progress)
     reference = _reference(tally, served.k or deployment.k, deployment)
     length = 1 + served.accepted / served.drafts if served.drafts else None
     answers = zip(recordings, served.outputs, strict=True)

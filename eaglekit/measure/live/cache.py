@@ -3,24 +3,29 @@ cache, so that each checks the other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Proposer, State
 from eaglekit.nn.attention import LayerAttention, attend, store_only
+from eaglekit.nn.cache_dtype import rounded
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import KVCache, Segment
 from eaglekit.target.generate.prefill import Prefilled, plan_passes
 
 
-def _step(model: Proposer, segments: Sequence[Segment], positions: Tensor) -> DraftStep:
+def _step(model: Proposer, segments: Sequence[Segment], positions: Tensor, cache_dtype: str | None) -> DraftStep:
     def attend_in_layer(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         how = LayerAttention(layer, model.patterns[layer])
-        return attend(segments, how, queries=queries, keys=keys, values=values)
+        return attend(
+            segments, how, queries=queries, keys=rounded(keys, cache_dtype), values=rounded(values, cache_dtype)
+        )
 
-    return DraftStep(positions, attend_in_layer, store=partial(store_only, segments))
+    def store(layer: int, keys: Tensor, values: Tensor) -> None:
+        store_only(segments, layer, rounded(keys, cache_dtype), rounded(values, cache_dtype))
+
+    return DraftStep(positions, attend_in_layer, store=store)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +34,7 @@ class LiveCache:
 
     model: Proposer
     caches: KVCache
+    cache_dtype: str | None
     last: Tensor  # [B]: the index of the token that the target chose last; the slot before it has been observed
     token: Tensor  # [B]: that token
     shift: Tensor  # [B]: see `Prefilled.shifts`
@@ -36,7 +42,7 @@ class LiveCache:
 
     def _step_at(self, segments: Sequence[Segment], indices: Tensor) -> DraftStep:
         positions = indices + self.shift[:, None] if self.model.uses_mrope else indices
-        return _step(self.model, segments, positions.flatten())
+        return _step(self.model, segments, positions.flatten(), self.cache_dtype)
 
     def extend(self, level: int, nodes: Nodes) -> DraftStep:
         indices = (self.last[:, None] - 1 + level).expand_as(nodes.tokens)
@@ -76,6 +82,7 @@ def observe_prompts(
     following: Sequence[Tensor],
     start: Prefilled,
     placement: Placement,
+    cache_dtype: str | None,
 ) -> State:
     """Gives the state of each prompt's last slot."""
     multimodal = start.positions if model.uses_mrope else [None] * len(tokens)
@@ -87,7 +94,7 @@ def observe_prompts(
         images = None
         if by_row:
             images = Images(each.gather([row.is_image for row in by_row]), each.gather([row.embeds for row in by_row]))
-        step = _step(model, each.segments, each.positions(multimodal, placement))
+        step = _step(model, each.segments, each.positions(multimodal, placement), cache_dtype)
         observed = Observed(
             tokens=each.gather(tokens),
             following=each.gather(following),

@@ -12,11 +12,13 @@ from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.measure.live.speculator import Speculator
 from eaglekit.measure.metrics import Rounds, length_of, summarise
-from eaglekit.measure.replay.replayer import Replayer
+from eaglekit.measure.replay.replayer import Replayer, counted_grammars
 from eaglekit.measure.tally import LiveSummary, Measurement, Tally, combined
 from eaglekit.nn.device import inference
+from eaglekit.nn.penalties import adjusted
 from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
+from eaglekit.recording.local import LocalTarget
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.generate.prefill import prefill
 from eaglekit.target.model import TargetModel
@@ -50,7 +52,7 @@ def _logits_after(model: TargetModel, request: Request, output: Sequence[int]) -
         segments = start.caches.causal(kv_slots[None], [len(request.tokens) + len(output)])
         tokens = model.placement.integers(output)
         states, _ = model.forward(tokens, kv_slots + start.shifts, segments=segments, layer_ids=())
-    return model.logits(states[-1:])[0].float()
+    return adjusted(model.logits(states[-1:]), [request.sampler], [output])[0].float()
 
 
 def _tolerance(model: TargetModel) -> float:
@@ -69,7 +71,7 @@ def first_difference(model: TargetModel, request: Request, *, plain: Sequence[in
         return Difference(conversation=conversation, position=shared_length, gap=0.0, near_tie=False)
     logits = _logits_after(model, request, plain[:position])
     gap = float(logits.max() - min(logits[plain[position]], logits[live[position]]))
-    near_tie = gap <= _tolerance(model) * float(logits.abs().max())
+    near_tie = gap <= _tolerance(model) * float(logits.nan_to_num(neginf=0).abs().max())
     return Difference(conversation=conversation, position=position, gap=gap, near_tie=near_tie)
 
 
@@ -97,6 +99,7 @@ class Comparison:
     tally: Tally = field(default_factory=Tally)  # the live rounds, and a replay of the plain answers
     differences: list[Difference] = field(default_factory=list)
     identical: int = 0
+    batch_size: int = 0
     speculative: Speed = field(default_factory=Speed)
     plain: Speed = field(default_factory=Speed)
     draft_seconds: float = 0.0
@@ -118,13 +121,22 @@ def _warm_up(model: TargetModel, request: Request) -> None:
 
 
 class Comparer:
-    def __init__(self, session: Session, proposer: Proposer, deployment: Deployment) -> None:
+    def __init__(self, source: LocalTarget, session: Session, proposer: Proposer, deployment: Deployment) -> None:
         model, encoder = session.model, session.encoder
         layer_ids = tuple(dict.fromkeys(proposer.spec.layer_ids))
+        new_tokens = encoder.most_new_tokens(source.conversations)
         self._session = session
-        self._speculator = Speculator(target=model, proposer=proposer, encoder=encoder, deployment=deployment)
-        self._generator = session.generator(layer_ids, deployment.max_k, least_room=self._speculator.room)
-        self._replayer = Replayer(layer_ids=layer_ids, deployment=deployment, placement=model.placement)
+        self._speculator = Speculator(
+            target=model, proposer=proposer, encoder=encoder, deployment=deployment, new_tokens=new_tokens
+        )
+        self._generator = session.generator(layer_ids, deployment.max_k, new_tokens, least_room=self._speculator.room)
+        self._replayer = Replayer(
+            layer_ids=layer_ids,
+            identity=source.identity,
+            grammar_of=counted_grammars(source, deployment),
+            deployment=deployment,
+            placement=model.placement,
+        )
         self._result = Comparison()
 
     def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
@@ -143,7 +155,9 @@ class Comparer:
         identical = 0
         differences = []
         for request, recording, live in zip(requests, recordings, speculated, strict=True):
-            tally.live_rounds.append(Rounds(encoder.answer(request, live.tokens), tuple(live.accepted)))
+            drafted = tuple(live.drafted) if any(request.key in offers for offers in tally.offers.values()) else None
+            answer = encoder.answer(request, live.tokens)
+            tally.live_rounds.append(Rounds(answer, tuple(live.accepted), None, drafted, tally.skips_empty))
             if request.key in tally.tokens:
                 tally.tokens[request.key] = request.tokens, live.tokens
             if live.tokens == recording.output_ids():
@@ -153,6 +167,7 @@ class Comparer:
 
         result.tally.add(tally)
         result.identical += identical
+        result.batch_size = max(result.batch_size, len(requests))
         result.differences += differences
         result.speculative.tokens += sum(len(live.tokens) for live in speculated)
         result.speculative.seconds += ended - between
@@ -161,12 +176,11 @@ class Comparer:
         return recordings
 
     def compare(self, conversations: Sequence[Conversation], progress: Progress) -> Comparison:
+        one_batch = replace(self._generator.limits, queued_batches=0)  # the live loop keeps to that, so both sides do
         self._session.run(
             conversations,
             self._compare_batch,
-            limits=replace(
-                self._generator.limits, queued_batches=0
-            ),  # the live loop keeps to one batch, so both sides do
+            limits=one_batch,
             label="Decoding",
             progress=progress,
         )
@@ -202,6 +216,7 @@ def live_measurement(shares: Sequence[Comparison], depth: int) -> Measurement:
         near_ties=near_ties,
         differences=len(differences) - near_ties,
         replayed_acceptance_length=length_of(summarise(tally.replayed_rounds(depth), depth)),
+        batch_size=max(share.batch_size for share in shares),
     )
     return Measurement(
         tally=tally,

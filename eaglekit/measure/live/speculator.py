@@ -14,6 +14,7 @@ from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.buckets import filled_to_bucket
 from eaglekit.nn.device import inference
 from eaglekit.nn.kv_cache import KVCache, new_kv_cache
+from eaglekit.nn.penalties import adjusted, edits_logits
 from eaglekit.nn.sampling import (
     Sampler,
     Stream,
@@ -32,18 +33,15 @@ from eaglekit.target.generate.generator import STEPS_BETWEEN_SYNCS
 from eaglekit.target.generate.prefill import prefill
 from eaglekit.target.model import TargetModel
 
-_FINISHED = -1  # in the log, for a row that ran on after its answer had ended
-
 
 @dataclass(slots=True, kw_only=True)
 class _Rows:
     """The requests still running; every field has one entry for each."""
 
-    request: Tensor  # its place in the batch
     last: Tensor  # the index of its last token, which the target has chosen but not yet read
     token: Tensor  # that token
     produced: Tensor  # output tokens so far
-    done: Tensor
+    limit: Tensor  # the most that it may produce; it then stays where it is
     shift: Tensor  # see `Prefilled.shifts`
     outputs: Tensor  # these two are the drafter's state at slot `last - 1`
     hidden: Tensor
@@ -60,10 +58,15 @@ class _Rows:
 @dataclass(slots=True, kw_only=True)
 class _Batch:
     rows: _Rows
-    samplers: list[Sampler]
+    requests: list[Request]
+    results: list["Speculated"]
     target_caches: KVCache
     draft_caches: KVCache
     bounds: list[int]  # for each row, a number above `last` that the host knows
+
+    @property
+    def samplers(self) -> list[Sampler]:
+        return [request.sampler for request in self.requests]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +76,15 @@ class Verified:
     tokens: Tensor  # [B, depth + 1]: the accepted drafts, then the target's own token
     hidden_states: Tensor  # [B, depth + 1, layers, size]
     accepted: Tensor  # [B]
+    drafted: Tensor  # [B]
 
 
 @dataclass(slots=True)
 class Speculated:
     tokens: list[int]
     accepted: list[int] = field(default_factory=list)  # in each round
+    drafted: list[int] = field(default_factory=list)  # in each round, the drafts that were there and fit the grammar
+    length: int | None = None  # of its answer, once that has ended
 
 
 @dataclass(slots=True, kw_only=True)
@@ -87,6 +93,7 @@ class Speculator:
     proposer: Proposer
     encoder: Encoder
     deployment: Deployment
+    new_tokens: int  # the most of any request
     draft_seconds: float = 0.0  # these two are sums over the rounds that were timed
     verify_seconds: float = 0.0
 
@@ -95,49 +102,57 @@ class Speculator:
         """The KV slots that a request may take beyond its prompt."""
         tree = self.deployment.tree
         nodes = max(tree.tokens, tree.steps * tree.top_k) if tree else self.deployment.k
-        return self.encoder.settings.max_new_tokens + self.deployment.k + nodes + 2
-
-    def _is_stop(self, tokens: Tensor) -> Tensor:
-        is_stop = torch.zeros_like(tokens, dtype=torch.bool)
-        for stop in self.encoder.stops:
-            is_stop |= tokens == stop
-        return is_stop
+        return self.new_tokens + self.deployment.k + nodes + 2
 
     def _start(self, requests: Sequence[Request]) -> _Batch:
         """The target reads the prompts and chooses each first token. Then the drafter observes them."""
-        placement, settings = self.target.placement, self.encoder.settings
+        placement = self.target.placement
         lengths = [len(request.tokens) for request in requests]
         samplers = [request.sampler for request in requests]
         streams = [uniforms(samplers, stream, self.room, placement) for stream in Stream]
         start = prefill(self.target, requests, layer_ids=self.proposer.spec.layer_ids, room=self.room)
-        first, _ = choose(self.target.logits(start.states), samplers, streams[Stream.TARGET][:, 0])
+        logits = adjusted(self.target.logits(start.states), samplers, [()] * len(samplers))
+        first, _ = choose(logits, samplers, streams[Stream.TARGET][:, 0])
 
         draft_caches = new_kv_cache(lengths, self.room, placement)
         prompts = [placement.integers(request.tokens) for request in requests]
         following = list(map(following_tokens, prompts, first))
         state = observe_prompts(
-            self.proposer, draft_caches, tokens=prompts, following=following, start=start, placement=placement
+            self.proposer,
+            draft_caches,
+            tokens=prompts,
+            following=following,
+            start=start,
+            placement=placement,
+            cache_dtype=self.deployment.draft_cache_dtype,
         )
         rows = _Rows(
-            request=placement.arange(len(requests)),
             last=placement.integers(lengths),
             token=first,
             produced=torch.ones_like(first),
-            done=self._is_stop(first) | (settings.max_new_tokens == 1),
+            limit=placement.integers([request.sampling.max_new_tokens for request in requests]),
             shift=start.shifts,
             outputs=state.outputs,
             hidden=state.hidden,
             random=torch.stack(streams, dim=1),
         )
-        bounds = [length + 1 for length in lengths]
+        results = [Speculated([token]) for token in first.tolist()]
+        for request, result in zip(requests, results, strict=True):
+            result.length = self.encoder.answer_length(request, result.tokens)
         return _Batch(
-            rows=rows, samplers=samplers, target_caches=start.caches, draft_caches=draft_caches, bounds=bounds
+            rows=rows,
+            requests=list(requests),
+            results=results,
+            target_caches=start.caches,
+            draft_caches=draft_caches,
+            bounds=[length + 1 for length in lengths],
         )
 
     def _draft_cache(self, batch: _Batch) -> LiveCache:
         return LiveCache(
             model=self.proposer,
             caches=batch.draft_caches,
+            cache_dtype=self.deployment.draft_cache_dtype,
             last=batch.rows.last,
             token=batch.rows.token,
             shift=batch.rows.shift,
@@ -191,9 +206,29 @@ class Speculator:
         shape = drafts.tokens.shape
         return self.target.logits(states).unflatten(0, shape), hidden_states.unflatten(0, shape)
 
+    def _as_requested(self, batch: _Batch, drafts: Drafts, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits at every node, after penalties on the path to it; and the deepest draft that the grammar takes."""
+        deepest = torch.full_like(batch.rows.last, self.deployment.k)
+        if not edits_logits(batch.samplers):
+            return logits, deepest
+        outputs, valid = [], []
+        tokens_by_row, parents_by_row = torch.stack([drafts.tokens, drafts.parents]).tolist()
+        for sampler, result, tokens, parents in zip(
+            batch.samplers, batch.results, tokens_by_row, parents_by_row, strict=True
+        ):
+            paths = [result.tokens]
+            for token, parent in zip(tokens[1:], parents[1:], strict=True):
+                paths.append([*paths[parent], token])
+            outputs += paths
+            length = max(map(sampler.grammar.valid_length if sampler.grammar else len, paths))
+            valid.append(max(0, length - len(result.tokens)))
+        samplers = [sampler for sampler in batch.samplers for _ in range(logits.shape[1])]
+        return adjusted(logits.flatten(0, 1), samplers, outputs).view_as(logits), self.target.placement.integers(valid)
+
     def verify(self, batch: _Batch, drafts: Drafts, q: Tensor | None) -> Verified:
         rows, steps = batch.rows, self.deployment.k
         logits, hidden_states = self._score(batch, drafts)
+        logits, drafted = self._as_requested(batch, drafts, logits)
         drawing = rows.uniform(Stream.TARGET, drafts.depth)
         if q is not None:
             tokens, accepted = accept_sampled(
@@ -203,7 +238,7 @@ class Speculator:
                 accepting=rows.uniform(Stream.ACCEPT, drafts.depth[:, :-1]),
                 drawing=drawing,
             )
-            return Verified(tokens, hidden_states, accepted)
+            return Verified(tokens, hidden_states, accepted.minimum(drafted), drafted)
         # Accepting an argmax draft x with probability p(x) is the same as sampling from p and seeing whether it is x.
         chosen, _ = choose(logits, batch.samplers, drawing)
         path, accepted = drafts.follow(steps, lambda _, node: chosen.gather(1, node))
@@ -211,7 +246,7 @@ class Speculator:
             base = rows.last[:, None]
             batch.target_caches.move(base + path, base + self.target.placement.arange(steps + 1))
         each_row = self.target.placement.arange(len(path))[:, None]
-        return Verified(chosen.gather(1, path), hidden_states[each_row, path], accepted)
+        return Verified(chosen.gather(1, path), hidden_states[each_row, path], accepted.minimum(drafted), drafted)
 
     def _advance(self, batch: _Batch, verified: Verified) -> None:
         """The drafter observes the true hidden states in place of its guesses. A finished row stays where it is."""
@@ -228,13 +263,10 @@ class Speculator:
         rows.hidden = state.hidden[last_accepted]
         rows.token = tokens.flatten()[last_accepted]
 
-        moved = torch.where(rows.done, 0, accepted + 1)
+        moved = torch.where(rows.produced >= rows.limit, 0, accepted + 1)
         rows.last = rows.last + moved
         rows.produced = rows.produced + moved
         batch.bounds = [bound + length for bound in batch.bounds]
-        is_output = self.target.placement.arange(length) <= accepted[:, None]
-        has_stopped = (self._is_stop(tokens) & is_output).any(1)
-        rows.done = rows.done | has_stopped | (rows.produced >= self.encoder.settings.max_new_tokens)
 
     def _clock(self, timed: bool) -> float:
         if not timed:
@@ -243,49 +275,63 @@ class Speculator:
         return time.perf_counter()
 
     def _round(self, batch: _Batch, *, timed: bool) -> Tensor:
-        """Gives a line of the log for each row: its request, the count accepted, and the tokens."""
+        """Gives a line for each row: the drafts checked and accepted, and the tokens."""
         began = self._clock(timed)
         drafts, q = self._draft(batch)
         drafted = self._clock(timed)
         verified = self.verify(batch, drafts, q)
         scored = self._clock(timed)
-        accepted = verified.accepted.masked_fill(batch.rows.done, _FINISHED)
-        lines = torch.cat([batch.rows.request[:, None], accepted[:, None], verified.tokens], dim=1)
+        lines = torch.cat([verified.drafted[:, None], verified.accepted[:, None], verified.tokens], dim=1)
         self._advance(batch, verified)
         self.verify_seconds += scored - drafted
         self.draft_seconds += (drafted - began) + (self._clock(timed) - scored)
         return lines
 
+    def _note(self, batch: _Batch, log: Sequence[Tensor]) -> None:
+        """Only this makes the host wait for the device. A row may have run on after its answer had ended."""
+        for request, result, lines in zip(
+            batch.requests, batch.results, torch.stack(list(log), 1).tolist(), strict=True
+        ):
+            for drafted, accepted, *tokens in lines:
+                if result.length:
+                    break
+                checked = len(result.tokens)
+                result.tokens += tokens[: accepted + 1]
+                result.accepted.append(accepted)
+                result.drafted.append(drafted)
+                result.length = self.encoder.answer_length(request, result.tokens, checked=checked)
+
     def _drop_finished(self, batch: _Batch) -> float:
-        """Gives how many requests' worth of work may be left. Only this makes the host wait for the device."""
-        rows = batch.rows
-        done, last, produced = torch.stack([rows.done.long(), rows.last, rows.produced]).tolist()
-        running = {row for row, is_done in enumerate(done) if not is_done}
-        kept = filled_to_bucket(running, len(done), self.target.placement)
+        """Gives how many requests' worth of work may be left. An idle row stays where its answer ended."""
+        placement = self.target.placement
+        running = {row for row, result in enumerate(batch.results) if not result.length}
+        left = sum(1 - len(batch.results[row].tokens) / batch.requests[row].sampling.max_new_tokens for row in running)
+        kept = filled_to_bucket(running, len(batch.results), placement)
         batch.draft_caches.keep(kept)
         order = batch.target_caches.keep(kept)
-        batch.rows = rows.select(self.target.placement.integers(order))
-        batch.samplers = [batch.samplers[row] for row in order]
-        batch.bounds = [last[row] + 1 for row in order]
-        return float(sum(1 - produced[row] / self.encoder.settings.max_new_tokens for row in running))
+        batch.rows = batch.rows.select(placement.integers(order))
+        batch.requests = [batch.requests[row] for row in order]
+        batch.results = [batch.results[row] for row in order]
+        ends = [
+            len(request.tokens) + len(result.tokens)
+            for request, result in zip(batch.requests, batch.results, strict=True)
+        ]
+        batch.bounds = ends
+        batch.rows.last = placement.integers(ends) - 1
+        batch.rows.limit = batch.rows.limit * placement.integers([row in running for row in order])
+        return float(left)
 
     @inference()
     def run(self, requests: Sequence[Request], advanced: Advanced) -> list[Speculated]:
         """The requests come shortest first."""
         batch = self._start(requests)
-        results = [Speculated([token]) for token in batch.rows.token.tolist()]
-        rounds_between_syncs = STEPS_BETWEEN_SYNCS.on(self.target.placement) // 2
-        log = []
+        results = batch.results
+        needs_history = any(request.sampling.needs_history for request in requests)
+        rounds_between_syncs = 1 if needs_history else STEPS_BETWEEN_SYNCS.on(self.target.placement) // 2
         while left := self._drop_finished(batch):
             advanced(len(requests) - left)
-            log += [self._round(batch, timed=turn == 0) for turn in range(rounds_between_syncs)]
+            self._note(batch, [self._round(batch, timed=turn == 0) for turn in range(rounds_between_syncs)])
         advanced(len(requests))
-
-        lines = torch.cat(log).tolist() if log else []
-        for request, accepted, *tokens in lines:
-            if accepted != _FINISHED:
-                results[request].tokens += tokens[: accepted + 1]
-                results[request].accepted.append(accepted)
         for result in results:
-            result.tokens = result.tokens[: self.encoder.answer_length(result.tokens)]
+            result.tokens = result.tokens[: result.length]
         return results

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -102,7 +103,7 @@ class ReplayBatch:
             return self.index
         return self.placement.integers(np.concatenate(list(map(_multimodal_positions, self.recordings)), axis=1))
 
-    def by_request(self, values: Tensor) -> Iterator[tuple[Recording, list[int]]]:
+    def by_request(self, values: Tensor) -> Iterator[tuple[Recording, list[Any]]]:
         """Split one value for each of `round_slots`."""
         parts = values.cpu().split([recording.answer.output_tokens - 1 for recording in self.recordings])
         for recording, part in zip(self.recordings, parts, strict=True):
@@ -110,6 +111,6 @@ class ReplayBatch:
 
 
 def within_known(recording: Recording, runs: list[int]) -> list[int]:
-    """A draft past the last token that is known of a logged answer counts as rejected."""
-    known = recording.answer.known_tokens
+    """A draft past what is known of a logged answer, or past the end of a grammar, counts as rejected."""
+    known = recording.answer.acceptable_tokens
     return runs if known is None else [min(run, known - 1 - slot) for slot, run in enumerate(runs)]

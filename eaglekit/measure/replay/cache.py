@@ -15,6 +15,7 @@ from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Propo
 from eaglekit.measure.replay.batch import ReplayBatch
 from eaglekit.nn.attention import tempered_queries
 from eaglekit.nn.buckets import round_down, round_up
+from eaglekit.nn.cache_dtype import rounded
 from eaglekit.nn.device import ByDevice
 from eaglekit.nn.kv_cache import additive_mask, within_pattern
 
@@ -41,7 +42,8 @@ class _Block:
 class ObservedKeys:
     """For each layer, the keys and values of every slot, [requests, kv heads, longest, d]."""
 
-    def __init__(self, model: Proposer, batch: ReplayBatch) -> None:
+    def __init__(self, model: Proposer, batch: ReplayBatch, cache_dtype: str | None) -> None:
+        self.cache_dtype = cache_dtype
         self.batch = batch
         self.patterns = model.patterns
         self.positions = batch.positions(multimodal=model.uses_mrope)
@@ -51,7 +53,7 @@ class ObservedKeys:
         batch = self.batch
         _, num_heads, head_dim = flat.shape
         store = flat.new_zeros(len(batch.recordings), num_heads, batch.longest, head_dim)
-        store[batch.request, :, batch.index] = flat
+        store[batch.request, :, batch.index] = rounded(flat, self.cache_dtype)
         return store
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
@@ -107,9 +109,9 @@ class ObservedKeys:
         return mixed.flatten(1, 3)
 
 
-def observe_batch(model: Proposer, batch: ReplayBatch) -> tuple[State, ObservedKeys]:
+def observe_batch(model: Proposer, batch: ReplayBatch, cache_dtype: str | None = None) -> tuple[State, ObservedKeys]:
     """Gives the state of each slot from which a round can start."""
-    keys, following = ObservedKeys(model, batch), batch.following_tokens()
+    keys, following = ObservedKeys(model, batch, cache_dtype), batch.following_tokens()
     by_layer = [batch.hidden_states(layer_id) for layer_id in model.spec.layer_ids]
     hidden_states = torch.stack(by_layer, dim=1) if by_layer else following.new_empty(len(following), 0, 0)
     images = None
@@ -174,8 +176,8 @@ class ReplayCache:
         return DraftStep(reach.past(self.observed.positions[..., self.slots]), partial(self._attend, reach=reach))
 
     def _store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        keys = keys.unflatten(0, (len(self.slots), -1))
-        values = values.unflatten(0, (len(self.slots), -1))
+        keys = rounded(keys, self.observed.cache_dtype).unflatten(0, (len(self.slots), -1))
+        values = rounded(values, self.observed.cache_dtype).unflatten(0, (len(self.slots), -1))
         if layer in self._own:
             earlier_keys, earlier_values = self._own[layer]
             keys = torch.cat([earlier_keys, keys], dim=1)

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import Nodes, Proposer, State
-from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.deployment import Counting, Deployment
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.tensors import Array
 from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches, within_known
 from eaglekit.measure.replay.cache import ObservedKeys, ReplayCache, observe_batch
-from eaglekit.measure.tally import Tally, request_digests
+from eaglekit.measure.replay.judges import Judge, argmax_judge, sampled_judge, valid_drafts
+from eaglekit.measure.tally import Runs, Tally, request_digests
 from eaglekit.measure.tree import grow_tree, tree_width
 from eaglekit.nn.device import ByDevice, Placement, inference
-from eaglekit.nn.sampling import Sampler, Stream, tempered, uniforms
-from eaglekit.options import Sampling, Tree
+from eaglekit.nn.grammar import Grammar, Grammars
+from eaglekit.options import Tree
 from eaglekit.progress import Progress, silent
 from eaglekit.recording.source import TraceSource
+from eaglekit.target.encode.tokenizer import stop_tokens
 from eaglekit.target.generate.batching import run_halving
+from eaglekit.trace.identity import Identity
 from eaglekit.trace.records import Recording, Trace
 
 _UNKNOWN = -1
-
-# Which drafts are accepted, given their logits, their slots and their level.
-Judge = Callable[[Tensor, Tensor, int], Tensor]
 
 _SAMPLES = 6  # conversations whose text a report can show
 _TREE_NODES_AT_ONCE = ByDevice(cpu=4096, accelerator=32768)
@@ -54,26 +54,6 @@ def reached_runs(batch: ReplayBatch, ks: Sequence[int], runs_of: Callable[[Tenso
         places = places + np.minimum(runs[places], lengths) + 1
         places, ends, lengths = (column[places < ends] for column in (places, ends, lengths))
     return batch.placement.integers(runs.clip(min=0))
-
-
-def _argmax_judge(model: Proposer, batch: ReplayBatch) -> Judge:
-    return lambda logits, slots, level: model.likeliest(logits) == batch.true_tokens(slots, level)
-
-
-def _sampled_judge(model: Proposer, batch: ReplayBatch, sampling: Sampling) -> Judge:
-    """Given that the output is y, a sampled draft was accepted with probability min(1, q(y) / p(y))."""
-    by_request = [recording.probabilities.array() for recording in batch.recordings if recording.probabilities]
-    longest = max(map(len, by_request))
-    p = batch.placement.sent(torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row))) for row in by_request])))
-    samplers = [Sampler(sampling, recording.answer.key) for recording in batch.recordings]
-    least_q = uniforms(samplers, Stream.ACCEPT, longest, batch.placement) * p
-
-    def judge(logits: Tensor, slots: Tensor, level: int) -> Tensor:
-        rows = model.head_rows[batch.true_tokens(slots, level)]
-        q = tempered(logits, sampling).gather(1, rows.clamp(min=0)[:, None])[:, 0]
-        return (rows >= 0) & (q >= least_q[batch.request[slots], batch.output_index[slots] + level])
-
-    return judge
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,6 +84,17 @@ class Observation:
 
         self.model.propose(state, k, follow_while_right, ReplayCache(self.keys, slots))
         return runs[first_slots]
+
+    def chains(self, k: int) -> Tensor:
+        """[rounds, k]: the likeliest drafts from each slot, right or wrong."""
+        levels = []
+
+        def follow_own(_level: int, outputs: Tensor) -> Nodes:
+            levels.append(torch.cat([self.model.likeliest(part) for _, part in self.model.logits_in_parts(outputs)]))
+            return Nodes(levels[-1][:, None])
+
+        self.model.propose(self.state, k, follow_own, ReplayCache(self.keys, self.batch.round_slots))
+        return torch.stack(levels, dim=1)
 
     def _hopeful(self, width: int) -> Tensor:
         """The rounds whose first level holds the true token. No other's tree need be grown."""
@@ -140,6 +131,8 @@ class Replayer:
     """Replays any drafter on recordings that were made for this deployment, at these layers."""
 
     layer_ids: tuple[int, ...]
+    identity: Identity
+    grammar_of: Callable[[int], Grammar | None]  # by conversation; None also where the engine counts every draft
     deployment: Deployment
     placement: Placement
     batch_size: int | None = None
@@ -151,15 +144,23 @@ class Replayer:
             return [self.deployment.max_k]
         return range(1, self.deployment.max_k + 1)
 
-    def _runs_by_depth(self, model: Proposer, batch: ReplayBatch) -> dict[int, Tensor]:
-        state, keys = observe_batch(model, batch)
-        observation = Observation(model=model, batch=batch, state=state, keys=keys)
+    def _offers(self, observation: Observation, depth: int) -> Runs:
+        """For the requests whose drafts a grammar cuts short. Sampled drafts are counted as the likeliest would be."""
+        batch = observation.batch
+        grammars = [self.grammar_of(recording.answer.conversation) for recording in batch.recordings]
+        if not any(grammars) or self.deployment.tree:
+            return {}
+        return {
+            recording.answer.key: valid_drafts(grammar, recording, chains)
+            for grammar, (recording, chains) in zip(grammars, batch.by_request(observation.chains(depth)), strict=True)
+            if grammar
+        }
+
+    def _runs_by_depth(self, observation: Observation) -> dict[int, Tensor]:
+        model, batch = observation.model, observation.batch
         if tree := self.deployment.tree:
             return {tree.steps: observation.tree_runs(tree)}
-        if self.deployment.sample_drafts and not self.deployment.settings.sampling.greedy:
-            judge = _sampled_judge(model, batch, self.deployment.settings.sampling)
-        else:
-            judge = _argmax_judge(model, batch)
+        judge = sampled_judge(model, batch, self.identity) if self.deployment.is_drawing else argmax_judge(model, batch)
         if not model.spec.drafts_in_one_pass:
             return {k: observation.chain_runs(k, judge) for k in self._depths(model)}
         gives_every_k = model.spec.one_replay_gives_every_k
@@ -172,7 +173,8 @@ class Replayer:
     def replay(self, model: Proposer, recordings: Sequence[Recording], progress: Progress = silent) -> Tally:
         answers = [recording.answer for recording in recordings]
         tally = Tally(answers, {depth: {answer.key: [] for answer in answers} for depth in self._depths(model)})
-        tally.digests = request_digests(recordings, self.deployment.settings)
+        tally.digests = request_digests(recordings, self.identity)
+        tally.skips_empty = self.deployment.counting is Counting.NONEMPTY
         for recording in recordings:
             if recording.answer.conversation < _SAMPLES and not recording.answer.turn:
                 tally.tokens[recording.answer.key] = recording.prompt_ids(), recording.output_ids()
@@ -181,7 +183,10 @@ class Replayer:
         def replay_batch(chosen: Sequence[Recording]) -> None:
             nonlocal done
             batch = ReplayBatch(chosen, self.layer_ids, self.placement)
-            for depth, runs in self._runs_by_depth(model, batch).items():
+            state, keys = observe_batch(model, batch, self.deployment.draft_cache_dtype)
+            observation = Observation(model=model, batch=batch, state=state, keys=keys)
+            for depth, runs in self._runs_by_depth(observation).items():
+                tally.offers.setdefault(depth, {}).update(self._offers(observation, depth))
                 tally.runs[depth] |= {each.answer.key: within_known(each, own) for each, own in batch.by_request(runs)}
             done += len(chosen)
             progress("Replaying", done, len(recordings))
@@ -192,12 +197,32 @@ class Replayer:
         return tally
 
 
+def counted_grammars(source: TraceSource, deployment: Deployment) -> Callable[[int], Grammar | None]:
+    """By conversation. Only some releases' counters depend on a grammar, and only those need the tokenizer."""
+    identity, target = source.identity, deployment.target
+    if deployment.counting is Counting.ALL or not any(each.grammar for each in identity.samplings):
+        return lambda _: None
+    if source.tokenizer is None:
+        message = f"{deployment.release.name} counts only the drafts that a grammar allows, which takes the tokenizer."
+        raise EaglekitError(Code.BAD_OPTION, message, "Give --target beside the trace.")
+    grammars, stops = Grammars(source.tokenizer, target.vocab_size), stop_tokens(target, source.tokenizer)
+
+    def grammar_of(conversation: int) -> Grammar | None:
+        own = identity.sampling_of(conversation)
+        return own.grammar and grammars.start(own.grammar, stops.union(own.stop_token_ids), prompt=conversation)
+
+    return grammar_of
+
+
 def replayer_for(trace: Trace, deployment: Deployment, source: TraceSource) -> Replayer:
-    if deployment.sample_drafts and not (deployment.settings.sampling.greedy or trace.has_probabilities):
-        message = "--sample-drafts needs each token's probability, which neither a log nor a server gives."
-        raise EaglekitError(Code.BAD_OPTION, message, "Leave it out, or let the local target generate the answers.")
+    if deployment.is_drawing and (trace.identity.settings.is_logged or "server" in trace.details):
+        message = "Sampling the drafts needs each token's probability, which neither a log nor a server gives."
+        fix = "Let the local target generate the answers. Or measure the likeliest drafts, as vLLM draws them."
+        raise EaglekitError(Code.BAD_OPTION, message, fix)
     return Replayer(
         layer_ids=trace.layer_ids,
+        identity=trace.identity,
+        grammar_of=counted_grammars(source, deployment),
         deployment=deployment,
         placement=source.replay_placement,
         batch_size=source.options.runtime.batch_size,

@@ -6,26 +6,11 @@ from dataclasses import dataclass
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
-from eaglekit.io.text import Json
 from eaglekit.progress import Progress
 from eaglekit.recording.server import sglang, vllm
-from eaglekit.recording.server.connection import Connection, ServerCounts, TokenIds
-from eaglekit.trace.identity import Settings
+from eaglekit.recording.server.connection import Asked, Connection, ServerCounts
 
 _PROTOCOLS = {"vllm": vllm, "sglang": sglang}
-
-
-def sampling_of(settings: Settings) -> Json:
-    """Everything is stated, or the server would take defaults from the target's generation config. No seed is sent:
-    vLLM's CPU build crashes on one when a drafter is loaded."""
-    return {
-        "max_tokens": settings.max_new_tokens,
-        "temperature": settings.temperature,
-        "top_p": settings.top_p,
-        "top_k": settings.top_k or -1,
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
-    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +18,7 @@ class Server:
     engine: str
     connection: Connection
     info: Fields  # what it says of itself
-    protocol: Callable[[Connection, Fields, Sequence[TokenIds], Json, Progress], ServerCounts]
+    protocol: Callable[[Connection, Fields, Sequence[Asked], Progress], ServerCounts]
 
     @property
     def version(self) -> str | None:
@@ -45,8 +30,8 @@ class Server:
         number = (self.version or "").partition("+")[0]
         return f"{self.engine}@{number}" if number[:1].isdigit() else self.engine
 
-    def ask(self, prompts: Sequence[TokenIds], settings: Settings, progress: Progress) -> ServerCounts:
-        return self.protocol(self.connection, self.info, prompts, sampling_of(settings), progress)
+    def ask(self, prompts: Sequence[Asked], progress: Progress) -> ServerCounts:
+        return self.protocol(self.connection, self.info, prompts, progress)
 
 
 def _identify(connection: Connection) -> Server:

@@ -12,12 +12,12 @@ from eaglekit.findings import Code, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.torch import read_torch
 from eaglekit.io.tensors import NAMES
-from eaglekit.recording.server.client import sampling_of
+from eaglekit.recording.server.bodies import vllm_body
 from eaglekit.recording.server.connection import names_target
 from eaglekit.recording.server.hidden_states import HiddenStateServer
 from eaglekit.recording.server.lm_head import LmHead
+from eaglekit.sampling import Sampling
 from eaglekit.target.encode.encoder import Encoder
-from eaglekit.trace.identity import Settings
 
 _PROBE = "the river rose 12 feet in 3 days, and why?"
 _PROBE_TOKENS = 16
@@ -68,7 +68,7 @@ class Confirmer:
     def confirm(self, needed: Sequence[int]) -> Confirmed:
         """`needed` is ascending. The server is meant to save those and the last layer's output; it may save more."""
         prompt, depth = self._probe_tokens(), self.target.num_layers
-        sampling = sampling_of(Settings(max_new_tokens=_PROBE_TOKENS)) | {"ignore_eos": True}
+        sampling = vllm_body(Sampling(max_new_tokens=_PROBE_TOKENS, ignore_eos=True))
         with self.server.ask(prompt, sampling) as reply:
             states, dtype = read_torch(reply.states), NAMES[reply.states.dtype]
         _, count, size = states.shape

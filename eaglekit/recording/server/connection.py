@@ -19,6 +19,7 @@ from eaglekit.io.fields import Fields
 from eaglekit.io.privacy import in_hub_cache, is_local
 from eaglekit.io.text import Json, parse_json
 from eaglekit.progress import Progress
+from eaglekit.sampling import Sampling
 
 KEY_VARIABLE = "EAGLEKIT_SERVER_KEY"
 _REQUESTS_AT_ONCE = 16
@@ -27,7 +28,7 @@ _PROBE_SECONDS = 30
 _RETRY_PAUSES = (0.25, 1, 2, 4, 8, 16)  # seconds
 _BUSY = (408, 429, 502, 503, 504)
 
-TokenIds = Sequence[int]
+Asked = tuple[Sequence[int], Sampling]  # a prompt's token ids, and its settings
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

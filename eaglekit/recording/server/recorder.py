@@ -25,7 +25,7 @@ from eaglekit.options import Options, require
 from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recording.recorder import Recorder
-from eaglekit.recording.server.client import sampling_of
+from eaglekit.recording.server.bodies import vllm_body
 from eaglekit.recording.server.confirmation import Confirmer, is_named_like
 from eaglekit.recording.server.connection import Connection, ask_each
 from eaglekit.recording.server.hidden_states import HiddenStateServer, Reply
@@ -73,6 +73,7 @@ class ServedTarget(Recorder):
         target, settings = deployment.target, deployment.settings
         needed = _layers_to_save(layer_ids, target)
         images = (message.images for each in self.conversations for message in each.messages)
+        require(not settings.as_sglang, "--server records through vLLM, whose sampling is not SGLang's.")
         require(not any(images), "--server sends token ids, so it takes no images.")
         self._server, models = _connect(connection, target, f"Start it with: {extraction_command(deployment, needed)}")
         self._scratch = tempfile.TemporaryDirectory(prefix="eaglekit-tables-")
@@ -123,29 +124,31 @@ class ServedTarget(Recorder):
         return torch.stack([self._state(states, layer_id) for layer_id in assignment.layer_ids])
 
     def _generate(self, request: Request, assignment: Assignment) -> Recording:
-        """Engines count drafts past a stop token, so an answer that stops is continued by a second request."""
-        encoder, sampling = self._files.encoder, sampling_of(self._files.encoder.settings)
-        past_the_end = assignment.max_k - 1
-        most = {"max_tokens": encoder.settings.max_new_tokens + past_the_end}
-        with self._server.ask(request.tokens, sampling | most) as reply:
+        """Engines count drafts past a stop token, so an answer that stops is continued by a second request. That one
+        has the answer for its prompt, and so no presence or frequency penalty on it. A grammar ends with its answer."""
+        encoder, sampling, past_the_end = self._files.encoder, request.sampling, assignment.max_k - 1
+        longer = replace(sampling, max_new_tokens=sampling.max_new_tokens + past_the_end, stop=())
+        with self._server.ask(request.tokens, vllm_body(longer)) as reply:
             output = reply.output
-            length = encoder.answer_length(output) or len(output)
+            with self._in_turn():
+                length = encoder.answer_length(request, output) or len(output)
             if lacking := max(0, length + past_the_end - len(output)):
-                further = sampling | {"max_tokens": lacking, "ignore_eos": True}
-                with self._server.ask([*request.tokens, *output], further) as continued:
+                further = replace(
+                    longer, max_new_tokens=lacking, min_tokens=0, ignore_eos=True, stop_token_ids=(), grammar=None
+                )
+                with self._server.ask([*request.tokens, *output], vllm_body(further)) as continued:
                     output += continued.output
             with self._in_turn():
                 hidden_states = self._hidden_states(self._read(reply)[: len(request.tokens) + length - 2], assignment)
                 tokens = np.array([*request.tokens, *output[: length + past_the_end]], np.int32)
-                recording = Recording(
-                    encoder.answer(request, output[:length]), from_array(tokens), from_torch(hidden_states)
-                )
+                answer = encoder.answer(request, output[:length], output[length : length + past_the_end])
+                recording = Recording(answer, from_array(tokens), from_torch(hidden_states))
                 assignment.keep([recording])
         return recording
 
     def _read_logged(self, request: Request, assignment: Assignment) -> Recording:
         encoder, lookahead = self._files.encoder, assignment.max_k
-        sampling = sampling_of(encoder.settings) | {"max_tokens": 1}
+        sampling = vllm_body(replace(request.sampling, max_new_tokens=1, min_tokens=0, grammar=None))
         with self._server.ask([*request.tokens, *request.logged], sampling) as reply, self._in_turn():
             states = self._read(reply)
             hidden_states = self._hidden_states(states, assignment)

@@ -9,11 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
-from eaglekit.io.text import Json
 from eaglekit.progress import Progress
-from eaglekit.recording.server.connection import Connection, ServerCounts, TokenIds, ask_each
+from eaglekit.recording.server.bodies import vllm_body
+from eaglekit.recording.server.connection import Asked, Connection, ServerCounts, ask_each
 
 INFO_PAGES = ("/version",)
+_POSITIONS = "positions"  # that it has a counter for, which is its k; under a grammar, rounds count fewer drafts
 _PAUSES = (0.0, 0.2, 0.5, 1.0, 2.0, 5.0)  # vLLM publishes a request's counts a moment after answering it
 
 
@@ -47,6 +48,8 @@ def _metrics(connection: Connection) -> Counter[str]:
         for sample in family.samples:
             if sample.name.startswith("vllm:") and math.isfinite(sample.value):
                 sums[sample.name.removeprefix("vllm:").removesuffix("_total")] += int(sample.value)
+            if sample.name.startswith("vllm:spec_decode_") and sample.labels.get("position", "").isdecimal():
+                sums[_POSITIONS] = max(sums[_POSITIONS], int(sample.labels["position"]) + 1)
     return sums
 
 
@@ -64,13 +67,12 @@ def _is_busy(metrics: Counter[str]) -> bool:
     return bool(metrics["num_requests_running"] or metrics["num_requests_waiting"])
 
 
-def ask(
-    connection: Connection, _info: Fields, prompts: Sequence[TokenIds], sampling: Json, progress: Progress
-) -> ServerCounts:
+def ask(connection: Connection, _info: Fields, prompts: Sequence[Asked], progress: Progress) -> ServerCounts:
     model = first_item(connection.json("/v1/models"), "data")
 
-    def complete(ids: TokenIds) -> Fields:
-        body = sampling | {"model": model.text("id"), "return_token_ids": True, "prompt": ids}
+    def complete(asked: Asked) -> Fields:
+        ids, sampling = asked
+        body = vllm_body(sampling) | {"model": model.text("id"), "return_token_ids": True, "prompt": ids}
         answer = connection.json("/v1/completions", body)
         if is_aborted(answer):  # asking again would not take its drafts out of the counters
             raise EaglekitError(Code.RUN_FAILED, f"{connection.url} aborted an answer.", "See its log, and run again.")
@@ -82,7 +84,7 @@ def ask(
 
     rise = after - before
     drafts = rise["spec_decode_num_drafts"]
-    k = round(rise["spec_decode_num_draft_tokens"] / drafts) if drafts else None
+    k = after[_POSITIONS] or (round(rise["spec_decode_num_draft_tokens"] / drafts) if drafts else None)
     our_tokens = sum(answer.section("usage").integer("completion_tokens") or 0 for answer in answers)
     cut_off_tokens = len(prompts) * (k or 0)  # the last round's accepted tokens may be counted before they are cut off
     others_finished = rise["request_success"] != len(prompts)

@@ -12,6 +12,7 @@ from eaglekit.report.formats.sentences import (
     length_line,
     method_title,
     position_table,
+    sampling_line,
     served_by,
     speedup_line,
 )
@@ -25,6 +26,7 @@ _END = "<!-- eaglekit:end -->"
 _SECTION = re.compile(rf"<!-- eaglekit:begin[^\n]*?(?:Added: (?P<added>[^\n]*?) )?-->.*?{_END}", re.DOTALL)
 _SETTINGS = (
     *("prompts", "prompt_count", "answers", "k", "tree", "max_new_tokens", "temperature", "top_p", "top_k", "seed"),
+    *("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "kv_cache_dtype"),
     *("sample_drafts", "all_turns", "hf_overrides", "dtype", "device"),
 )
 
@@ -52,6 +54,7 @@ def _measured(report: Report) -> Iterator[Block]:
     yield Heading("Acceptance")
     yield length_line(report, acceptance)
     yield Line("That is the mean number of tokens that one pass of the target gives.")
+    yield sampling_line(report)
     yield position_table(acceptance)
     yield from chain_table(acceptance)
     yield from speedup_line(acceptance)

@@ -10,9 +10,11 @@ from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.diagnosis.evidence import Cause
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.tally import LiveSummary
+from eaglekit.options import BUILT_IN
 from eaglekit.report.formats.blocks import Block, Command, Line, Table, change_text, number
 from eaglekit.report.formats.children import comparison_lines
 from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, EngineVerdict, NextStep, Report
+from eaglekit.sampling import described
 
 _BASIS = {
     "estimated": "That is an estimate from the models' sizes, for one request at a time.",
@@ -39,6 +41,29 @@ def length_line(report: Report, acceptance: Acceptance) -> Line:
         f"{len(acceptance.requests)} requests.",
         strong=True,
     )
+
+
+def sampling_line(report: Report) -> Line:
+    settings = report.settings
+    text = f"Sampling: {described(settings)}"
+    if "request_settings" in report.fingerprints:
+        text += ", except where a record states its own"
+    if settings.get("request_settings") and settings.get("prompts") != BUILT_IN:
+        text += ", as stored, whatever the records state"
+    asides = {
+        "as_sglang": "as SGLang applies it",
+        "sample_drafts": "sampled drafts",
+        "kv_cache_dtype": f"KV cache in {settings.get('kv_cache_dtype')}",
+    }
+    return Line("; ".join([text, *(words for name, words in asides.items() if settings.get(name))]) + ".")
+
+
+def _sampling_of_targets(report: Report) -> Iterator[Line]:
+    lines = {child.name: sampling_line(child) for child in report.reports or () if child.acceptance}
+    if len(set(lines.values())) == 1:
+        yield next(iter(lines.values()))
+    else:
+        yield from (Line(f"On {name}. {line.text}") for name, line in lines.items())
 
 
 def rates_line(acceptance: Acceptance) -> Line:
@@ -120,7 +145,8 @@ def logged_lines(answers: AnswersSummary) -> Iterator[Block]:
 
 def live_line(live: LiveSummary) -> Line:
     return Line(
-        f"{live.tokens_per_second:.0f} tokens/s with the drafter and {live.plain_tokens_per_second:.0f} without. "
+        f"{live.tokens_per_second:.0f} tokens/s with the drafter and {live.plain_tokens_per_second:.0f} without, "
+        f"in batches of {live.batch_size}. "
         f"{live.identical_share:.0%} of outputs are identical, and {live.near_ties} part at a near-tie. "
         f"Replay gives {number(live.replayed_acceptance_length)}."
     )
@@ -181,9 +207,12 @@ def _result_lines(report: Report) -> Iterator[Line]:
     if report.comparison:
         yield from comparison_lines(report, report.comparison)
     if report.comparison and report.comparison.of == "targets":
+        yield from _sampling_of_targets(report)
         return
     if report.acceptance:
         yield length_line(report, report.acceptance)
+    if report.acceptance or (report.trace and report.command == "record"):
+        yield sampling_line(report)
     if report.acceptance and report.passed and not report.diagnosis:
         yield from speedup_line(report.acceptance)
     if report.live:

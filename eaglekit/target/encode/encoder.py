@@ -7,15 +7,20 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.formats.checkpoint import optional_object
 from eaglekit.io.local import open_folder
 from eaglekit.io.text import Json
+from eaglekit.nn.grammar import Grammars
 from eaglekit.nn.sampling import Sampler
-from eaglekit.options import Prompts, Sampling
+from eaglekit.options import Prompts
 from eaglekit.prompts.conversation import RAW, Conversation, Image, Message
+from eaglekit.sampling import Sampling
 from eaglekit.target.encode.chat import Chat, Written, unrendered
+from eaglekit.target.encode.stops import answer_length
 from eaglekit.target.encode.tokenizer import load_tokenizer, stop_tokens
 from eaglekit.target.errors import explained
 from eaglekit.trace.identity import Settings, read_template
@@ -29,7 +34,7 @@ class Request:
     conversation: Conversation
     turn: int
     tokens: tuple[int, ...]
-    sampling: Sampling = field(default_factory=Sampling)
+    sampler: Sampler = field(default_factory=lambda: Sampler(Sampling(), (0, 0)))
     images: int = 0
     inputs: Callable[[], Mapping[str, Any]] | None = None  # with images: the processor's output, made when needed
     logged: tuple[int, ...] = ()  # the answer, and after a cut by max_new_tokens a few of the tokens that follow
@@ -40,8 +45,8 @@ class Request:
         return self.conversation.index, self.turn
 
     @property
-    def sampler(self) -> Sampler:
-        return Sampler(self.sampling, self.key)
+    def sampling(self) -> Sampling:
+        return self.sampler.sampling
 
 
 def _open_image(image: Image) -> Any:
@@ -64,7 +69,8 @@ class Encoder:
         self._prompts = prompts
         self._trusted = trusted
         self.tokenizer = load_tokenizer(target, folder, config=config, trusted=trusted)
-        self.stops = stop_tokens(target, folder, self.tokenizer)
+        self.stops = stop_tokens(target, self.tokenizer)
+        self._grammars = Grammars(self.tokenizer, target.vocab_size)
         legacy = optional_object(open_folder(folder), "chat_template.json") or {}
         template = read_template(prompts.chat_template) if prompts.chat_template else None
         self._chat = Chat(self.tokenizer, template or legacy.get("chat_template"))
@@ -159,10 +165,30 @@ class Encoder:
                 written = self._chat.written(messages, answer, options)
             else:
                 written = Written.plainly(answer)
-            tokens, left_out = self._answer_tokens(written.text, is_cut_off=answer.is_cut_off), written.left_out
+            # A server leaves a stop string out of its answer, so no stop token need have come.
+            is_cut_off = answer.is_cut_off or bool(request.conversation.sampling.get("stop"))
+            tokens, left_out = self._answer_tokens(written.text, is_cut_off=is_cut_off), written.left_out
         if limit := self.settings.max_new_tokens:
             tokens = tokens[: limit + _PAST_A_CUT]
         return replace(request, logged=tokens, unrendered=tuple(dict.fromkeys(request.unrendered + left_out)))
+
+    def _sampler(self, request: Request) -> Sampler:
+        conversation, vocab_size = request.conversation, self.target.vocab_size
+        sampling = self.settings.sampling_with(conversation.sampling)
+        if max((*sampling.stop_token_ids, *dict(sampling.logit_bias)), default=0) >= vocab_size:
+            message = f"Prompt {conversation.index + 1} biases or stops at an id that is not below {vocab_size}."
+            raise EaglekitError(Code.BAD_OPTION, message, "Check that the prompts were made for this target.")
+        ending = self.stops.union(sampling.stop_token_ids)
+        grammar = sampling.grammar and self._grammars.start(sampling.grammar, ending, prompt=conversation.index)
+        if grammar and grammar.valid_length(request.logged) < len(request.logged):
+            grammar = None  # the log holds a tool call in the template's form, or the server did not constrain it
+        return Sampler(
+            sampling,
+            request.key,
+            stops=frozenset(sampling.stop_token_ids) if sampling.ignore_eos else ending,
+            prompt_vocabulary=np.unique(np.array(request.tokens if sampling.has_penalties else (), np.int64)),
+            grammar=grammar,
+        )
 
     def _fits(self, request: Request) -> bool:
         """Raises instead of saying no, unless long prompts are to be skipped."""
@@ -171,7 +197,7 @@ class Encoder:
         if not request.tokens or max(tokens) >= vocab_size or (self.settings.is_logged and not request.logged):
             message = f"Prompt {number} or its answer has no tokens, or an id that is not below {vocab_size}."
             raise EaglekitError(Code.BAD_OPTION, message, "Check that the prompts were made for this target.")
-        new_tokens = len(request.logged) or self.settings.max_new_tokens
+        new_tokens = len(request.logged) or request.sampling.max_new_tokens
         room = (self.target.context_length or 1 << 20) - new_tokens
         if len(request.tokens) > room and not self.settings.skip_long_prompts:
             raise EaglekitError(
@@ -187,22 +213,26 @@ class Encoder:
         """`answers` holds the target's tokens for the earlier turns. None for a prompt that is skipped."""
         messages = self._messages(conversation, turn, answers)
         options = conversation.template_options | self._prompts.template_options
-        request = replace(self._prompt(conversation, turn, messages, options), sampling=self.settings.sampling)
+        request = self._prompt(conversation, turn, messages, options)
         if conversation.is_logged:
             request = self._with_logged_answer(request, messages, options)
+        request = replace(request, sampler=self._sampler(request))
         return request if self._fits(request) else None
 
-    def answer_length(self, tokens: Sequence[int]) -> int | None:
-        """How many of these output tokens an engine would emit, or None while the answer goes on."""
-        limit = self.settings.max_new_tokens
-        if self.settings.is_logged:  # its server may have been told to ignore stop tokens
-            return min(len(tokens), limit or len(tokens))
-        for count, token in enumerate(tokens[:limit], 1):
-            if token in self.stops:
-                return count
-        return limit if len(tokens) >= limit else None
+    def most_new_tokens(self, conversations: Sequence[Conversation]) -> int:
+        usual = self.settings.max_new_tokens
+        return int(max((each.sampling.get("max_new_tokens", usual) for each in conversations), default=usual))
 
-    def answer(self, request: Request, output: Sequence[int]) -> Answer:
+    def answer_length(self, request: Request, output: Sequence[int], *, checked: int = 0) -> int | None:
+        """See `stops.answer_length`."""
+        if self.settings.is_logged:  # its server may have been told to ignore stop tokens
+            return min(len(output), self.settings.max_new_tokens or len(output))
+        return answer_length(self.tokenizer, request.sampler, output, checked=checked)
+
+    def answer(self, request: Request, output: Sequence[int], beyond: Sequence[int] = ()) -> Answer:
+        """`beyond` holds the tokens that were generated past its end."""
+        grammar, whole = request.sampler.grammar, [*output, *beyond]
+        valid = grammar.valid_length(whole) if grammar else len(whole)
         conversation = request.conversation
         return Answer(
             conversation=conversation.index,
@@ -214,4 +244,5 @@ class Encoder:
             unused_fields=conversation.unused_fields,
             unrendered=request.unrendered,
             escapes_options=conversation.messages[0].role == RAW and self.settings.shapes_prompts,
+            grammar_tokens=max(valid, len(output)) if valid < len(whole) else None,
         )

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.target import GENERATION, Target
 from eaglekit.io.formats.checkpoint import optional_object
 from eaglekit.io.local import open_folder
 from eaglekit.io.text import digest
@@ -71,8 +71,8 @@ def loaded_fingerprint(tokenizer: Any, folder: Path) -> str | None:
     return digest([pipeline, tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token, for_images])
 
 
-def stop_tokens(target: Target, folder: Path, tokenizer: Any) -> frozenset[int]:
-    generation = optional_object(open_folder(folder), "generation_config.json")
+def stop_tokens(target: Target, tokenizer: Any) -> frozenset[int]:
+    generation = optional_object(target.source, GENERATION) if target.source else None
     stated = (generation or {**target.text.values, **target.config.values}).get("eos_token_id")
     tokens = stated if isinstance(stated, list) else [stated]
     return frozenset(token for token in (*tokens, tokenizer.eos_token_id) if isinstance(token, int))

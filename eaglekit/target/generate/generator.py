@@ -10,6 +10,7 @@ from torch import Tensor
 from eaglekit.io.formats.torch import from_torch
 from eaglekit.io.tensors import Array, from_array
 from eaglekit.nn.device import ByDevice, inference
+from eaglekit.nn.penalties import adjusted
 from eaglekit.nn.sampling import Stream, choose
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
@@ -21,11 +22,6 @@ from eaglekit.trace.records import Recording
 STEPS_BETWEEN_SYNCS = ByDevice(cpu=2, accelerator=16)  # looking at the tokens makes the host wait for the device
 
 
-def decoding_steps(encoder: Encoder, lookahead: int) -> int:
-    """The most tokens that are generated for a request. They run past its answer, for the last round's drafts."""
-    return encoder.settings.max_new_tokens + lookahead - 1
-
-
 @dataclass(slots=True, kw_only=True)
 class _Answer:
     """One that is being generated."""
@@ -34,7 +30,8 @@ class _Answer:
     random: Array  # for each token
     hidden_states: list[Tensor]  # in parts, each [tokens, layers, size]
     positions: Tensor | None
-    wanted: int  # tokens; fewer once a stop token has come
+    wanted: int  # tokens; fewer once its answer has ended
+    has_ended: bool = False
     tokens: list[int] = field(default_factory=list)
     probabilities: list[float] = field(default_factory=list)
 
@@ -54,6 +51,7 @@ class Generator:
     encoder: Encoder
     layer_ids: tuple[int, ...]
     lookahead: int  # the longest chain that is to be checked against the answers
+    steps: int  # the most tokens that are generated for any request; they run past its answer, for the last drafts
     limits: BatchLimits
 
     def _random(self, answers: Sequence[_Answer], count: int) -> Tensor:
@@ -63,48 +61,55 @@ class Generator:
     def _note(self, answers: Sequence[_Answer], tokens: Tensor, probabilities: Tensor) -> None:
         """Both are [B, count]. Only this makes the host wait for the device."""
         for answer, own, own_probabilities in zip(answers, tokens.tolist(), probabilities.tolist(), strict=True):
-            if answer.left:
-                answer.tokens += own
-                answer.probabilities += own_probabilities
-                if not self.encoder.stops.isdisjoint(own) and (length := self.encoder.answer_length(answer.tokens)):
-                    answer.wanted = length + self.lookahead - 1
+            if not answer.left:
+                continue
+            checked = len(answer.tokens)
+            answer.tokens += own
+            answer.probabilities += own_probabilities
+            if not answer.has_ended and (
+                length := self.encoder.answer_length(answer.request, answer.tokens, checked=checked)
+            ):
+                answer.has_ended = True
+                answer.wanted = length + self.lookahead - 1
+
+    def _choose(self, logits: Tensor, answers: Sequence[_Answer], uniform: Tensor) -> tuple[Tensor, Tensor]:
+        samplers = [answer.request.sampler for answer in answers]
+        return choose(adjusted(logits, samplers, [answer.tokens for answer in answers]), samplers, uniform)
 
     def _admit(self, rows: Rows, requests: Sequence[Request]) -> list[_Answer]:
         """The target reads the prompts, and chooses the first token of each answer."""
-        steps = decoding_steps(self.encoder, self.lookahead)
         admitted = rows.admit(requests)
         self.model.check_finite(admitted.logits)
         answers = [
             _Answer(
                 request=request,
-                random=request.sampler.uniforms(Stream.TARGET, steps),
+                random=request.sampler.uniforms(Stream.TARGET, self.steps),
                 hidden_states=[hidden_states],
                 positions=positions,
-                wanted=steps,
+                wanted=request.sampling.max_new_tokens + self.lookahead - 1,
             )
             for request, hidden_states, positions in zip(
                 requests, admitted.hidden_states, admitted.positions, strict=True
             )
         ]
-        samplers = [request.sampler for request in requests]
-        tokens, probabilities = choose(admitted.logits, samplers, self._random(answers, 1)[0])
+        tokens, probabilities = self._choose(admitted.logits, answers, self._random(answers, 1)[0])
         self._note(answers, tokens[:, None], probabilities[:, None])
         return answers
 
     def _advance(self, rows: Rows, answers: Sequence[_Answer]) -> None:
-        """Several steps without a look at the tokens, but none past the most that any answer can take."""
-        placement, steps = self.model.placement, decoding_steps(self.encoder, self.lookahead)
+        """Several steps without a look at the tokens, unless a sampler needs them, and none past the caches' room."""
+        placement = self.model.placement
+        needs_history = any(answer.request.sampling.needs_history for answer in answers if answer.left)
         count = min(
-            STEPS_BETWEEN_SYNCS.on(placement),
-            steps - max(len(answer.tokens) for answer in answers if answer.left),
+            1 if needs_history else STEPS_BETWEEN_SYNCS.on(placement),
+            self.steps - max(len(answer.tokens) for answer in answers if answer.left),
             max(answer.left for answer in answers),
         )
         chosen = placement.integers([answer.tokens[-1] for answer in answers])
-        samplers = [answer.request.sampler for answer in answers]
         by_step = []
         for uniform in self._random(answers, count):
             logits, captured = rows.step(chosen)
-            chosen, probability = choose(logits, samplers, uniform)
+            chosen, probability = self._choose(logits, answers, uniform)
             by_step.append((chosen, probability, captured))
         self.model.check_finite(logits)
         tokens, probabilities, hidden_states = (torch.stack(column, dim=1) for column in zip(*by_step, strict=True))
@@ -120,7 +125,7 @@ class Generator:
         answer.hidden_states.clear()
         probabilities = np.array(answer.probabilities[: answer.wanted], np.float32)
         return Recording(
-            answer=self.encoder.answer(request, answer.tokens[:length]),
+            answer=self.encoder.answer(request, answer.tokens[:length], answer.tokens[length : answer.wanted]),
             tokens=from_array(np.array([*request.tokens, *answer.tokens[: answer.wanted]], np.int32)),
             hidden_states=from_torch(hidden_states.cpu()),
             probabilities=None if request.sampling.greedy else from_array(probabilities),

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from eaglekit.drafters.spec.target import ADAPTER_CONFIG, Target
+from eaglekit.drafters.spec.target import ADAPTER_CONFIG, GENERATION, Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.formats.checkpoint import MODELOPT_FILE, optional_object
 from eaglekit.io.source import Source, open_source
 from eaglekit.io.text import Json, digest
 from eaglekit.prompts.conversation import Conversation
-from eaglekit.trace.identity import Identity, Settings
+from eaglekit.trace.identity import Identity, Settings, own_samplings
 
-GENERATION = "generation_config.json"
 ADAPTER_FOLDER = ".adapter"
 _ADAPTER_FILES = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
 # Stored traces and baselines hold a fingerprint of exactly these names, so new ones go in _OTHER_FILES.
@@ -164,6 +163,7 @@ def identify(
         tokenizer=files.tokenizer_fingerprint(),
         prompts=tuple(conversation.fingerprint() for conversation in conversations),
         settings=settings,
+        requests=own_samplings([conversation.sampling for conversation in conversations], settings),
         files=files.other_fingerprints(),
         code=files.code_fingerprint(trusted=trusted),
         aliases=files.xet_fingerprints(),

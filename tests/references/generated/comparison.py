@@ -65,7 +65,9 @@ def _command(case, engine, target, draft, overrides):
     """As a report prints it, though also where the verdict is not fine."""
     opened = open_target(target, case.serving.hf_overrides)
     trained, _ = open_drafter(draft, overrides, opened)
-    deployment = resolve_deployment(Options(serving=case.serving, decoding=eaglekit.Decoding(k=case.k)), opened)
+    deployment = resolve_deployment(
+        Options(serving=case.serving, decoding=eaglekit.Decoding(k=case.k)), opened, is_measured=False
+    )
     launch = launch_as_given(opened, trained, draft)
     return launch_command(select_releases([engine]).releases[0], trained.drafter, deployment, launch)
 
