@@ -9,6 +9,7 @@ import json
 import math
 import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -131,7 +132,7 @@ def read_rows(path: Path) -> list[Row]:
     return [read_row(cells) for cells in table if cells["acceptance_length"] and "not fitted" not in cells["note"]]
 
 
-def source_weights(rows: list[Row]) -> np.ndarray:
+def source_weights(rows: Sequence[Row]) -> np.ndarray:
     """A source's rows share their faults, so it counts only as the root of their number."""
     counts = Counter(row.source for row in rows)
     weights = np.array([counts[row.source] ** -0.5 for row in rows])

@@ -85,7 +85,7 @@ def _from_config(source: Source, chosen: str | None, target: Target) -> Drafter:
     marked = _marked(Checkpoint(config, {}, source=source))
     layout = choose_layout(marked, None)
     flat = layout.flatten(marked)
-    layers = _stand_ins(*(f"layers.{layer}.input_layernorm" for layer in range(_num_layers(flat, target))))
+    layers = _stand_ins(*(f"layers.{layer}.mlp.up_proj" for layer in range(_num_layers(flat, target))))
     drafter = describe(Stored(flat.config, layout.conventions, target, {**layers, **flat.tensors}))
     return replace(drafter, quantization=read_quantization(flat.config, optional_object(source, MODELOPT_FILE)))
 

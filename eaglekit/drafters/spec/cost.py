@@ -4,6 +4,7 @@ A target's are worked out from its config, so that a trace gives the same figure
 and routers are left out."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,7 @@ _SHARED_SIZES = ("shared_expert_intermediate_size", "moe_shared_expert_intermedi
 _UNGATED_MLPS = ("nemotron", "nemotron_h", "phi", "gpt_neox", "starcoder2", "apertus", "arcee")
 _GATED_ATTENTION = ("qwen3_next", "qwen3_5")
 _RECURRENT_KINDS = ("linear_attention", "mamba", "conv")
+_WHOLE_ATTENTION = re.compile(r"self_attn\.?\*?'")
 _NEMOTRON_KINDS = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}
 # Where a config lists no kinds: one layer in so many has full attention, and the others are of this kind.
 _PERIODS = {
@@ -90,6 +92,12 @@ def _weight_bytes(quantization: Quantization | None) -> float:
 
 def _quantizes_activations(quantization: Quantization | None) -> bool:
     return bool(quantization and (quantization.method in ("fp8", "modelopt") or quantization.rounds_activations))
+
+
+def _skips_attention(quantization: Quantization) -> bool:
+    """Whether a list of unquantized modules names all of a layer's attention, as those of gpt-oss and Kimi do."""
+    stated = f"{quantization.config} {quantization.modelopt}"
+    return quantization.method == "mxfp4" or bool(_WHOLE_ATTENTION.search(stated))
 
 
 def _grouped(heads: int, kv_heads: int, head_dim: int) -> Attention:
@@ -207,7 +215,7 @@ def _cost_of_layers(target: Target, kinds: list[str], dense_layers: int, expert_
             dense += count * weights
             caches[attention] += count
     quantization, head = target.quantization, target.vocab_size * target.hidden_size
-    only_experts_are_quantized = experts and quantization and quantization.method == "mxfp4"
+    only_experts_are_quantized = experts and quantization and _skips_attention(quantization)
     expert_count = _size(target, *EXPERT_COUNTS) or 1
     return ModelCost(
         layers=len(kinds),
