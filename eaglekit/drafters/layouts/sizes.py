@@ -107,7 +107,7 @@ def _from_headers(name: ModelName, target: Target) -> Drafter:
     except EaglekitError as error:
         if error.finding.code is not Code.AMBIGUOUS_LAYOUT:
             raise
-    return read_drafter(checkpoint, Overrides(layout="vllm"), target).drafter  # the two differ only in a norm
+    return read_drafter(checkpoint, Overrides(layout="specforge"), target).drafter  # its rival differs by a norm
 
 
 def configured_cost(name: ModelName, target: Target) -> DraftCost:
