@@ -27,7 +27,7 @@ from eaglekit.io.tensors import from_array
 from eaglekit.measure.metrics import Rounds, summarise
 from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches
 from eaglekit.measure.replay.cache import observe_batch
-from eaglekit.measure.replay.replayer import Observation
+from eaglekit.measure.replay.observation import Observation
 from eaglekit.measure.tally import walk
 from eaglekit.nn.device import Placement, choose_device, inference
 from eaglekit.nn.linear import PackedLinear

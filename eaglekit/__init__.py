@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from eaglekit.api.check import check
     from eaglekit.api.convert import convert
     from eaglekit.api.diagnose import diagnose
+    from eaglekit.api.estimate import estimate
     from eaglekit.api.inspect import inspect
     from eaglekit.api.record import record
     from eaglekit.api.reference import explain, schema
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
     from eaglekit.report.formats.render import render
     from eaglekit.report.record import Report
 
+_COMMANDS = ("check", "convert", "diagnose", "estimate", "inspect", "record", "run", "validate")
 _HOMES = {
-    **{f"api.{name}": (name,) for name in ("check", "convert", "diagnose", "inspect", "record", "run", "validate")},
+    **{f"api.{name}": (name,) for name in _COMMANDS},
     "api.reference": ("explain", "schema"),
     "findings": ("Code", "EaglekitError", "Finding"),
     "measure.metrics": ("Acceptance",),
@@ -32,8 +34,8 @@ _HOMES = {
 
 __all__ = [
     "Acceptance", "Code", "Conversion", "Decoding", "EaglekitError", "Finding", "Gates", "Overrides", "Prompts",
-    "Report", "Runtime", "Serving", "Tree", "__version__", "check", "convert", "diagnose", "explain", "inspect",
-    "record", "render", "run", "schema", "validate",
+    "Report", "Runtime", "Serving", "Tree", "__version__", "check", "convert", "diagnose", "estimate", "explain",
+    "inspect", "record", "render", "run", "schema", "validate",
 ]  # fmt: skip
 
 

@@ -16,6 +16,7 @@ T = TypeVar("T")
 DEFAULT_K = 3
 DEFAULT_MAX_K = 5
 MOST_K = 64
+PROMPT_TOKENS, ANSWER_TOKENS = 150, 500  # the lengths that `estimate` assumes
 BUILT_IN = "built-in"  # the name of the default prompts, in reports and traces
 DATASET_PREFIX = "hf:"
 MAP_CONVENTIONS = ("offsets", "absolute", "t2d")
@@ -335,6 +336,8 @@ def unused_in_measuring(options: Options) -> Iterator[Finding]:
             yield unused(f"k={decoding.k} is not used: the tree's steps set the depth.")
         if decoding.max_k:
             yield unused("max_k is not reported: a tree has no chains to compare.")
+    if decoding.draft_cost is not None and (options.serving.gpu or options.serving.concurrency):
+        yield unused("The GPU and the concurrency are not used: draft_cost takes the estimate's place.")
     if gates.tolerance != Gates.tolerance and not gates.baseline:
         yield unused("tolerance is not used: there is no baseline.")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from eaglekit.conversion.advice import Adviser
+from eaglekit.drafters.alternatives import Alternative, find_alternative
 from eaglekit.drafters.checks.drafter import open_drafter, unrepaired
 from eaglekit.drafters.dflash.checks import check_k
 from eaglekit.drafters.layouts.named_target import default_target
@@ -10,7 +11,7 @@ from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.mtp.head import find_head, open_head
 from eaglekit.drafters.spec.target import Target, open_target
 from eaglekit.engines.deployment import Deployment, EngineChoice, choose_engines, resolve_deployment
-from eaglekit.engines.judge import Judgement, judge_for_check, judge_head
+from eaglekit.engines.judge import Judgement, judge_alternative, judge_for_check, judge_head
 from eaglekit.engines.model_refs import launch_as_given, target_ref
 from eaglekit.findings import Code, EaglekitError, Finding, errors, failures
 from eaglekit.io.source import ModelName
@@ -18,6 +19,8 @@ from eaglekit.options import Decoding, Options, Overrides, Serving
 from eaglekit.report.next_steps import Invocation, after_failure, serving_steps
 from eaglekit.report.record import Report, Sections
 from eaglekit.report.sections.inputs import (
+    alternative_summary,
+    alternative_verdicts,
     drafter_summary,
     engine_verdicts,
     head_sections,
@@ -68,6 +71,21 @@ def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> R
     )
 
 
+def _check_alternative(alternative: Alternative, deployment: Deployment, given: Invocation) -> Report:
+    judgement = judge_alternative(alternative, deployment)
+    verdicts = alternative_verdicts(judgement.readings, alternative, deployment)
+    return Report(
+        command="check",
+        name=str(given.draft),
+        findings=tuple(judgement.findings),
+        drafter=alternative_summary(alternative),
+        target=target_summary(deployment.target),
+        engines=verdicts or None,
+        next_steps=None if errors(judgement.findings) else (given.measuring(), *serving_steps(verdicts)[:1]),
+        versions=versions(),
+    )
+
+
 def check(
     draft: ModelName,
     target: ModelName | None,
@@ -90,9 +108,13 @@ def check(
     given = Invocation(draft, target, options)
     if target is None:
         target = default_target([draft], Options(overrides=overrides))
+    opened = open_target(target, serving.hf_overrides)
+    if alternative := find_alternative(draft, options.decoding, opened):
+        return _check_alternative(
+            alternative, resolve_deployment(options, opened, engines=choice, is_measured=False), given
+        )
     if find_head(draft):
         return _check_head(target, options, choice)
-    opened = open_target(target, serving.hf_overrides)
     trained, general = (_open_either if source else open_drafter)(draft, overrides, opened)
     deployment = resolve_deployment(options, opened, [trained.drafter], engines=choice, is_measured=False)
     general += check_k(trained.drafter, deployment.k)

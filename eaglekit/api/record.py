@@ -104,7 +104,7 @@ def record(
     opened_target = open_target(target, serving.hf_overrides)
     described = target_summary(opened_target)
 
-    opened = open_drafters(checkpoints, overrides, opened_target, download=False)
+    opened = open_drafters(checkpoints, options, opened_target, download=False)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
     drafters = drafters_of(opened)
     layer_ids = layers_to_record(opened_target, taps, drafters)

@@ -19,7 +19,7 @@ from eaglekit.io.access import refuse_conflicts
 from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.privacy import public_name
 from eaglekit.io.source import ModelName
-from eaglekit.measure.candidates import OpenedDrafter, check_candidate
+from eaglekit.measure.candidates import check_candidate, drafters_of, open_drafters
 from eaglekit.measure.gates.baseline import Baseline
 from eaglekit.measure.validation import Result, Validation, read_baseline_of, validate_alone
 from eaglekit.options import Overrides, changed_values, require, unused
@@ -61,23 +61,26 @@ def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Rep
     names = job.convert.engines
     engines = choose_engines(names) if names and not job.as_trained else engines_asked((), job)
     baseline, origin = read_baseline_of(job.gates), open_origin(target, job.trace, job)
-    trained, general = open_drafter(draft, job.overrides, origin.target, download=True)
+    (opened,) = open_drafters([FoundDrafter(draft)], job, origin.target, download=True)
     deployment = resolve_deployment(
         job,
         origin.target,
-        [trained.drafter],
+        drafters_of([opened]),
         engines=engines,
         trace=origin.trace,
         baseline=baseline.inherited if baseline else None,
     )
     source = origin.source(deployment, job, progress)
-    candidate = check_candidate(OpenedDrafter(FoundDrafter(draft), trained, general), deployment, source)
+    candidate = check_candidate(opened, deployment, source)
     (result,) = Validation(source=source, progress=progress, baseline=baseline).run([candidate])
     findings = list(result.findings)
     if ignored := listing(changed_values(replace(job.convert, engines=()))):
         findings.append(unused(f"The recipe has no output, so these are not used: {ignored}."))
-    given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
-    return _report(job, findings, result_sections(result), after_failure(findings, given, names), as_trained_notes(job))
+    steps: tuple[NextStep, ...] = ()
+    if opened.trained:
+        given = Invocation(draft, target, options_for(deployment, opened.trained.drafter, job), job.trace)
+        steps = after_failure(findings, given, names)
+    return _report(job, findings, result_sections(result), steps, as_trained_notes(job))
 
 
 def _measure_output(
@@ -98,6 +101,15 @@ def _measure_output(
     source = origin.source(deployment, options, progress)
     share_prompts(given, source)
     return validate_alone(staged.drafter.path, source, deployment, progress, baseline)
+
+
+def _slowdown(result: Result, job: Job) -> list[Finding]:
+    """A floor of the recipe's own takes the place of this one."""
+    if result.pays is not False or job.gates.min_speedup is not None:
+        return []
+    return [
+        Finding(Code.SLOWER, "The drafter would slow its server down, at every load and k, so it is not published.")
+    ]
 
 
 def _release(job: Job, draft: str, target: str, output: Path, progress: Progress) -> Report:
@@ -130,12 +142,16 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
 
         result = _measure_output(job, plan, staged, origin, source, baseline, progress)
         findings += [each for each in result.findings if each.severity == "error" or each.code not in _REPEATED]
+        findings += [] if errors(findings) else _slowdown(result, job)
         sections = result_sections(result) | sections
         if errors(findings) or not result.acceptance:
             given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
             sections["engines"] = None
             return _report(job, findings, sections, after_low_acceptance(findings, given), converted.notes)
 
+        best = result.launch or deployment
+        plan = replace(plan, deployment=replace(plan.deployment, k=best.k, schedule=best.schedule))
+        sections["engines"] = plan_verdicts(plan, output) or None
         if staged.drafter.path.is_dir():  # a GGUF drafter that is one file has no place for a card
             staged, of_card = add_card_and_report(result, findings, plan, job, staged)
             findings += of_card

@@ -23,7 +23,7 @@ from eaglekit.recording.source import TraceSource
 from eaglekit.recording.workers import join_workers
 from eaglekit.report.next_steps import Invocation, after_failure, new_folder, options_for, serving_steps
 from eaglekit.report.record import Compared, NextStep, Report
-from eaglekit.report.sections.validation import candidate_verdicts, comparison_report, reference_of, result_report
+from eaglekit.report.sections.validation import comparison_report, reference_of, result_report, result_verdicts
 
 
 def _listed(names: ModelName | Sequence[ModelName] | None) -> list[ModelName]:
@@ -58,7 +58,7 @@ def _candidates(
 ) -> list[tuple[TraceSource, list[Candidate]]]:
     """For each origin, one for each drafter and tree. All get the same k."""
     resolve = partial(resolve_deployment, options, engines=engines, baseline=baseline.inherited if baseline else None)
-    opened = [open_drafters(saved, options.overrides, origin.target, download=True) for origin in origins]
+    opened = [open_drafters(saved, options, origin.target, download=True) for origin in origins]
     deployments = [resolve(origin.target, drafters_of(opened[0]), trace=origin.trace) for origin in origins]
     k = min(deployment.k for deployment in deployments)
     found: list[tuple[TraceSource, list[Candidate]]] = []
@@ -72,22 +72,29 @@ def _candidates(
     return found
 
 
+def _serving_step(result: Result) -> tuple[NextStep, ...]:
+    return serving_steps(result_verdicts(result), as_tree=bool(result.candidate.deployment.tree))[:1]
+
+
 def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tuple[NextStep, ...]:
     """`given` is as the user stated it."""
-    candidate, acceptance = result.candidate, result.acceptance
+    candidate = result.candidate
     deployment, saved = candidate.deployment, candidate.saved
     if not candidate.trained:
-        return ()
+        return () if errors(result.findings) or result.pays is False else _serving_step(result)
     given = replace(given, draft=saved.name, options=options_for(deployment, candidate.trained.drafter, given.options))
     if errors(result.findings):
         return after_failure(result.findings, given, engines)
     if saved.run:
         return (given.converting("convert it", out=new_folder(saved.run, "converted")),)
-    if not acceptance or not acceptance.is_worth_serving:
-        return (given.diagnosing(),)
-    at_best_k = candidate_verdicts(candidate, replace(deployment, k=acceptance.best_k or deployment.k))
-    converting = given.converting("convert it for an engine", DRAFTING_TREES if deployment.tree else engines)
-    return serving_steps(at_best_k, as_tree=bool(deployment.tree))[:1] or (converting,)
+    if not result.acceptance or result.pays is False:
+        steps: tuple[NextStep, ...] = (given.diagnosing(),)
+    else:
+        converting = given.converting("convert it for an engine", DRAFTING_TREES if deployment.tree else engines)
+        steps = _serving_step(result) or (converting,)
+    if result.ngram and result.ngram.is_faster:
+        steps += (given.looking_up(deployment.target.pinned_name),)
+    return steps
 
 
 def _report_of_one_target(results: Sequence[Result], given: Invocation, engines: Sequence[str]) -> Report:

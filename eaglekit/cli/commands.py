@@ -12,7 +12,19 @@ from eaglekit.cli import options
 from eaglekit.cli.command import reporting
 from eaglekit.cli.options import Engines, Overwrite, Samples, Trust, flag, recorded_taps
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.options import Conversion, Decoding, Gates, Overrides, Prompts, Runtime, Serving, require, unused
+from eaglekit.options import (
+    ANSWER_TOKENS,
+    PROMPT_TOKENS,
+    Conversion,
+    Decoding,
+    Gates,
+    Overrides,
+    Prompts,
+    Runtime,
+    Serving,
+    require,
+    unused,
+)
 
 if TYPE_CHECKING:
     from eaglekit.progress import Progress
@@ -32,7 +44,10 @@ _TARGET = "A folder or a Hub id. Default: the one that the drafter names."
 
 Draft = Annotated[str | None, typer.Argument(help=_MODEL, metavar="DRAFT", show_default=False)]
 Drafts = Annotated[
-    list[str] | None, typer.Argument(help=f"{_MODEL} Or a training run's folder.", metavar="DRAFT", show_default=False)
+    list[str] | None,
+    typer.Argument(
+        help=f"{_MODEL} Or a training run's folder, a draft model, or ngram.", metavar="DRAFT", show_default=False
+    ),
 ]
 DraftFlag = Annotated[str | None, flag("--draft", help="The drafter, if not given by position.", metavar="DRAFT")]
 DraftFlags = Annotated[list[str] | None, flag("--draft", help="The same, as a flag. Repeatable.", metavar="DRAFT")]
@@ -172,6 +187,38 @@ def validate(
         runtime=runtime,
         gates=gates,
         progress=progress,
+    )
+
+
+@reporting(serving=options.serving_under_load)
+def estimate(
+    acceptance_length: Annotated[float, flag(help="The tokens that a pass of the target gives.")],
+    serving: Serving,
+    draft: Annotated[
+        str | None,
+        typer.Argument(
+            help="A drafter, a draft model, ngram, or a model with an MTP head.", metavar="DRAFT", show_default=False
+        ),
+    ] = None,
+    draft_flag: DraftFlag = None,
+    target: Target = None,
+    k: Annotated[int | None, flag("-k", help="The drafts in a round that gave that length.")] = None,
+    tree: OneTree = None,
+    prompt_tokens: Annotated[int, flag(help=f"In a typical prompt. Default: {PROMPT_TOKENS}.")] = PROMPT_TOKENS,
+    answer_tokens: Annotated[int, flag(help=f"In a typical answer. Default: {ANSWER_TOKENS}.")] = ANSWER_TOKENS,
+    min_speedup: options.MinSpeedup = None,
+) -> "Report":
+    """Estimate the speed-up on a GPU server under load, from configs and an acceptance length."""
+    return eaglekit.estimate(
+        _drafter(draft, draft_flag),
+        target,
+        acceptance_length=acceptance_length,
+        k=k,
+        tree=None if tree is None else options.tree_of(tree),
+        prompt_tokens=prompt_tokens,
+        answer_tokens=answer_tokens,
+        serving=serving,
+        min_speedup=min_speedup,
     )
 
 

@@ -24,8 +24,10 @@ _EXAMPLES: dict[Callable[..., None], tuple[str, ...]] = {
     commands.validate: (
         f"validate examples/smollm2-eagle3 --target {_TARGET}",
         "validate out/vllm --trace trace.safetensors --min-acceptance-length 1.3",
+        f"validate examples/smollm2-eagle3 ngram --target {_TARGET}",
         "validate checkpoints --report checkpoints.html",
     ),
+    commands.estimate: ("estimate ngram --target HuggingFaceTB/SmolLM2-1.7B-Instruct --acceptance-length 1.8 -k 3",),
     commands.record: (f"record --target {_TARGET} --out trace.safetensors",),
     commands.diagnose: (f"diagnose examples/smollm2-eagle3 --target {_TARGET}",),
     commands.run: ("run recipes/smollm2-eagle3.yaml",),

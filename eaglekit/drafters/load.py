@@ -13,7 +13,7 @@ from eaglekit.drafters.eagle3.model import Eagle3Model
 from eaglekit.drafters.eagle3_mla.model import LatentEagle3Model
 from eaglekit.drafters.model import DraftModel
 from eaglekit.drafters.proposer import ProposerSpec
-from eaglekit.drafters.spec.cost import drafter_step_bytes
+from eaglekit.drafters.spec.cost import drafter_cost
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
@@ -129,7 +129,6 @@ def proposer_spec(drafter: Drafter, target: Target) -> ProposerSpec:
     return ProposerSpec(
         load=lambda placement: ModelLoader(target, placement).load(drafter),
         layer_ids=drafter.needed_layer_ids(target),
-        step_bytes=drafter_step_bytes(drafter),
-        drafts_in_one_pass=drafter.method.drafts_in_one_pass,
+        cost=drafter_cost(drafter),
         one_replay_gives_every_k=is_causal and drafter.method.one_replay_gives_every_k,
     )

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost
 from eaglekit.nn.device import Placement
 from eaglekit.nn.patterns import AttentionPattern
 
@@ -87,8 +88,7 @@ class ProposerSpec:
 
     load: Callable[[Placement], "Proposer"]
     layer_ids: tuple[int, ...] = ()  # of the target's hidden states that it reads
-    step_bytes: float = 0  # of the weights that one step reads, which is what the step costs
-    drafts_in_one_pass: bool = False  # a round is then one step, whatever its k
+    cost: DraftCost = NO_WEIGHTS
     one_replay_gives_every_k: bool = True  # false if a draft depends on how many follow it
 
 

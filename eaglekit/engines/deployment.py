@@ -42,6 +42,9 @@ def choose_engines(names: Sequence[str], *, both_runners: bool = True) -> Engine
     return EngineChoice(named if both_runners else replace(named, releases=measured), measured)
 
 
+Schedule = tuple[tuple[int, int, int], ...]  # the first and last number of requests of each range, and its k; 0 is off
+
+
 class Counting(Enum):
     """What an engine's counters make of drafts that a grammar rules out, or that a lookup did not find."""
 
@@ -71,6 +74,7 @@ class Deployment:
     k: int  # the most drafts that a round can accept, also in a tree
     tree: Tree | None
     max_k: int  # the longest chain to record for and to report
+    schedule: Schedule = ()  # for an engine that can change k with the load
     sample_drafts: bool | None  # None leaves it to the release
     draft_cost: float | None
     dtype: str | None  # None leaves the choice to whoever runs the target
@@ -123,6 +127,9 @@ class Deployment:
         differing = [name for name in NEUTRAL if wanted[name] != assumed[name]]
         basics = ["temperature", "top_p", "top_k"] if differing and not sampling.greedy else []
         return {name: wanted[name] for name in (*basics, *differing)}
+
+    def schedule_for(self, release: Release, method: str) -> Schedule:
+        return () if self.tree or has_fault(Fault.ONE_K_FOR_EVERY_LOAD, release, method) else self.schedule
 
     def drafting(self, method: str, release: Release | None = None) -> "Deployment":
         """With the way in which a release draws this method's drafts."""

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from eaglekit.drafters.alternatives import Alternative, Standalone, check_standalone, compare_tokenizers
 from eaglekit.drafters.checks.drafter import unmeasurable
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.mtp.head import Head, check_head
 from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.engines.alternatives import read_alternative_as
 from eaglekit.engines.catalogue import RELEASES, Selection, is_gating, releases_of, spans
 from eaglekit.engines.compare import read_as
 from eaglekit.engines.deployment import Deployment
@@ -187,6 +189,23 @@ def judge_for_validate(trained: Trained, deployment: Deployment, general: list[F
         limited,
         fine[0].release if fine else None,
     )
+
+
+def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judgement:
+    """The same engines count as for a drafter."""
+    engines, general, match = deployment.engines, [], None
+    if isinstance(alternative, Standalone):
+        match = compare_tokenizers(alternative.model, deployment.target)
+        general = check_standalone(alternative, deployment.target, match)
+    if general or not engines.is_asking:
+        return Judgement((), general)
+    releases = engines.named.releases or RELEASES
+    readings = engines.named.counted(read_alternative_as(each, alternative, deployment, match) for each in releases)
+    if engines.named.releases:
+        return Judgement(readings, _findings_of(readings), None, min(readings, key=_longest_request))
+    fine = [reading for reading in _gating(readings, "safetensors") if reading.verdict is Verdict.FINE]
+    limited = max(fine, key=_longest_request, default=None)
+    return Judgement(readings, _unserved(readings, "safetensors"), None, limited, fine[0].release if fine else None)
 
 
 def judge_head(head: Head, deployment: Deployment) -> Judgement:

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from eaglekit.drafters.alternatives import Alternative, Standalone
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.spec.target import Target
 from eaglekit.io.formats.checkpoint import TOKEN_LIST_FILE
@@ -83,6 +84,11 @@ def launch_as_given(target: Target, trained: Trained, draft: ModelName) -> Launc
     launch = launch_of(target, target_ref(target), _model_ref(draft, trained.checkpoint.source))
     token_list = trained.checkpoint.token_list
     return replace(launch, token_list=token_list and local(token_list).name)
+
+
+def launch_of_alternative(target: Target, alternative: Alternative) -> Launch:
+    draft = target_ref(alternative.model) if isinstance(alternative, Standalone) else ModelRef("")
+    return Launch(target_ref(target), draft, _adapter(target))
 
 
 def public_launch(target: Target, draft: ModelRef, *, overlay: Path | None) -> Launch:

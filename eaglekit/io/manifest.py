@@ -38,9 +38,9 @@ def write_manifest(folder: Path, described: Json, checksums: Mapping[str, str], 
     (folder / MANIFEST).write_bytes(json_bytes(values | {"checksum": digest(values)}))
 
 
-def list_again(folder: Path, *, without: Collection[str] = ()) -> None:
+def list_again(folder: Path, *, without: Collection[str] = (), changes: Json | None = None) -> None:
     """After files were added or removed, or the model card was extended. What is not listed is the user's."""
-    described = read_object(folder / MANIFEST)
+    described = read_object(folder / MANIFEST) | (changes or {})
     checksums = described.pop("files") | {CARD_FILE: None}
     del described["checksum"]
     write_manifest(folder, described, checksums, without)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from eaglekit.conversion.advice import Adviser
+from eaglekit.drafters.alternatives import Alternative, Lookup, find_alternative
 from eaglekit.drafters.checks.drafter import open_drafter
 from eaglekit.drafters.dflash.checks import check_k, refuse_tree_of_blocks
 from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
@@ -12,13 +13,16 @@ from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
+from eaglekit.engines.alternatives import is_modelled
 from eaglekit.engines.deployment import AS_TRAINED, Deployment
-from eaglekit.engines.judge import Judgement, judge_for_validate
+from eaglekit.engines.judge import Judgement, judge_alternative, judge_for_validate
 from eaglekit.engines.shared.requests import check_sampler
-from eaglekit.findings import EaglekitError, Finding
+from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.formats.training_run import FoundDrafter
-from eaglekit.options import Overrides, unused_in_measuring
+from eaglekit.options import Options, unused_in_measuring
 from eaglekit.recording.source import TraceSource
+from eaglekit.target.load.files import target_files
+from eaglekit.target.standalone import standalone_spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +32,23 @@ class OpenedDrafter:
     saved: FoundDrafter
     trained: Trained | None  # None if it cannot be read
     findings: list[Finding]
+    alternative: Alternative | None = None  # in place of a trained drafter
+
+
+def _opened(saved: FoundDrafter, options: Options, target: Target, *, download: bool) -> OpenedDrafter:
+    if not saved.run and (alternative := find_alternative(saved.name, options.decoding, target)):
+        return OpenedDrafter(saved, None, [], alternative)
+    return OpenedDrafter(saved, *open_drafter(saved.name, options.overrides, target, download=download))
 
 
 def open_drafters(
-    drafts: Sequence[FoundDrafter], overrides: Overrides, target: Target, *, download: bool
+    drafts: Sequence[FoundDrafter], options: Options, target: Target, *, download: bool
 ) -> list[OpenedDrafter]:
     """Among several drafters, one that cannot be read does not hide the others."""
     opened = []
     for saved in drafts:
         try:
-            opened.append(OpenedDrafter(saved, *open_drafter(saved.name, overrides, target, download=download)))
+            opened.append(_opened(saved, options, target, download=download))
         except EaglekitError as error:
             if len(drafts) == 1:
                 raise
@@ -58,19 +69,44 @@ class Candidate:
     findings: list[Finding]
     trained: Trained | None = None
     judgement: Judgement = field(default_factory=lambda: Judgement((), []))
-    spec: ProposerSpec | None = None  # None if there is nothing to run
+    alternative: Alternative | None = None
+    spec: ProposerSpec | Lookup | None = None  # None if there is nothing to run
     fingerprints: dict[str, str] = field(default_factory=dict)
+
+
+def _alternative_candidate(
+    saved: FoundDrafter, alternative: Alternative, deployment: Deployment, source: TraceSource
+) -> Candidate:
+    if deployment.tree:
+        message = f"eaglekit measures {alternative.title} only as a chain."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Give -k in place of --tree.")
+    if isinstance(alternative, Lookup):  # it has no distribution to draw from
+        deployment = replace(deployment, sample_drafts=False)
+    judgement = judge_alternative(alternative, deployment)
+    deployment = deployment.drafting(alternative.name, judgement.release)
+    findings = [*judgement.findings, *source.findings, *check_sampler(deployment), *unused_in_measuring(source.options)]
+    candidate = Candidate(saved, deployment, findings, judgement=judgement, alternative=alternative)
+    if any(each.code is Code.WRONG_TARGET for each in findings) or not is_modelled(alternative, deployment.release):
+        return candidate
+    if isinstance(alternative, Lookup):
+        return replace(candidate, spec=alternative)
+    spec = standalone_spec(alternative, deployment.draft_cache_dtype)
+    return replace(candidate, spec=spec, fingerprints={"drafter": target_files(alternative.model).target_fingerprint()})
 
 
 def check_candidate(opened: OpenedDrafter, deployment: Deployment, source: TraceSource) -> Candidate:
     saved, trained, options = opened.saved, opened.trained, source.options
+    if opened.alternative:
+        return _alternative_candidate(
+            saved, opened.alternative, replace(deployment, samplings=source.samplings), source
+        )
     if not trained:
         return Candidate(saved, deployment, opened.findings)
+    deployment = replace(deployment, samplings=source.samplings)
     if saved.run and not (deployment.engines.measured or options.gates.require_engine):
         deployment = replace(deployment, engines=AS_TRAINED)  # a checkpoint is chosen first, and converted afterwards
     refuse_tree_of_blocks(trained.drafter, deployment.tree)
     general = opened.findings + check_k(trained.drafter, deployment.k)
-    deployment = replace(deployment, samplings=source.samplings)
     judgement = judge_for_validate(trained, deployment, general)
     deployment = deployment.drafting(trained.drafter.method.name, judgement.release)
     advised = Adviser(trained, deployment, general).advised(judgement.findings)

@@ -1,22 +1,39 @@
 """The two ways to measure a proposer, behind one interface. Workers each take a share, and all get the whole result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from eaglekit.drafters.proposer import ProposerSpec
+from eaglekit.drafters.alternatives import Lookup, lookup_for
+from eaglekit.drafters.proposer import Proposer, ProposerSpec
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.engines.deployment import Deployment
 from eaglekit.measure.live.comparison import Comparer, live_measurement
 from eaglekit.measure.replay.replayer import replayer_for
 from eaglekit.measure.speedup import with_acceptance
-from eaglekit.measure.tally import Measurement, combined
+from eaglekit.measure.tally import Measurement, Tally, combined
+from eaglekit.nn.device import Placement
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
 from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.workers import Workers
 from eaglekit.target.session import require_answers, unanswered
+
+Measurable = ProposerSpec | Lookup
+
+
+def _loaded(spec: Measurable, placement: Placement) -> Proposer | Lookup:
+    return spec if isinstance(spec, Lookup) else spec.load(placement)
+
+
+def _as_chain(deployment: Deployment) -> Deployment:
+    """For the n-gram lookup that is tried beside a drafter."""
+    return replace(deployment, tree=None, sample_drafts=False)
+
+
+def _of_lookup(shares: Iterable[Tally], deployment: Deployment) -> Measurement:
+    return with_acceptance(Measurement(tally=combined(shares)), Lookup.cost, _as_chain(deployment))
 
 
 class Meter(Protocol):
@@ -24,8 +41,8 @@ class Meter(Protocol):
     def opened(self) -> OpenTrace | None:
         """The trace that it replays, if any."""
 
-    def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
-        """It keeps none of the proposer's weights: a training run has many drafters."""
+    def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
+        """With n-gram lookup beside it. It keeps none of the proposer's weights: a training run has many."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +52,21 @@ class ReplayMeter:
     workers: Workers
     progress: Progress
 
-    def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
+    def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
         trace = self.opened.trace
         replayer = replayer_for(trace, deployment, self.source)
         trace.require(spec.layer_ids, deployment.max_k)
-        share = replayer.replay(spec.load(replayer.placement), trace.recordings, self.progress)
+        share = replayer.replay(_loaded(spec, replayer.placement), trace.recordings, self.progress)
+        looked_up = replayer.look_up(lookup_for(self.source.options.decoding), trace.recordings)
+        lookup = _of_lookup(self.workers.gather(looked_up), deployment)
         skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
-        measurement = Measurement(tally=combined(self.workers.gather(share)), skipped=len(skipped))
-        return with_acceptance(measurement, spec, deployment)
+        measurement = Measurement(tally=combined(self.workers.gather(share)), skipped=len(skipped), lookup=lookup)
+        return with_acceptance(measurement, spec.cost, deployment)
 
 
 @contextmanager
 def replay_meter(
-    source: TraceSource, specs: Sequence[ProposerSpec], max_k: int, *, workers: Workers, progress: Progress
+    source: TraceSource, specs: Sequence[Measurable], max_k: int, *, workers: Workers, progress: Progress
 ) -> Iterator[Meter]:
     """If a trace must be recorded, it is recorded once for all these proposers. It holds at least one hidden state."""
     layer_ids = [layer_id for spec in specs for layer_id in spec.layer_ids] or [FINAL]
@@ -63,13 +82,14 @@ class LiveMeter:
         self._session = source.load()
         self._workers = workers
 
-    def measure(self, spec: ProposerSpec, deployment: Deployment) -> Measurement:
+    def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
         source = self._source
-        comparer = Comparer(source, self._session, spec.load(source.placement), deployment)
+        comparer = Comparer(source, self._session, _loaded(spec, source.placement), deployment)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)
         answers = [answer for each in shares for answer in each.tally.answers]
         require_answers(len(answers))
         skipped = unanswered(source.conversations, answers)
-        measurement = replace(live_measurement(shares, deployment.k), skipped=len(skipped))
-        return with_acceptance(measurement, spec, deployment)
+        lookup = _of_lookup((each.lookup for each in shares), deployment)
+        measurement = replace(live_measurement(shares, deployment.k), skipped=len(skipped), lookup=lookup)
+        return with_acceptance(measurement, spec.cost, deployment)

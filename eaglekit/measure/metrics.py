@@ -17,6 +17,9 @@ from eaglekit.trace.records import Answer
 _FIRST_CONTEXT_SPAN = 128  # tokens; each later span ends at twice the one before
 
 
+SpeedupSource = Literal["estimated", "stated", "measured"]
+
+
 class Pair(NamedTuple):
     drafts: int
     accepted: int
@@ -160,13 +163,9 @@ class Acceptance:
     tokens_per_pass: float = 1.0
     by_k: tuple[ChainLength, ...] = ()
     draft_cost: float | None = None
-    best_k: int | None = None  # None also when no k pays
+    best_k: int | None = None  # None also when no k pays, or no speed-up is claimed
     speedup: float | None = None  # at this k or tree
-    speedup_source: Literal["estimated", "stated", "measured"] | None = None
-
-    @property
-    def is_worth_serving(self) -> bool:
-        return self.best_k is not None or (self.speedup or 0) > 1
+    speedup_source: SpeedupSource | None = None
 
 
 def length_of(acceptance: Acceptance | None) -> float | None:

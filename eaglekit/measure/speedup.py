@@ -1,84 +1,92 @@
-"""Is a drafter worth serving, and at which k? A speed-up is the tokens that a round gives, over what it costs."""
+"""Is a drafter worth serving, and at which k? A measurement's speed-ups: estimated, from a stated cost, or timed."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
 
-from eaglekit.drafters.proposer import ProposerSpec
-from eaglekit.drafters.spec.cost import target_pass_bytes
-from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.cost import DraftCost
 from eaglekit.engines.deployment import Deployment
-from eaglekit.measure.metrics import Acceptance
+from eaglekit.measure.estimate import Estimator, server_of
+from eaglekit.measure.metrics import Acceptance, ChainLength, SpeedupSource
+from eaglekit.measure.roofline import Round, draft_step_share
 from eaglekit.measure.tally import Measurement
 
-# An A100 multiplies for about this many tokens in the time that it takes to read the weights: 312 TFLOP/s, 2 TB/s.
-_COMPUTE_BOUND_TOKENS = 150
+
+def _rounds(acceptance: Acceptance, deployment: Deployment) -> dict[int, Round]:
+    """By k. A tree has only its own."""
+    width = deployment.tree.top_k if deployment.tree else 1
+    counted: list[Acceptance | ChainLength] = [*acceptance.by_k, acceptance]
+    return {each.k: Round(each.k, 1 + each.draft_tokens / each.passes, each.tokens_per_pass, width) for each in counted}
 
 
-@dataclass(frozen=True, slots=True)
-class _Costs:
-    """In passes of the target over one token."""
-
-    draft_step: float
-    drafts_in_one_pass: bool  # then a round has one step, whatever its k
-    target: Target | None  # with it, verifying is modelled too; otherwise that is one pass
-
-    def _verifying(self, tokens: int) -> float:
-        if not self.target:
-            return 1.0
-        memory_bound = target_pass_bytes(self.target, tokens) / target_pass_bytes(self.target)
-        return max(memory_bound, tokens / _COMPUTE_BOUND_TOKENS)
-
-    def of_round(self, *, depth: int, tokens: int) -> float:
-        steps = 1 if self.drafts_in_one_pass else depth
-        return self._verifying(tokens) + steps * self.draft_step
-
-
-def _costs(spec: ProposerSpec, deployment: Deployment, timed: float | None) -> _Costs:
-    target = deployment.target
-    drafts_in_one_pass = spec.drafts_in_one_pass
-    if deployment.draft_cost is not None:
-        return _Costs(deployment.draft_cost, drafts_in_one_pass, None)
-    if timed is not None:
-        steps = 1 if drafts_in_one_pass else deployment.k
-        return _Costs(timed / steps, drafts_in_one_pass, None)
-    return _Costs(spec.step_bytes / target_pass_bytes(target), drafts_in_one_pass, target)
-
-
-def _modelled(acceptance: Acceptance, costs: _Costs, deployment: Deployment) -> Acceptance:
-    chains = tuple(
-        replace(chain, speedup=chain.acceptance_length / costs.of_round(depth=chain.k, tokens=chain.k + 1))
-        for chain in acceptance.by_k
+def _estimator(acceptance: Acceptance, cost: DraftCost, deployment: Deployment) -> Estimator:
+    server = server_of(
+        deployment,
+        prompt_tokens=fmean(request.prompt_tokens for request in acceptance.requests),
+        answer_tokens=fmean(request.output_tokens for request in acceptance.requests),
     )
-    best = max(chains, key=lambda chain: chain.speedup or 0, default=None)
-    tokens = deployment.tree.tokens if deployment.tree else deployment.k + 1
+    return Estimator(server, cost, _rounds(acceptance, deployment))
+
+
+def _by_step_cost(rounds: Mapping[int, Round], cost: DraftCost, step: float) -> dict[int, float]:
+    """Checking takes one pass of the target, and a draft step this share of one."""
+    return {k: each.length / (1 + step * (1 if cost.drafts_in_one_pass else k)) for k, each in rounds.items()}
+
+
+def _with_speedups(acceptance: Acceptance, by_k: Mapping[int, float], source: SpeedupSource) -> Acceptance:
+    """Of a timed run, only the k that was timed can be the best."""
+    best = acceptance.k if source == "measured" else max(by_k, key=lambda k: by_k[k])
     return replace(
         acceptance,
-        by_k=chains,
-        draft_cost=costs.draft_step,
-        best_k=best.k if best and (best.speedup or 0) > 1 else None,
-        speedup=acceptance.acceptance_length / costs.of_round(depth=deployment.k, tokens=tokens),
-        speedup_source="estimated" if deployment.draft_cost is None else "stated",
+        by_k=tuple(replace(chain, speedup=by_k[chain.k]) for chain in acceptance.by_k),
+        best_k=best if acceptance.by_k and by_k[best] > 1 else None,
+        speedup=by_k[acceptance.k],
+        speedup_source=source,
     )
 
 
-def _measured(modelled: Acceptance, speedup: float) -> Acceptance:
-    """Only the k that was timed can be the best. The others are scaled to agree with it."""
-    timed = next((chain for chain in modelled.by_k if chain.k == modelled.k), None)
-    scale = speedup / timed.speedup if timed and timed.speedup else 1.0
-    return replace(
-        modelled,
-        by_k=tuple(replace(chain, speedup=scale * (chain.speedup or 0)) for chain in modelled.by_k),
-        best_k=modelled.k if timed and speedup > 1 else None,
-        speedup=speedup,
-        speedup_source="measured",
-    )
-
-
-def with_acceptance(measurement: Measurement, spec: ProposerSpec, deployment: Deployment) -> Measurement:
+def with_acceptance(measurement: Measurement, cost: DraftCost, deployment: Deployment) -> Measurement:
     """With the figures that follow from its tally, the speed-ups among them."""
     acceptance = measurement.tally.acceptance(deployment)
     if acceptance is None:
         return measurement
-    acceptance = _modelled(acceptance, _costs(spec, deployment, measurement.drafting_cost), deployment)
-    if measurement.live:
-        acceptance = _measured(acceptance, measurement.live.speedup)
-    return replace(measurement, acceptance=acceptance)
+    estimator, concurrency = _estimator(acceptance, cost, deployment), deployment.serving.concurrency or 1
+    if deployment.draft_cost is None:
+        estimate, step = estimator.estimate(concurrency), draft_step_share(estimator.server, cost)
+        by_k = {k: each.value for k, each in estimator.by_k(concurrency).items()}
+        if not estimate.no_claim:
+            acceptance = _with_speedups(acceptance, by_k, "estimated")
+    else:
+        estimate, step = None, deployment.draft_cost if cost.model else 0.0
+        by_k = _by_step_cost(estimator.rounds, cost, step)
+        acceptance = _with_speedups(acceptance, by_k, "stated")
+    if live := measurement.live:  # the other values of k are scaled to agree with it
+        if estimate and measurement.drafting_cost is not None:
+            step = measurement.drafting_cost / (1 if cost.drafts_in_one_pass else deployment.k)
+        timed = _by_step_cost(estimator.rounds, cost, step)
+        scaled = {k: live.speedup * value / timed[acceptance.k] for k, value in timed.items()}
+        acceptance = _with_speedups(acceptance, scaled, "measured")
+    return replace(
+        measurement, acceptance=replace(acceptance, draft_cost=step), estimate=estimate, merit=max(by_k.values())
+    )
+
+
+def tuned(deployment: Deployment, measurement: Measurement) -> Deployment:
+    """As it should be launched: with the best k, and with a schedule where that changes with the load."""
+    acceptance, estimate = measurement.acceptance, measurement.estimate
+    if not acceptance or deployment.tree:
+        return deployment
+    if not estimate or estimate.no_claim:
+        return replace(deployment, k=acceptance.best_k or deployment.k)
+    elsewhere = next((load.best_k for load in estimate.paying), None)
+    return replace(deployment, k=estimate.best_k or elsewhere or deployment.k, schedule=estimate.schedule)
+
+
+def pays(measurement: Measurement) -> bool | None:
+    """At any load. None where nothing is claimed."""
+    acceptance, estimate = measurement.acceptance, measurement.estimate
+    if estimate and not estimate.no_claim:
+        return bool(estimate.paying)
+    if not acceptance or acceptance.speedup is None:
+        return None
+    return acceptance.best_k is not None or acceptance.speedup > 1

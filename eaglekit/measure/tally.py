@@ -8,6 +8,7 @@ from itertools import accumulate
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Finding
 from eaglekit.io.text import digest
+from eaglekit.measure.estimate import Estimate
 from eaglekit.measure.metrics import Acceptance, Rounds, chain_length, summarise
 from eaglekit.trace.identity import Identity
 from eaglekit.trace.records import Answer, Recording, RequestKey
@@ -125,6 +126,16 @@ class LiveSummary:
     batch_size: int  # the most requests that ran at once
 
 
+@dataclass(frozen=True, slots=True)
+class LookupComparison:
+    """n-gram lookup on the same answers, at the same k. Its `relative_speed` is the drafter's times this, by the model
+    of the speed-up, with each at its best k."""
+
+    tokens_per_pass: float
+    relative_speed: float
+    is_faster: bool
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measurement:
     tally: Tally
@@ -133,3 +144,6 @@ class Measurement:
     findings: tuple[Finding, ...] = ()
     live: LiveSummary | None = None
     drafting_cost: float | None = None  # of a whole round, as timed against its verification
+    estimate: Estimate | None = None
+    merit: float = 0.0  # the modelled speed-up at the best k. It ranks drafters, also where it is no claim
+    lookup: "Measurement | None" = None  # of n-gram lookup, on the same answers

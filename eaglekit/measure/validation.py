@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from eaglekit.drafters.alternatives import Lookup
 from eaglekit.drafters.checks.drafter import once_measured
 from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.spec.weights import EMBEDDING
@@ -15,6 +16,7 @@ from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import AnswersSummary, Sample, check_answers, sample_answers
 from eaglekit.measure.candidates import Candidate, check_candidates, open_drafters
+from eaglekit.measure.estimate import Estimate, server_of
 from eaglekit.measure.gates.baseline import (
     Baseline,
     BaselineComparison,
@@ -23,11 +25,19 @@ from eaglekit.measure.gates.baseline import (
     measured_settings,
     require_comparable,
 )
-from eaglekit.measure.gates.floors import check_embedding, check_floors, check_lengths
+from eaglekit.measure.gates.floors import (
+    HARDLY_ACCEPTED,
+    check_accepted,
+    check_embedding,
+    check_floors,
+    check_lengths,
+    check_speedup,
+)
 from eaglekit.measure.gates.server import ServerComparison, compare_server, misreadings
 from eaglekit.measure.meters import LiveMeter, Meter, replay_meter
 from eaglekit.measure.metrics import Acceptance
-from eaglekit.measure.tally import LiveSummary, Measurement
+from eaglekit.measure.speedup import pays, tuned
+from eaglekit.measure.tally import LiveSummary, LookupComparison, Measurement
 from eaglekit.options import Gates, require
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
@@ -50,6 +60,11 @@ class Result:
     candidate: Candidate
     findings: list[Finding]
     acceptance: Acceptance | None = None
+    estimate: Estimate | None = None
+    ngram: LookupComparison | None = None
+    merit: float = 0.0  # see `Measurement`; of a live run, the speed-up that was timed
+    pays: bool | None = None  # at any load; None where nothing is claimed
+    launch: Deployment | None = None  # as it should be served
     live: LiveSummary | None = None
     answers: AnswersSummary | None = None
     samples: tuple[Sample, ...] | None = None
@@ -75,6 +90,16 @@ def _connect(url: str | None) -> AbstractContextManager["Server | None"]:
     from eaglekit.recording.server.client import connect
 
     return connect(url)
+
+
+def _beside_lookup(measurement: Measurement) -> LookupComparison | None:
+    """A lookup that is itself slower than plain decoding is not called faster."""
+    lookup = measurement.lookup
+    if not lookup or not lookup.acceptance:
+        return None
+    length, relative_speed = lookup.acceptance.tokens_per_pass, lookup.merit / measurement.merit
+    is_useful = length >= HARDLY_ACCEPTED and pays(lookup) is not False
+    return LookupComparison(length, relative_speed, is_faster=is_useful and relative_speed > 1)
 
 
 def _embedding_findings(candidate: Candidate, own: Acceptance, meter: Meter) -> list[Finding]:
@@ -114,6 +139,7 @@ class Validation:
         if self.baseline:
             for candidate in candidates:
                 require_comparable(self.baseline, self._settings(candidate.deployment), self.source)
+        server_of(candidates[0].deployment, prompt_tokens=1, answer_tokens=1)  # the GPU must be known
         is_logged = identity.settings.is_logged
         require(not (self.server and is_logged), "--server generates its own answers, so it takes no logged ones.")
         require(not self.server or workers.size == 1, "--server runs in one process.")
@@ -133,10 +159,13 @@ class Validation:
         answers, of_answers = check_answers(tally.answers, measurement.skipped)
         samples, of_samples = sample_answers(tally, k, self.source)
         findings = [*candidate.findings, *of_answers, *of_samples]
-        of_gates = [*check_floors(acceptance, options.gates), *check_lengths(candidate.judgement.limited, tally, k)]
+        is_lookup = isinstance(candidate.spec, Lookup)  # which cannot be broken, only of no use
+        of_gates = [] if is_lookup else list(check_accepted(acceptance))
+        of_gates += [*check_floors(acceptance, options.gates), *check_lengths(candidate.judgement.limited, tally, k)]
         comparison = None
         if acceptance:
             findings = once_measured(findings)
+            of_gates += check_speedup(measurement.estimate, measurement.merit, options.gates)
         if acceptance and not options.overrides.embedding:
             of_gates += _embedding_findings(candidate, acceptance, meter)
         if acceptance and self.baseline:
@@ -148,6 +177,11 @@ class Validation:
             candidate,
             [*findings, *measurement.findings, *of_gates],
             acceptance=acceptance,
+            estimate=measurement.estimate,
+            ngram=None if is_lookup else _beside_lookup(measurement),
+            merit=measurement.live.speedup if measurement.live else measurement.merit,
+            pays=pays(measurement),
+            launch=tuned(candidate.deployment, measurement),
             live=measurement.live,
             answers=answers,
             samples=samples,
@@ -200,6 +234,6 @@ def validate_alone(
     draft: ModelName, source: TraceSource, deployment: Deployment, progress: Progress, baseline: Baseline | None = None
 ) -> Result:
     """For a command that has one drafter, and shares no work among processes."""
-    opened = open_drafters([FoundDrafter(draft)], source.options.overrides, deployment.target, download=True)
+    opened = open_drafters([FoundDrafter(draft)], source.options, deployment.target, download=True)
     validation = Validation(source=source, progress=progress, baseline=baseline)
     return validation.run(check_candidates(opened, [deployment], source))[0]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
+from eaglekit.drafters.alternatives import Lookup
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines.catalogue import GATING_ENGINES
 from eaglekit.engines.deployment import Deployment
@@ -152,6 +153,11 @@ class Invocation:
             return self._measuring_step(purpose, "validate", "--as-trained")
         is_asked_anyway = not engines or set(engines) & set(GATING_ENGINES)
         return self._measuring_step(purpose, "validate", *([] if is_asked_anyway else ["--engine", engines[0]]))
+
+    def looking_up(self, target: str) -> NextStep:
+        decoding = replace(self.options.decoding, tree=None, sample_drafts=False)
+        options = replace(self.options, overrides=Overrides(), decoding=decoding)
+        return Invocation(Lookup.name, self.target or target, options, self.trace).measuring("measure n-gram lookup")
 
     def diagnosing(self) -> NextStep:
         return self._measuring_step("look for the cause", "diagnose")

@@ -27,6 +27,7 @@ from eaglekit.report.formats.render import render
 from eaglekit.report.record import EngineVerdict, NextStep, Report, Sections
 from eaglekit.report.sections.conversion import (
     conversion_summary,
+    manifest_launch,
     scrubber_for,
     source_for_others,
     target_for_others,
@@ -152,7 +153,7 @@ def add_card_and_report(
             warnings.append(
                 Finding(Code.NOT_FOR_THE_HUB, message, "warning", fix="State publish.base_model in the recipe.")
             )
-    list_again(folder, without=staged.extended)
+    list_again(folder, without=staged.extended, changes={"launch": manifest_launch(plan)})
     return staged, warnings
 
 

@@ -8,10 +8,11 @@ from eaglekit.conversion.builder import Step
 from eaglekit.findings import Finding, errors, redacted
 from eaglekit.measure.answers import AnswersSummary, Sample
 from eaglekit.measure.diagnosis.evidence import Cause, Evidence
+from eaglekit.measure.estimate import Estimate
 from eaglekit.measure.gates.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.measure.gates.server import ServerComparison
 from eaglekit.measure.metrics import Acceptance
-from eaglekit.measure.tally import LiveSummary
+from eaglekit.measure.tally import LiveSummary, LookupComparison
 from eaglekit.rules import as_reported
 from eaglekit.trace.records import TraceSummary
 
@@ -90,12 +91,14 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True)
 class Standing:
-    """`change` and its paired 95% `interval` are shares of the reference's acceptance length."""
+    """`change` and its paired 95% `interval` are shares of the reference's tokens for each pass. Among trees, and
+    drafters whose steps cost differently, the `outcome` is that of `relative_speed`: its speed over the reference's."""
 
     outcome: Literal["reference", "tied", "better", "worse", "undecided"]
     change: float
     interval: tuple[float, float] | None
     prompts: int
+    relative_speed: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +118,8 @@ class Sections(TypedDict, total=False):
     engines: tuple[EngineVerdict, ...] | None
     conversion: ConversionSummary | None
     acceptance: Acceptance | None
+    estimate: Estimate | None
+    ngram: LookupComparison | None
     live: LiveSummary | None
     baseline: BaselineComparison | None
     server: ServerComparison | None
@@ -137,6 +142,8 @@ class Report:
     findings: tuple[Finding, ...] = ()
     name: str | None = None
     acceptance: Acceptance | None = None
+    estimate: Estimate | None = None
+    ngram: LookupComparison | None = None
     drafter: DrafterSummary | None = None
     target: TargetSummary | None = None
     engines: tuple[EngineVerdict, ...] | None = None

@@ -19,6 +19,8 @@ Attend = Callable[..., Tensor]  # takes `queries`, `keys` and `values`, each [T,
 ATTENTION = "eaglekit"  # its name in transformers
 # Passes that are paused each have their own.
 WHOLE_PASS: ContextVar[Sequence[tuple[Tensor, slice]]] = ContextVar("spans")
+# For a model that drafts: it attends through the drafter's cache, with a layer's index, queries, keys and values.
+DRAFT_CACHE: ContextVar[Callable[[int, Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("draft", default=None)
 
 
 def has_latents(attention: Any) -> bool:
@@ -75,6 +77,9 @@ class PatchedAttention:
         )
         if self.rounding:
             keys, values = self.rounding.cached(keys, values)
+        if attend_in_draft_cache := DRAFT_CACHE.get():  # which scales by the size of a head
+            gain = (how.scale or 1) * queries.shape[-1] ** 0.5
+            return attend_in_draft_cache(self.layer, queries * gain, keys, values)
         if not self.segments:
             queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
             return attend_shared(WHOLE_PASS.get(), how, queries=queries, keys=keys, values=values)[0]

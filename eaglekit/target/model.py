@@ -15,6 +15,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Segment
+from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.nn.prefixes import Span
 from eaglekit.target.attention import ATTENTION, WHOLE_PASS, patch_attention
 from eaglekit.target.cache_rounding import round_cache
@@ -115,6 +116,14 @@ class TargetModel:
     def is_held(self) -> bool:
         """Whether every layer's weights stay in memory, ready for use."""
         return all(layer.is_loaded for layer in self.layers)
+
+    @property
+    def patterns(self) -> tuple[AttentionPattern, ...]:
+        """Each layer's, for a drafter's cache. Empty unless all attend plainly: with no latents, sinks or cap."""
+        is_plain = self.has_static_cache and not getattr(self._config, "attn_logit_softcapping", None)
+        if not is_plain or any(hasattr(each, "sinks") or hasattr(each, "kv_b_proj") for each in self._attentions):
+            return ()
+        return tuple(attention.eaglekit_layer.pattern for attention in self._attentions)
 
     @property
     def _runs_images_itself(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from eaglekit.drafters.alternatives import names_lookup, whole_model
 from eaglekit.drafters.mtp.head import find_head
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields
@@ -52,9 +53,10 @@ def named_target(draft: ModelName, config: Path | None = None) -> str | None:
 
 
 def default_target(drafts: Sequence[ModelName], options: Options) -> ModelName:
-    if len(drafts) == 1 and find_head(drafts[0]):
+    if len(drafts) == 1 and not names_lookup(drafts[0]) and find_head(drafts[0]):
         return drafts[0]
-    names = {named_target(draft, options.overrides.config) for draft in drafts} - {None}
+    trained = [draft for draft in drafts if not (names_lookup(draft) or whole_model(draft))]
+    names = {named_target(draft, options.overrides.config) for draft in trained} - {None}
     if len(names) != 1:
         subject = f"{drafts[0]} names" if len(drafts) == 1 else "the drafters name"
         found = listing(sorted(map(str, names))) or "none"

@@ -107,12 +107,17 @@ def head_of(model: Target) -> Head:
     return Head(model, model.source, files)
 
 
+def may_have_head(model: Target) -> bool:
+    """By its config or its family."""
+    return model.model_type in _FAMILIES or bool(model.source and Head(model, model.source, {}).declared)
+
+
 def find_head(name: ModelName) -> Head | None:
     """None unless this is a whole model whose config or family has a head. Many drafters copy such a config."""
     source, chosen = open_source(name)
     with suppress(EaglekitError):  # what is wrong with a drafter is said when it is read as one
         model = open_model(source, chosen, None)
-        if model.model_type not in _FAMILIES and not Head(model, source, {}).declared:
+        if not may_have_head(model):
             return None
         head = head_of(model)
         is_whole = any(f"layers.{model.num_layers - 1}." in tensor for tensor in head.files)

@@ -222,7 +222,7 @@ def _cost_of_layers(target: Target, kinds: list[str], dense_layers: int, expert_
         hidden_size=target.hidden_size,
         dense=dense,
         head=head,
-        embedding=0 if target._ties_embeddings else head,
+        embedding=0 if target.ties_embeddings else head,
         experts=experts,
         chosen_share=min(1, (_size(target, *_CHOSEN_EXPERTS) or 1) / expert_count),
         dense_bytes=PLAIN_BYTES if only_experts_are_quantized else _weight_bytes(quantization),

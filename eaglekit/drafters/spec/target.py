@@ -158,7 +158,7 @@ class Target:
         return (2, self.num_layers // 2, self.num_layers - 3)
 
     @property
-    def _ties_embeddings(self) -> bool:
+    def ties_embeddings(self) -> bool:
         for fields in (self.config, self.text):
             if (stated := fields.flag("tie_word_embeddings")) is not None:
                 return stated
@@ -172,7 +172,7 @@ class Target:
 
     def vocab_weight(self, which: VocabWeight) -> Tensor | None:
         """The embedding, unscaled as engines share it, or the head. None when the weights are not at hand."""
-        if which == "head" and not self._ties_embeddings:
+        if which == "head" and not self.ties_embeddings:
             return self._stored_vocab_weight("head") or self._stored_vocab_weight("embedding")
         return self._stored_vocab_weight("embedding")
 

@@ -59,6 +59,7 @@ class Fault(StrEnum):
     GUESSES_MISTRAL_FORMAT = "guesses-mistral-format"
     IGNORES_SPECULATORS_ANCHOR = "ignores-speculators-anchor"
     IGNORES_STORED_EMBEDDING = "ignores-stored-embedding"
+    IGNORES_TOKENIZERS = "ignores-tokenizers"
     INDEXES_LAYER_TYPES = "indexes-layer-types"
     LONG_FACTORS_THROUGHOUT = "long-factors-throughout"
     LOOSE_PENALTIES = "loose-penalties"

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from eaglekit.drafters.alternatives import Standalone
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment
@@ -11,6 +12,7 @@ from eaglekit.engines.releases.faults import has_fault, strikes
 from eaglekit.engines.releases.release import Fault, Release
 from eaglekit.options import Tree
 
+_SCHEDULE_FILE = "eaglekit-schedule.json"
 _CACHE_DTYPES = {"fp8": "fp8_e4m3", "float16": "bfloat16"}  # its names for those that vLLM calls otherwise
 
 
@@ -30,6 +32,10 @@ def default_dtype(target: Target) -> str:
     return "float16" if target.dtype == "float32" and not target.family.startswith("gemma") else "bfloat16"
 
 
+def _dtype_words(deployment: Deployment) -> list[str]:
+    return ["--dtype", deployment.launch_dtype or default_dtype(deployment.target)]
+
+
 def _sampling_words(deployment: Deployment) -> list[str]:
     """Its own API takes these defaults. Its OpenAI API takes only those of the target's generation config."""
     words = []
@@ -40,28 +46,56 @@ def _sampling_words(deployment: Deployment) -> list[str]:
     return words
 
 
+def _chain_words(deployment: Deployment, steps: int) -> list[str]:
+    tree = deployment.tree or Tree(steps, 1, steps + 1)
+    words = ["--speculative-num-steps", str(tree.steps), "--speculative-eagle-topk", str(tree.top_k)]
+    return [*words, "--speculative-num-draft-tokens", str(tree.tokens)]
+
+
+def _unquantized_words(release: Release, method: str, target: Target) -> list[str]:
+    """A drafter would otherwise inherit the target's quantization."""
+    has_option = not has_fault(Fault.NO_DRAFT_QUANTIZATION_OPTION, release, method)
+    return ["--speculative-draft-model-quantization", "unquant"] if target.quantization and has_option else []
+
+
 def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
-    target = deployment.target
-    tree = deployment.tree or Tree(deployment.k, 1, deployment.k + 1)
-    words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target.name]
-    words += ["--speculative-algorithm", drafter.method.kind.upper()]
-    words += ["--speculative-draft-model-path", launch.draft.name]
-    if not drafter.method.drafts_in_one_pass:
-        words += ["--speculative-num-steps", str(deployment.k)]
-        words += ["--speculative-eagle-topk", str(tree.top_k)]
-    if drafter.method.kind == "dspark":  # it would take the trained block, and refuse any other count of tokens
-        words += ["--speculative-dspark-block-size", str(deployment.k)]
-    words += ["--speculative-num-draft-tokens", str(tree.tokens)]
-    words += ["--dtype", deployment.launch_dtype or default_dtype(target)]
-    has_option = not strikes(Fault.NO_DRAFT_QUANTIZATION_OPTION, release, drafter, target)
-    if target.quantization and not drafter.quantization and has_option:
-        words += ["--speculative-draft-model-quantization", "unquant"]
+    target, method, k = deployment.target, drafter.method, deployment.k
+    schedule = deployment.schedule_for(release, method.name)
+    words = ["--speculative-algorithm", method.kind.upper(), "--speculative-draft-model-path", launch.draft.name]
+    if method.kind == "dspark":  # it would take the trained block, and refuse any other count of tokens
+        words += ["--speculative-dspark-block-size", str(k)]
+    if method.drafts_in_one_pass:
+        words += ["--speculative-num-draft-tokens", str(k + 1)]
+    else:
+        words += _chain_words(deployment, max((steps for *_, steps in schedule), default=k))
+    if schedule:
+        words += ["--speculative-adaptive", "--speculative-adaptive-config", _SCHEDULE_FILE]
+    words += _dtype_words(deployment)
+    if not drafter.quantization:
+        words += _unquantized_words(release, method.name, target)
     if window := launch_window(release, drafter, target):
         words += ["--speculative-draft-window-size", str(window - 1)]  # it does not count the token itself
     if drafter.has_token_list and launch.token_list:
         words += ["--speculative-token-map", launch.token_list]
-    if deployment.is_drawing and not has_fault(Fault.ALWAYS_SAMPLES_DRAFTS, release, drafter.method.name):
+    if deployment.is_drawing and not has_fault(Fault.ALWAYS_SAMPLES_DRAFTS, release, method.name):
         words.append("--speculative-use-rejection-sampling")
+    command = _serve_command(words, deployment, launch)
+    if not schedule:
+        return command
+    config = json.dumps({str(first): {"candidate_steps": [steps]} for first, _, steps in schedule})
+    return f"{shlex.join(['printf', '%s', config])} > {_SCHEDULE_FILE} && {command}"
+
+
+def standalone_command(release: Release, model: Target, deployment: Deployment, launch: Launch) -> str:
+    words = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", launch.draft.name]
+    words += [*_chain_words(deployment, deployment.k), *_dtype_words(deployment)]
+    if not model.quantization:
+        words += _unquantized_words(release, Standalone.name, deployment.target)
+    return _serve_command(words, deployment, launch)
+
+
+def _serve_command(drafting: list[str], deployment: Deployment, launch: Launch) -> str:
+    words = ["python", "-m", "sglang.launch_server", "--model-path", launch.target.name, *drafting]
     if size := deployment.serving.tensor_parallel:
         words += ["--tp-size", str(size)]
     if cache_dtype := deployment.launch_cache_dtype:

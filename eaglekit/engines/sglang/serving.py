@@ -37,7 +37,7 @@ def choose_format(loading: Loading) -> None:
         raise loading.stop(Code.METHOD_GUESSED, predicate, fix="Serve it from a path without both words.")
 
 
-def _context(config: Fields) -> int:
+def served_context(config: Fields) -> int:
     """It multiplies by RoPE's factor, unless the scaling has an original context of its own."""
     context = config.size("max_sequence_length") or config.size("max_position_embeddings") or 2048
     scaling = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
@@ -48,7 +48,7 @@ def _context(config: Fields) -> int:
 
 
 def check_context(loading: Loading, config: Fields) -> None:
-    ours, theirs = _context(config), _context(loading.target.text)
+    ours, theirs = served_context(config), served_context(loading.target.text)
     if ours < theirs:
         predicate = f"refuses a drafter whose context, {ours}, is shorter than the target's {theirs}."
         loading.fails_to_start(Code.CONTEXT, predicate, expected=str(theirs), found=str(ours))

@@ -45,6 +45,11 @@ def _target_words(deployment: Deployment, launch: Launch, overrides: Json) -> li
 
 def _speculation(release: Release, method: str, deployment: Deployment) -> Json:
     speculation: Json = {"num_speculative_tokens": deployment.k}
+    if schedule := deployment.schedule_for(release, method):  # each k there is capped by the general one
+        speculation = {
+            "num_speculative_tokens": max(k for *_, k in schedule),
+            "num_speculative_tokens_per_batch_size": schedule,
+        }
     if deployment.is_drawing:
         speculation["draft_sample_method"] = "probabilistic"
     if deployment.has_latent_cache and not has_fault(Fault.ONE_CACHE_DTYPE, release, method):
@@ -62,9 +67,13 @@ def _sampling_words(deployment: Deployment) -> list[str]:
 
 
 def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
-    target = deployment.target
     speculation = {"method": drafter.method.kind, "model": launch.draft.name}
-    speculation |= _speculation(release, drafter.method.name, deployment)
+    return serve_command(release, speculation, drafter.method.name, deployment, launch)
+
+
+def serve_command(release: Release, drafting: Json, method: str, deployment: Deployment, launch: Launch) -> str:
+    """`drafting` holds the keys of the speculative config that say what drafts."""
+    target, speculation = deployment.target, drafting | _speculation(release, method, deployment)
     if launch.draft.revision:
         speculation["revision"] = launch.draft.revision
     words = ["vllm", "serve", launch.target.name, "--speculative-config", json.dumps(speculation, ensure_ascii=False)]

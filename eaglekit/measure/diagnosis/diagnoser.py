@@ -138,7 +138,7 @@ class Diagnoser:
         model = self._search.model(hypothesis)
         tally = self._replayer.replay(model, recordings)
         held_out = [rounds for rounds in tally.rounds(deployment.k) if rounds.answer.key in self._held_out_keys]
-        acceptance = with_acceptance(Measurement(tally=tally), model.spec, deployment).acceptance
+        acceptance = with_acceptance(Measurement(tally=tally), model.spec.cost, deployment).acceptance
         return _Result(acceptance, length_of(summarise(held_out, deployment.k)) or 1.0)
 
     def _picking_length(self, hypothesis: Hypothesis) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from eaglekit.drafters.alternatives import Lookup, lookup_for
 from eaglekit.drafters.proposer import Proposer
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding, listing
@@ -97,6 +98,7 @@ class Comparison:
     """Of one worker's share."""
 
     tally: Tally = field(default_factory=Tally)  # the live rounds, and a replay of the plain answers
+    lookup: Tally = field(default_factory=Tally)  # of n-gram lookup on those
     differences: list[Difference] = field(default_factory=list)
     identical: int = 0
     batch_size: int = 0
@@ -121,14 +123,17 @@ def _warm_up(model: TargetModel, request: Request) -> None:
 
 
 class Comparer:
-    def __init__(self, source: LocalTarget, session: Session, proposer: Proposer, deployment: Deployment) -> None:
+    def __init__(
+        self, source: LocalTarget, session: Session, proposer: Proposer | Lookup, deployment: Deployment
+    ) -> None:
         model, encoder = session.model, session.encoder
-        layer_ids = tuple(dict.fromkeys(proposer.spec.layer_ids))
         new_tokens = encoder.most_new_tokens(source.conversations)
         self._session = session
         self._speculator = Speculator(
             target=model, proposer=proposer, encoder=encoder, deployment=deployment, new_tokens=new_tokens
         )
+        layer_ids = tuple(dict.fromkeys(self._speculator.layer_ids))
+        self._lookup = lookup_for(source.options.decoding)
         self._generator = session.generator(layer_ids, deployment.max_k, new_tokens, least_room=self._speculator.room)
         self._replayer = Replayer(
             layer_ids=layer_ids,
@@ -166,6 +171,7 @@ class Comparer:
                 differences.append(first_difference(model, request, plain=recording.output_ids(), live=live.tokens))
 
         result.tally.add(tally)
+        result.lookup.add(self._replayer.look_up(self._lookup, recordings))
         result.identical += identical
         result.batch_size = max(result.batch_size, len(requests))
         result.differences += differences

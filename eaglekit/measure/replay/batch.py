@@ -64,20 +64,20 @@ class ReplayBatch:
         # For each slot:
         self.request = placement.integers(request)
         self.index = placement.integers(index)  # its t
-        self._token_index = placement.integers(first_token + index)
+        self.token_index = placement.integers(first_token + index)  # of its token t, among all the requests' tokens
         self.output_index = placement.integers(index + 2 - prompt_length)  # of the output token that it predicts
         # The slots from which a round can start.
         self.round_slots = placement.integers(np.flatnonzero(index >= prompt_length - 1))
 
     def tokens(self) -> Tensor:
-        return self._tokens[self._token_index]
+        return self._tokens[self.token_index]
 
     def following_tokens(self) -> Tensor:
-        return self._tokens[self._token_index + 1]
+        return self._tokens[self.token_index + 1]
 
     def true_tokens(self, slots: Tensor, level: int) -> Tensor:
         """What these slots should draft at this level. Level -1 is the token that the target chose last."""
-        return self._tokens[self._token_index[slots] + 2 + level]
+        return self._tokens[self.token_index[slots] + 2 + level]
 
     def hidden_states(self, layer_id: int) -> Tensor:
         """The host only reads and checks each request's, several at a time. They are joined and cast on the device."""

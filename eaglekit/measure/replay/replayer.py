@@ -3,127 +3,33 @@ stand in for the drafter's own, and no target is needed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from eaglekit.drafters.proposer import Nodes, Proposer, State
+from eaglekit.drafters.alternatives import Lookup
+from eaglekit.drafters.proposer import Proposer
+from eaglekit.engines.alternatives import takes_earliest_match
 from eaglekit.engines.deployment import Counting, Deployment
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.io.tensors import Array
+from eaglekit.measure.lookup import NgramIndex
 from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches, within_known
-from eaglekit.measure.replay.cache import ObservedKeys, ReplayCache, observe_batch
-from eaglekit.measure.replay.judges import Judge, argmax_judge, sampled_judge, valid_drafts
+from eaglekit.measure.replay.cache import observe_batch
+from eaglekit.measure.replay.from_tokens import looked_up, standalone_runs
+from eaglekit.measure.replay.judges import argmax_judge, sampled_judge, valid_drafts
+from eaglekit.measure.replay.observation import Observation, reached_runs
 from eaglekit.measure.tally import Runs, Tally, request_digests
-from eaglekit.measure.tree import grow_tree, tree_width
-from eaglekit.nn.device import ByDevice, Placement, inference
+from eaglekit.nn.device import Placement, inference
 from eaglekit.nn.grammar import Grammar, Grammars
-from eaglekit.options import Tree
 from eaglekit.progress import Progress, silent
 from eaglekit.recording.source import TraceSource
 from eaglekit.target.encode.tokenizer import stop_tokens
 from eaglekit.target.generate.batching import run_halving
+from eaglekit.target.standalone import StandaloneModel
 from eaglekit.trace.identity import Identity
 from eaglekit.trace.records import Recording, Trace
 
-_UNKNOWN = -1
-
 _SAMPLES = 6  # conversations whose text a report can show
-_TREE_NODES_AT_ONCE = ByDevice(cpu=4096, accelerator=32768)
-
-
-def reached_runs(batch: ReplayBatch, ks: Sequence[int], runs_of: Callable[[Tensor], Tensor]) -> Tensor:
-    """A run for each of the batch's `round_slots`, which is 0 where no chain of any of these lengths comes.
-
-    `runs_of` gives those of some rounds, by their ascending places among the `round_slots`."""
-    counts = [recording.answer.output_tokens - 1 for recording in batch.recordings]
-    most_known = np.concatenate(
-        [within_known(recording, [max(ks)] * count) for recording, count in zip(batch.recordings, counts, strict=True)]
-    )
-    # Each request walks its rounds once for each k.
-    ends = np.tile(np.cumsum(counts), len(ks))
-    places = ends - np.tile(counts, len(ks))
-    lengths = np.repeat(ks, len(counts))
-    runs: Array = np.full(sum(counts), _UNKNOWN)
-    while len(places):
-        wanted = np.unique(places[runs[places] == _UNKNOWN])
-        if len(wanted):
-            runs[wanted] = np.minimum(runs_of(batch.placement.integers(wanted)).tolist(), most_known[wanted])
-        places = places + np.minimum(runs[places], lengths) + 1
-        places, ends, lengths = (column[places < ends] for column in (places, ends, lengths))
-    return batch.placement.integers(runs.clip(min=0))
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Observation:
-    """A drafter that has observed a batch. Each method gives one run for each slot where a round can start."""
-
-    model: Proposer
-    batch: ReplayBatch
-    state: State
-    keys: ObservedKeys
-
-    def chain_runs(self, k: int, judge: Judge, rounds: Tensor | None = None) -> Tensor:
-        """Only the slots that are still right draft another token. `rounds` chooses some of the `round_slots`."""
-        batch = self.batch
-        runs = torch.zeros_like(batch.index)
-        state = self.state if rounds is None else self.state.select(rounds)
-        slots = first_slots = batch.round_slots if rounds is None else batch.round_slots[rounds]
-
-        def follow_while_right(level: int, outputs: Tensor) -> Nodes | None:
-            nonlocal slots
-            verdicts = [judge(logits, slots[part], level) for part, logits in self.model.logits_in_parts(outputs)]
-            kept = torch.cat(verdicts).nonzero()[:, 0]
-            if not len(kept):
-                return None
-            slots = slots[kept]
-            runs[slots] += 1
-            return Nodes(batch.true_tokens(slots, level)[:, None], parents=kept, kept=kept)
-
-        self.model.propose(state, k, follow_while_right, ReplayCache(self.keys, slots))
-        return runs[first_slots]
-
-    def chains(self, k: int) -> Tensor:
-        """[rounds, k]: the likeliest drafts from each slot, right or wrong."""
-        levels = []
-
-        def follow_own(_level: int, outputs: Tensor) -> Nodes:
-            levels.append(torch.cat([self.model.likeliest(part) for _, part in self.model.logits_in_parts(outputs)]))
-            return Nodes(levels[-1][:, None])
-
-        self.model.propose(self.state, k, follow_own, ReplayCache(self.keys, self.batch.round_slots))
-        return torch.stack(levels, dim=1)
-
-    def _hopeful(self, width: int) -> Tensor:
-        """The rounds whose first level holds the true token. No other's tree need be grown."""
-        rows = [logits.topk(width).indices for _, logits in self.model.logits_in_parts(self.state.outputs)]
-        truth = self.batch.true_tokens(self.batch.round_slots, 0)
-        return (self.model.token_ids[torch.cat(rows)] == truth[:, None]).any(1).nonzero()[:, 0]
-
-    def _follow_trees(self, rounds: Tensor, shape: Tree) -> Tensor:
-        slots = self.batch.round_slots[rounds]
-        drafts = grow_tree(
-            self.model,
-            shape,
-            roots=self.batch.true_tokens(slots, -1),
-            state=self.state.select(rounds),
-            cache=ReplayCache(self.keys, slots),
-        )
-        _, accepted = drafts.follow(shape.steps, lambda level, _: self.batch.true_tokens(slots, level)[:, None])
-        return accepted
-
-    def tree_runs(self, shape: Tree) -> Tensor:
-        """How far the recorded tokens follow each slot's tree."""
-        width = tree_width(self.model, shape)
-        hopeful = self._hopeful(width)
-        runs = torch.zeros_like(self.batch.round_slots)
-        at_once = max(1, _TREE_NODES_AT_ONCE.on(self.batch.placement) // width)
-        for start in range(0, len(hopeful), at_once):
-            rounds = hopeful[start : start + at_once]
-            runs[rounds] = self._follow_trees(rounds, shape)
-        return runs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,54 +50,73 @@ class Replayer:
             return [self.deployment.max_k]
         return range(1, self.deployment.max_k + 1)
 
-    def _offers(self, observation: Observation, depth: int) -> Runs:
+    def _observation(self, model: Proposer, batch: ReplayBatch) -> Observation:
+        state, keys = observe_batch(model, batch, self.deployment.draft_cache_dtype)
+        return Observation(model=model, batch=batch, state=state, keys=keys)
+
+    def _offers(self, batch: ReplayBatch, observed: Callable[[], Observation], depth: int) -> Runs:
         """For the requests whose drafts a grammar cuts short. Sampled drafts are counted as the likeliest would be."""
-        batch = observation.batch
         grammars = [self.grammar_of(recording.answer.conversation) for recording in batch.recordings]
         if not any(grammars) or self.deployment.tree:
             return {}
         return {
             recording.answer.key: valid_drafts(grammar, recording, chains)
-            for grammar, (recording, chains) in zip(grammars, batch.by_request(observation.chains(depth)), strict=True)
+            for grammar, (recording, chains) in zip(grammars, batch.by_request(observed().chains(depth)), strict=True)
             if grammar
         }
 
-    def _runs_by_depth(self, observation: Observation) -> dict[int, Tensor]:
-        model, batch = observation.model, observation.batch
+    def _runs(self, model: Proposer, batch: ReplayBatch, observed: Callable[[], Observation], k: int) -> Tensor:
         if tree := self.deployment.tree:
-            return {tree.steps: observation.tree_runs(tree)}
+            return observed().tree_runs(tree)
         judge = sampled_judge(model, batch, self.identity) if self.deployment.is_drawing else argmax_judge(model, batch)
-        if not model.spec.drafts_in_one_pass:
-            return {k: observation.chain_runs(k, judge) for k in self._depths(model)}
-        gives_every_k = model.spec.one_replay_gives_every_k
-        return {
-            k: reached_runs(batch, range(1, k + 1) if gives_every_k else [k], partial(observation.chain_runs, k, judge))
-            for k in self._depths(model)
-        }
+        if isinstance(model, StandaloneModel):
+            return standalone_runs(model, batch, k, judge)
+        if not model.spec.cost.drafts_in_one_pass:
+            return observed().chain_runs(k, judge)
+        ks = range(1, k + 1) if model.spec.one_replay_gives_every_k else [k]
+        return reached_runs(batch, ks, partial(observed().chain_runs, k, judge))
 
-    @inference()
-    def replay(self, model: Proposer, recordings: Sequence[Recording], progress: Progress = silent) -> Tally:
+    def _new_tally(self, recordings: Sequence[Recording], depths: Sequence[int]) -> Tally:
         answers = [recording.answer for recording in recordings]
-        tally = Tally(answers, {depth: {answer.key: [] for answer in answers} for depth in self._depths(model)})
+        tally = Tally(answers, {depth: {answer.key: [] for answer in answers} for depth in depths})
+        tally.offers = {depth: {} for depth in depths}
         tally.digests = request_digests(recordings, self.identity)
         tally.skips_empty = self.deployment.counting is Counting.NONEMPTY
         for recording in recordings:
             if recording.answer.conversation < _SAMPLES and not recording.answer.turn:
                 tally.tokens[recording.answer.key] = recording.prompt_ids(), recording.output_ids()
-        done = sum(answer.output_tokens == 1 for answer in answers)
+        return tally
+
+    def look_up(self, lookup: Lookup, recordings: Sequence[Recording]) -> Tally:
+        depth, takes_earliest = self.deployment.max_k, takes_earliest_match(self.deployment)
+        tally = self._new_tally(recordings, [depth])
+        tally.skips_empty |= takes_earliest
+        for recording in recordings:
+            chains, runs = looked_up(NgramIndex(lookup, takes_earliest=takes_earliest), recording, depth)
+            key, grammar = recording.answer.key, self.grammar_of(recording.answer.conversation)
+            tally.runs[depth][key] = within_known(recording, runs)
+            tally.offers[depth][key] = valid_drafts(grammar, recording, chains) if grammar else list(map(len, chains))
+        return tally
+
+    @inference()
+    def replay(self, model: Proposer | Lookup, recordings: Sequence[Recording], progress: Progress = silent) -> Tally:
+        if isinstance(model, Lookup):
+            return self.look_up(model, recordings)
+        tally = self._new_tally(recordings, self._depths(model))
+        done = sum(answer.output_tokens == 1 for answer in tally.answers)
 
         def replay_batch(chosen: Sequence[Recording]) -> None:
             nonlocal done
             batch = ReplayBatch(chosen, self.layer_ids, self.placement)
-            state, keys = observe_batch(model, batch, self.deployment.draft_cache_dtype)
-            observation = Observation(model=model, batch=batch, state=state, keys=keys)
-            for depth, runs in self._runs_by_depth(observation).items():
-                tally.offers.setdefault(depth, {}).update(self._offers(observation, depth))
-                tally.runs[depth] |= {each.answer.key: within_known(each, own) for each, own in batch.by_request(runs)}
+            observed = cache(partial(self._observation, model, batch))
+            for depth in self._depths(model):
+                runs = batch.by_request(self._runs(model, batch, observed, depth))
+                tally.runs[depth] |= {each.answer.key: within_known(each, own) for each, own in runs}
+                tally.offers[depth] |= self._offers(batch, observed, depth)
             done += len(chosen)
             progress("Replaying", done, len(recordings))
 
-        by_round = model.spec.drafts_in_one_pass
+        by_round = model.spec.cost.drafts_in_one_pass
         batches = plan_replay_batches(recordings, self.placement, self.batch_size, round_by_round=by_round)
         run_halving(batches, replay_batch, self.placement)
         return tally

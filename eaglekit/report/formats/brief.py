@@ -16,6 +16,7 @@ from eaglekit.report.formats.sentences import (
     step_blocks,
     subject_lines,
 )
+from eaglekit.report.formats.speed import load_details, load_overview
 from eaglekit.report.next_steps import newest_verdicts
 from eaglekit.report.record import DrafterSummary, EngineVerdict, Report
 
@@ -70,6 +71,10 @@ def _table(report: Report) -> Iterator[Block]:
         yield engine_table(report.engines)
     if report.drafter and report.command == "inspect":
         yield _values(report.drafter)
+    if (estimate := report.estimate) and estimate.by_load and report.command == "estimate":
+        yield from load_details(estimate)
+    elif estimate and estimate.paying and report.passed and not (report.reports or report.conversion):
+        yield load_overview(estimate)
     if report.reports:
         yield children_table(report, _MOST_CHILDREN)
     if (left_out := len(report.reports or ()) - _MOST_CHILDREN) > 0:

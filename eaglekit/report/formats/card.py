@@ -8,14 +8,13 @@ from eaglekit.io.formats.card import Card
 from eaglekit.report.formats.blocks import Block, Command, Heading, Line, Table, shown
 from eaglekit.report.formats.markdown import markdown_of
 from eaglekit.report.formats.sentences import (
-    chain_table,
     length_line,
     method_title,
     position_table,
     sampling_line,
     served_by,
-    speedup_line,
 )
+from eaglekit.report.formats.speed import chain_table, load_details, speed_lines
 from eaglekit.report.next_steps import newest_verdicts
 from eaglekit.report.record import Report
 
@@ -57,7 +56,9 @@ def _measured(report: Report) -> Iterator[Block]:
     yield sampling_line(report)
     yield position_table(acceptance)
     yield from chain_table(acceptance)
-    yield from speedup_line(acceptance)
+    yield from speed_lines(report)
+    if report.estimate and report.estimate.by_load:
+        yield from load_details(report.estimate)
     settings = {name: report.settings.get(name) for name in _SETTINGS}
     rows = [(name, shown(value)) for name, value in settings.items() if value not in (None, {})]
     rows += [(name, "the publisher's own") for name in ("system", "template_options") if report.settings.get(name)]

@@ -1,9 +1,12 @@
 """The charts of the HTML report, laid out in pixels."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from eaglekit.measure.estimate import Estimate
 from eaglekit.report.formats.children import short_name
+from eaglekit.report.formats.speed import hardware
 from eaglekit.report.record import Report
 
 _TOP_MARGIN = 20
@@ -46,6 +49,7 @@ class Chart:
     bars: list[Bar] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
+    rules: list[float] = field(default_factory=list)  # across it, at these values of y
     width: int = 440
     height: int = 200
     floor: int = 174
@@ -55,7 +59,7 @@ def _chart(title: str, categories: Sequence[str], series: Mapping[str, Sequence[
     """Bars from zero, one for each series in each category."""
     chart = Chart(title, legend=list(series) if len(series) > 1 else [])
     tallest = max((value for values in series.values() for value in values if value), default=1)
-    spacing = chart.width / len(categories)
+    spacing = chart.width / max(1, len(categories))
     width = min(_WIDEST_BAR, 0.8 * spacing / len(series))
     for index, category in enumerate(categories):
         middle = (index + 0.5) * spacing
@@ -117,12 +121,34 @@ def _by_step(report: Report) -> Chart:
     return chart
 
 
+def _by_load(estimate: Estimate) -> Chart:
+    """The speed-up of the best k, with its range. The loads lie on a logarithmic axis, and the scale begins at zero."""
+    title = f"Estimated speed-up on {hardware(estimate)}, by requests at once"
+    chart = Chart(title, legend=["pays", "slower"], width=900, height=260, floor=234)
+    highest = max(1.0, *(load.high for load in estimate.by_load))
+
+    def y_of(speedup: float) -> float:
+        return round(chart.floor - speedup / highest * (chart.floor - _TOP_MARGIN), 1)
+
+    chart.rules.append(y_of(1))
+    chart.labels.append(Label("1.00", 18, y_of(1) - 4))
+    for load in estimate.by_load:
+        place = math.log(load.concurrency) / (math.log(estimate.by_load[-1].concurrency) or 1)
+        x = round(_AXIS_WIDTH + place * (chart.width - 2 * _AXIS_WIDTH), 1)
+        said = f"{load.speedup:.2f}" + (f", k={load.best_k}" if load.best_k else "")
+        interval = (y_of(load.low), y_of(load.high))
+        chart.points.append(Point("pays" if load.best_k else "slower", x, y_of(load.speedup), interval, said))
+        chart.labels.extend([Label(str(load.concurrency), x, chart.height - 8), Label(said, x, y_of(load.high) - 6)])
+    return chart
+
+
 def charts_of(report: Report) -> list[Chart]:
     acceptance, baseline = report.acceptance, report.baseline
+    of_load = [_by_load(report.estimate)] if report.estimate and report.estimate.by_load else []
     if not acceptance:
-        return []
+        return of_load
     if report.comparison:
-        return [_by_step(report)] if report.comparison.of == "checkpoints" else []
+        return [_by_step(report), *of_load] if report.comparison.of == "checkpoints" else of_load
     rates: Series = {"current": acceptance.position_rates}
     lengths: Series = {"current": [counts.acceptance_length for counts in acceptance.by_context.values()]}
     if baseline:
@@ -132,4 +158,5 @@ def charts_of(report: Report) -> list[Chart]:
     return [
         _chart("Drafts accepted, by position", positions, rates, form=".0%"),
         _chart("Acceptance length, by context", list(acceptance.by_context), lengths, form=".2f"),
+        *of_load,
     ]

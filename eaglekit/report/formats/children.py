@@ -54,9 +54,23 @@ def _standing_cells(child: Report, of: str) -> dict[str, str]:
     standing = child.standing
     if not standing:
         return {title: "-", "": "not measured"}
+    if standing.relative_speed:
+        words = _WORDS | {"reference": "best", "worse": "slower"}
+        return {"Relative speed": f"{standing.relative_speed:.2f}", "": words[standing.outcome]}
     if standing.outcome == "reference":
         return {title: "", "": "" if of == "targets" else "best"}
     return {title: change_text(standing.change, standing.interval), "": _WORDS[standing.outcome]}
+
+
+def _is_by_speed(parent: Report) -> bool:
+    return any(child.standing and child.standing.relative_speed for child in parent.reports or ())
+
+
+def _best_speedup(child: Report) -> float | None:
+    acceptance = child.acceptance
+    if not acceptance or acceptance.speedup_source == "measured":
+        return acceptance.speedup if acceptance else None
+    return max(filter(None, (acceptance.speedup, *(chain.speedup for chain in acceptance.by_k))), default=None)
 
 
 def _cells(child: Report, parent: Report) -> dict[str, str]:
@@ -64,23 +78,30 @@ def _cells(child: Report, parent: Report) -> dict[str, str]:
     cells = {_SUBJECTS[of]: short_name(child, parent)}
     if any(each.step is not None for each in parent.reports or ()):
         cells["Step"] = number(child.step, "d")
-    cells["Length"] = number(length_of(child.acceptance))
-    if of == "trees":
-        cells["Speed-up"] = number(child.acceptance.speedup if child.acceptance else None, ".2f")
-    elif parent.comparison:
+    siblings = [each.acceptance for each in parent.reports or () if each.acceptance]
+    title = "Length" if all(each.passes == each.drafts for each in siblings) else "Tokens a pass"
+    cells[title] = number(child.acceptance.tokens_per_pass if child.acceptance else None)
+    if _is_by_speed(parent) and any(each.speedup for each in siblings):
+        cells["Speed-up"] = number(_best_speedup(child), ".2f")
+    if parent.comparison:
         cells |= _standing_cells(child, of)
     if not parent.comparison or not all(each.passed for each in parent.reports or ()):
         cells["Result"] = ("passed", "failed", "undecided")[child.exit_code]
     return cells
 
 
+def _merit(child: Report) -> float:
+    return (child.standing and child.standing.relative_speed) or length_of(child.acceptance) or 0
+
+
 def _foremost(children: Sequence[Report], count: int) -> list[Report]:
-    ranked = sorted(range(len(children)), key=lambda index: -(length_of(children[index].acceptance) or 0))
+    ranked = sorted(range(len(children)), key=lambda index: -_merit(children[index]))
     return [children[index] for index in sorted(ranked[:count])]
 
 
 def children_table(report: Report, most_rows: int | None = None) -> Table:
-    """With `most_rows`, of those with the highest acceptance length."""
+    """With `most_rows`, of the best."""
     children = report.reports or ()
     rows = [_cells(child, report) for child in _foremost(children, most_rows or len(children))]
-    return Table(list(rows[0]), [list(row.values()) for row in rows])
+    headers = max(rows, key=lambda row: "Relative speed" in row)
+    return Table(list(headers), [list(row.values()) for row in rows])

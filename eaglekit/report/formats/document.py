@@ -14,6 +14,7 @@ from eaglekit.report.formats.sentences import (
     subject_lines,
     verdict,
 )
+from eaglekit.report.formats.speed import load_details
 from eaglekit.report.record import ConversionSummary, Diagnosis, Report
 
 
@@ -80,6 +81,12 @@ def details(report: Report) -> Iterator[Block]:
     if report.acceptance:
         yield Heading(f"Acceptance of {report.comparison.reference}" if report.comparison else "Acceptance")
         yield from acceptance_details(report.acceptance)
+    if report.estimate:
+        yield Heading("Under load")
+        yield from load_details(report.estimate)
+    if lookup := report.ngram:
+        speed = f"{lookup.relative_speed:.2f} times this drafter's speed"
+        yield Line(f"n-gram lookup gives {lookup.tokens_per_pass:.3f} tokens a pass on these answers: about {speed}.")
     if report.conversion:
         yield from _changes(report.conversion)
     if others := [finding for finding in report.findings if finding.severity != "error"]:

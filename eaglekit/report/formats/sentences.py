@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from eaglekit.drafters.alternatives import Lookup, Standalone
 from eaglekit.drafters.methods import METHODS
 from eaglekit.engines.catalogue import spans
 from eaglekit.engines.reading import Verdict
-from eaglekit.findings import Finding
+from eaglekit.findings import Code, Finding, errors
 from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.diagnosis.evidence import Cause
 from eaglekit.measure.metrics import Acceptance
@@ -13,15 +14,12 @@ from eaglekit.measure.tally import LiveSummary
 from eaglekit.options import BUILT_IN
 from eaglekit.report.formats.blocks import Block, Command, Line, Table, change_text, number
 from eaglekit.report.formats.children import comparison_lines
+from eaglekit.report.formats.speed import chain_table, lookup_line, speed_lines
 from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary, EngineVerdict, NextStep, Report
 from eaglekit.sampling import described
 
-_BASIS = {
-    "estimated": "That is an estimate from the models' sizes, for one request at a time.",
-    "stated": "That is modelled from the cost of drafting that was given.",
-    "measured": "That was measured, with the reference decoder.",
-}
-
+_OF_SPEED = (Code.SLOWER, Code.BELOW_FLOOR)  # beside any other error, a speed-up would mislead
+_TITLES = {each.name: each.title for each in (Lookup, Standalone)}
 _CAUSES = {
     Cause.MISREAD: "the files do not say how the drafter was trained",
     Cause.STALE_MAP: "the token map, d2t, is not the one that it was trained with",
@@ -66,36 +64,13 @@ def _sampling_of_targets(report: Report) -> Iterator[Line]:
         yield from (Line(f"On {name}. {line.text}") for name, line in lines.items())
 
 
+def passes_line(acceptance: Acceptance) -> Line:
+    left_out = acceptance.passes - acceptance.drafts
+    return Line(f"With the {left_out} passes that had no draft, a pass gives {acceptance.tokens_per_pass:.3f} tokens.")
+
+
 def rates_line(acceptance: Acceptance) -> Line:
     return Line(f"Drafts accepted, by position: {', '.join(f'{rate:.0%}' for rate in acceptance.position_rates)}.")
-
-
-def _verdict_on_speed(acceptance: Acceptance, speedup: float) -> str:
-    by_k = {chain.k: chain.speedup or 0 for chain in acceptance.by_k}
-    if acceptance.speedup_source == "measured" and by_k:
-        worth = "Worth serving" if speedup > 1 else "Not worth serving"
-        return f"{worth} at k={acceptance.k}: {speedup:.2f} times the speed without it."
-    if acceptance.best_k:
-        best_k = acceptance.best_k
-        return f"Worth serving, best at k={best_k}: about {by_k[best_k]:.2f} times the speed without it."
-    if speedup > 1:
-        return f"Worth serving: about {speedup:.2f} times the speed without it."
-    return f"Not worth serving: at best {max([speedup, *by_k.values()]):.2f} times the speed without it."
-
-
-def _more_to_try(acceptance: Acceptance, speedup: float) -> str:
-    best = max(acceptance.by_k, key=lambda chain: chain.speedup or 0, default=None)
-    if not best or (best.speedup or 0) <= 1:
-        return ""
-    if acceptance.speedup_source == "measured" and (best.speedup or 0) > 1.02 * speedup:
-        return f" By a model of that, k={best.k} may give {best.speedup:.2f}."
-    return " A larger --max-k may find better." if best.k == len(acceptance.by_k) > 1 else ""
-
-
-def speedup_line(acceptance: Acceptance) -> Iterator[Line]:
-    speedup, source = acceptance.speedup, acceptance.speedup_source
-    if speedup is not None and source:
-        yield Line(f"{_verdict_on_speed(acceptance, speedup)} {_BASIS[source]}{_more_to_try(acceptance, speedup)}")
 
 
 def position_table(acceptance: Acceptance) -> Table:
@@ -107,17 +82,6 @@ def position_table(acceptance: Acceptance) -> Table:
         for position, (count, rate, if_reached) in enumerate(columns, 1)
     ]
     return Table(("Position", "Accepted", "Of all drafts", "If reached"), rows)
-
-
-def chain_table(acceptance: Acceptance) -> Iterator[Table]:
-    title = "Estimated speed-up" if acceptance.speedup_source == "estimated" else "Modelled speed-up"
-    rows = []
-    for chain in acceptance.by_k:
-        was_timed = acceptance.speedup_source == "measured" and chain.k == acceptance.k
-        speedup = number(chain.speedup, ".2f") + (" (measured)" if was_timed else "")
-        rows.append((str(chain.k), number(chain.acceptance_length), speedup))
-    if len(rows) > 1:
-        yield Table(("k", "Acceptance length", title), rows)
 
 
 def acceptance_details(acceptance: Acceptance) -> Iterator[Block]:
@@ -174,7 +138,9 @@ def verdict(report: Report) -> str:
 
 
 def method_title(drafter: DrafterSummary) -> str:
-    return METHODS[drafter.method].title if drafter.method in METHODS else drafter.kind.upper()
+    return (
+        METHODS[drafter.method].title if drafter.method in METHODS else _TITLES.get(drafter.kind, drafter.kind.upper())
+    )
 
 
 def served_by(engines: Sequence[EngineVerdict] | None) -> list[str]:
@@ -213,8 +179,14 @@ def _result_lines(report: Report) -> Iterator[Line]:
         yield length_line(report, report.acceptance)
     if report.acceptance or (report.trace and report.command == "record"):
         yield sampling_line(report)
-    if report.acceptance and report.passed and not report.diagnosis:
-        yield from speedup_line(report.acceptance)
+    if report.acceptance and report.acceptance.passes != report.acceptance.drafts:
+        yield passes_line(report.acceptance)
+    is_of_speed = (
+        report.passed or not report.acceptance or all(each.code in _OF_SPEED for each in errors(report.findings))
+    )
+    if is_of_speed and not report.diagnosis:
+        yield from speed_lines(report)
+    yield from lookup_line(report)
     if report.live:
         yield live_line(report.live)
     yield from gate_lines(report)
@@ -231,7 +203,8 @@ def subject_lines(report: Report) -> Iterator[Line]:
     """What the children of a comparison differ in is in its table."""
     varying = report.comparison.of if report.comparison else None
     if (drafter := report.drafter) and varying not in ("drafters", "checkpoints"):
-        yield Line(f"Drafter: {drafter.name} ({method_title(drafter)}, {drafter.layout} layout)")
+        layout = f", {drafter.layout} layout" if drafter.layout else ""
+        yield Line(f"Drafter: {drafter.name} ({method_title(drafter)}{layout})")
     if drafter and drafter.target:
         yield Line(f"Made for: {drafter.target}")
     if (target := report.target) and varying != "targets":

@@ -77,10 +77,15 @@ def scrubber_for(plan: Plan) -> Scrubber:
     return scrubber
 
 
-def manifest_of(plan: Plan, findings: Iterable[Finding]) -> Json:
-    """Its launch commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
-    source, options = plan.trained.checkpoint.source, plan.options
+def manifest_launch(plan: Plan) -> Json:
+    """The commands run from inside the folder, so that equal inputs give equal bytes wherever they go."""
     verdicts = verdicts_for_others(plan, plan.readings, ModelRef("."))
+    commands: Json = scrubber_for(plan).scrubbed({verdict.engine: verdict.launch for verdict in verdicts})
+    return commands
+
+
+def manifest_of(plan: Plan, findings: Iterable[Finding]) -> Json:
+    source, options = plan.trained.checkpoint.source, plan.options
     overrides = {name: _file_for_others(plan, value) for name, value in changed_values(options.overrides).items()}
     described = {
         "eaglekit": __version__,
@@ -100,7 +105,7 @@ def manifest_of(plan: Plan, findings: Iterable[Finding]) -> Json:
         "warnings": [
             f"{finding.code} {finding.message}" for finding in as_reported(findings) if finding.severity == "warning"
         ],
-        "launch": {verdict.engine: verdict.launch for verdict in verdicts},
+        "launch": manifest_launch(plan),
     }
     scrubbed: Json = scrubber_for(plan).scrubbed(described)
     return scrubbed

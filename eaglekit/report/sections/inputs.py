@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 
+from eaglekit.drafters.alternatives import Alternative, Lookup
 from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.mtp.head import FAMILY_TITLES, Head
@@ -12,8 +13,9 @@ from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_TENSORS
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
+from eaglekit.engines.alternatives import alternative_command
 from eaglekit.engines.deployment import Deployment
-from eaglekit.engines.model_refs import Launch, ModelRef
+from eaglekit.engines.model_refs import Launch, ModelRef, launch_of_alternative
 from eaglekit.engines.mtp.reader import head_launch_command
 from eaglekit.engines.readers import launch_command
 from eaglekit.engines.reading import EngineReading, Verdict
@@ -105,6 +107,25 @@ def engine_verdicts(
 def head_verdicts(readings: Iterable[EngineReading], model: ModelRef, k: int) -> tuple[EngineVerdict, ...]:
     command = partial(head_launch_command, model=model, k=k)
     return tuple(_engine_verdict(reading, command) for reading in readings)
+
+
+def alternative_verdicts(
+    readings: Iterable[EngineReading], alternative: Alternative, deployment: Deployment
+) -> tuple[EngineVerdict, ...]:
+    launch = launch_of_alternative(deployment.target, alternative)
+    command = partial(alternative_command, alternative=alternative, deployment=deployment, launch=launch)
+    return tuple(_engine_verdict(reading, command) for reading in readings)
+
+
+def alternative_summary(alternative: Alternative) -> DrafterSummary:
+    kind = alternative.name
+    if isinstance(alternative, Lookup):
+        lengths = {"prompt_lookup_min": alternative.shortest, "prompt_lookup_max": alternative.longest}
+        values = {name: Value(length, "an option, or vLLM's default") for name, length in lengths.items()}
+        return DrafterSummary(kind, None, layout="", kind=kind, values=values, method=kind)
+    model = alternative.model
+    values = {"layers": Value(model.num_layers, "its config"), "width": Value(model.hidden_size, "its config")}
+    return DrafterSummary(model.name, model.revision, layout="transformers", kind=kind, values=values, method=kind)
 
 
 def head_sections(head: Head) -> Sections:

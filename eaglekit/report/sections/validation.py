@@ -4,33 +4,61 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.model_refs import launch_as_given
 from eaglekit.findings import Finding, as_warning, errors, listing
 from eaglekit.measure.candidates import Candidate
 from eaglekit.measure.gates.baseline import compare_paired
-from eaglekit.measure.metrics import Acceptance, length_of
 from eaglekit.measure.validation import Result
-from eaglekit.report.record import Compared, Comparison, EngineVerdict, NextStep, Report, Sections, Standing
-from eaglekit.report.sections.inputs import drafter_summary, engine_verdicts, target_summary
+from eaglekit.report.record import (
+    Compared,
+    Comparison,
+    DrafterSummary,
+    EngineVerdict,
+    NextStep,
+    Report,
+    Sections,
+    Standing,
+)
+from eaglekit.report.sections.inputs import (
+    alternative_summary,
+    alternative_verdicts,
+    drafter_summary,
+    engine_verdicts,
+    target_summary,
+)
 
 
-def candidate_verdicts(candidate: Candidate, deployment: Deployment) -> tuple[EngineVerdict, ...]:
-    """With launch commands for this deployment."""
-    trained = candidate.trained
+def result_verdicts(result: Result) -> tuple[EngineVerdict, ...]:
+    """With launch commands at the best k."""
+    candidate = result.candidate
+    trained, readings, deployment = (
+        candidate.trained,
+        candidate.judgement.readings,
+        result.launch or candidate.deployment,
+    )
+    if candidate.alternative:
+        return alternative_verdicts(readings, candidate.alternative, deployment)
     if not trained:
         return ()
     launch = launch_as_given(deployment.target, trained, candidate.saved.name)
-    return engine_verdicts(candidate.judgement.readings, trained.drafter, deployment, launch)
+    return engine_verdicts(readings, trained.drafter, deployment, launch)
+
+
+def _summary(candidate: Candidate) -> DrafterSummary | None:
+    if candidate.alternative:
+        return alternative_summary(candidate.alternative)
+    return drafter_summary(candidate.trained, candidate.saved.name) if candidate.trained else None
 
 
 def result_sections(result: Result) -> Sections:
     candidate = result.candidate
     return Sections(
-        drafter=drafter_summary(candidate.trained, candidate.saved.name) if candidate.trained else None,
+        drafter=_summary(candidate),
         target=target_summary(candidate.deployment.target),
-        engines=candidate_verdicts(candidate, candidate.deployment) or None,
+        engines=result_verdicts(result) or None,
         acceptance=result.acceptance,
+        estimate=result.estimate,
+        ngram=result.ngram,
         live=result.live,
         baseline=result.baseline,
         server=result.server,
@@ -89,31 +117,39 @@ def _of_training_run(reports: Sequence[Report], best: Report) -> Iterator[Findin
             yield from (as_warning(_of([report.name], each)) for each in errors(report.findings)[:1])
 
 
-def _standing(acceptance: Acceptance | None, reference: Acceptance | None) -> Standing | None:
-    if not acceptance or not reference:
+def _standing(result: Result, reference: Result, *, by_speed: bool) -> Standing | None:
+    """A speed has the uncertainty of the tokens for each pass that it rests on."""
+    if not result.acceptance or not reference.acceptance:
         return None
-    paired = compare_paired(reference, acceptance)
-    standing = Standing("undecided", paired.change, paired.interval, paired.prompts)
-    if acceptance is reference:
+    paired = compare_paired(reference.acceptance, result.acceptance)
+    relative_speed = result.merit / reference.merit if by_speed else None
+    standing = Standing("undecided", paired.change, paired.interval, paired.prompts, relative_speed)
+    if result is reference:
         return replace(standing, outcome="reference", interval=None)
     if not paired.interval:
         return standing
-    low, high = paired.interval
-    if low <= 0 <= high:
+    scale = relative_speed / (1 + paired.change) if relative_speed else 1
+    low, high = ((1 + change) * scale for change in paired.interval)
+    if low <= 1 <= high:
         return replace(standing, outcome="tied")
-    return replace(standing, outcome="better" if low > 0 else "worse")
+    return replace(standing, outcome="better" if low > 1 else "worse")
 
 
-def _merit(result: Result, of: Compared) -> float:
-    """A larger tree is nearly always accepted further, so trees are ranked by their speed-up."""
-    if of == "trees" and result.acceptance:
-        return result.acceptance.speedup or 0
-    return length_of(result.acceptance) or 0
+def _is_by_speed(results: Sequence[Result], of: Compared) -> bool:
+    """Where every step costs the same, the longer is the faster."""
+    costs = {result.candidate.spec.cost for result in results if result.candidate.spec}
+    return of == "trees" or (of == "drafters" and len(costs) > 1)
+
+
+def _merit(result: Result, *, by_speed: bool) -> float:
+    if not result.acceptance:
+        return 0
+    return result.merit if by_speed else result.acceptance.tokens_per_pass
 
 
 def reference_of(results: Sequence[Result], of: Compared) -> Result:
     """The one that the others are held against."""
-    return results[0] if of == "targets" else max(results, key=partial(_merit, of=of))
+    return results[0] if of == "targets" else max(results, key=partial(_merit, by_speed=_is_by_speed(results, of)))
 
 
 def comparison_report(
@@ -126,11 +162,12 @@ def comparison_report(
     next_steps: tuple[NextStep, ...],
 ) -> Report:
     """The figures of the reference stand for the whole. `findings` are those that concern no one child."""
-    reference = reference_of([result for _, result in named], of)
+    results = [result for _, result in named]
+    reference, by_speed = reference_of(results, of), _is_by_speed(results, of)
     if of in ("drafters", "trees"):
-        named = sorted(named, key=lambda each: -_merit(each[1], of))
+        named = sorted(named, key=lambda each: -_merit(each[1], by_speed=by_speed))
     children = [
-        result_report(its_name, result, notes=notes, standing=_standing(result.acceptance, reference.acceptance))
+        result_report(its_name, result, notes=notes, standing=_standing(result, reference, by_speed=by_speed))
         for its_name, result in named
     ]
     best = next((child for child in children if child.standing and child.standing.outcome == "reference"), None)

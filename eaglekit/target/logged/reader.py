@@ -13,16 +13,15 @@ from greenlet import getcurrent, greenlet
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.io import libc
 from eaglekit.nn.device import ByDevice, inference
-from eaglekit.nn.prefixes import SharedRow, Span, whole_span
+from eaglekit.nn.prefixes import whole_span
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.load.residency import Weights, streaming_bytes
 from eaglekit.target.logged.likelihood import Scored, logged_recordings, scored_positions
+from eaglekit.target.logged.passes import WholePass, text_passes
 from eaglekit.target.model import TargetModel, multimodal_positions
 from eaglekit.trace.records import Recording
 
-_PASS_TOKENS = ByDevice(cpu=1024, accelerator=16384)
-_MOST_PADDING = 1.1
 # A sweep is the requests that go through the layers together, and are stored together.
 _SWEEP_TOKENS_IF_HELD = ByDevice(cpu=24_576, accelerator=262_144)
 _STATES_IN_FLIGHT = 4  # for each token of a paused pass: its embedding, the residual stream and what rotates it
@@ -63,13 +62,6 @@ def _length(request: Request) -> int:
     return len(request.tokens) + len(request.logged)
 
 
-@dataclass(frozen=True, slots=True)
-class _Pass:
-    requests: Sequence[Request]
-    inputs: dict[str, Any]  # for the language model
-    spans: Sequence[Span]  # each request's places among the tokens of all the rows
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoggedReader:
     model: TargetModel
@@ -102,39 +94,7 @@ class LoggedReader:
         if sweep:
             yield sweep
 
-    def _shared_passes(self, requests: Sequence[Request]) -> Iterator[_Pass]:
-        """A request that is mostly a repetition may overfill a pass, up to a few times."""
-        placement, most = self.model.placement, _PASS_TOKENS.on(self.model.placement)
-        rows: list[tuple[list[Request], SharedRow]] = []
-        for request in sorted(requests, key=_tokens):
-            tokens = _tokens(request)
-            shared = rows[-1][1].shared_length(tokens) if rows else 0
-            if not rows or len(rows[-1][1].tokens) + len(tokens) - shared > max(most, min(4 * most, 8 * shared)):
-                rows.append(([], SharedRow()))
-            rows[-1][0].append(request)
-            rows[-1][1].add(tokens)
-        for chosen, row in rows:
-            inputs = {
-                "input_ids": placement.integers([row.tokens]),
-                "position_ids": placement.integers([row.positions]),
-            }
-            yield _Pass(chosen, inputs, row.spans)
-
-    def _padded_passes(self, requests: Sequence[Request]) -> Iterator[_Pass]:
-        """Rows are padded at the end, which changes nothing before it in any causal model, hybrid or not."""
-        batches: list[list[Request]] = []
-        for request in sorted(requests, key=_length):
-            is_full = batches and (len(batches[-1]) + 1) * _length(request) > _PASS_TOKENS.on(self.model.placement)
-            if not batches or is_full or _length(request) > _MOST_PADDING * _length(batches[-1][0]):
-                batches.append([])
-            batches[-1].append(request)
-        for batch in batches:
-            width = _length(batch[-1])
-            padded = [_tokens(each) + each.logged[-1:] * (width - _length(each)) for each in batch]
-            spans = [whole_span(_length(each), start=row * width) for row, each in enumerate(batch)]
-            yield _Pass(batch, {"input_ids": self.model.placement.integers(padded)}, spans)
-
-    def _image_pass(self, request: Request) -> _Pass:
+    def _image_pass(self, request: Request, member: int) -> WholePass:
         """The language model gets what the outer model would hand it."""
         model, inputs = self.model, self.model.model_inputs(request)
         for name, value in inputs.items():
@@ -142,9 +102,9 @@ class LoggedReader:
                 inputs[name] = torch.nn.functional.pad(value, (0, len(request.logged)), value=name == "attention_mask")
         with model.watching_inputs(stop=True) as seen:
             model.model(**inputs | {"input_ids": model.placement.integers([_tokens(request)])}, use_cache=False)
-        return _Pass([request], seen, [whole_span(_length(request))])
+        return WholePass([member], seen, [whole_span(_length(request))])
 
-    def _read_pass(self, given: _Pass, scored: list[Scored]) -> None:
+    def _read_pass(self, given: WholePass, requests: Sequence[Request], scored: list[Scored]) -> None:
         found = {
             layer_id: states.flatten(0, 1)
             for layer_id, states in self.model.read_whole(given.inputs, given.spans).items()
@@ -153,7 +113,7 @@ class LoggedReader:
         hidden_states = torch.stack([found[layer_id].cpu() for layer_id in self.layer_ids]).to(
             self.model.placement.dtype
         )
-        for request, span in zip(given.requests, given.spans, strict=True):
+        for request, span in zip(map(requests.__getitem__, given.members), given.spans, strict=True):
             each = Scored(
                 request=request,
                 hidden_states=hidden_states[:, span.places],
@@ -164,17 +124,17 @@ class LoggedReader:
 
     def _read_together(self, requests: Sequence[Request], advanced: Advanced, *, ours: bool) -> list[Scored]:
         """`ours` says whether our attention can take them."""
-        model, texts = self.model, [request for request in requests if not request.images]
-        passes = [self._image_pass(request) for request in requests if request.images]
-        passes += self._shared_passes(texts) if ours else self._padded_passes(texts)
+        model, requests = self.model, sorted(requests, key=lambda request: bool(request.images))
+        passes = [self._image_pass(request, member) for member, request in enumerate(requests) if request.images]
+        passes += text_passes([_tokens(each) for each in requests if not each.images], model.placement, shares=ours)
         scored: list[Scored] = []
         with model.capturing(self.layer_ids), model.attending(ours=ours):
             if model.is_held:
                 for each in passes:
-                    self._read_pass(each, scored)
+                    self._read_pass(each, requests, scored)
                     advanced(len(scored))
             else:
-                calls = [partial(self._read_pass, each, scored) for each in passes]
+                calls = [partial(self._read_pass, each, requests, scored) for each in passes]
                 run_in_lockstep(calls, model.layers, lambda share: advanced(share * len(requests)))
         return scored
 

@@ -42,6 +42,9 @@ class Engine:
 
     def words(self, command, *, dtype=None):
         """Engines take a float32 target to half precision unless told a `dtype`. Only float32 gives exact counters."""
+        *before, command = command.split(" && ")
+        for step in before:  # it writes a file that the command names
+            subprocess.run(step, shell=True, check=True)
         return [*shlex.split(command), *self.flags.split(), *(["--dtype", dtype] if dtype else [])]
 
     def server_environment(self, scratch):
@@ -63,9 +66,15 @@ class Engine:
         ):
             os.close(writing)
 
-            def run(command, prompts, new_tokens, *, dtype=None, label="last"):
+            def run(command, prompts, new_tokens, *, dtype=None, label="last", requests=None):
                 words, log = self.words(command, dtype=dtype), str(Path(logs, f"{label}.log"))
-                request = {"words": words, "prompts": prompts, "new_tokens": new_tokens, "log": log}
+                request = {
+                    "words": words,
+                    "prompts": prompts,
+                    "new_tokens": new_tokens,
+                    "log": log,
+                    "requests": requests,
+                }
                 print(json.dumps(request), file=process.stdin, flush=True)
                 return json.loads(answers.readline())
 

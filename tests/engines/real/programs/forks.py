@@ -1,6 +1,7 @@
 """Serve launch commands from standard input, each in a fresh fork of a process that has imported its engine once.
 
-A request is a JSON line with `words`, `prompts` (token ids), `new_tokens` and `log`. The answer is a JSON line whose
+A request is a JSON line with `words`, `prompts` (token ids), `new_tokens`, `log`, and `requests` with each prompt's own
+settings, or null for greedy ones. The answer is a JSON line whose
 `outcome` is `refused` if the engine did not start, `crashed`, `hung` or `ran`.
 """
 
@@ -25,7 +26,7 @@ def _in_child(start, decode, request, result):
     try:
         engine = start(request["words"])
         result.write_text(json.dumps({"outcome": "crashed"}))
-        counters = decode(engine, request["prompts"], request["new_tokens"])
+        counters = decode(engine, request["prompts"], request["new_tokens"], request["requests"])
         result.write_text(json.dumps({"outcome": "ran", **counters}))
     except BaseException:
         traceback.print_exc()

@@ -56,8 +56,11 @@ def start(words):
     return Engine(server_args=prepare_server_args(words[3:]))
 
 
-def decode(engine, prompts, new_tokens):
-    answers = engine.generate(input_ids=prompts, sampling_params={"temperature": 0, "max_new_tokens": new_tokens})
+def decode(engine, prompts, new_tokens, requests):
+    """`requests` hold its own sampling parameters, and take the rest from the command."""
+    usual = {"max_new_tokens": new_tokens}
+    sampling = [usual | request for request in requests] if requests else usual | {"temperature": 0}
+    answers = engine.generate(input_ids=prompts, sampling_params=sampling)
     histograms = [answer["meta_info"].get("spec_correct_drafts_histogram", []) for answer in answers]
     rounds = [sum(counts) for counts in zip_longest(*histograms, fillvalue=0)]  # by the number of drafts accepted
     return {

@@ -15,7 +15,10 @@ import vllm.model_executor.models.llama_eagle3
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.tool_parsers.utils import get_json_schema_from_tools
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -42,16 +45,43 @@ vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm = _pack_unless_em
 PARSER = make_arg_parser(FlexibleArgumentParser())
 
 
+def _schedule_ahead():
+    """As on a GPU. The CPU's platform turns that off."""
+    platform = type(vllm.platforms.current_platform)
+    update = platform.check_and_update_config
+
+    def keeping_it(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    platform.check_and_update_config = staticmethod(keeping_it)
+
+
 def start(words):
     assert words[:2] == ["vllm", "serve"]
     arguments = PARSER.parse_args(words[2:])
     arguments.model = arguments.model_tag
+    if arguments.async_scheduling:
+        _schedule_ahead()
     return LLMEngine.from_engine_args(vllm.EngineArgs.from_cli_args(arguments))
 
 
-def decode(engine, prompts, new_tokens):
+def _as_its_server_would(engine, request, new_tokens):
+    """By vLLM's own reading of a chat request. A forced call gets the schema of a tool parser with no format."""
+    chat = ChatCompletionRequest(**{"messages": [], "model": "m"} | request)
+    if schema := get_json_schema_from_tools(chat.tool_choice, chat.tools):
+        chat.structured_outputs = StructuredOutputsParams(json=schema)
+    length = min(new_tokens, chat.max_tokens or new_tokens)
+    sampling = chat.to_sampling_params(length, engine.model_config.get_diff_sampling_param())
+    sampling.output_kind = RequestOutputKind.CUMULATIVE
+    return sampling
+
+
+def decode(engine, prompts, new_tokens, requests):
     for index, prompt in enumerate(prompts):
         sampling = vllm.SamplingParams(temperature=0, max_tokens=new_tokens)
+        if requests:
+            sampling = _as_its_server_would(engine, requests[index], new_tokens)
         engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
     answers = {}
     while engine.has_unfinished_requests():
@@ -59,6 +89,7 @@ def decode(engine, prompts, new_tokens):
     metrics = {metric.name.removeprefix("vllm:spec_decode_num_"): metric for metric in engine.get_metrics()}
     return {
         "drafts": metrics["drafts"].value,
+        "draft_tokens": metrics["draft_tokens"].value,
         "accepted": metrics["accepted_tokens_per_pos"].values,
         "answers": [answers[index] for index in range(len(prompts))],
     }

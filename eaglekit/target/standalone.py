@@ -1,0 +1,78 @@
+"""A small model of its own as the drafter. It is loaded and run as a target is, but its own code never runs."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from eaglekit.drafters.alternatives import Standalone
+from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Nodes, Observed, Proposer, ProposerSpec, State
+from eaglekit.drafters.spec.cost import draft_model_cost
+from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.target import Target
+from eaglekit.findings import Code, EaglekitError
+from eaglekit.nn.device import Placement
+from eaglekit.target.attention import DRAFT_CACHE
+from eaglekit.target.load.build import load_config, load_model
+from eaglekit.target.load.files import target_files
+from eaglekit.target.logged.passes import text_passes
+from eaglekit.target.model import TargetModel
+
+
+class StandaloneModel(Proposer):
+    """Slot t holds token t here, and its state is only the token after that, which `propose` reads first."""
+
+    def __init__(self, spec: ProposerSpec, model: Target, placement: Placement, cache_dtype: str | None) -> None:
+        self._links = tempfile.TemporaryDirectory(prefix="eaglekit-draft-")
+        folder = target_files(model).link_into(Path(self._links.name), with_weights=True)
+        config = load_config(model, folder, trusted=False)
+        loaded = load_model(model, folder, config=config, placement=placement, trusted=False)
+        self._model = TargetModel(loaded, model, placement, is_read_once=True, cache_dtype=cache_dtype)
+        self.spec = spec
+        self.patterns = self._model.patterns
+        self.token_ids = self.head_rows = placement.arange(model.vocab_size)
+
+    def read(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        """The final state at each token, one sequence after another. Any family can do this, and it needs no cache."""
+        model = self._model
+        states: dict[int, Tensor] = {}
+        with model.capturing(()), model.attending(ours=model.has_static_cache):
+            for each in text_passes(sequences, model.placement, shares=model.has_static_cache):
+                final = model.read_whole(each.inputs, each.spans)[FINAL].flatten(0, 1)
+                model.check_finite(final)
+                states |= {member: final[span.places] for member, span in zip(each.members, each.spans, strict=True)}
+        return torch.cat([states[member] for member in range(len(sequences))])
+
+    def _forward(self, tokens: Tensor, step: DraftStep) -> Tensor:
+        if not self.patterns:
+            message = f"eaglekit can only replay this {self._model.target.model_type} draft model, without a grammar."
+            raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live, or name the newest release.")
+        earlier = DRAFT_CACHE.set(step.attend)
+        try:
+            return self._model.forward(tokens, step.positions, segments=(), layer_ids=())[0]
+        finally:
+            DRAFT_CACHE.reset(earlier)
+
+    def observe(self, observed: Observed, step: DraftStep) -> State:
+        self._forward(observed.tokens, step)
+        roots = observed.following if step.wanted is None else observed.following[step.wanted]
+        return State(roots[:, None], roots[:, None])
+
+    def propose(self, state: State, k: int, choose: Choose, cache: DraftCache) -> None:
+        nodes: Nodes | None = Nodes(state.hidden)
+        for level in range(k):
+            if nodes:
+                nodes = choose(level, self._forward(nodes.tokens.flatten(), cache.extend(level + 1, nodes)))
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return self._model.logits(outputs)
+
+
+def standalone_spec(standalone: Standalone, cache_dtype: str | None) -> ProposerSpec:
+    spec: ProposerSpec = ProposerSpec(
+        load=lambda placement: StandaloneModel(spec, standalone.model, placement, cache_dtype),
+        cost=draft_model_cost(standalone.model),
+    )
+    return spec
