@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 from eaglekit.cli.main import main
 from tests.support.drafters import save
 from tests.support.hub import download_or_skip
+from tests.support.large import LARGE
 from tests.support.paths import SHARED, SMOLLM2
 from tests.support.runs import training_run
 from tests.support.zoo import Zoo
@@ -96,6 +97,12 @@ def unservable(zoo, pair):
         "no engine": save(zoo.root / "no-engine", qwen2.config | for_sglang, qwen2.weights),
         "only an old release": save(zoo.root / "only-old", pair.config | {"num_hidden_layers": 2}, pair.weights),
     }
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """The speed-up is estimated as for an 8B target, whatever is measured."""
+    monkeypatch.setattr("eaglekit.measure.estimate.target_cost", lambda _: LARGE)
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,10 @@ def takes_earliest_match(deployment: Deployment) -> bool:
     return has_fault(Fault.EARLIEST_MATCH, release, Lookup.name)
 
 
+def skips_first_token(release: Release) -> bool:
+    return has_fault(Fault.SKIPS_FIRST_TOKEN, release, Standalone.name)
+
+
 def is_modelled(alternative: Alternative, release: Release) -> bool:
     """Whether eaglekit's figure would be that release's."""
     return release.engine == "vllm" if isinstance(alternative, Lookup) else release.engine in GATING_ENGINES

@@ -13,7 +13,7 @@ from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
-from eaglekit.engines.alternatives import is_modelled
+from eaglekit.engines.alternatives import is_modelled, skips_first_token
 from eaglekit.engines.deployment import AS_TRAINED, Deployment
 from eaglekit.engines.judge import Judgement, judge_alternative, judge_for_validate
 from eaglekit.engines.shared.requests import check_sampler
@@ -90,7 +90,7 @@ def _alternative_candidate(
         return candidate
     if isinstance(alternative, Lookup):
         return replace(candidate, spec=alternative)
-    spec = standalone_spec(alternative, deployment.draft_cache_dtype)
+    spec = standalone_spec(alternative, deployment.draft_cache_dtype, skips_first=skips_first_token(deployment.release))
     return replace(candidate, spec=spec, fingerprints={"drafter": target_files(alternative.model).target_fingerprint()})
 
 

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from eaglekit.drafters.alternatives import Lookup, lookup_for
 from eaglekit.drafters.proposer import Proposer, ProposerSpec
-from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.engines.deployment import Deployment
 from eaglekit.measure.live.comparison import Comparer, live_measurement
 from eaglekit.measure.replay.replayer import replayer_for
@@ -68,8 +67,8 @@ class ReplayMeter:
 def replay_meter(
     source: TraceSource, specs: Sequence[Measurable], max_k: int, *, workers: Workers, progress: Progress
 ) -> Iterator[Meter]:
-    """If a trace must be recorded, it is recorded once for all these proposers. It holds at least one hidden state."""
-    layer_ids = [layer_id for spec in specs for layer_id in spec.layer_ids] or [FINAL]
+    """If a trace must be recorded, it is recorded once for all these proposers."""
+    layer_ids = [layer_id for spec in specs for layer_id in spec.layer_ids]
     with source.open(layer_ids, max_k, workers) as opened:
         yield ReplayMeter(source, opened, workers, progress)
 

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import EaglekitError
 from eaglekit.io.atomic import Stage, remove, staged
@@ -152,7 +153,8 @@ class Recorder(TraceSource):
         )
 
     def record(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
-        """This worker's share. Its tensors lie in parts, in the stage's kept folder."""
+        """This worker's share. Its tensors lie in parts, in the stage's kept folder. It holds at least one state."""
+        layer_ids = layer_ids or (FINAL,)
         folder = self.parts_folder(stage, layer_ids=layer_ids, max_k=max_k, workers=workers)
         conversations, recordings = workers.share(self.conversations), sound_parts(folder)
         if unanswered(conversations, (recording.answer for recording in recordings)):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from eaglekit.drafters.alternatives import Standalone
 from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Nodes, Observed, Proposer, ProposerSpec, State
@@ -22,9 +23,14 @@ from eaglekit.target.model import TargetModel
 
 
 class StandaloneModel(Proposer):
-    """Slot t holds token t here, and its state is only the token after that, which `propose` reads first."""
+    """Slot t holds token t here, and its state is only the token after that, which `propose` reads first.
 
-    def __init__(self, spec: ProposerSpec, model: Target, placement: Placement, cache_dtype: str | None) -> None:
+    One that `skips_first` has token t + 1 in slot t, as an EAGLE drafter has, and never sees token 0."""
+
+    def __init__(
+        self, spec: ProposerSpec, model: Target, placement: Placement, cache_dtype: str | None, *, skips_first: bool
+    ) -> None:
+        self._skips_first = skips_first
         self._links = tempfile.TemporaryDirectory(prefix="eaglekit-draft-")
         folder = target_files(model).link_into(Path(self._links.name), with_weights=True)
         config = load_config(model, folder, trusted=False)
@@ -38,12 +44,14 @@ class StandaloneModel(Proposer):
         """The final state at each token, one sequence after another. Any family can do this, and it needs no cache."""
         model = self._model
         states: dict[int, Tensor] = {}
+        sequences = [tokens[self._skips_first :] for tokens in sequences]
         with model.capturing(()), model.attending(ours=model.has_static_cache):
             for each in text_passes(sequences, model.placement, shares=model.has_static_cache):
                 final = model.read_whole(each.inputs, each.spans)[FINAL].flatten(0, 1)
                 model.check_finite(final)
                 states |= {member: final[span.places] for member, span in zip(each.members, each.spans, strict=True)}
-        return torch.cat([states[member] for member in range(len(sequences))])
+        ordered = (states[member] for member in range(len(sequences)))
+        return torch.cat([functional.pad(each, (0, 0, int(self._skips_first), 0)) for each in ordered])
 
     def _forward(self, tokens: Tensor, step: DraftStep) -> Tensor:
         if not self.patterns:
@@ -56,23 +64,28 @@ class StandaloneModel(Proposer):
             DRAFT_CACHE.reset(earlier)
 
     def observe(self, observed: Observed, step: DraftStep) -> State:
-        self._forward(observed.tokens, step)
-        roots = observed.following if step.wanted is None else observed.following[step.wanted]
-        return State(roots[:, None], roots[:, None])
+        outputs = self._forward(observed.following if self._skips_first else observed.tokens, step)
+        kept = outputs if self._skips_first else observed.following[:, None]
+        kept = kept if step.wanted is None else kept[step.wanted]
+        return State(kept, kept)
 
     def propose(self, state: State, k: int, choose: Choose, cache: DraftCache) -> None:
-        nodes: Nodes | None = Nodes(state.hidden)
+        outputs, unread = state.outputs, int(not self._skips_first)
+        if unread:
+            outputs = self._forward(outputs.flatten(), cache.extend(1, Nodes(outputs)))
         for level in range(k):
-            if nodes:
-                nodes = choose(level, self._forward(nodes.tokens.flatten(), cache.extend(level + 1, nodes)))
+            nodes = choose(level, outputs)
+            if nodes is None or level + 1 == k:
+                return
+            outputs = self._forward(nodes.tokens.flatten(), cache.extend(level + 1 + unread, nodes))
 
     def logits(self, outputs: Tensor) -> Tensor:
         return self._model.logits(outputs)
 
 
-def standalone_spec(standalone: Standalone, cache_dtype: str | None) -> ProposerSpec:
+def standalone_spec(standalone: Standalone, cache_dtype: str | None, *, skips_first: bool) -> ProposerSpec:
     spec: ProposerSpec = ProposerSpec(
-        load=lambda placement: StandaloneModel(spec, standalone.model, placement, cache_dtype),
+        load=lambda placement: StandaloneModel(spec, standalone.model, placement, cache_dtype, skips_first=skips_first),
         cost=draft_model_cost(standalone.model),
     )
     return spec

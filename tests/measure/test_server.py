@@ -26,6 +26,7 @@ def ask(zoo, pair):
         root=None,
         version="0.32.0+cpu",
         change=list,
+        info=None,
     ):
         earned = eaglekit.validate(None, served, trace=zoo.trace(), decoding=eaglekit.Decoding(k=k)).acceptance.requests
         answers = {
@@ -59,7 +60,9 @@ def ask(zoo, pair):
                 }
                 self.reply(
                     (
-                        vllm if engine == "vllm" else {"/server_info": {"version": "1.0.1", "speculative_num_steps": k}}
+                        vllm
+                        if engine == "vllm"
+                        else {"/server_info": {"version": "1.0.1", **(info or {"speculative_num_steps": k})}}
                     ).get(self.path)
                 )
 
@@ -85,6 +88,11 @@ def test_agreement(ask, engine, k):
     report = ask(engine, k=k)
     assert (report.passed, report.server.blame, report.server.identical_share, report.server.k) == (True, None, 1, k)
     assert report.server.acceptance_length == report.server.reference_length > 1
+
+
+def test_sglang_takes_one_step_for_a_whole_block(ask):
+    report = ask("sglang", info={"speculative_num_steps": 1, "speculative_num_draft_tokens": 4})
+    assert (report.passed, report.server.k) == (True, 3)
 
 
 def test_who_gets_the_blame(ask, tmp_path):

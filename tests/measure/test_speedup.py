@@ -1,59 +1,146 @@
 """Is a drafter worth serving, and at which k?"""
 
-import shutil
+import json
+import shlex
+from dataclasses import replace
+from statistics import fmean
 
 import pytest
-import torch
-import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import eaglekit
-from eaglekit import Decoding, Tree
+from eaglekit import Code, Conversion, Decoding, EaglekitError, Gates, Serving, Tree
 from eaglekit.drafters.model import DraftModel
-from eaglekit.drafters.spec.cost import target_pass_bytes
-from eaglekit.drafters.spec.target import open_target
+from eaglekit.drafters.spec.cost import DraftCost
+from eaglekit.io.formats.checkpoint import MANIFEST
+from eaglekit.measure.estimate import Estimator
+from eaglekit.measure.gpus import choose_hardware
 from eaglekit.measure.live.speculator import Speculator
+from eaglekit.measure.roofline import Round, Server
 from eaglekit.target.model import TargetModel
-from tests.support import targets
-from tests.support.layouts import edit_config
-from tests.support.zoo import runtime
+from eaglekit.trace.format import read_trace
+from tests.support.large import LARGE
+from tests.support.zoo import codes, runtime
 
 
-def validated(zoo, pair, **decoding):
-    return eaglekit.validate(None, pair.draft, trace=zoo.trace(), decoding=Decoding(**decoding))
+def validated(zoo, pair, gates=None, serving=None, **decoding):
+    return eaglekit.validate(
+        None,
+        pair.draft,
+        trace=zoo.trace(),
+        decoding=Decoding(**decoding),
+        gates=gates or Gates(),
+        serving=serving or Serving(),
+    )
 
 
-def matrix_bytes(weights):
-    """In half precision. Only single rows of an embedding are read, and a router is next to nothing."""
-    read = (weight for name, weight in weights if weight.dim() > 1 and "embed_tokens" not in name)
-    return 2 * sum(weight.numel() for weight in read)
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "qwen3-moe", "gpt-oss", "llama4", "deepseek"])
-def test_a_pass_over_many_tokens_reads_every_matrix_of_the_real_model(tmp_path, family):
-    model_type, options = (targets.FAMILIES | targets.LARGE_FAMILIES)[family]
-    config = transformers.AutoConfig.for_model(model_type, **targets.BASE | options)
-    config.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    target = open_target(tmp_path)
-    assert target_pass_bytes(target, tokens=100) == pytest.approx(matrix_bytes(model.named_parameters()), rel=0.03)
-    has_experts = any("experts" in name for name, _ in model.named_parameters())
-    assert (target_pass_bytes(target) < target_pass_bytes(target, tokens=2)) == has_experts
-
-
-def test_a_quantized_target_is_cheaper_to_read(target, tmp_path):
-    shutil.copy(target / "config.json", tmp_path)
-    edit_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
-    head = 2 * targets.VOCABULARY * targets.WIDTH
-    assert target_pass_bytes(open_target(tmp_path)) - head == (target_pass_bytes(open_target(target)) - head) / 4
-
-
-def test_the_estimate_is_from_the_sizes_and_says_so(zoo, pair):
+def test_for_a_tiny_target_no_speed_up_is_claimed_and_a_floor_is_undecided(zoo, pair):
     report = validated(zoo, pair)
-    acceptance = report.acceptance
-    cost = matrix_bytes(pair.weights.items()) / matrix_bytes(pair.model.named_parameters())
-    assert (acceptance.speedup_source, acceptance.draft_cost) == ("estimated", pytest.approx(cost))
-    assert "an estimate" in eaglekit.render(report, "text")
+    acceptance, estimate = report.acceptance, report.estimate
+    assert report.passed and "fitted to" in estimate.no_claim
+    assert {estimate.speedup, acceptance.speedup, acceptance.best_k, *(each.speedup for each in acceptance.by_k)} == {
+        None
+    }
+    assert "times the speed" not in eaglekit.render(report)
+    assert '"num_speculative_tokens": 3' in report.next_steps[0].command
+    gated = validated(zoo, pair, gates=Gates(min_speedup=1.01))
+    assert (gated.exit_code, codes(gated)) == (2, {Code.UNDECIDED})
+
+
+def test_the_estimate_has_the_traces_lengths_and_names_its_gpu(zoo, pair, as_if_large):
+    report = validated(zoo, pair, serving=Serving(gpu="a100", tensor_parallel=2, concurrency=12))
+    estimate, answers = report.estimate, read_trace(zoo.trace()).answers
+    assert estimate.prompt_tokens == fmean(each.prompt_tokens for each in answers)
+    assert estimate.answer_tokens == fmean(each.output_tokens for each in answers)
+    (asked,) = (load for load in estimate.by_load if load.concurrency == 12)
+    assert (
+        asked.low
+        < asked.speedup
+        == estimate.speedup
+        == max(each.speedup for each in report.acceptance.by_k)
+        < asked.high
+    )
+    assert report.acceptance.best_k == asked.best_k == estimate.best_k
+    assert "12 requests on 2 x A100" in eaglekit.render(report)
+    assert eaglekit.render(report, "html").count("<circle") == len(estimate.by_load)
+    assert "--tensor-parallel-size 2" in report.next_steps[0].command
+
+
+def test_an_unknown_gpu_is_refused_before_any_work(pair, monkeypatch):
+    monkeypatch.setattr("eaglekit.recording.local.LocalTarget.load", None)
+    with pytest.raises(EaglekitError, match="h100"):
+        eaglekit.validate(pair.target, pair.draft, serving=Serving(gpu="abacus"))
+
+
+def test_the_floor_is_held_at_the_stated_load(zoo, pair, as_if_large):
+    alone = validated(zoo, pair).estimate.speedup
+    assert validated(zoo, pair, gates=Gates(min_speedup=alone - 0.01)).passed
+    for floor, concurrency in ((alone + 0.01, None), (alone - 0.01, 256)):
+        failed = validated(zoo, pair, gates=Gates(min_speedup=floor), serving=Serving(concurrency=concurrency))
+        assert (failed.exit_code, codes(failed)) == (1, {Code.BELOW_FLOOR})
+    assert codes(validated(zoo, pair, draft_cost=0.9, gates=Gates(min_speedup=1.01))) == {Code.BELOW_FLOOR}
+
+
+def test_the_launch_commands_change_k_with_the_load(zoo, pair, as_if_large, tmp_path):
+    engines = Conversion(engines=("vllm", "sglang"))
+    eaglekit.convert(pair.draft, tmp_path / "out", pair.target, options=engines)
+    report = eaglekit.validate(None, tmp_path / "out", trace=zoo.trace())
+    estimate, launches = report.estimate, {each.engine: each.launch for each in report.engines}
+    schedule, most = [list(each) for each in estimate.schedule], max(k for *_, k in estimate.schedule)
+    assert schedule[-1] == [estimate.stops_paying_at, 256, 0]
+    assert (
+        f'"num_speculative_tokens": {most}, "num_speculative_tokens_per_batch_size": {schedule}'
+        in launches["vllm@0.35"]
+    )
+    assert f'"num_speculative_tokens": {estimate.best_k}}}' in launches["vllm@0.22"]
+    writing, serving = map(shlex.split, launches["sglang@1.0"].split(" && "))
+    assert json.loads(writing[2]) == {str(first): {"candidate_steps": [k]} for first, _, k in schedule}
+    assert serving[serving.index("--speculative-adaptive-config") + 1] == writing[-1]
+
+
+@given(st.floats(0.05, 0.95), st.sampled_from(["h100", "h20", "l4"]), st.integers(1, 8000), st.integers(1, 600))
+def test_a_schedule_covers_every_load_and_never_slows_one_down(rate, gpu, prompt_tokens, concurrency):
+    server = Server(LARGE, choose_hardware(LARGE, gpu, None), prompt_tokens, 300)
+    rounds = {k: Round(k, k + 1, sum(rate**depth for depth in range(k + 1))) for k in range(1, 6)}
+    estimator = Estimator(server, DraftCost(replace(LARGE, layers=1, dense=2e8, attention=())), rounds)
+    estimate = estimator.estimate(concurrency)
+    assert [first for first, *_ in estimate.schedule] == [1, *(last + 1 for _, last, _ in estimate.schedule)][:-1]
+    for _, last, k in estimate.schedule:
+        speedup = estimator.by_k(last)[k].value if k else 1
+        assert speedup >= max(1, estimator.at(last).speedup / 1.02)
+    if limit := estimate.stops_paying_at:
+        assert not any(load.best_k for load in estimate.by_load if load.concurrency >= limit)
+        assert limit == 1 or estimator.at(limit - 1).best_k
+
+
+def test_the_faster_drafter_is_the_best_though_it_is_not_the_longer(zoo, pair, target, as_if_large, monkeypatch):
+    """The target drafts for itself without a fault, and at its own cost."""
+    monkeypatch.setattr("eaglekit.target.standalone.draft_model_cost", lambda _: DraftCost(LARGE))
+    report = eaglekit.validate(None, [target, pair.draft], trace=zoo.trace())
+    best, other = report.reports
+    assert (best.name, other.standing.outcome) == (str(pair.draft), "worse")
+    assert other.standing.relative_speed < 1 < 1 + other.standing.change
+
+
+def test_run_publishes_no_slow_down_unless_told_to_and_launches_the_best_k(zoo, pair, as_if_large, tmp_path):
+    def run(name, **more):
+        recipe = {"draft": str(pair.draft), "target": str(pair.target), "trace": str(zoo.trace()), "output": name}
+        (tmp_path / "r.yaml").write_text(json.dumps(recipe | more))
+        return eaglekit.run(tmp_path / "r.yaml")
+
+    slow = {"serving": {"gpu": "b200", "tensor_parallel": 8}}  # its passes are then too short to be worth saving
+    refused = run("slow", **slow)
+    assert (refused.exit_code, codes(refused), (tmp_path / "slow").exists()) == (1, {Code.SLOWER}, False)
+    assert "Not worth serving at any load" in eaglekit.render(refused)
+    assert run("slow", gates={"min_speedup": 0}, **slow).conversion.written
+
+    published = run("fast", decoding={"k": 1})
+    speculation = f'"num_speculative_tokens": {max(k for *_, k in published.estimate.schedule)}, '
+    assert speculation != '"num_speculative_tokens": 1, '
+    assert speculation in published.next_steps[1].command
+    assert speculation in (tmp_path / "fast" / "README.md").read_text()
+    assert speculation in json.loads((tmp_path / "fast" / MANIFEST).read_text())["launch"]["vllm@0.35"]
 
 
 def test_when_nothing_pays_no_k_is_named(zoo, pair):
@@ -104,6 +191,9 @@ def test_a_measured_speed_up_outranks_a_modelled_one(zoo, pair):
     report = zoo.validate(pair, live=True, draft_cost=0.0)
     acceptance, live = report.acceptance, report.live
     assert acceptance.speedup_source == "measured"
+    assert f"in batches of {live.batch_size}." in eaglekit.render(report) and live.batch_size == len(
+        acceptance.requests
+    )
     assert acceptance.speedup == pytest.approx(live.tokens_per_second / live.plain_tokens_per_second)
     assert zoo.validate(pair, live=True).acceptance.draft_cost > 0
     assert acceptance.best_k == (3 if acceptance.speedup > 1 else None)

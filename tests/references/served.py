@@ -23,6 +23,7 @@ from tests.support.zoo import write_prompts
 STORED = Path(__file__).with_name("served.json")
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CPU, GPU, SGLANG = "vllm@0.32+cpu", "vllm@0.32+gpu", "sglang@1.0"
+SHORTER = "--max-model-len 1024"  # two models' caches must fit
 
 TOPICS = ("rivers", "bread", "trains", "bees", "chess", "glass", "tides", "maps")
 PROSE = [f"Write a paragraph about {topic}." for topic in TOPICS]
@@ -96,8 +97,8 @@ CASES = {
     "n-gram, GPU runner": Case(
         GPU, EDITS[:3], draft="ngram", decoding={"prompt_lookup_min": 2, "prompt_lookup_max": 4}
     ),
-    "draft model": Case(CPU, PROSE, draft=SMOLLM2, target=LARGER),
-    "draft model, JSON schema": Case(CPU, PEOPLE[:4], [SCHEMA], SMOLLM2, LARGER, new_tokens=32),
+    "draft model": Case(CPU, PROSE, draft=SMOLLM2, target=LARGER, flags=SHORTER),
+    "draft model, JSON schema": Case(CPU, PEOPLE[:4], [SCHEMA], SMOLLM2, LARGER, new_tokens=32, flags=SHORTER),
     "SGLang's penalties": Case(SGLANG, PROSE, FOR_SGLANG),
     "SGLang's draft model": Case(SGLANG, PROSE[:4], draft=SMOLLM2, target=LARGER, new_tokens=32),
 }

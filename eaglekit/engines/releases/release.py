@@ -102,6 +102,7 @@ class Fault(StrEnum):
     SHARES_BY_SHAPE = "shares-by-shape"
     SHARES_FIRST_KEY_NORM = "shares-first-key-norm"
     SHARES_LATENT_SCALE = "shares-latent-scale"
+    SKIPS_FIRST_TOKEN = "skips-first-token"
     STOPS_DRAFTING_AT_CONTEXT = "stops-drafting-at-context"
     STRETCHES_DYNAMIC_ROPE = "stretches-dynamic-rope"
     WAITS_FOR_EACH_STEP = "waits-for-each-step"
