@@ -47,7 +47,7 @@ runs:
     - name: Install eaglekit
       if: inputs.install == 'true'
       shell: bash
-      run: python -m pip install "$GITHUB_ACTION_PATH"
+      run: python -m pip install "${GITHUB_ACTION_PATH}[grammar]"
     - name: Restore the trace
       uses: actions/cache/restore@v4
       with:

@@ -22,7 +22,10 @@ from tests.support.zoo import write_log
 BROKEN = ROOT / "examples" / "broken-eagle3"
 COMMAND = re.compile(r"^\s*(! )?(?:.*bin/)?eaglekit (.*?)(?: &&)?$", re.MULTILINE)
 FIGURE = re.compile(r"\d+\.\d+|\d+%")
-NOT_OURS = {"--help", "--save-path"}
+NOT_OURS = {
+    *("--help", "--save-path", "--override-generation-config", "--preferred-sampling-params"),
+    *("--speculative-adaptive", "--max-running-requests", "--disable-radix-cache"),
+}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -50,6 +53,7 @@ def stand_in(zoo, pair, tmp_path, monkeypatch):
     recipe.write_text(replace((ROOT / recipe).read_text()))
     broken = save(Path("examples", BROKEN.name), pair.config | {"num_hidden_layers": 2}, pair.weights)
     (broken / "README.md").write_text(replace((BROKEN / "README.md").read_text()))
+    shutil.copytree(ROOT / "examples" / "8b", "examples/8b")
     naming = pair.config | {"target_model_name_or_path": str(pair.target)}
     training_run(Path("checkpoints"), dataclasses.replace(pair, config=naming))
     write_log(Path("log.jsonl"), zoo.trace())

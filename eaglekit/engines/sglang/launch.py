@@ -89,6 +89,9 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
 def standalone_command(release: Release, model: Target, deployment: Deployment, launch: Launch) -> str:
     words = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", launch.draft.name]
     words += [*_chain_words(deployment, deployment.k), *_dtype_words(deployment)]
+    # The draft model's cache is one token ahead of the prefix that it is filed under. After a shared
+    # beginning it would read the first token of another request's text.
+    words.append("--disable-radix-cache")
     if not model.quantization:
         words += _unquantized_words(release, Standalone.name, deployment.target)
     return _serve_command(words, deployment, launch)
