@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import eaglekit
+from eaglekit.drafters.alternatives import Lookup, Standalone
 from eaglekit.drafters.methods import METHODS
 from eaglekit.drafters.mtp.head import FAMILY_TITLES
 from eaglekit.engines.catalogue import releases_of
@@ -15,6 +16,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 _TITLES = {name: method.title for name, method in METHODS.items()} | {"mtp-other": "other MTP"}
+_TITLES |= {alternative.name: alternative.title for alternative in (Lookup, Standalone)}
 _TITLES |= {f"mtp-{family}": f"{title} MTP" for family, title in FAMILY_TITLES.items()}
 
 

@@ -15,6 +15,8 @@ from tests.support import targets
 from tests.support.layouts import edit_config
 from tests.support.zoo import assert_live_equals_replay, counters, recorded, write_log
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # its new name is too recent
+
 SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
 
 

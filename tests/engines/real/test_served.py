@@ -43,7 +43,7 @@ def test_a_schedule_is_followed(tmp_path, monkeypatch, engine, draft):
     monkeypatch.setattr(Deployment, "schedule_for", lambda *_: SCHEDULE)
     case = served.Case(engine, served.EDITS[:4], draft=draft, new_tokens=24, decoding={"prompt_lookup_max": 2})
     if engine == served.SGLANG:
-        case = replace(case, requests=[{"temperature": 0}])
+        case = replace(case, flags="--disable-decode-cuda-graph")  # it would capture one for each k, even on a CPU
     else:
         case = replace(case, flags=served.SHORTER)
     alone = replace(case, texts=case.texts[:1])
