@@ -24,9 +24,11 @@ def _xgrammar() -> Any:
 class Grammar:
     """One request's. Each question gives the whole answer so far, so that drafts can be tried and taken back."""
 
-    def __init__(self, compiled: Any, stops: Collection[int]) -> None:
+    def __init__(self, compiled: Any, stops: Collection[int], prompt: int) -> None:
         self._matcher = _xgrammar().GrammarMatcher(compiled, override_stop_tokens=sorted(stops) or None)
         self._vocab_size = compiled.tokenizer_info.vocab_size
+        self._textless = frozenset(compiled.tokenizer_info.special_token_ids) - set(stops)  # it prints if asked of one
+        self._prompt = prompt
         self._taken: list[int] = []
 
     def valid_length(self, output: Sequence[int]) -> int:
@@ -38,19 +40,24 @@ class Grammar:
         self._matcher.rollback(len(taken) - shared)
         del taken[shared:]
         for token in output[shared:]:
-            if self._matcher.is_terminated() or not self._matcher.accept_token(token):
+            if self._matcher.is_terminated() or token in self._textless or not self._matcher.accept_token(token):
                 break
             taken.append(token)
         return len(taken)
 
-    def allowed(self, output: Sequence[int]) -> Tensor | None:
+    def allowed(self, output: Sequence[int], barred: Sequence[int]) -> Tensor | None:
         """[vocabulary]. None past its end, or after a token that it does not take: no engine goes on from there."""
         if self.valid_length(output) < len(output) or self._matcher.is_terminated():
             return None
         words = _xgrammar().allocate_token_bitmask(1, self._vocab_size)
         self._matcher.fill_next_token_bitmask(words)
         bits: Tensor = (words[0, :, None] >> torch.arange(32, dtype=torch.int32)) & 1
-        return bits.flatten()[: self._vocab_size].bool()
+        allowed = bits.flatten()[: self._vocab_size].bool()
+        if allowed.sum() == allowed[list(barred)].sum():
+            cause = "ends before its min_tokens" if allowed.any() else "needs text that this tokenizer has no token for"
+            message = f"The grammar of prompt {self._prompt + 1} {cause}."
+            raise EaglekitError(Code.BAD_FILE, message, "Correct that request, or leave it out.")
+        return allowed
 
 
 class Grammars:
@@ -84,7 +91,7 @@ class Grammars:
     def start(self, grammar: tuple[GrammarKind, str], stops: Collection[int], *, prompt: int) -> Grammar:
         """`prompt` is its index, for the error. xgrammar's own message would quote the grammar."""
         try:
-            return Grammar(self._compiled(*grammar), stops)
+            return Grammar(self._compiled(*grammar), stops, prompt)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             message = f"xgrammar cannot compile the {grammar[0]} grammar of prompt {prompt + 1} for this tokenizer."
             raise EaglekitError(Code.BAD_FILE, message, "Correct it, or leave that request out.") from error

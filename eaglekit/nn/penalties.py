@@ -15,6 +15,10 @@ def edits_logits(samplers: Sequence[Sampler]) -> bool:
     return any(sampler.sampling.needs_history or sampler.sampling.logit_bias for sampler in samplers)
 
 
+def _barred(sampler: Sampler, output: Sequence[int]) -> list[int]:
+    return sorted(sampler.stops) if len(output) < sampler.sampling.min_tokens else []
+
+
 def _edits(sampler: Sampler, output: Sequence[int]) -> Array:
     """[4, tokens]: the ids that change; what is added to each; its repetition penalty; and what is added after that.
 
@@ -23,7 +27,7 @@ def _edits(sampler: Sampler, output: Sequence[int]) -> Array:
     written, counts = np.unique(np.asarray(output, np.int64), return_counts=True)
     repeated = written if sampling.as_sglang else np.union1d(written, sampler.prompt_vocabulary)
     biased = np.array([token for token, _ in sampling.logit_bias], np.int64)
-    barred = np.array(sorted(sampler.stops) if len(output) < sampling.min_tokens else [], np.int64)
+    barred = np.array(_barred(sampler, output), np.int64)
     tokens = np.unique(np.concatenate([repeated, biased, barred]))
     bias, factor, penalty = np.zeros(len(tokens)), np.ones(len(tokens)), np.zeros(len(tokens))
     bias[tokens.searchsorted(biased)] = [value for _, value in sampling.logit_bias]
@@ -50,7 +54,11 @@ def adjusted(logits: Tensor, samplers: Sequence[Sampler], outputs: Sequence[Sequ
     rows = list(enumerate(zip(samplers, outputs, strict=True)))
     edits = {row: _edits(sampler, output) for row, (sampler, output) in rows if edits_logits([sampler])}
     _penalise(logits, edits, lambda array: torch.from_numpy(array).to(logits.device))
-    masks = {row: sampler.grammar.allowed(output) for row, (sampler, output) in rows if sampler.grammar}
+    masks = {
+        row: sampler.grammar.allowed(output, _barred(sampler, output))
+        for row, (sampler, output) in rows
+        if sampler.grammar
+    }
     if allowed := {row: mask for row, mask in masks.items() if mask is not None}:
         ruled_out = ~torch.stack(list(allowed.values())).to(logits.device)
         logits[list(allowed)] = logits[list(allowed)].masked_fill(ruled_out, -math.inf)

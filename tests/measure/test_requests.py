@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import eaglekit
 from eaglekit import Code, Decoding, EaglekitError, Gates, Prompts, Tree
+from eaglekit.nn.grammar import Grammars
 from eaglekit.recording.server.bodies import sglang_body, vllm_body
 from eaglekit.sampling import Sampling
 from tests.support.paths import RELEASE
@@ -107,6 +109,25 @@ def test_an_answer_keeps_to_its_grammar(target, tmp_path):
     first, second = answers(target, tmp_path, log(tmp_path, [{"regex": REGEX}, {"guided_choice": choices}]))
     assert re.fullmatch(REGEX, text_of(first)) and text_of(second) in choices
     assert first[-1] == second[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        ({"regex": "ab€", "temperature": 1}, "needs text that this tokenizer has no token for"),
+        ({"guided_choice": ["no"], "min_tokens": 5}, "ends before its min_tokens"),
+    ],
+)
+def test_a_grammar_that_no_token_can_follow_stops_the_run(target, tmp_path, own, cause):
+    with pytest.raises(EaglekitError, match=f"The grammar of prompt 2 {cause}"):
+        answers(target, tmp_path, log(tmp_path, [{}, own]))
+
+
+def test_a_draft_without_text_breaks_a_grammar_quietly(target, capfd):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(target)
+    grammar = Grammars(tokenizer, len(tokenizer) + 1).start(("regex", REGEX), {1}, prompt=0)
+    assert grammar.valid_length([TOKENS.index("a"), len(tokenizer)]) == 1
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.quick(2)
