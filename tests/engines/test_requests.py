@@ -10,7 +10,7 @@ import pytest
 import eaglekit
 from eaglekit import Code, Conversion, Serving
 from tests.support.layouts import edit_config
-from tests.support.zoo import CRASH, FINE, LOSS, STOP, codes, counters
+from tests.support.zoo import CRASH, FINE, LOSS, STOP, codes, counters, write_prompts
 
 UNKNOWN = "unknown"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
@@ -26,7 +26,8 @@ def for_both(pair, folder):
     [
         ({"temperature": 1, "min_p": 0.1}, {"vllm@0.16": UNKNOWN, "vllm@0.34": CRASH, "vllm@0.35": FINE}),
         ({"min_p": 0.1}, {"vllm@0.34": FINE}),
-        ({"presence_penalty": 1}, {"vllm@0.11": LOSS, "vllm@0.12": FINE, "sglang@0.5.23": UNKNOWN, "sglang@1.0": FINE}),
+        ({"presence_penalty": 1}, {"vllm@0.11": UNKNOWN, "vllm@0.12": FINE}),
+        ({"presence_penalty": 1}, {"sglang@0.5.23": UNKNOWN, "sglang@1.0": FINE}),
         ({"presence_penalty": 1}, {"trtllm@1.4.0rc1": UNKNOWN}),
         ({"temperature": 1, "sample_drafts": True}, {"vllm@0.20": UNKNOWN, "vllm@0.21": FINE, "sglang@1.0": FINE}),
     ],
@@ -37,6 +38,19 @@ def test_sampling(zoo, pair, tmp_path, decoding, expected):
         each.engine: each.verdict for each in zoo.validate(for_both(pair, tmp_path / "out"), **decoding).engines
     }
     assert expected.items() <= verdicts.items()
+
+
+def test_a_least_length_is_kept_only_by_later_releases(zoo, pair, tmp_path):
+    prompts = eaglekit.Prompts(file=write_prompts(tmp_path / "log.jsonl", [{"prompt": "a river", "min_tokens": 9}]))
+    verdicts = {each.engine: each.verdict for each in zoo.validate(pair, prompts=prompts).engines}
+    assert (verdicts["vllm@0.16"], verdicts["vllm@0.19"]) == (UNKNOWN, FINE)
+
+
+def test_an_early_lookup_drafts_nothing_under_a_penalty(zoo, pair):
+    report = zoo.validate(replace(pair, draft="ngram"), presence_penalty=1)
+    assert {"vllm@0.13": LOSS, "vllm@0.14": FINE}.items() <= {
+        each.engine: each.verdict for each in report.engines
+    }.items()
 
 
 @pytest.mark.parametrize("variant", ["dspark", "dflash"])

@@ -14,19 +14,22 @@ _LATER = "Use a later release, or leave that setting out."
 def _check_sampling(attempt: Attempt, deployment: Deployment, method: str) -> None:
     release, samplings = attempt.release, deployment.samplings
     has_penalties = any(each.has_penalties for each in samplings)
-    has_min_p = any(each.min_p and not each.greedy for each in samplings)
-    if has_min_p or any(each.logit_bias for each in samplings):
-        name = "min_p" if has_min_p else "logit_bias"
-        if has_fault(Fault.REFUSES_MIN_P_AND_BIAS, release, method):
-            attempt.crashes(Code.ENGINE_SAMPLING, f"refuses a request with {name} while it speculates.", fix=_LATER)
-        elif has_fault(Fault.DROPS_MIN_P_AND_BIAS, release, method):
-            attempt.is_not_covered(f"does not keep to {name} while it speculates.", _LATER, Code.ENGINE_SAMPLING)
+    is_stated = {
+        "min_p": any(each.min_p and not each.greedy for each in samplings),
+        "logit_bias": any(each.logit_bias for each in samplings),
+        "min_tokens": any(each.min_tokens for each in samplings),
+    }
+    name = next(filter(is_stated.get, is_stated), None)
+    if name in ("min_p", "logit_bias") and has_fault(Fault.REFUSES_MIN_P_AND_BIAS, release, method):
+        attempt.crashes(Code.ENGINE_SAMPLING, f"refuses a request with {name} while it speculates.", fix=_LATER)
+    if name and has_fault(Fault.DROPS_MIN_P_AND_BIAS, release, method):
+        attempt.is_not_covered(f"does not keep to {name} while it speculates.", _LATER, Code.ENGINE_SAMPLING)
     if has_penalties and release.engine not in GATING_ENGINES:
         attempt.is_not_covered("is not covered by eaglekit with penalties.")
     if has_penalties and has_fault(Fault.NO_DRAFTS_UNDER_PENALTIES, release, method):
         attempt.loses_acceptance(Code.ENGINE_SAMPLING, "drafts nothing for a request with a penalty.", fix=_LATER)
     if has_penalties and has_fault(Fault.LOOSE_PENALTIES, release, method):
-        predicate = "leaves a round's own drafts out of its penalties, so its answers are not the target's."
+        predicate = "does not keep to penalties within a round, so its answers are not the target's."
         attempt.is_not_covered(predicate, _LATER, Code.ENGINE_SAMPLING)
 
 
