@@ -57,6 +57,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # triton would list what is left as leaks
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

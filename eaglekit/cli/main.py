@@ -91,4 +91,5 @@ def main() -> None:
         fail(error)
         sys.exit(2)
     finally:
-        gc.freeze()
+        if "triton" not in sys.modules:  # its bindings would list what is left as leaks
+            gc.freeze()  # spares the last collection

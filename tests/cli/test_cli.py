@@ -113,6 +113,13 @@ def test_an_interrupt_leaves_nothing(pair, tmp_path, number):
     assert (done.returncode, "Traceback" in done.stderr, os.listdir(tmp_path)) == (128 + number, False, [])
 
 
+@pytest.mark.slow
+def test_nothing_follows_the_result(zoo, pair):
+    """transformers imports triton where that is installed, whose bindings complain of objects left at the exit."""
+    done = processes.run("validate", pair.draft, "--target", pair.target, "--prompts", zoo.prompts, "--no-cache")
+    assert done.stderr.splitlines()[-1] == "Replaying..."
+
+
 def test_shell_completion():
     done = processes.run(
         env={"_EAGLEKIT_COMPLETE": "complete_bash", "COMP_WORDS": "eaglekit validate --li", "COMP_CWORD": "2"}
