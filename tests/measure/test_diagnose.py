@@ -6,7 +6,7 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
@@ -186,6 +186,7 @@ def test_a_drafter_that_is_sure_but_wrong_points_to_another_target():
 
 
 @given(st.integers(32, 200), st.integers(32, 200), st.integers(0, 1000))
+@example(32, 64, 400)
 def test_noise_is_known_at_any_size_and_a_learnt_direction_is_not_noise(rows, columns, seed):
     generator = np.random.default_rng(seed)
     values = generator.normal(0, 0.02, (rows, columns))

@@ -10,7 +10,8 @@ from eaglekit.io.tensors import FLOATS, Array, Tensor, floats
 
 _MOST_ROWS = 512
 _LEAST_ROWS = 32  # among fewer, no direction can stand out
-_MARGIN = 1.06  # noise of that many rows stays under this
+_MARGIN = 0.06
+_TRACY_WIDOM = 4  # noise passes this once in 5,000 times; it sets the margin of a small matrix
 _DEVIATIONS = 8
 _ENOUGH_VALUES = 1 << 16  # to know a distribution's shape
 _USUAL_DEVIATIONS = (0.02, 1)
@@ -21,7 +22,8 @@ def _has_leading_direction(values: Array) -> bool:
     rows, columns = values.shape
     edge = math.sqrt(np.mean(values**2)) * (math.sqrt(rows) + math.sqrt(columns))
     largest = math.sqrt(np.linalg.eigvalsh(values @ values.T)[-1])
-    return largest > _MARGIN * edge
+    spread = (rows**-0.5 + columns**-0.5) ** (1 / 3) / (2 * (math.sqrt(rows) + math.sqrt(columns)))
+    return largest > (1 + max(_MARGIN, _TRACY_WIDOM * spread)) * edge
 
 
 def _has_uneven_columns(values: Array) -> bool:
