@@ -10,7 +10,8 @@ import argparse
 import resource
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +32,10 @@ from eaglekit.measure.replay.observation import Observation
 from eaglekit.measure.tally import walk
 from eaglekit.nn.device import Placement, choose_device, inference
 from eaglekit.nn.linear import PackedLinear
+from eaglekit.nn.sampling import Sampler
 from eaglekit.options import Overrides
 from eaglekit.prompts.conversation import Conversation
+from eaglekit.sampling import Sampling
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.load.build import load_config, load_model
 from eaglekit.target.model import TargetModel
@@ -49,10 +52,10 @@ SETTINGS = Settings(max_new_tokens=NEW_TOKENS, dtype="bfloat16")
 class EndlessEncoder(Encoder):
     """No tokenizer, and no token that stops an answer."""
 
-    def __init__(self, new_tokens: int = NEW_TOKENS) -> None:
-        self.settings, self.stops = Settings(max_new_tokens=new_tokens), frozenset()
+    def __init__(self) -> None:
+        self.settings, self.stops, self.tokenizer = Settings(), frozenset(), None
 
-    def answer(self, request: Request, output: list[int]) -> Answer:
+    def answer(self, request: Request, output: Sequence[int], beyond: Sequence[int] = ()) -> Answer:
         return Answer(*request.key, "", 0, len(request.tokens), len(output))
 
 
@@ -82,10 +85,11 @@ def loaded(target: Target, placement: Placement) -> TargetModel:
 
 def record(model: TargetModel, asked: list[Request], new_tokens: int = NEW_TOKENS) -> tuple[list[Recording], float]:
     """The recordings, and the seconds that they took."""
-    session = Session(model=model, encoder=EndlessEncoder(new_tokens), batch_size=None, files=None)
+    session = Session(model=model, encoder=EndlessEncoder(), batch_size=None, files=None)
+    asked = [replace(each, sampler=Sampler(Sampling(max_new_tokens=new_tokens), each.key)) for each in asked]
     model.placement.wait()
     began = time.perf_counter()
-    recordings = session.generator(model.target.default_aux_layers, K).generate(asked, lambda _: None)
+    recordings = session.generator(model.target.default_aux_layers, K, new_tokens).generate(asked, lambda _: None)
     return recordings, time.perf_counter() - began
 
 

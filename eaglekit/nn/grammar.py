@@ -51,7 +51,7 @@ class Grammar:
             return None
         words = _xgrammar().allocate_token_bitmask(1, self._vocab_size)
         self._matcher.fill_next_token_bitmask(words)
-        bits: Tensor = (words[0, :, None] >> torch.arange(32, dtype=torch.int32)) & 1
+        bits: Tensor = (words[0, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device)) & 1
         allowed = bits.flatten()[: self._vocab_size].bool()
         if allowed.sum() == allowed[list(barred)].sum():
             cause = "ends before its min_tokens" if allowed.any() else "needs text that this tokenizer has no token for"

@@ -157,6 +157,14 @@ def test_a_card_that_only_emulates_bfloat16_gets_float16(zoo, pair, has_bfloat16
 
 
 @pytest.mark.slow
+def test_the_benchmark_records_answers_of_the_length_that_it_states():
+    target = large.generated_target(dimensions_of_8b("llama", small=True) | {"num_hidden_layers": 8})
+    model = large.loaded(target, Placement(torch.device("cpu"), torch.float32))
+    (recording,), _ = large.record(model, large.requests(target.vocab_size, 1))
+    assert recording.answer.output_tokens == large.NEW_TOKENS
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs(zoo):
     config = dimensions_of_8b("qwen3", small=True) | {"num_hidden_layers": 8}
     with simulated_gpus():

@@ -31,9 +31,8 @@ def sampled_judge(model: Proposer, batch: ReplayBatch, identity: Identity) -> Ju
         if recording.probabilities:
             row[: recording.probabilities.rows] = recording.probabilities.array()
     least_q = uniforms(samplers, Stream.ACCEPT, longest, placement) * placement.sent(torch.from_numpy(p))
-    temperatures = placement.sent(
-        torch.tensor([0.0 if s.sampling.greedy else s.sampling.temperature for s in samplers])
-    )
+    stated = [0 if sampler.sampling.greedy else sampler.sampling.temperature for sampler in samplers]
+    temperatures = placement.sent(torch.from_numpy(np.array(stated, np.float32)))
     is_likeliest = argmax_judge(model, batch)
 
     def judge(logits: Tensor, slots: Tensor, level: int) -> Tensor:
