@@ -18,7 +18,7 @@ from eaglekit.io.text import Json, read_object
 from eaglekit.options import Decoding
 
 _USUAL_NGRAM = 5  # vLLM's default
-_MOST_EAGLE_LAYERS = 4
+MOST_EAGLE_LAYERS = 4  # without a drafter's name or fields, a deeper config is a whole model's
 _DRAFTER_CLASSES = re.compile("eagle|dflash|dspark|medusa|speculator|draft|assistant|mtp", re.IGNORECASE)
 _DRAFTER_FIELDS = ("draft_vocab_size", "dflash_config", "eagle_config", "speculators_config", "eaglekit")
 _DRAFTER_TENSORS = re.compile(r"^(model\.)?(fc|context_proj)\.|hidden_norm\.|midlayer\.|d2t$|medusa")
@@ -36,6 +36,11 @@ class Lookup:
 
     shortest: int = _USUAL_NGRAM
     longest: int = _USUAL_NGRAM
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """Under vLLM's names."""
+        return {"prompt_lookup_min": self.shortest, "prompt_lookup_max": self.longest}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +71,8 @@ def _is_whole(model: Target) -> bool:
     if _DRAFTER_CLASSES.search(classes) or any(config.values.get(field) for field in _DRAFTER_FIELDS):
         return False
     if not model.source or not model.weight_files():
-        return model.num_layers > _MOST_EAGLE_LAYERS
-    if not model.weight_files()[0].endswith(".safetensors") and model.num_layers <= _MOST_EAGLE_LAYERS:
+        return model.num_layers > MOST_EAGLE_LAYERS
+    if not model.weight_files()[0].endswith(".safetensors") and model.num_layers <= MOST_EAGLE_LAYERS:
         return False  # a pickle is slow to open, and most drafters of the first trainer are one
     names = tensor_files(model.source)
     has_last_layer = any(f"layers.{model.num_layers - 1}." in name for name in names)

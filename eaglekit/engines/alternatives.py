@@ -98,8 +98,8 @@ def read_alternative_as(
 
 def alternative_command(release: Release, alternative: Alternative, deployment: Deployment, launch: Launch) -> str:
     if isinstance(alternative, Lookup):
-        lengths = {"prompt_lookup_min": alternative.shortest, "prompt_lookup_max": alternative.longest}
-        command = vllm.serve_command(release, {"method": Lookup.name, **lengths}, Lookup.name, deployment, launch)
+        speculation = {"method": Lookup.name, **alternative.lengths}
+        command = vllm.serve_command(release, speculation, Lookup.name, deployment, launch)
     elif release.engine == "vllm":
         speculation = {"method": Standalone.name, "model": launch.draft.name}
         command = vllm.serve_command(release, speculation, Standalone.name, deployment, launch)

@@ -94,9 +94,13 @@ class Deployment:
         return Counting.VALID if has_fault(Fault.COUNTS_ONLY_VALID_DRAFTS, self.release, "*") else Counting.ALL
 
     @property
+    def is_sampled(self) -> bool:
+        return not all(each.greedy for each in self.samplings)
+
+    @property
     def is_drawing(self) -> bool:
         """Whether any request's drafts are sampled."""
-        return bool(self.sample_drafts) and not all(each.greedy for each in self.samplings)
+        return bool(self.sample_drafts) and self.is_sampled
 
     @property
     def has_latent_cache(self) -> bool:
@@ -134,8 +138,7 @@ class Deployment:
     def drafting(self, method: str, release: Release | None = None) -> "Deployment":
         """With the way in which a release draws this method's drafts."""
         release = release or self.release
-        is_sampled = not all(each.greedy for each in self.samplings)
-        by_default = is_sampled and has_fault(Fault.ALWAYS_SAMPLES_DRAFTS, release, method)
+        by_default = self.is_sampled and has_fault(Fault.ALWAYS_SAMPLES_DRAFTS, release, method)
         sample_drafts = by_default if self.sample_drafts is None else self.sample_drafts
         return replace(self, release=release, sample_drafts=sample_drafts)
 

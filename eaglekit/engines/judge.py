@@ -158,6 +158,15 @@ def _longest_request(reading: EngineReading) -> float:
     return reading.longest_request or math.inf
 
 
+def _judged_by_gating(
+    readings: Sequence[EngineReading], container: str, general: list[Finding], to_measure: Drafter | None = None
+) -> Judgement:
+    """With no engine named, one of the gating releases must be fine."""
+    fine = [reading for reading in _gating(readings, container) if reading.verdict is Verdict.FINE]
+    limited, release = max(fine, key=_longest_request, default=None), fine[0].release if fine else None
+    return Judgement(readings, general + _unserved(readings, container), to_measure, limited, release)
+
+
 def judge_for_validate(trained: Trained, deployment: Deployment, general: list[Finding]) -> Judgement:
     checkpoint, drafter, engines = trained.checkpoint, trained.drafter, deployment.engines
     survey = Survey(checkpoint, drafter, deployment, general)
@@ -179,16 +188,7 @@ def judge_for_validate(trained: Trained, deployment: Deployment, general: list[F
         return Judgement((), general)
     if not engines.is_asking:
         return Judgement((), general, drafter)
-    readings = list(map(survey.lenient, RELEASES))
-    fine = [reading for reading in _gating(readings, checkpoint.container) if reading.verdict is Verdict.FINE]
-    limited = max(fine, key=_longest_request, default=None)
-    return Judgement(
-        readings,
-        general + _unserved(readings, checkpoint.container),
-        drafter,
-        limited,
-        fine[0].release if fine else None,
-    )
+    return _judged_by_gating(list(map(survey.lenient, RELEASES)), checkpoint.container, general, drafter)
 
 
 def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judgement:
@@ -203,9 +203,7 @@ def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judge
     readings = engines.named.counted(read_alternative_as(each, alternative, deployment, match) for each in releases)
     if engines.named.releases:
         return Judgement(readings, _findings_of(readings), None, min(readings, key=_longest_request))
-    fine = [reading for reading in _gating(readings, "safetensors") if reading.verdict is Verdict.FINE]
-    limited = max(fine, key=_longest_request, default=None)
-    return Judgement(readings, _unserved(readings, "safetensors"), None, limited, fine[0].release if fine else None)
+    return _judged_by_gating(readings, "safetensors", general)
 
 
 def judge_head(head: Head, deployment: Deployment) -> Judgement:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from eaglekit.drafters.spec.cost import DraftCost, target_cost
+from eaglekit.drafters.spec.cost import PLAIN_BYTES, DraftCost, target_cost
 from eaglekit.engines.deployment import Deployment, Schedule
 from eaglekit.measure import roofline
 from eaglekit.measure.gpus import choose_hardware
@@ -116,11 +116,8 @@ class Estimator:
 
 
 def server_of(deployment: Deployment, *, prompt_tokens: float, answer_tokens: float) -> Server:
-    target, serving, cache_dtype = (
-        target_cost(deployment.target),
-        deployment.serving,
-        deployment.settings.kv_cache_dtype,
-    )
+    target, serving = target_cost(deployment.target), deployment.serving
+    cache_dtype = deployment.settings.kv_cache_dtype
     hardware = choose_hardware(target, serving.gpu, serving.tensor_parallel)
-    kv_bytes = _CACHE_BYTES.get(cache_dtype, 1) if cache_dtype else 2
+    kv_bytes = _CACHE_BYTES.get(cache_dtype, 1) if cache_dtype else PLAIN_BYTES
     return Server(target, hardware, prompt_tokens, answer_tokens, kv_bytes)

@@ -56,8 +56,10 @@ class ReplayMeter:
         replayer = replayer_for(trace, deployment, self.source)
         trace.require(spec.layer_ids, deployment.max_k)
         share = replayer.replay(_loaded(spec, replayer.placement), trace.recordings, self.progress)
-        looked_up = replayer.look_up(lookup_for(self.source.options.decoding), trace.recordings)
-        lookup = _of_lookup(self.workers.gather(looked_up), deployment)
+        lookup = None
+        if not isinstance(spec, Lookup):
+            looked_up = replayer.look_up(lookup_for(self.source.options.decoding), trace.recordings)
+            lookup = _of_lookup(self.workers.gather(looked_up), deployment)
         skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
         measurement = Measurement(tally=combined(self.workers.gather(share)), skipped=len(skipped), lookup=lookup)
         return with_acceptance(measurement, spec.cost, deployment)

@@ -40,7 +40,7 @@ class Server:
     hardware: Hardware
     prompt_tokens: float
     answer_tokens: float
-    kv_bytes: float = 2  # for each cached value
+    kv_bytes: float = PLAIN_BYTES  # for each cached value
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,8 +144,7 @@ def most_requests(server: Server) -> int:
 
 def _running(server: Server, concurrency: int) -> int:
     """Further requests wait. Where the weights do not fit, the server must hold them otherwise, and none waits."""
-    held = _requests_held(server)
-    return concurrency if held < 0 else min(concurrency, max(1, int(held)))
+    return concurrency if _requests_held(server) < 0 else min(concurrency, most_requests(server))
 
 
 def _drafting_seconds(

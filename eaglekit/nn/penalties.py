@@ -1,7 +1,7 @@
 """What a request does to the target's logits before a token is chosen: bias, penalties and a grammar's mask."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -37,11 +37,11 @@ def _edits(sampler: Sampler, output: Sequence[int]) -> Array:
     return np.stack([tokens, penalty, factor, bias] if sampling.as_sglang else [tokens, bias, factor, penalty])
 
 
-def _penalise(logits: Tensor, edits: dict[int, Array], sent: Callable[[Array], Tensor]) -> None:
+def _penalise(logits: Tensor, edits: dict[int, Array]) -> None:
     rows = np.repeat(list(edits), [each.shape[1] for each in edits.values()])
     joined = np.concatenate(list(edits.values()), axis=1)
-    places = tuple(sent(np.stack([rows, joined[0].astype(np.int64)])))
-    before, factor, after = sent(joined[1:].astype(np.float32))
+    places = tuple(torch.from_numpy(np.stack([rows, joined[0].astype(np.int64)])).to(logits.device))
+    before, factor, after = torch.from_numpy(joined[1:].astype(np.float32)).to(logits.device)
     values = logits[places] + before
     logits[places] = torch.where(values > 0, values / factor, values * factor) + after
 
@@ -53,7 +53,7 @@ def adjusted(logits: Tensor, samplers: Sequence[Sampler], outputs: Sequence[Sequ
     logits = logits.to(torch.float32, copy=True)
     rows = list(enumerate(zip(samplers, outputs, strict=True)))
     edits = {row: _edits(sampler, output) for row, (sampler, output) in rows if edits_logits([sampler])}
-    _penalise(logits, edits, lambda array: torch.from_numpy(array).to(logits.device))
+    _penalise(logits, edits)
     masks = {
         row: sampler.grammar.allowed(output, _barred(sampler, output))
         for row, (sampler, output) in rows

@@ -14,7 +14,7 @@ from eaglekit.sampling import MOST_NEW_TOKENS, NEUTRAL, normalised, out_of_range
 
 _LENGTH_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _LEAST_LENGTH_KEYS = ("min_tokens", "min_new_tokens")
-_SWITCHES = {"ignore_eos": False, "skip_special_tokens": True}
+_SWITCHES = {"ignore_eos", "skip_special_tokens"}
 _MOST_BIAS = 100  # vLLM's server cuts a larger one down to this
 # What some engine acts on and eaglekit does not, each with the value that leaves it off.
 _NOT_FOLLOWED: Json = {
@@ -79,7 +79,7 @@ def _ending(request: Json) -> Json:
         if not isinstance(tokens, list) or not all(map(_is_count, tokens)):
             raise Unfit("has stop_token_ids that is not a list of token ids")
         own["stop_token_ids"] = tuple(tokens)
-    for key in _SWITCHES.keys() & request.keys():
+    for key in _SWITCHES & request.keys():
         own[key] = _parsed(request[key])
         if not isinstance(own[key], bool):
             raise Unfit(f"has a {key} that is neither true nor false")

@@ -14,7 +14,7 @@ from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.trace_file import TraceFile
 from eaglekit.sampling import RANGES
-from eaglekit.trace.identity import FLAGS
+from eaglekit.trace.identity import recorded_flags
 from eaglekit.trace.records import Trace
 
 
@@ -52,8 +52,8 @@ def share_prompts(first: TraceSource, other: TraceSource) -> None:
 
 
 def _unflagged(source: TraceSource) -> set[str]:
-    flags = source.details.get(FLAGS)
-    return {name for name in RANGES if name not in flags} if isinstance(flags, list) else set()
+    flags = recorded_flags(source.details)
+    return set() if flags is None else RANGES.keys() - flags
 
 
 def pair_sources(first: TraceSource, other: TraceSource) -> None:

@@ -17,16 +17,16 @@ from eaglekit.prompts.conversation import Conversation
 from eaglekit.prompts.read import read_prompts
 from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.workers import Workers
-from eaglekit.sampling import NEUTRAL, RANGES
+from eaglekit.sampling import NEUTRAL
 from eaglekit.target.load.files import TargetFiles, identify, target_files
 from eaglekit.target.session import open_tokenizer, tokenizer_fingerprint
 from eaglekit.trace.format import read_trace
 from eaglekit.trace.identity import (
-    FLAGS,
     IGNORED,
     LOADED_TOKENIZER,
     Identity,
     own_samplings,
+    recorded_flags,
     stated_settings,
     under_flags,
 )
@@ -70,9 +70,8 @@ def _check_settings(trace: Trace, options: Options) -> None:
 
 def _check_own_samplings(trace: Trace, given: Sequence[Conversation]) -> None:
     """Under the flags that it was recorded with."""
-    flags, settings = trace.details.get(FLAGS), trace.identity.settings
-    flagged = [name for name in RANGES if isinstance(flags, list) and name in flags]
-    stated = own_samplings([under_flags(each.sampling, settings, flagged) for each in given], settings)
+    flags, settings = recorded_flags(trace.details) or (), trace.identity.settings
+    stated = own_samplings([under_flags(each.sampling, settings, flags) for each in given], settings)
     if stated != trace.identity.first(len(given)).requests:
         raise mismatch("prompts", "other sampling settings in their records", "these")
 

@@ -239,7 +239,7 @@ def _fits(recording: Recording, trace: Trace) -> bool:
     prompt, output = recording.answer.prompt_tokens, recording.answer.output_tokens
     generated = output + trace.max_k - 1
     hidden_states = (len(trace.layer_ids), prompt + output - 2, trace.target.hidden_size)
-    is_sampled = trace.has_probabilities(recording.answer.conversation)
+    is_sampled = trace.has_probabilities and not trace.identity.sampling_of(recording.answer.conversation).greedy
     has_forms = (
         _has_form(recording.tokens, ["I32"], (prompt + generated,))
         and _has_form(recording.hidden_states, FLOATS, hidden_states)

@@ -135,6 +135,12 @@ def sampling_flags(options: Options) -> list[str]:
     return [name for name in RANGES if getattr(options.decoding, name) is not None]
 
 
+def recorded_flags(details: Mapping[str, object]) -> list[str] | None:
+    """Of a trace. None if it is from before they were stored."""
+    flags = details.get(FLAGS)
+    return [name for name in RANGES if name in flags] if isinstance(flags, list) else None
+
+
 def under_flags(own: Json, settings: Settings, flags: Collection[str]) -> Json:
     """What is left of a request's own settings. A flag wins, but --max-new-tokens is only the most for any request."""
     left = {name: value for name, value in own.items() if name not in flags and name != "max_new_tokens"}

@@ -99,10 +99,10 @@ class Trace:
     details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
     name: str = ""  # its file, for messages
 
-    def has_probabilities(self, conversation: int) -> bool:
-        """They are known only for answers that were sampled here."""
-        is_greedy = self.identity.sampling_of(conversation).greedy
-        return not (is_greedy or self.identity.settings.is_logged or "server" in self.details)
+    @property
+    def has_probabilities(self) -> bool:
+        """Of its sampled answers. They are known only for those that were generated here."""
+        return not (self.identity.settings.is_logged or "server" in self.details)
 
     @property
     def answers(self) -> list[Answer]:

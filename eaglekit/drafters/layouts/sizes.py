@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from eaglekit.drafters.alternatives import MOST_EAGLE_LAYERS
 from eaglekit.drafters.layouts.describe import describe
 from eaglekit.drafters.layouts.read import read_drafter
 from eaglekit.drafters.layouts.table import OUR_KEY, choose_layout
@@ -30,7 +31,6 @@ from eaglekit.io.tensors import Tensor, from_array
 from eaglekit.io.text import read_object
 from eaglekit.options import Overrides
 
-_MOST_EAGLE_LAYERS = 4  # without a drafter's name or fields, a deeper config is a whole model's
 _EAGLE3_FIELDS = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_states_layer_ids", "num_aux_hidden_states")
 
 
@@ -63,7 +63,7 @@ def _marked(checkpoint: Checkpoint) -> Checkpoint:
 
 def _num_layers(flat: Checkpoint, target: Target) -> int:
     stated = flat.config.size("num_hidden_layers", limits.LAYERS) or 1
-    if stated <= _MOST_EAGLE_LAYERS or is_block_drafter(flat):
+    if stated <= MOST_EAGLE_LAYERS or is_block_drafter(flat):
         return stated
     if "fc.weight" in flat.tensors and "eagle" not in _labels(flat.config):
         raise EaglekitError(

@@ -145,11 +145,8 @@ class Speculator:
         model, rows, k = self.proposer, batch.rows, self.deployment.k
         if isinstance(model, Lookup):
             return self._look_up(model, batch)
-        state, cache, counts = (
-            State(rows.outputs, rows.hidden),
-            self._draft_cache(model, batch),
-            torch.full_like(rows.last, k),
-        )
+        state, cache = State(rows.outputs, rows.hidden), self._draft_cache(model, batch)
+        counts = torch.full_like(rows.last, k)
         if self.deployment.tree:
             return Proposal(grow_tree(model, self.deployment.tree, roots=rows.token, state=state, cache=cache), counts)
 

@@ -140,7 +140,7 @@ def counted_grammars(source: TraceSource, deployment: Deployment) -> Callable[[i
 
 
 def replayer_for(trace: Trace, deployment: Deployment, source: TraceSource) -> Replayer:
-    if deployment.is_drawing and (trace.identity.settings.is_logged or "server" in trace.details):
+    if deployment.is_drawing and not trace.has_probabilities:
         message = "Sampling the drafts needs each token's probability, which neither a log nor a server gives."
         fix = "Let the local target generate the answers. Or measure the likeliest drafts, as vLLM draws them."
         raise EaglekitError(Code.BAD_OPTION, message, fix)

@@ -120,8 +120,7 @@ def alternative_verdicts(
 def alternative_summary(alternative: Alternative) -> DrafterSummary:
     kind = alternative.name
     if isinstance(alternative, Lookup):
-        lengths = {"prompt_lookup_min": alternative.shortest, "prompt_lookup_max": alternative.longest}
-        values = {name: Value(length, "an option, or vLLM's default") for name, length in lengths.items()}
+        values = {name: Value(length, "an option, or vLLM's default") for name, length in alternative.lengths.items()}
         return DrafterSummary(kind, None, layout="", kind=kind, values=values, method=kind)
     model = alternative.model
     values = {"layers": Value(model.num_layers, "its config"), "width": Value(model.hidden_size, "its config")}

@@ -31,11 +31,8 @@ from eaglekit.report.sections.inputs import (
 def result_verdicts(result: Result) -> tuple[EngineVerdict, ...]:
     """With launch commands at the best k."""
     candidate = result.candidate
-    trained, readings, deployment = (
-        candidate.trained,
-        candidate.judgement.readings,
-        result.launch or candidate.deployment,
-    )
+    trained, readings = candidate.trained, candidate.judgement.readings
+    deployment = result.launch or candidate.deployment
     if candidate.alternative:
         return alternative_verdicts(readings, candidate.alternative, deployment)
     if not trained:
