@@ -10,7 +10,6 @@ from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, check_inventory, che
 from eaglekit.drafters.dflash.checks import check_depth, check_mask_token
 from eaglekit.drafters.layouts.canonical import FROM_GUESS
 from eaglekit.drafters.layouts.read import Trained, read_drafter
-from eaglekit.drafters.mtp.head import refuse_measuring
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT
 from eaglekit.drafters.spec.target import Target, VocabWeight
@@ -202,7 +201,6 @@ def open_drafter(
     name: str | os.PathLike[str], overrides: Overrides, target: Target | None, *, download: bool = False
 ) -> tuple[Trained, list[Finding]]:
     """The drafter as trained, and the findings that hold whatever the engine."""
-    refuse_measuring(name)
     checkpoint = open_checkpoint(name, config=overrides.config, download=download)
     with naming(checkpoint.name, overrides.config, target and target.name):
         trained = read_drafter(checkpoint, overrides, target)

@@ -5,21 +5,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from eaglekit.drafters.mtp.families import Family, Parts, family_of
 from eaglekit.drafters.spec.target import Target, open_model, open_target
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.io import limits
 from eaglekit.io.formats.checkpoint import read_weights, require_shards, tensor_files
 from eaglekit.io.source import ModelName, Source, open_source
+from eaglekit.io.tensors import Tensor
 
 COUNT_FIELDS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
-OTHER_FAMILY = "other"  # engines' names for its modules are not known
-FAMILY_TITLES = {"qwen3_5": "Qwen3.5", "qwen3_next": "Qwen3-Next", "deepseek": "DeepSeek-V3", "glm": "GLM-4.5"}
-_FAMILIES = {
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen3_5"),
-    "qwen3_next": "qwen3_next",
-    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm_moe_dsa"), "deepseek"),
-    "glm4_moe": "glm",
-}
 _NAMED_AS_HEAD = re.compile(r"(^|\.)mtp[._]")
 _LAYER = re.compile(r"^(model\.)?(language_model\.)?(model\.)?layers\.(?P<number>\d{1,6})\.")
 _ONLY_IN_DRAFTERS = re.compile(r"^(model\.)?(fc|context_proj)\.|hidden_norm\.")
@@ -44,8 +38,12 @@ class Head:
     files: Mapping[str, str]  # the file of every tensor of the model, the head's among them
 
     @property
-    def family(self) -> str:
-        return _FAMILIES.get(self.model.model_type, OTHER_FAMILY)
+    def family(self) -> Family | None:
+        return family_of(self.model)
+
+    @property
+    def family_name(self) -> str:
+        return self.family.name if self.family else "other"
 
     @property
     def declared(self) -> dict[str, int]:
@@ -58,8 +56,7 @@ class Head:
 
     @property
     def is_undeclared(self) -> bool:
-        """Engines take a Qwen head to have one layer, but must be told of these."""
-        return not self.declared and self.family in ("deepseek", "glm")
+        return not self.declared and bool(self.family and self.family.needs_count)
 
     @property
     def layer_count(self) -> int:
@@ -81,23 +78,35 @@ class Head:
         quantized = {module_of(name) for name in self.tensors if _QUANTIZED_PART.search(name.rpartition(".")[2])}
         return {module: module in quantized for module in map(module_of, self.tensors)}
 
-    def _required(self) -> Iterable[str]:
-        """How the names of its parts begin."""
-        if self.family.startswith("qwen"):
-            yield from ("mtp.fc.", "mtp.pre_fc_norm_embedding.", "mtp.pre_fc_norm_hidden.", "mtp.norm.")
-        for index in range(self.layer_count):
-            if self.family.startswith("qwen"):
-                yield from (f"mtp.layers.{index}.{part}." for part in ("self_attn", "mlp"))
-            elif self.family != OTHER_FAMILY:
-                parts = ("eh_proj", "enorm", "hnorm", "shared_head.norm", "self_attn", "mlp")
-                yield from (f"model.layers.{self.model.num_layers + index}.{part}." for part in parts)
+    def parts(self, module: int) -> Parts:
+        """Under the home that its tensors lie in, or else the usual one."""
+        assert self.family
+        homes, numbers = self.family.homes, {"i": module, "n": self.model.num_layers + module}
+        choices, held = [self.family.parts.under(home, **numbers) for home in homes], self.tensors
+        return next((each for each in choices if any(name.startswith(each.layers) for name in held)), choices[0])
+
+    def _required(self) -> Iterable[tuple[str, ...]]:
+        """For each part, the ways in which its names may begin."""
+        if not self.family:
+            return
+        for parts in map(self.parts, range(self.layer_count)):
+            yield from ((start,) for start in parts.required)
+            yield from (tuple(layer + block for layer in parts.layers) for block in self.family.blocks)
 
     @property
     def missing(self) -> list[str]:
         """The parts that the files lack."""
         held = self.tensors
-        absent = [f"{start}*" for start in self._required() if not any(name.startswith(start) for name in held)]
-        return absent or ([] if held else ["every tensor"])
+        absent = [f"{starts[0]}*" for starts in self._required() if not any(name.startswith(starts) for name in held)]
+        return list(dict.fromkeys(absent)) or ([] if held else ["every tensor"])
+
+    def stored(self) -> dict[str, Tensor]:
+        """Its tensors. Only the headers of its own shards are read."""
+        held = read_weights(self.source, require_shards(self.source, self.shards)).tensors
+        if absent := [name for name in self.tensors if name not in held]:
+            message = f"The index of {self.model.name} lists tensors that its shards lack: {listing(absent)}."
+            raise EaglekitError(Code.BAD_FILE, message, "Remove them from the index; `convert` can then put them back.")
+        return {name: held[name] for name in self.tensors}
 
 
 def head_of(model: Target) -> Head:
@@ -109,7 +118,7 @@ def head_of(model: Target) -> Head:
 
 def may_have_head(model: Target) -> bool:
     """By its config or its family."""
-    return model.model_type in _FAMILIES or bool(model.source and Head(model, model.source, {}).declared)
+    return bool(family_of(model) or (model.source and Head(model, model.source, {}).declared))
 
 
 def find_head(name: ModelName) -> Head | None:
@@ -126,19 +135,8 @@ def find_head(name: ModelName) -> Head | None:
     return None
 
 
-def refuse_measuring(name: ModelName) -> None:
-    if find_head(name):
-        message = f"{name} is a whole model with an MTP (multi-token prediction) head. eaglekit does not measure those."
-        fix = "It checks and repairs their packaging: `eaglekit check MODEL --target MODEL`."
-        raise EaglekitError(Code.UNSUPPORTED, message, fix)
-
-
 def refuse_false_index(head: Head) -> None:
-    """Only the headers of the head's own shards are read."""
-    held = read_weights(head.source, require_shards(head.source, head.shards)).tensors
-    if absent := [name for name in head.tensors if name not in held]:
-        message = f"The index of {head.model.name} lists tensors that its shards lack: {listing(absent)}."
-        raise EaglekitError(Code.BAD_FILE, message, "Remove them from the index; `convert` can then put them back.")
+    head.stored()
 
 
 def check_head(head: Head) -> list[Finding]:

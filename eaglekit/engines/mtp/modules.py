@@ -29,7 +29,7 @@ class ServedHead:
     def has(self, name: Fault) -> bool:
         quantization = self.head.model.quantization
         return any(
-            matches(f"mtp-{self.head.family}", fault.methods)
+            matches(f"mtp-{self.head.family_name}", fault.methods)
             and matches(quantization.method if quantization else "", fault.quantizations)
             for fault in self.release.faults
             if fault.name is name
@@ -45,15 +45,15 @@ class ServedHead:
 
     def is_always_plain(self, module: Module) -> bool:
         """Whatever the ignore list says."""
-        is_nvfp4, is_fc, family = "NVFP4" in self.modelopt_algorithm, module.name == "mtp.fc", self.head.family
+        is_nvfp4, is_fc, family = "NVFP4" in self.modelopt_algorithm, module.name == "mtp.fc", self.head.family_name
         if self.release.engine == "sglang":
             is_skipped_whole = is_nvfp4 and family in ("qwen3_5", "deepseek", "glm")
             return is_skipped_whole or (is_fc and not self.has(Fault.MTP_FC_QUANTIZED))
         return is_fc and is_nvfp4 and family == "qwen3_5" and not self.has(Fault.MTP_FC_QUANTIZED_TO_NVFP4)
 
     def _runtime_name(self, stored: str) -> str:
-        if self.release.engine == "sglang" and self.head.family in _SGLANG_NAMES:
-            return re.sub(*_SGLANG_NAMES[self.head.family], stored)
+        if self.release.engine == "sglang" and self.head.family_name in _SGLANG_NAMES:
+            return re.sub(*_SGLANG_NAMES[self.head.family_name], stored)
         return stored
 
     def linear_modules(self) -> list[Module]:

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from eaglekit.drafters.mtp.head import OTHER_FAMILY, Head
+from eaglekit.drafters.mtp.head import Head
 from eaglekit.engines.catalogue import RELEASES
 from eaglekit.engines.model_refs import ModelRef
 from eaglekit.engines.mtp.matching import Built, Matcher
@@ -49,7 +49,7 @@ def knows_ignore_list(head: Head) -> bool:
     quantization = head.model.quantization
     if not quantization or quantization.unknown_format:
         return False
-    return quantization.method in LISTING_METHODS and head.family != OTHER_FAMILY
+    return quantization.method in LISTING_METHODS and head.family is not None
 
 
 def misbuilt_modules(served: ServedHead, quantization: Quantization) -> dict[Module, Built]:
@@ -88,7 +88,7 @@ def _check_scope(attempt: Attempt, served: ServedHead, quantization: Quantizatio
 def _check_is_covered(attempt: Attempt, head: Head, serving: Serving) -> None:
     quantization = head.model.quantization
     check_target_is_covered(attempt, head.model, _TRY_IT)
-    if head.family == OTHER_FAMILY:
+    if not head.family:
         predicate = f"is not covered by eaglekit with the MTP head of a {head.model.model_type} model."
         attempt.is_not_covered(predicate, _TRY_IT)
     elif quantization and not quantization.unknown_format and quantization.method not in LISTING_METHODS:

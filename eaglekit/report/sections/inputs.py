@@ -8,7 +8,7 @@ from functools import partial
 from eaglekit.drafters.alternatives import Alternative, Lookup
 from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.read import Trained
-from eaglekit.drafters.mtp.head import FAMILY_TITLES, Head
+from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_TENSORS
 from eaglekit.drafters.spec.target import Target
@@ -135,6 +135,6 @@ def head_sections(head: Head) -> Sections:
         "files": Value(head.shards, FROM_TENSORS),
         "quantized": Value(f"{quantized} of {len(head.modules)} modules", FROM_TENSORS),
     }
-    layout = FAMILY_TITLES.get(head.family, head.model.model_type)
+    layout = head.family.title if head.family else head.model.model_type
     drafter = DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")
     return Sections(drafter=drafter, target=target_summary(head.model), versions=versions())
