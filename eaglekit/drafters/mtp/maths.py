@@ -15,5 +15,6 @@ class Maths:
     per_step: bool = False  # step j runs module j over every slot; otherwise module 0 runs again on its own draft
     rereads_target: bool = False  # per step, each module reads the target's state, not the module before
     own_output: bool = False  # a module's own output layer is used, where it has one, not the target's
-    rotates_halves: bool = False  # the layer is built as Llama's, so RoPE pairs halves though the family pairs neighbours
+    rotates_halves: bool = False  # the layer is Llama's, so RoPE pairs halves though the family pairs neighbours
     shares_indices: bool = False  # with sparse attention, later steps attend to the keys that the first step chose
+    attends_as_first_layer: bool = False  # with the window and RoPE of the target's first layer, not those of its own

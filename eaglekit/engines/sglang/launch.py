@@ -2,11 +2,12 @@
 
 import json
 import shlex
+from collections.abc import Iterable
 
 from eaglekit.drafters.alternatives import Standalone
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
-from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.deployment import Deployment, Schedule
 from eaglekit.engines.model_refs import Launch
 from eaglekit.engines.releases.faults import has_fault, strikes
 from eaglekit.engines.releases.release import Fault, Release
@@ -52,6 +53,21 @@ def _chain_words(deployment: Deployment, steps: int) -> list[str]:
     return [*words, "--speculative-num-draft-tokens", str(tree.tokens)]
 
 
+def _most_steps(schedule: Schedule, k: int) -> int:
+    return max((steps for *_, steps in schedule), default=k)
+
+
+def _schedule_words(schedule: Schedule) -> list[str]:
+    return ["--speculative-adaptive", "--speculative-adaptive-config", _SCHEDULE_FILE] if schedule else []
+
+
+def _after_writing(schedule: Schedule, command: str) -> str:
+    if not schedule:
+        return command
+    config = json.dumps({str(first): {"candidate_steps": [steps]} for first, _, steps in schedule})
+    return f"{shlex.join(['printf', '%s', config])} > {_SCHEDULE_FILE} && {command}"
+
+
 def _unquantized_words(release: Release, method: str, target: Target) -> list[str]:
     """A drafter would otherwise inherit the target's quantization."""
     has_option = not has_fault(Fault.NO_DRAFT_QUANTIZATION_OPTION, release, method)
@@ -67,10 +83,8 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
     if method.drafts_in_one_pass:
         words += ["--speculative-num-draft-tokens", str(k + 1)]
     else:
-        words += _chain_words(deployment, max((steps for *_, steps in schedule), default=k))
-    if schedule:
-        words += ["--speculative-adaptive", "--speculative-adaptive-config", _SCHEDULE_FILE]
-    words += _dtype_words(deployment)
+        words += _chain_words(deployment, _most_steps(schedule, k))
+    words += [*_schedule_words(schedule), *_dtype_words(deployment)]
     if not drafter.quantization:
         words += _unquantized_words(release, method.name, target)
     if window := launch_window(release, drafter, target):
@@ -79,11 +93,30 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
         words += ["--speculative-token-map", launch.token_list]
     if deployment.is_drawing and not has_fault(Fault.ALWAYS_SAMPLES_DRAFTS, release, method.name):
         words.append("--speculative-use-rejection-sampling")
-    command = _serve_command(words, deployment, launch)
-    if not schedule:
-        return command
-    config = json.dumps({str(first): {"candidate_steps": [steps]} for first, _, steps in schedule})
-    return f"{shlex.join(['printf', '%s', config])} > {_SCHEDULE_FILE} && {command}"
+    return _after_writing(schedule, _serve_command(words, deployment, launch))
+
+
+def head_command(release: Release, method: str, needed: Iterable[str], deployment: Deployment, launch: Launch) -> str:
+    """`needed` holds the words without which the release does not serve that head."""
+    schedule = deployment.schedule_for(release, method)
+    steps = _most_steps(schedule, deployment.k)
+    tree = deployment.tree or Tree(steps, 1, steps + 1)
+    words = ["--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", str(tree.top_k)]
+    words += ["--speculative-num-steps", str(tree.steps), "--speculative-num-draft-tokens", str(tree.tokens)]
+    words += [*_schedule_words(schedule), *needed]
+    if deployment.launch_dtype:
+        words += _dtype_words(deployment)
+    if deployment.is_drawing:
+        words.append("--speculative-use-rejection-sampling")
+    return _after_writing(schedule, _serve_command(words, deployment, launch))
+
+
+def assistant_command(release: Release, method: str, deployment: Deployment, launch: Launch) -> str:
+    """It knows an assistant by its class. It neither samples its drafts nor changes k for it."""
+    words = ["--speculative-algorithm", "NEXTN", "--speculative-draft-model-path", launch.draft.name]
+    words += [*_chain_words(deployment, deployment.k), *_dtype_words(deployment)]
+    words += _unquantized_words(release, method, deployment.target)
+    return _serve_command(words, deployment, launch)
 
 
 def standalone_command(release: Release, model: Target, deployment: Deployment, launch: Launch) -> str:

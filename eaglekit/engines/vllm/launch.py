@@ -52,7 +52,8 @@ def _speculation(release: Release, method: str, deployment: Deployment) -> Json:
         }
     if deployment.is_drawing:
         speculation["draft_sample_method"] = "probabilistic"
-    if deployment.has_latent_cache and not has_fault(Fault.ONE_CACHE_DTYPE, release, method):
+    needs_own_cache = deployment.has_latent_cache and not method.startswith("mtp-")  # a head's is latent too
+    if needs_own_cache and not has_fault(Fault.ONE_CACHE_DTYPE, release, method):
         speculation["kv_cache_dtype"] = "auto"
     return speculation
 
