@@ -221,6 +221,7 @@ def test_what_stops_a_release_with_two_modules(head_of, model_type, name, k, sai
         ("mimo", 2, {}, "sglang", 1, "the same one", None),
         ("qwen3_next", 2, {}, "sglang", 1, "the others' tensors", None),
         ("mimo_v2", 3, {}, "sglang", 3, "rejected", 1),
+        ("step3p5", 3, {}, "sglang@0.5.14", 2, "CUDA graphs", 1),
         ("glm_moe_dsa", 1, SHARING, "sglang@0.5.14", 3, "the second step chose", 1),
         ("step3p5", 3, {"tensors": OWN_EMBEDDING}, "sglang", 1, "reads last", None),
         ("step3p5", 3, {"num_hidden_layers": 2}, "sglang", 1, "layer 45", None),
