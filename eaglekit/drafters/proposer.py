@@ -13,9 +13,11 @@ from torch import Tensor
 
 from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost
 from eaglekit.nn.device import Placement
+from eaglekit.nn.mixing import Mix
 from eaglekit.nn.patterns import AttentionPattern
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, then queries, keys and values [T, heads, d]
+AttendBy = Callable[[int, Tensor, Tensor, Tensor, Mix], Tensor]  # in a way of its own, on keys that are not rounded
 Store = Callable[[int, Tensor, Tensor], object]  # the same without queries
 
 _LOGITS_AT_ONCE = 1 << 25
@@ -27,6 +29,7 @@ class DraftStep:
 
     positions: Tensor  # [T], or [3, T] for multimodal ones
     attend: Attend
+    mix: AttendBy
     wanted: Tensor | None = None  # the tokens whose results are used; the others only supply keys and values
     store: Store | None = None  # for observing: it keeps keys and values, and attends to nothing
 

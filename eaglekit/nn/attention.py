@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from eaglekit.nn.kv_cache import Segment, additive_mask, within_pattern
+from eaglekit.nn.mixing import Mix, Seen
 from eaglekit.nn.patterns import AttentionPattern
 
 _QUERIES_AT_ONCE = 128
@@ -99,6 +100,24 @@ def attend(
         end = tokens.stop
         outputs.append(_attend_segment(segment, how, queries=queries[tokens], keys=keys[tokens], values=values[tokens]))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def attend_by(
+    segments: Sequence[Segment], layer: int, queries: Tensor, keys: Tensor, values: Tensor, mix: Mix
+) -> Tensor:
+    """Store the keys and values, and leave the rest to `mix`."""
+    sizes, outputs = [segment.kv_slots.numel() for segment in segments], []
+    for segment, asking, *new in zip(segments, *(part.split(sizes) for part in (queries, keys, values)), strict=True):
+        key_store, value_store = (store[:, :, : segment.visible.shape[-1]] for store in _store_in(segment, layer, *new))
+        seen = Seen(
+            keys=key_store,
+            values=value_store,
+            visible=segment.visible,
+            query_indices=segment.indices[:, :, None],
+            key_indices=segment.key_indices[:, None],
+        )
+        outputs.append(mix(asking.unflatten(0, segment.kv_slots.shape), seen).flatten(0, 1))
+    return torch.cat(outputs)
 
 
 def attend_whole(how: LayerAttention, *, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -3,12 +3,13 @@ cache, so that each checks the other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Proposer, State
-from eaglekit.nn.attention import LayerAttention, attend, store_only
+from eaglekit.nn.attention import LayerAttention, attend, attend_by, store_only
 from eaglekit.nn.cache_dtype import rounded
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import KVCache, Segment
@@ -25,7 +26,7 @@ def _step(model: Proposer, segments: Sequence[Segment], positions: Tensor, cache
     def store(layer: int, keys: Tensor, values: Tensor) -> None:
         store_only(segments, layer, rounded(keys, cache_dtype), rounded(values, cache_dtype))
 
-    return DraftStep(positions, attend_in_layer, store=store)
+    return DraftStep(positions, attend_in_layer, partial(attend_by, segments), store=store)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,7 +90,7 @@ def observe_prompts(
     by_row = []
     if model.image_token is not None:
         by_row = [_prompt_images(model.image_token, *row) for row in zip(following, start.hidden_states, strict=True)]
-    ends: dict[int, Tensor] = {}
+    ends: dict[int, State] = {}
     for each in plan_passes(caches, list(map(len, tokens))):
         images = None
         if by_row:
@@ -102,7 +103,7 @@ def observe_prompts(
             images=images,
         )
         state = model.observe(observed, step)
-        for row, part in each.split(torch.stack([state.outputs, state.hidden], dim=1)):
-            ends[row] = part[-1].clone()
-    outputs, hidden = torch.stack([ends[row] for row in range(len(tokens))]).unbind(1)
-    return State(outputs, hidden)
+        for (row, outputs), (_, hidden) in zip(each.split(state.outputs), each.split(state.hidden), strict=True):
+            ends[row] = State(outputs[-1].clone(), hidden[-1].clone())
+    states = [ends[row] for row in range(len(tokens))]
+    return State(torch.stack([each.outputs for each in states]), torch.stack([each.hidden for each in states]))

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from eaglekit.drafters.proposer import DraftStep, Images, Nodes, Observed, Proposer, State
 from eaglekit.measure.replay.batch import ReplayBatch
+from eaglekit.measure.replay.mixing import OwnNodes, mix_by_request
 from eaglekit.nn.attention import tempered_queries
 from eaglekit.nn.buckets import round_down, round_up
 from eaglekit.nn.cache_dtype import rounded
 from eaglekit.nn.device import ByDevice
 from eaglekit.nn.kv_cache import additive_mask, within_pattern
+from eaglekit.nn.mixing import Mix
 
 _SCORES_AT_ONCE = ByDevice(cpu=1 << 22, accelerator=1 << 28)  # bounds attention's memory at any context length
 
@@ -53,12 +55,21 @@ class ObservedKeys:
         batch = self.batch
         _, num_heads, head_dim = flat.shape
         store = flat.new_zeros(len(batch.recordings), num_heads, batch.longest, head_dim)
-        store[batch.request, :, batch.index] = rounded(flat, self.cache_dtype)
+        store[batch.request, :, batch.index] = flat
         return store
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Of all slots."""
+        self.layers[layer] = (
+            self._padded(rounded(keys, self.cache_dtype)),
+            self._padded(rounded(values, self.cache_dtype)),
+        )
+
+    def mix(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mix: Mix) -> Tensor:
         self.layers[layer] = (self._padded(keys), self._padded(values))
+        return mix_by_request(
+            self.batch, self.layers[layer], self.batch.placement.arange(len(keys)), queries, mix, None
+        )
 
     def _mask(self, indices: Tensor, layer: int, levels: Tensor, width: int) -> Tensor:
         """[requests, count * w, longest]."""
@@ -102,7 +113,7 @@ class ObservedKeys:
         slots = batch.placement.arange(len(keys)) if len(queries) == len(keys) else batch.round_slots
         queries = tempered_queries(queries, batch.index[slots], self.patterns[layer])
         grouped = queries[:, None].unflatten(2, (keys.shape[1], -1))
-        mixed = torch.empty_like(grouped)
+        mixed: Tensor = grouped.new_empty(*grouped.shape[:-1], values.shape[-1])
         for block in self.blocks(slots, grouped, layer=layer, levels=batch.placement.arange(1)):
             results = torch.nn.functional.scaled_dot_product_attention(block.queries, *self.layers[layer], block.mask)
             mixed[block.chosen] = block.unpad(results)
@@ -119,7 +130,9 @@ def observe_batch(model: Proposer, batch: ReplayBatch, cache_dtype: str | None =
         is_in_prompt = batch.output_index <= 0
         images = Images((following == model.image_token) & is_in_prompt, by_layer[-1].roll(-1, 0))
     observed = Observed(tokens=batch.tokens(), following=following, hidden_states=hidden_states, images=images)
-    return model.observe(observed, DraftStep(keys.positions, keys.attend, batch.round_slots, keys.store)), keys
+    return model.observe(
+        observed, DraftStep(keys.positions, keys.attend, keys.mix, batch.round_slots, keys.store)
+    ), keys
 
 
 def _attend_block(block: _Block, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,16 +186,24 @@ class ReplayCache:
         return anchors, self._step(_Reach(levels=levels, node_levels=levels, lineage=lineage))
 
     def _step(self, reach: _Reach) -> DraftStep:
-        return DraftStep(reach.past(self.observed.positions[..., self.slots]), partial(self._attend, reach=reach))
+        positions = reach.past(self.observed.positions[..., self.slots])
+        return DraftStep(positions, partial(self._attend, reach=reach), partial(self._mix, reach=reach))
 
     def _store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        keys = rounded(keys, self.observed.cache_dtype).unflatten(0, (len(self.slots), -1))
-        values = rounded(values, self.observed.cache_dtype).unflatten(0, (len(self.slots), -1))
+        keys, values = (part.unflatten(0, (len(self.slots), len(part) // len(self.slots))) for part in (keys, values))
         if layer in self._own:
             earlier_keys, earlier_values = self._own[layer]
             keys = torch.cat([earlier_keys, keys], dim=1)
             values = torch.cat([earlier_values, values], dim=1)
         self._own[layer] = (keys, values)
+
+    def _mix(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mix: Mix, *, reach: _Reach) -> Tensor:
+        self._store(layer, keys, values)
+        keys, values = self._own[layer]
+        own = OwnNodes(
+            keys=keys, values=values, lineage=reach.lineage, level=reach.levels, node_levels=reach.node_levels
+        )
+        return mix_by_request(self.observed.batch, self.observed.layers[layer], self.slots, queries, mix, own)
 
     def _attend_own(self, layer: int, queries: Tensor, reach: _Reach) -> tuple[Tensor, Tensor]:
         """Over each slot's own nodes. Gives what `_attend_block` does."""
@@ -199,7 +220,7 @@ class ReplayCache:
 
     def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, *, reach: _Reach) -> Tensor:
         """In two parts, over the slot's own nodes and over the observed keys, joined by their total weights."""
-        self._store(layer, keys, values)
+        self._store(layer, rounded(keys, self.observed.cache_dtype), rounded(values, self.observed.cache_dtype))
         indices = reach.past(self.observed.batch.index[self.slots])
         queries = tempered_queries(queries, indices, self.observed.patterns[layer]) * queries.shape[-1] ** -0.5
         grouped = queries.unflatten(1, (keys.shape[1], -1)).unflatten(0, reach.lineage.shape[:2])
