@@ -96,11 +96,15 @@ def _attention(
     return module.eaglekit_layer.attend(queries, keys, values, options)[None], None
 
 
-def patch_attention(attentions: Sequence[Any], config: Any, segments: list[Segment]) -> None:
-    """Give each layer's attention module an `eaglekit_layer`. It attends over whatever `segments` then holds."""
+def register_attention() -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(ATTENTION, _attention)
+
+
+def patch_attention(attentions: Sequence[Any], config: Any, segments: list[Segment]) -> None:
+    """Give each layer's attention module an `eaglekit_layer`. It attends over whatever `segments` then holds."""
+    register_attention()
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(attentions)
     for layer, module in enumerate(attentions):

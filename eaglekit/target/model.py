@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.drafter import FINAL, stream_ids
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
@@ -40,7 +40,7 @@ class Prompt:
     positions: Tensor | None = None  # [3, P], if they are multimodal
 
 
-def _language_model(model: Any, target: Target) -> Any:
+def language_model(model: Any, target: Target) -> Any:
     """The module that holds the embedding and the layers, however deep it lies in a multimodal model."""
     for module in model.modules():
         layers = getattr(module, "layers", None)
@@ -54,7 +54,7 @@ def _language_model(model: Any, target: Target) -> Any:
 
 
 def final_norm(model: Any, target: Target) -> Any:
-    text = _language_model(model, target)
+    text = language_model(model, target)
     return next((getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name)), None)
 
 
@@ -83,7 +83,7 @@ class TargetModel:
         self.model = model
         self.target = target
         self.placement = placement
-        self._text = _language_model(model, target)
+        self._text = language_model(model, target)
         self._config = self._text.config
         self._final_norm = final_norm(model, target)
         self._head = model.get_output_embeddings()
@@ -165,11 +165,20 @@ class TargetModel:
         def keep_output(_: Any, __: Any, output: Any) -> None:
             _FOUND.get()[FINAL] = output[0]
 
+        def keep_streams(_: Any, __: Any, output: Any) -> None:
+            _FOUND.get().update(zip(streams, output.unbind(2), strict=True))
+
+        streams = stream_ids(self.target)
+        if streams and max(layer_ids, default=FINAL) > FINAL:
+            message = f"A {self.target.model_type} target has several residual streams, so no one state at a layer."
+            raise EaglekitError(Code.UNSUPPORTED, message, "Measure its own MTP head.")
         with ExitStack() as stack:
             stack.callback(_FOUND.reset, _FOUND.set(found))
-            for layer_id in set(layer_ids) - {FINAL}:
+            for layer_id in set(layer_ids) - {FINAL, *streams}:
                 hook = entered[layer_id].register_forward_pre_hook(partial(keep_input, layer_id), with_kwargs=True)
                 stack.enter_context(hook)
+            if streams:
+                stack.enter_context(self._text.layers[-1].register_forward_hook(keep_streams))
             stack.enter_context(self._text.register_forward_hook(keep_output))
             yield found
 

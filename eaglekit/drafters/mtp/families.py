@@ -47,6 +47,8 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)  # in its layer, to the names of the model's own layers
     classes: tuple[str, ...] = ()  # that mark it, under another family's model type
     needs_count: bool = True  # engines build it only if the config counts its modules
+    takes_images: bool = False  # engines give it the target's embeddings of an image, and its positions
+    unmeasured: str = ""  # why it cannot be run here
 
 
 _QWEN = Parts(
@@ -79,6 +81,7 @@ FAMILIES = (
         parts=_QWEN,
         layer=_FULL,
         needs_count=False,
+        takes_images=True,
     ),
     Family(
         name="qwen3_next",
@@ -112,6 +115,7 @@ FAMILIES = (
         model_types=("glm5_next", "glm5_next_text"),
         homes=("model.language_model.layers.{n}.", "model.layers.{n}."),
         parts=_DEEPSEEK,
+        unmeasured="transformers has its layer only with the model's residual streams, which the head lacks",
     ),
     Family(
         name="mimo",

@@ -11,6 +11,7 @@ import numpy as np
 from eaglekit.drafters.spec.stored import Stored
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING, TOKEN_MAP, Role, Weight, norm
+from eaglekit.io import limits
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import Quantization
 from eaglekit.io.tensors import FLOATS, Array, Tensor, extended, map_blocks, take_rows, with_row, with_rows
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
     from eaglekit.drafters.spec.layer import GroupedQueryAttention, Mlp
 
 FINAL = -1  # stands among layer ids for the target's last state, after its final norm
+
+
+def stream_ids(target: Target) -> tuple[int, ...]:
+    """The ids that stand for a target's several residual streams after its last layer. Most targets have none."""
+    count = target.text.size("hc_mult", limits.LAYERS) if target.model_type == "deepseek_v4" else None
+    return tuple(range(FINAL - 1, FINAL - 1 - (count or 0), -1))
+
 
 _PARTS = ("method", "attention", "mlp")
 

@@ -26,8 +26,8 @@ GENERATION = "generation_config.json"
 VocabWeight = Literal["embedding", "head"]
 
 _VOCAB_WEIGHTS: dict[VocabWeight, re.Pattern[str]] = {
-    "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$"),
-    "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$"),
+    "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$|^embed\.weight$"),
+    "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$|^head\.weight$"),
 }
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2")

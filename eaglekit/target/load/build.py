@@ -6,6 +6,7 @@ A PEFT adapter is never merged, since the weights under it may still be packed.
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, listing
+from eaglekit.io import tensors as lazy
 from eaglekit.io.limits import refuse_slow_patterns
 from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.nn.device import Placement
@@ -21,7 +23,7 @@ from eaglekit.target.errors import explained
 from eaglekit.target.load.deferred import Deferred, InFile, deferred
 
 _UNSAFE = ("_implementation", "_implementation_internal", "transformers_weights")
-_RUNS_AS = {"kimi_k2": "deepseek_v3"}  # as in the engines
+_RUNS_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}  # as in the engines
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}  # JSON has no words for them
 
 # Tensors that a model may leave unused, and still give the answers that an engine gives.
@@ -133,37 +135,48 @@ def _refuse_unknown_format(target: Target) -> None:
         raise EaglekitError(Code.UNSUPPORTED, message, "Give the unquantized target, or use `record --server`.")
 
 
-def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
-    """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
+def unread_weights(empty: Any, kept: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Stand-ins for the weights of an empty model that lie outside one of its parts. They take no memory."""
+    inside = {id(weight) for weight in kept.state_dict(keep_vars=True).values()}
+    others = {name: weight for name, weight in empty.state_dict(keep_vars=True).items() if id(weight) not in inside}
+    return {name: deferred(name, lazy.filled(tuple(weight.shape), "F32", 0), None) for name, weight in others.items()}
+
+
+def _from_pretrained(family: Any, target: Target, folder: Path | None, *, trusted: bool, **options: Any) -> Any:
     import transformers
 
     if not trusted:
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download code for some layers
-    options = {
-        "config": config,
-        "dtype": placement.dtype,
-        "generation_config": transformers.GenerationConfig(),
-        "output_loading_info": True,
-    }
-    auto, quantization = _auto_class(target), target.quantization
     loading = explained(f"transformers cannot load {target.name}", "Check that its weights match its config.")
     with loading, torch.device("cpu"):
-        if quantization and not quantization.can_be_unpacked:
-            quantization.refuse_slow_patterns(_module_names(target))
-            _refuse_unknown_format(target)
-            free = {
-                device.type if device.index is None else device.index: size for device, size in placement.free().items()
-            }
-            options |= {"device_map": "auto", "max_memory": free, "trust_remote_code": trusted}
-            model, info = auto.from_pretrained(folder, **options)
-        else:
-            family = _model_class(target, config, trusted=trusted)
-            model, info = family.from_pretrained(None, state_dict=_deferred_weights(target, config), **options)
+        generation = transformers.GenerationConfig()
+        model, info = family.from_pretrained(folder, generation_config=generation, output_loading_info=True, **options)
         if hasattr(model, "ct_decompress_hook"):  # it would fire only on the outer model, which is never called
             model.hf_quantizer.compressor.decompress_model(model)
     _refuse_partial_load(target, info)
     _round_inputs(model)
     return model.eval().requires_grad_(False)
+
+
+def model_from_weights(
+    target: Target, config: Any, weights: Mapping[str, torch.Tensor], placement: Placement, *, trusted: bool = False
+) -> Any:
+    with explained(f"transformers cannot load {target.name}", "Check that its weights match its config."):
+        family = _model_class(target, config, trusted=trusted)
+    options = {"state_dict": weights, "config": config, "dtype": placement.dtype}
+    return _from_pretrained(family, target, None, trusted=trusted, **options)
+
+
+def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
+    """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
+    quantization = target.quantization
+    if not quantization or quantization.can_be_unpacked:
+        return model_from_weights(target, config, _deferred_weights(target, config), placement, trusted=trusted)
+    quantization.refuse_slow_patterns(_module_names(target))
+    _refuse_unknown_format(target)
+    free = {device.type if device.index is None else device.index: size for device, size in placement.free().items()}
+    options = {"config": config, "dtype": placement.dtype, "device_map": "auto", "max_memory": free}
+    return _from_pretrained(_auto_class(target), target, folder, trusted=trusted, trust_remote_code=trusted, **options)
 
 
 def _patterns(config: Any) -> list[str]:

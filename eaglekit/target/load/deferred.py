@@ -30,6 +30,9 @@ class WeightSource(Protocol):
 
     def sources(self) -> list["InFile"]: ...
 
+    def entry(self, index: int, device: torch.device) -> Tensor:
+        """One along its first dimension, such as an expert. It reads no more than it must."""
+
 
 @dataclass(frozen=True, slots=True)
 class InFile:
@@ -61,6 +64,9 @@ class InFile:
     def sources(self) -> list["InFile"]:
         return [self]
 
+    def entry(self, index: int, device: torch.device) -> Tensor:
+        return self.compute(device)[index] if self.stored.parts else self.rows(index, index + 1, device)[0]
+
 
 @dataclass(frozen=True, slots=True)
 class _Operation:
@@ -79,6 +85,14 @@ class _Operation:
         inputs = [each for each in tree_leaves(self.arguments) if isinstance(each, Deferred)]
         return [source for each in inputs for source in each.origin.sources()]
 
+    def entry(self, index: int, device: torch.device) -> Tensor:
+        (inputs, *others), _ = self.arguments
+        if self.function is _aten.stack.default and not any(others):
+            return _computed(inputs[index], device)  # type: ignore[no-any-return]
+        if self.function is _aten.cat.default and any(others) and (dimension := others[0] % inputs[0].dim()):
+            return torch.cat([each.origin.entry(index, device) for each in inputs], dimension - 1)
+        return self.compute(device)[index]
+
 
 @dataclass(frozen=True, slots=True)
 class _Changed:
@@ -91,6 +105,9 @@ class _Changed:
 
     def sources(self) -> list[InFile]:
         return []
+
+    def entry(self, index: int, device: torch.device) -> Tensor:
+        return self.value[index].to(device)
 
 
 def _computed(values: Any, device: torch.device) -> Any:
@@ -140,6 +157,8 @@ class Deferred(Tensor):
                 return _embed(matrix, args[0])
             bias = args[2] if len(args) > 2 else None
             return _multiply(args[0], matrix) if bias is None else _multiply(args[0], matrix) + bias
+        if function is Tensor.__getitem__ and isinstance(args[1], Tensor) and not args[1].dim():
+            return args[0].origin.entry(int(args[1]), args[1].device)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 

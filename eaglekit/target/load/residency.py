@@ -1,6 +1,6 @@
 """Which of a target's weights stay on a device. The rest are read and unpacked each time that their layer runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from eaglekit.io import tensors as lazy
+from eaglekit.nn.device import Placement
 from eaglekit.nn.linear import PackedLinear
-from eaglekit.target.load.deferred import Deferred
+from eaglekit.target.load.deferred import Deferred, deferred
 
 _SHARE_FOR_WEIGHTS = 0.85  # of a device's memory; the rest is for caches and activations
 _SHARED_BY_LAYERS = ["cache", "past_key_values", "shared_kv_states"]  # arguments that must not be copied
@@ -38,7 +40,9 @@ def _is_projection(path: str, owner: nn.Module) -> bool:
 class Weights:
     """The deferred weights of one module and of those inside it."""
 
-    def __init__(self, module: nn.Module, *, recurse: bool = True) -> None:
+    def __init__(
+        self, module: nn.Module, *, recurse: bool = True, only: Callable[[Deferred], bool] = lambda _: True
+    ) -> None:
         self.module = module
         self.device = torch.device("cpu")
         self._users = 0
@@ -46,7 +50,7 @@ class Weights:
             _Slot(owner, name, weight, _is_projection(path, owner))
             for path, owner in (module.named_modules() if recurse else [("other", module)])
             for name, weight in owner.named_parameters(recurse=False)
-            if isinstance(weight, Deferred)
+            if isinstance(weight, Deferred) and only(weight)
         ]
         self._sources = [source for slot in self._slots for source in slot.weight.origin.sources()]
         self.bytes = sum(slot.weight.numel() * slot.weight.element_size() for slot in self._slots)
@@ -191,3 +195,33 @@ def place_weights(
         if first.type != "cpu" and not group.is_loaded:  # Llama 4 sends its tokens to where the embedding seems to be
             _receive_inputs(group.module, first)
     return by_layer
+
+
+def room_for_weights(placement: Placement) -> float:
+    return _SHARE_FOR_WEIGHTS * placement.free()[placement.device]
+
+
+def place_drafting_layers(text: Any, device: torch.device, room: float) -> None:
+    """For the language model that holds a head's layers. Experts that do not fit are read one at a time, as chosen."""
+    move_loaded(text, device)
+    dense = Weights(text, only=lambda weight: weight.dim() < 3 and weight is not text.get_input_embeddings().weight)
+    experts = Weights(text, only=lambda weight: weight.dim() == 3)
+    dense.device = experts.device = device
+    dense.load(for_good=True)
+    if 2 * experts.bytes <= room - dense.bytes:  # they are held twice while they are stacked
+        experts.load(for_good=True)
+        return
+    text.config._experts_implementation = "eager"
+    if experts.packed_bytes <= room - dense.bytes:
+        experts.hold_packed()
+
+
+def linear_within(weight: lazy.Tensor, placement: Placement, room: float) -> nn.Module:
+    """An output layer. If it does not fit, it is read in blocks at each use."""
+    linear = nn.Linear(1, 1, bias=False, device="meta")
+    linear._parameters["weight"] = deferred("lm_head.weight", weight, None).to(placement.dtype)  # type: ignore[assignment]
+    weights = Weights(linear)
+    weights.device = placement.device
+    if 2 * weights.bytes <= room:
+        weights.load(for_good=True)
+    return linear

@@ -1,0 +1,1 @@
+"""An MTP head as a proposer. Its layers are those of its family in transformers."""
