@@ -60,7 +60,7 @@ def with_acceptance(measurement: Measurement, cost: DraftCost, deployment: Deplo
         estimate, step = None, deployment.draft_cost if cost.model else 0.0
         by_k = _by_step_cost(estimator.rounds, cost, step)
         acceptance = _with_speedups(acceptance, by_k, "stated")
-    if live := measurement.live:  # the other values of k are scaled to agree with it
+    if (live := measurement.live) and live.speedup:  # the other values of k are scaled to agree with it
         if estimate and measurement.drafting_cost is not None:
             step = measurement.drafting_cost / (1 if cost.drafts_in_one_pass else deployment.k)
         timed = _by_step_cost(estimator.rounds, cost, step)

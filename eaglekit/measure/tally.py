@@ -116,9 +116,9 @@ class LiveSummary:
     """Seconds are those of generation, prefill included and loading not."""
 
     seconds: float
-    tokens_per_second: float
+    tokens_per_second: float | None  # None where the target reads each request again in every round
     plain_tokens_per_second: float
-    speedup: float
+    speedup: float | None
     identical_share: float
     near_ties: int
     differences: int

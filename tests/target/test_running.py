@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import eaglekit
-from eaglekit import EaglekitError
+from eaglekit import EaglekitError, Tree
 from eaglekit.target.generate.generator import Generator
 from eaglekit.trace.format import read_trace
 from tests.support import oracle, targets
@@ -40,13 +40,17 @@ def test_a_batch_is_halved_when_memory_runs_out(zoo, pair, monkeypatch):
         zoo.validate(pair)
 
 
-def test_a_hybrid_target_replays_and_refuses_live(zoo):
+def test_a_hybrid_target_runs_live_but_is_not_timed(zoo):
     pair = zoo.pair("hybrid", "eagle3")
     report = zoo.validate(pair)
     assert_mixed(report.acceptance)
     assert counters(report)[:3] == oracle_counters(pair, texts=TEXTS[:3])
+    live = zoo.validate(pair, live=True)
+    assert counters(live) == counters(report)
+    assert (live.live.identical_share, live.live.speedup) == (1, None)
+    assert live.acceptance.speedup_source != "measured"
     with pytest.raises(EaglekitError, match="cannot rewind"):
-        zoo.validate(pair, live=True)
+        zoo.validate(pair, live=True, tree=Tree(2, 2, 4))
 
 
 def test_yarn_can_be_switched_on(zoo, pair):

@@ -11,6 +11,7 @@ from eaglekit.drafters.alternatives import Lookup, lookup_for
 from eaglekit.drafters.proposer import Proposer
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding, listing
+from eaglekit.measure.live.rereading import reread
 from eaglekit.measure.live.speculator import Speculator
 from eaglekit.measure.metrics import Rounds, length_of, summarise
 from eaglekit.measure.replay.replayer import Replayer, counted_grammars
@@ -45,15 +46,19 @@ class Difference:
         return f"prompt {self.conversation + 1} at token {self.position + 1} (gap {self.gap:.2g})"
 
 
-def _logits_after(model: TargetModel, request: Request, output: Sequence[int]) -> Tensor:
+def _states_after(model: TargetModel, request: Request, output: Sequence[int]) -> Tensor:
+    if not model.has_static_cache:
+        return reread(model, [*request.tokens, *output], ())[0]
     start = prefill(model, [request], layer_ids=(), room=len(output) + 1)
-    states = start.states
-    if output:
-        kv_slots = model.placement.arange(len(output)) + len(request.tokens)
-        segments = start.caches.causal(kv_slots[None], [len(request.tokens) + len(output)])
-        tokens = model.placement.integers(output)
-        states, _ = model.forward(tokens, kv_slots + start.shifts, segments=segments, layer_ids=())
-    return adjusted(model.logits(states[-1:]), [request.sampler], [output])[0].float()
+    if not output:
+        return start.states
+    kv_slots = model.placement.arange(len(output)) + len(request.tokens)
+    segments = start.caches.causal(kv_slots[None], [len(request.tokens) + len(output)])
+    return model.forward(model.placement.integers(output), kv_slots + start.shifts, segments=segments, layer_ids=())[0]
+
+
+def _logits_after(model: TargetModel, request: Request, output: Sequence[int]) -> Tensor:
+    return adjusted(model.logits(_states_after(model, request, output)[-1:]), [request.sampler], [output])[0].float()
 
 
 def _tolerance(model: TargetModel) -> float:
@@ -106,12 +111,14 @@ class Comparison:
     plain: Speed = field(default_factory=Speed)
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    is_timed: bool = True
 
 
-def _require_static_cache(model: TargetModel, requests: Sequence[Request]) -> None:
-    if not all(map(model.can_batch, requests)):
-        why = "runs images only through its own cache" if model.has_static_cache else "keeps a state that cannot rewind"
-        message = f"--live cannot run this {model.target.model_type} target, which {why}."
+def _require_live(model: TargetModel, requests: Sequence[Request], deployment: Deployment) -> None:
+    on_its_own = [request for request in requests if not model.can_batch(request)]
+    if on_its_own and (deployment.tree or any(request.images for request in on_its_own)):
+        what = "a tree" if deployment.tree else "images"
+        message = f"--live cannot run {what} on this {model.target.model_type} target, whose own cache cannot rewind."
         raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live: replay needs no rewinding.")
 
 
@@ -142,13 +149,13 @@ class Comparer:
             deployment=deployment,
             placement=model.placement,
         )
-        self._result = Comparison()
+        self._result = Comparison(is_timed=model.has_static_cache)
 
     def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
         """Nothing is counted until nothing can run out of memory any more: the batch would then be run again."""
         model, encoder, result = self._session.model, self._session.encoder, self._result
-        _require_static_cache(model, requests)
-        if not result.tally.answers:
+        _require_live(model, requests, self._speculator.deployment)
+        if result.is_timed and not result.tally.answers:
             _warm_up(model, requests[0])
         began = time.perf_counter()
         recordings = self._generator.generate(requests, lambda done: advanced(done / 3))
@@ -211,13 +218,13 @@ def live_measurement(shares: Sequence[Comparison], depth: int) -> Measurement:
     near_ties = sum(difference.near_tie for difference in differences)
     speculative = _side_by_side([share.speculative for share in shares])
     plain = _side_by_side([share.plain for share in shares])
-    rate = speculative.tokens / speculative.seconds
+    rate = speculative.tokens / speculative.seconds if shares[0].is_timed else None
     plain_rate = plain.tokens / plain.seconds
     summary = LiveSummary(
         seconds=speculative.seconds,
         tokens_per_second=rate,
         plain_tokens_per_second=plain_rate,
-        speedup=rate / plain_rate,
+        speedup=rate and rate / plain_rate,
         identical_share=sum(share.identical for share in shares) / len(tally.answers),
         near_ties=near_ties,
         differences=len(differences) - near_ties,

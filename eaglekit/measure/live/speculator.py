@@ -13,6 +13,7 @@ from eaglekit.engines.alternatives import takes_earliest_match
 from eaglekit.engines.deployment import Deployment
 from eaglekit.measure.live.batch import Batch, Rows, Speculated
 from eaglekit.measure.live.cache import LiveCache, following_tokens, observe_prompts
+from eaglekit.measure.live.rereading import reread_chains, reread_prompts
 from eaglekit.measure.lookup import NgramIndex
 from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.device import inference
@@ -94,7 +95,8 @@ class Speculator:
         lengths = [len(request.tokens) for request in requests]
         samplers = [request.sampler for request in requests]
         streams = [uniforms(samplers, stream, self.room, placement) for stream in Stream]
-        start = prefill(self.target, requests, layer_ids=self.layer_ids, room=self.room)
+        read = prefill if self.target.has_static_cache else reread_prompts
+        start = read(self.target, requests, layer_ids=self.layer_ids, room=self.room)
         logits = adjusted(self.target.logits(start.states), samplers, [()] * len(samplers))
         first, _ = choose(logits, samplers, streams[Stream.TARGET][:, 0])
 
@@ -167,8 +169,11 @@ class Speculator:
         q = torch.stack(distributions, dim=1) if distributions else None
         return Proposal(self._chain(torch.stack(tokens, dim=1)), counts, q)
 
-    def _score(self, batch: Batch, drafts: Drafts) -> tuple[Tensor, Tensor]:
-        """The target's logits and hidden states at every node, from one pass."""
+    def _read_nodes(self, batch: Batch, drafts: Drafts) -> tuple[Tensor, Tensor]:
+        """The target's final and hidden states at every node, from one pass."""
+        if not self.target.has_static_cache:
+            texts = [[*result.request.tokens, *result.tokens] for result in batch.results]
+            return reread_chains(self.target, texts, drafts.tokens, self.layer_ids)
         rows, steps, caches = batch.rows, self.deployment.k, batch.target_caches
         indices = rows.last[:, None] + drafts.depth
         if self.deployment.tree:
@@ -177,7 +182,10 @@ class Speculator:
             segments = caches.causal(indices, [bound + steps for bound in batch.bounds])
         tokens = drafts.tokens.flatten()
         positions = (indices + rows.shift[:, None]).flatten()
-        states, hidden_states = self.target.forward(tokens, positions, segments=segments, layer_ids=self.layer_ids)
+        return self.target.forward(tokens, positions, segments=segments, layer_ids=self.layer_ids)
+
+    def _score(self, batch: Batch, drafts: Drafts) -> tuple[Tensor, Tensor]:
+        states, hidden_states = self._read_nodes(batch, drafts)
         shape = drafts.tokens.shape
         return self.target.logits(states).unflatten(0, shape), hidden_states.unflatten(0, shape)
 
@@ -268,6 +276,7 @@ class Speculator:
         batch = self._start(requests)
         results = batch.results
         needs_history = isinstance(self.proposer, Lookup) or any(request.sampling.needs_history for request in requests)
+        needs_history |= not self.target.has_static_cache
         rounds_between_syncs = 1 if needs_history else STEPS_BETWEEN_SYNCS.on(self.target.placement) // 2
         while left := batch.drop_finished(self.target.placement):
             advanced(len(requests) - left)
