@@ -8,7 +8,9 @@ from pathlib import Path
 
 from eaglekit.drafters.checks.drafter import check_target, unmeasurable
 from eaglekit.drafters.layouts.named_target import default_target
-from eaglekit.drafters.spec.target import open_target
+from eaglekit.drafters.mtp.assistant import Assistant, assistant_layer_ids
+from eaglekit.drafters.mtp.head import find_head
+from eaglekit.drafters.spec.target import Target, open_target
 from eaglekit.engines.deployment import Deployment, Inherited, choose_engines, resolve_deployment
 from eaglekit.findings import Code, Finding, as_warning
 from eaglekit.io.access import Kind, Output, input_access, output_access, permit, refuse_loss
@@ -16,6 +18,7 @@ from eaglekit.io.formats.training_run import drafters_in
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
 from eaglekit.measure.candidates import OpenedDrafter, drafters_of, open_drafters
+from eaglekit.measure.heads import layers_for_any_release
 from eaglekit.measure.validation import read_baseline_of
 from eaglekit.options import Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.progress import Progress, silent
@@ -60,6 +63,14 @@ def _obstacles(opened: Sequence[OpenedDrafter], *, has_taps: bool) -> tuple[list
         elif found:
             left_out.append(as_warning(replace(found[0], message=f"{saved.name}: {found[0].message}")))
     return obstacles, left_out
+
+
+def _mtp_layers(opened: Sequence[OpenedDrafter], target: Target) -> Iterator[int]:
+    for each in opened:
+        if each.head:
+            yield from layers_for_any_release(each.head, target)
+        if isinstance(each.alternative, Assistant):
+            yield from assistant_layer_ids(target)
 
 
 def _earlier_defaults(prompts: Prompts) -> Inherited:
@@ -107,7 +118,9 @@ def record(
     opened = open_drafters(checkpoints, options, opened_target, download=False)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
     drafters = drafters_of(opened)
-    layer_ids = layers_to_record(opened_target, taps, drafters)
+    own_head = None if drafts or taps else find_head(target)
+    own = layers_for_any_release(own_head, opened_target) if own_head else ()
+    layer_ids = layers_to_record(opened_target, taps, drafters, _mtp_layers(opened, opened_target), own)
     if obstacles:
         return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
     stored = read_baseline_of(Gates(baseline=Path(baseline))) if baseline else None
@@ -118,6 +131,8 @@ def record(
     deployment = resolve_deployment(options, opened_target, drafters, engines=engines, baseline=inherited)
 
     with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers() as workers:
+        if source.has_images and any(each.head for each in opened):  # a head takes the embeddings of an image
+            layer_ids = tuple(sorted({*layer_ids, 0}))
         workers.agree("target, prompts and settings", (source.identity.key, layer_ids, deployment.max_k))
         recorded = record_to_file(
             source,
@@ -128,7 +143,12 @@ def record(
             before_replacing=lambda: refuse_loss(Output(path, Kind.TRACE, overwrite)),
         )
     drafting = Decoding(k=decoding.k, tree=decoding.tree, sample_drafts=decoding.sample_drafts)
-    replay = Invocation(drafts[0] if drafts else "DRAFT", None, Options(overrides=overrides, decoding=drafting), out)
+    replay = Invocation(
+        drafts[0] if drafts else target if own_head and not own_head.missing else "DRAFT",
+        None,
+        Options(overrides=overrides, decoding=drafting),
+        out,
+    )
     trace = recorded.trace if recorded else None  # only the first worker has it
     answers, of_answers = check_answers(trace.answers, len(trace.skipped)) if trace else (None, [])
     identity = source.identity

@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import zip_longest
 
 from eaglekit.drafters.layouts.named_target import default_target
+from eaglekit.drafters.mtp.head import find_head
 from eaglekit.engines.deployment import AS_TRAINED, EngineChoice, choose_engines, resolve_deployment
 from eaglekit.engines.readers import DRAFTING_TREES
 from eaglekit.findings import Code, Finding, errors
@@ -21,7 +22,14 @@ from eaglekit.progress import Progress, silent
 from eaglekit.recording.origin import Origin, open_origin, pair_sources
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.workers import join_workers
-from eaglekit.report.next_steps import Invocation, after_failure, new_folder, options_for, serving_steps
+from eaglekit.report.next_steps import (
+    Invocation,
+    after_failure,
+    after_head_failure,
+    new_folder,
+    options_for,
+    serving_steps,
+)
 from eaglekit.report.record import Compared, NextStep, Report
 from eaglekit.report.sections.validation import comparison_report, reference_of, result_report, result_verdicts
 
@@ -46,6 +54,15 @@ def _subfolder_notes(saved: FoundDrafter) -> tuple[str, ...]:
     return (note,) if count else ()
 
 
+def _drafts_for(origin: Origin, saved: Sequence[FoundDrafter], origins: Sequence[Origin]) -> Sequence[FoundDrafter]:
+    """A model that is one of several targets stands for the MTP head of each, unless that one has lost its own."""
+    if len(origins) == 1 or not (named := find_head(saved[0].name)):
+        return saved
+    own = find_head(origin.target.pinned_name) if origin.target.source else None
+    is_a_target = any(each.target.name == named.model.name for each in origins)
+    return [FoundDrafter(origin.target.pinned_name)] if is_a_target and own and not own.missing else saved
+
+
 def _candidates(
     saved: Sequence[FoundDrafter],
     origins: Sequence[Origin],
@@ -58,7 +75,9 @@ def _candidates(
 ) -> list[tuple[TraceSource, list[Candidate]]]:
     """For each origin, one for each drafter and tree. All get the same k."""
     resolve = partial(resolve_deployment, options, engines=engines, baseline=baseline.inherited if baseline else None)
-    opened = [open_drafters(saved, options, origin.target, download=True) for origin in origins]
+    opened = [
+        open_drafters(_drafts_for(origin, saved, origins), options, origin.target, download=True) for origin in origins
+    ]
     deployments = [resolve(origin.target, drafters_of(opened[0]), trace=origin.trace) for origin in origins]
     k = min(deployment.k for deployment in deployments)
     found: list[tuple[TraceSource, list[Candidate]]] = []
@@ -80,6 +99,9 @@ def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tu
     """`given` is as the user stated it."""
     candidate = result.candidate
     deployment, saved = candidate.deployment, candidate.saved
+    if candidate.head and errors(result.findings):
+        given = replace(given, draft=saved.name, options=options_for(deployment, None, given.options))
+        return after_head_failure(result.findings, given, engines, candidate.head.named, deployment.target)
     if not candidate.trained:
         return () if errors(result.findings) or result.pays is False else _serving_step(result)
     given = replace(given, draft=saved.name, options=options_for(deployment, candidate.trained.drafter, given.options))
@@ -172,6 +194,8 @@ def validate(
     )
     require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
     saved = [each for name in _listed(draft) for each in drafters_in(name)]
+    if len(saved) > 1 and not (targets or traces) and all(not each.run and find_head(each.name) for each in saved):
+        targets, saved = [each.name for each in saved], saved[:1]  # each head on its own model
     several = [count > 1 for count in (len(saved), len(traces or targets), len(trees))]
     require(sum(several) <= 1, "Compare one thing at a time: several drafters, several targets or several trees.")
     require(not (server and any(several)), "A server runs one drafter, so --server takes one --draft, target and tree.")

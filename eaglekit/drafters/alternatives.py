@@ -1,4 +1,4 @@
-"""The ways to draft from tokens alone: n-gram lookup, and a small model of its own. Neither needs hidden states."""
+"""The ways to draft without a trained `Drafter`: n-gram lookup, a small model of its own, and Gemma 4's assistant."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+from eaglekit.drafters.mtp.assistant import Assistant, find_assistant
 from eaglekit.drafters.mtp.head import find_head
 from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost
 from eaglekit.drafters.spec.target import Target, open_model
@@ -51,7 +52,7 @@ class Standalone:
     model: Target
 
 
-Alternative = Lookup | Standalone
+Alternative = Lookup | Standalone | Assistant
 
 
 def lookup_for(decoding: Decoding) -> Lookup:
@@ -98,6 +99,8 @@ def find_alternative(name: ModelName, decoding: Decoding, target: Target) -> Alt
     """A copy of the target that has an MTP head stands for that head."""
     if names_lookup(name):
         return lookup_for(decoding)
+    if assistant := find_assistant(name):
+        return assistant
     model = whole_model(name)
     if not model or not model.weight_files() or (has_sizes_of(model, target) and find_head(name)):
         return None

@@ -1,11 +1,14 @@
-"""What each release makes of n-gram lookup and of a draft model, and the commands that serve them."""
+"""What each release makes of n-gram lookup, a draft model and an assistant, and the commands that serve them."""
 
 from eaglekit.drafters.alternatives import Alternative, Lookup, Standalone, TokenizerMatch
+from eaglekit.drafters.mtp.assistant import Assistant
 from eaglekit.drafters.spec.cost import target_cost
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import DEFAULT_ENGINE, GATING_ENGINES, releases_of
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.model_refs import Launch
+from eaglekit.engines.mtp.launch import assistant_command
+from eaglekit.engines.mtp.maths import has_assistant
 from eaglekit.engines.reading import Attempt, EngineReading
 from eaglekit.engines.releases.faults import has_fault
 from eaglekit.engines.releases.release import Fault, Release
@@ -63,6 +66,13 @@ def _check_sglang_model(attempt: Attempt, model: Target, target: Target, match: 
         attempt.fails_to_start(Code.ENGINE_VOCABULARY, "refuses a draft model with other special tokens.", fix=_TRY_IT)
 
 
+def _check_assistant(attempt: Attempt, model: Target) -> None:
+    if not has_assistant(attempt.release):
+        attempt.fails_to_start(Code.ARCHITECTURE, "has no class for an assistant.", fix="Use a later release.")
+    elif model.quantization:
+        attempt.is_not_covered("is not covered by eaglekit with a quantized assistant.")
+
+
 def _check_coverage(attempt: Attempt, alternative: Alternative, deployment: Deployment) -> None:
     target = deployment.target
     check_target_is_covered(attempt, target)
@@ -93,10 +103,14 @@ def read_alternative_as(
         longest = _check_vllm_model(attempt, alternative.model, deployment.target)
     if isinstance(alternative, Standalone) and release.engine == "sglang":
         _check_sglang_model(attempt, alternative.model, deployment.target, match)
+    if isinstance(alternative, Assistant) and is_modelled(alternative, release):
+        _check_assistant(attempt, alternative.model)
     return EngineReading(release, attempt.verdict, None, tuple(attempt.findings), longest_request=longest)
 
 
 def alternative_command(release: Release, alternative: Alternative, deployment: Deployment, launch: Launch) -> str:
+    if isinstance(alternative, Assistant):
+        return assistant_command(release, deployment, launch)
     if isinstance(alternative, Lookup):
         speculation = {"method": Lookup.name, **alternative.lengths}
         command = vllm.serve_command(release, speculation, Lookup.name, deployment, launch)

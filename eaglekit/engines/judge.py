@@ -8,6 +8,7 @@ from functools import cache, partial
 from eaglekit.drafters.alternatives import Alternative, Standalone, check_standalone, compare_tokenizers
 from eaglekit.drafters.checks.drafter import unmeasurable
 from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.mtp.assistant import Assistant, check_assistant
 from eaglekit.drafters.mtp.head import Head, check_head
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines.alternatives import read_alternative_as
@@ -15,10 +16,13 @@ from eaglekit.engines.catalogue import RELEASES, Selection, is_gating, releases_
 from eaglekit.engines.compare import read_as
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.loading import Loading
+from eaglekit.engines.mtp.maths import check_maths, served_maths
 from eaglekit.engines.mtp.reader import judged_releases, read_head_as
-from eaglekit.engines.reading import EngineReading, Verdict
+from eaglekit.engines.readers import DRAFTING_TREES
+from eaglekit.engines.reading import Attempt, EngineReading, Verdict
 from eaglekit.engines.releases.faults import without_unable_runners
 from eaglekit.engines.releases.release import Release
+from eaglekit.engines.shared.requests import check_requests
 from eaglekit.findings import Code, EaglekitError, Finding, as_warning, errors, failures, listing
 from eaglekit.io.formats.checkpoint import Checkpoint
 from eaglekit.io.limits import SlowPattern
@@ -197,6 +201,8 @@ def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judge
     if isinstance(alternative, Standalone):
         match = compare_tokenizers(alternative.model, deployment.target)
         general = check_standalone(alternative, deployment.target, match)
+    if isinstance(alternative, Assistant):
+        general = check_assistant(alternative, deployment.target)
     if general or not engines.is_asking:
         return Judgement((), general)
     releases = engines.named.releases or RELEASES
@@ -206,11 +212,50 @@ def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judge
     return _judged_by_gating(readings, "safetensors", general)
 
 
-def judge_head(head: Head, deployment: Deployment) -> Judgement:
-    """The packaging of an MTP head."""
+def head_method(head: Head) -> str:
+    """As the releases' faults name it."""
+    return f"mtp-{head.family_name}"
+
+
+def read_head(release: Release, head: Head, deployment: Deployment) -> EngineReading:
+    """Its packaging, and then how it is to be run."""
+    packaging = read_head_as(release, head, deployment.serving)
+    attempt = Attempt(release, findings=list(packaging.findings), verdict=packaging.verdict)
+    check_maths(attempt, head, deployment.k)
+    check_requests(attempt, deployment, head_method(head))
+    if deployment.target.adapter:
+        attempt.is_not_covered("is not covered by eaglekit with an MTP head beside an adapter.", "Merge the adapter.")
+    return replace(packaging, verdict=attempt.verdict, findings=tuple(attempt.findings))
+
+
+def _head_readings(head: Head, deployment: Deployment) -> list[EngineReading]:
     named = deployment.engines.named
-    releases = judged_releases(named.releases)
-    readings = named.counted(read_head_as(release, head, deployment.serving) for release in releases)
-    if named.releases:
+    return named.counted(read_head(release, head, deployment) for release in judged_releases(named.releases))
+
+
+def judge_head(head: Head, deployment: Deployment) -> Judgement:
+    """For `check` and `convert`."""
+    readings = _head_readings(head, deployment)
+    if deployment.engines.named.releases:
         return Judgement(readings, check_head(head) + _findings_of(readings))
     return Judgement(readings, _surveyed_findings(readings, check_head(head), "safetensors"))
+
+
+def judge_head_for_validate(named: Head, served: Head, deployment: Deployment, general: list[Finding]) -> Judgement:
+    """A head's files do not say how it is run, so some release's way is always measured. With none named it is the
+    first gating one that serves it, or else the first whose way is known."""
+    engines = deployment.engines
+    readings = _head_readings(served, deployment) if engines.is_asking else []
+    if engines.measured:
+        measured = (reading for reading in readings if reading.release in engines.measured)
+        release = max(measured, key=lambda reading: reading.verdict.rank).release
+        return Judgement(readings, general + check_head(served) + _findings_of(readings), release=release)
+    fine = [reading.release for reading in readings if reading.verdict is Verdict.FINE]
+    gating = [each for each in RELEASES if is_gating(each, "safetensors") and served_maths(each, named, deployment.k)]
+    drafting = [each for each in gating if not deployment.tree or each.engine in DRAFTING_TREES]
+    chosen = min(drafting, key=lambda each: each not in fine, default=None)
+    findings = general + check_head(served) + _unserved(readings, "safetensors") if readings else []
+    if not chosen and not errors(findings):
+        message = f"No current engine is known to run the head of {named.model.name} with this k or tree."
+        raise EaglekitError(Code.UNSUPPORTED, message, "`eaglekit check` says what each makes of it, at any -k.")
+    return Judgement(readings, findings, release=chosen)

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from eaglekit.drafters.alternatives import Alternative, Standalone
+from eaglekit.drafters.alternatives import Alternative, Lookup
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.spec.target import Target
 from eaglekit.io.formats.checkpoint import TOKEN_LIST_FILE
@@ -87,7 +87,7 @@ def launch_as_given(target: Target, trained: Trained, draft: ModelName) -> Launc
 
 
 def launch_of_alternative(target: Target, alternative: Alternative) -> Launch:
-    draft = target_ref(alternative.model) if isinstance(alternative, Standalone) else ModelRef("")
+    draft = ModelRef("") if isinstance(alternative, Lookup) else target_ref(alternative.model)
     return Launch(target_ref(target), draft, _adapter(target))
 
 

@@ -1,7 +1,7 @@
 """Candidates on one target: measured on one trace or beside one loaded model, and then held against the gates."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -10,12 +10,13 @@ from eaglekit.drafters.alternatives import Lookup
 from eaglekit.drafters.checks.drafter import once_measured
 from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.spec.weights import EMBEDDING
-from eaglekit.engines.deployment import Deployment
-from eaglekit.findings import Code, EaglekitError, Finding, as_undecided
+from eaglekit.engines.deployment import Deployment, choose_engines
+from eaglekit.engines.judge import read_head
+from eaglekit.findings import Code, EaglekitError, Finding, as_undecided, errors
 from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import AnswersSummary, Sample, check_answers, sample_answers
-from eaglekit.measure.candidates import Candidate, check_candidates, open_drafters
+from eaglekit.measure.candidates import Candidate, as_run_by, check_candidates, open_drafters
 from eaglekit.measure.estimate import Estimate, server_of
 from eaglekit.measure.gates.baseline import (
     Baseline,
@@ -90,6 +91,12 @@ def _connect(url: str | None) -> AbstractContextManager["Server | None"]:
     from eaglekit.recording.server.client import connect
 
     return connect(url)
+
+
+def _misreadings(server: "Server", candidate: Candidate) -> list[Finding]:
+    if candidate.head:
+        return errors(read_head(candidate.deployment.release, candidate.head.served, candidate.deployment).findings)
+    return misreadings(server, candidate.trained, candidate.deployment) if candidate.trained else []
 
 
 def _beside_lookup(measurement: Measurement) -> LookupComparison | None:
@@ -179,7 +186,7 @@ class Validation:
             acceptance=acceptance,
             estimate=measurement.estimate,
             ngram=None if is_lookup else _beside_lookup(measurement),
-            merit=measurement.live.speedup if measurement.live else measurement.merit,
+            merit=(measurement.live and measurement.live.speedup) or measurement.merit,
             pays=pays(measurement),
             launch=tuned(candidate.deployment, measurement),
             live=measurement.live,
@@ -209,17 +216,30 @@ class Validation:
             meter.opened.trace,
             measurement.tally,
             deployment=deployment,
-            misread=misreadings(server, candidate.trained, deployment) if candidate.trained else (),
+            misread=_misreadings(server, candidate),
             progress=self.progress,
         )
         return replace(result, findings=result.findings + findings, server=comparison)
+
+    def _as_served(self, candidate: Candidate, server: "Server | None") -> Candidate:
+        """A server is held against an MTP head as its own release runs that, unless the user names another."""
+        if not (server and candidate.head) or candidate.deployment.engines.measured:
+            return candidate
+        served = as_run_by(next(iter(choose_engines([server.release]).measured)), candidate, self.source)
+        if not served.spec:
+            message = f"eaglekit does not know how {server.release} runs this head at k={candidate.deployment.k}."
+            raise EaglekitError(Code.UNSUPPORTED, message, "Name the release to hold it against, with --engine.")
+        return served
 
     def run(self, candidates: Sequence[Candidate]) -> list[Result]:
         if not any(candidate.spec for candidate in candidates):
             return [Result(candidate, candidate.findings) for candidate in candidates]
         self._prepare(candidates)
         has_rivals = len({candidate.saved.name for candidate in candidates}) > 1
-        with _connect(self.server) as server, self._meter(candidates) as meter:
+        with ExitStack() as stack:
+            server = stack.enter_context(_connect(self.server))
+            candidates = [self._as_served(candidate, server) for candidate in candidates]
+            meter = stack.enter_context(self._meter(candidates))
             results = [self._result(candidate, meter, server, has_rivals=has_rivals) for candidate in candidates]
             fingerprints, used = self.source.fingerprints(meter.opened), self.source.versions()
         return [

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from eaglekit.drafters.mtp.signature import recorded_signature
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import EaglekitError
@@ -91,6 +92,10 @@ class Recorder(TraceSource):
     @property
     def samplings(self) -> frozenset[Sampling]:
         return frozenset(self.deployment.settings.sampling_with(each.sampling) for each in self.conversations)
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for each in self.conversations for message in each.messages)
 
     @property
     @abstractmethod
@@ -176,7 +181,7 @@ class Recorder(TraceSource):
             target=self.target,
             recordings=_in_order(recordings),
             skipped=unanswered(conversations, (recording.answer for recording in recordings)),
-            details={**self.details, LOADED_TOKENIZER: self.loaded_tokenizer},
+            details={**self.details, LOADED_TOKENIZER: self.loaded_tokenizer, **recorded_signature(self.target)},
         )
 
     @contextmanager

@@ -52,6 +52,10 @@ class TraceSource(ABC):
 
     @property
     @abstractmethod
+    def has_images(self) -> bool: ...
+
+    @property
+    @abstractmethod
     def details(self) -> Mapping[str, object]:
         """For reports: the target's revision, the prompts' name, and the versions that ran the target."""
 

@@ -134,6 +134,10 @@ class TraceFile(TraceSource):
         return self.trace.identity
 
     @property
+    def has_images(self) -> bool:
+        return any(answer.images for answer in self.trace.answers)
+
+    @property
     def details(self) -> Mapping[str, object]:
         return self.trace.details
 

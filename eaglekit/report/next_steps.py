@@ -10,12 +10,14 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 from eaglekit.drafters.alternatives import Lookup
+from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import GATING_ENGINES
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.model_refs import local
 from eaglekit.engines.readers import DRAFTING_TREES
-from eaglekit.findings import Finding, Remedy, errors
+from eaglekit.findings import Code, Finding, Remedy, errors
 from eaglekit.io.privacy import is_switch
 from eaglekit.io.source import ModelName
 from eaglekit.io.text import Json
@@ -170,6 +172,12 @@ class Invocation:
             flags += ["--target-out", new_folder(self.draft, "target")]
         return self.step(purpose, "convert", out or new_folder(self.draft, "converted"), *flags)
 
+    def grafting(self, target: str, engines: Sequence[str]) -> NextStep:
+        """For a model with an MTP head."""
+        flags = [word for engine in engines for word in ("--engine", engine)]
+        given = replace(self, target=self.target or target)
+        return given.step("put the head in place", "convert", "--target-out", new_folder(target, "with-head"), *flags)
+
 
 def newest_verdicts(verdicts: Sequence[EngineVerdict] | None) -> dict[str, EngineVerdict]:
     """By engine, that of the last release that was asked."""
@@ -191,9 +199,9 @@ def _inherited_sampling(deployment: Deployment, stated: Options) -> Json:
     return {name: getattr(ours, name) for name in names if getattr(ours, name) != getattr(unaided, name)}
 
 
-def options_for(deployment: Deployment, drafter: Drafter, stated: Options) -> Options:
+def options_for(deployment: Deployment, drafter: Drafter | None, stated: Options) -> Options:
     """Those with which a later command arrives at the same deployment, even without the baseline or the trace."""
-    is_implied = deployment.tree or deployment.k == (drafter.method.trained_k or DEFAULT_K)
+    is_implied = deployment.tree or deployment.k == ((drafter and drafter.method.trained_k) or DEFAULT_K)
     decoding = replace(stated.decoding, k=None if is_implied else deployment.k, tree=deployment.tree)
     if stated.gates.baseline:
         decoding = replace(decoding, **_inherited_sampling(deployment, stated))
@@ -214,4 +222,14 @@ def after_failure(findings: Sequence[Finding], given: Invocation, engines: Seque
     remedies = _remedies(findings) - {Remedy.DIAGNOSE}
     if remedies and None not in remedies:
         return (given.converting("convert it", engines, with_overlay=Remedy.CONVERT_WITH_OVERLAY in remedies),)
+    return after_low_acceptance(findings, given)
+
+
+def after_head_failure(
+    findings: Sequence[Finding], given: Invocation, engines: Sequence[str], head: Head, target: Target
+) -> tuple[NextStep, ...]:
+    """`convert` can mend what is wrong with the packaging, if the head that was named is whole."""
+    codes = {finding.code for finding in errors(findings)}
+    if codes & {Code.MTP_HEAD_MISSING, Code.MTP_OTHER_HEAD, Code.QUANTIZATION_SCOPE} and not head.missing:
+        return (given.grafting(target.pinned_name, engines),)
     return after_low_acceptance(findings, given)

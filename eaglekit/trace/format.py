@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, PositiveInt, field_validator
 
+from eaglekit.drafters.mtp.assistant import lending_layers, lent_tensors
 from eaglekit.drafters.spec.target import Adapter, Target, describe_target
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io import limits
@@ -33,6 +34,7 @@ _CHECKSUMS = "eaglekit.checksums"  # by tensor, and of the description under its
 _SEAL = "eaglekit.seal"
 _EMBEDDING = "target.embed_tokens.weight"
 _HEAD = "target.lm_head.weight"
+_LENT = "lent."  # before the names of the target's tensors that an assistant needs
 _OWN_SAMPLINGS = "sampling"  # `Identity.requests`, as compressed JSON: a schema often repeats in every request
 # A recording's tensors, and what the file calls each.
 _STORED_AS = {"tokens": "tokens", "hidden_states": "features", "probabilities": "chances", "positions": "positions"}
@@ -152,6 +154,8 @@ def write_trace(path: Path, trace: Trace) -> None:
     shared = {_EMBEDDING: target.require("embedding")}
     if target.require("head") is not shared[_EMBEDDING]:
         shared[_HEAD] = target.require("head")
+    if not trace.lacking(lending_layers(target).values()):
+        shared |= {_LENT + name: tensor for name, tensor in lent_tensors(target).items()}
     if requests := trace.identity.requests:
         shared[_OWN_SAMPLINGS] = from_array(np.frombuffer(zlib.compress(json.dumps(requests).encode()), np.uint8))
     described = {
@@ -267,9 +271,10 @@ def read_trace(path: Path) -> Trace:
     tensors = file.checked_tensors()
     description = read_record(Description, file.description, name=f"The trace {path}", fix=DAMAGE_FIX)
     stored = description.target
-    vocab_weights = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
+    weights = {name: tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors}
+    weights |= {name.removeprefix(_LENT): tensor for name, tensor in tensors.items() if name.startswith(_LENT)}
     config = Fields(stored.config, f"the target's config in {path}")
-    target = describe_target(stored.name, config, lambda: vocab_weights, modelopt=stored.modelopt or None)
+    target = describe_target(stored.name, config, lambda: weights, modelopt=stored.modelopt or None)
     revision = description.details.get("revision")
     target = replace(target, recorded_revision=revision if isinstance(revision, str) else None)
     if stored.generation is not None:

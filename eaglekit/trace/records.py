@@ -85,7 +85,8 @@ class Recording:
 
 
 def _layer_names(layer_ids: Iterable[int]) -> str:
-    return listing(("the final state" if layer_id == FINAL else layer_id for layer_id in layer_ids), 12)
+    names = ("the final state" if each == FINAL else "the last streams" if each < 0 else each for each in layer_ids)
+    return listing(dict.fromkeys(names), 12)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from eaglekit.drafters.alternatives import Lookup, Standalone
 from eaglekit.drafters.methods import METHODS
+from eaglekit.drafters.mtp.assistant import Assistant
 from eaglekit.engines.catalogue import spans
 from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Code, Finding, errors
@@ -19,7 +20,7 @@ from eaglekit.report.record import ConversionSummary, Diagnosis, DrafterSummary,
 from eaglekit.sampling import described
 
 _OF_SPEED = (Code.SLOWER, Code.BELOW_FLOOR)  # beside any other error, a speed-up would mislead
-_TITLES = {each.name: each.title for each in (Lookup, Standalone)}
+_TITLES = {each.name: each.title for each in (Lookup, Standalone, Assistant)}
 _CAUSES = {
     Cause.MISREAD: "the files do not say how the drafter was trained",
     Cause.STALE_MAP: "the token map, d2t, is not the one that it was trained with",
@@ -108,9 +109,14 @@ def logged_lines(answers: AnswersSummary) -> Iterator[Block]:
 
 
 def live_line(live: LiveSummary) -> Line:
+    speeds = "It is not timed, since this target reads each request again in every round. "
+    if live.tokens_per_second:
+        speeds = (
+            f"{live.tokens_per_second:.0f} tokens/s with the drafter and {live.plain_tokens_per_second:.0f} without, "
+            f"in batches of {live.batch_size}. "
+        )
     return Line(
-        f"{live.tokens_per_second:.0f} tokens/s with the drafter and {live.plain_tokens_per_second:.0f} without, "
-        f"in batches of {live.batch_size}. "
+        f"{speeds}"
         f"{live.identical_share:.0%} of outputs are identical, and {live.near_ties} part at a near-tie. "
         f"Replay gives {number(live.replayed_acceptance_length)}."
     )
@@ -139,7 +145,9 @@ def verdict(report: Report) -> str:
 
 def method_title(drafter: DrafterSummary) -> str:
     return (
-        METHODS[drafter.method].title if drafter.method in METHODS else _TITLES.get(drafter.kind, drafter.kind.upper())
+        METHODS[drafter.method].title
+        if drafter.method in METHODS
+        else _TITLES.get(drafter.method, drafter.kind.upper())
     )
 
 

@@ -8,14 +8,18 @@ from functools import partial
 from eaglekit.drafters.alternatives import Alternative, Lookup
 from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.mtp.assistant import Assistant
 from eaglekit.drafters.mtp.head import Head
+from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_TENSORS
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
 from eaglekit.engines.alternatives import alternative_command
 from eaglekit.engines.deployment import Deployment
-from eaglekit.engines.model_refs import Launch, ModelRef, launch_of_alternative
+from eaglekit.engines.model_refs import Launch, ModelRef, launch_of, launch_of_alternative
+from eaglekit.engines.mtp.launch import head_command
+from eaglekit.engines.mtp.maths import served_maths
 from eaglekit.engines.mtp.reader import head_launch_command
 from eaglekit.engines.readers import launch_command
 from eaglekit.engines.reading import EngineReading, Verdict
@@ -109,6 +113,23 @@ def head_verdicts(readings: Iterable[EngineReading], model: ModelRef, k: int) ->
     return tuple(_engine_verdict(reading, command) for reading in readings)
 
 
+def served_head_verdicts(
+    readings: Iterable[EngineReading],
+    head: Head,
+    deployment: Deployment,
+    model: ModelRef,
+    best: Deployment | None = None,
+) -> tuple[EngineVerdict, ...]:
+    """The `best` deployment's k stands where a release takes it. A schedule could leave a head's modules uneven."""
+
+    def command(release: Release) -> str:
+        chosen = best if best and served_maths(release, head, best.k) else deployment
+        chosen = replace(chosen, schedule=()) if head.layer_count > 1 else chosen
+        return head_command(release, head, chosen, launch_of(deployment.target, model, model))
+
+    return tuple(_engine_verdict(reading, command) for reading in readings)
+
+
 def alternative_verdicts(
     readings: Iterable[EngineReading], alternative: Alternative, deployment: Deployment
 ) -> tuple[EngineVerdict, ...]:
@@ -124,10 +145,12 @@ def alternative_summary(alternative: Alternative) -> DrafterSummary:
         return DrafterSummary(kind, None, layout="", kind=kind, values=values, method=kind)
     model = alternative.model
     values = {"layers": Value(model.num_layers, "its config"), "width": Value(model.hidden_size, "its config")}
-    return DrafterSummary(model.name, model.revision, layout="transformers", kind=kind, values=values, method=kind)
+    kind = "mtp" if isinstance(alternative, Assistant) else kind
+    return DrafterSummary(model.name, model.revision, "transformers", kind=kind, values=values, method=alternative.name)
 
 
-def head_sections(head: Head) -> Sections:
+def head_summary(head: Head, maths: Maths | None = None, release: Release | None = None) -> DrafterSummary:
+    """The `maths` are those of the `release`."""
     quantized = sum(head.modules.values())
     values = {
         "layers": Value(head.layer_count, next((f"config field {key}" for key in head.declared), FROM_DEFAULT)),
@@ -135,6 +158,11 @@ def head_sections(head: Head) -> Sections:
         "files": Value(head.shards, FROM_TENSORS),
         "quantized": Value(f"{quantized} of {len(head.modules)} modules", FROM_TENSORS),
     }
+    if maths and release:
+        values |= {flag: Value(is_on, f"as {release.name} runs it") for flag, is_on in asdict(maths).items()}
     layout = head.family.title if head.family else head.model.model_type
-    drafter = DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")
-    return Sections(drafter=drafter, target=target_summary(head.model), versions=versions())
+    return DrafterSummary(head.model.name, head.model.revision, layout, kind="mtp", values=values, method="mtp")
+
+
+def head_sections(head: Head) -> Sections:
+    return Sections(drafter=head_summary(head), target=target_summary(head.model), versions=versions())

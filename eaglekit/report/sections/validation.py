@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from eaglekit.engines.model_refs import launch_as_given
+from eaglekit.engines.model_refs import launch_as_given, target_ref
 from eaglekit.findings import Finding, as_warning, errors, listing
 from eaglekit.measure.candidates import Candidate
 from eaglekit.measure.gates.baseline import compare_paired
@@ -24,6 +24,8 @@ from eaglekit.report.sections.inputs import (
     alternative_verdicts,
     drafter_summary,
     engine_verdicts,
+    head_summary,
+    served_head_verdicts,
     target_summary,
 )
 
@@ -35,6 +37,9 @@ def result_verdicts(result: Result) -> tuple[EngineVerdict, ...]:
     deployment = result.launch or candidate.deployment
     if candidate.alternative:
         return alternative_verdicts(readings, candidate.alternative, deployment)
+    if candidate.head:
+        model = target_ref(deployment.target)
+        return served_head_verdicts(readings, candidate.head.served, candidate.deployment, model, result.launch)
     if not trained:
         return ()
     launch = launch_as_given(deployment.target, trained, candidate.saved.name)
@@ -44,6 +49,8 @@ def result_verdicts(result: Result) -> tuple[EngineVerdict, ...]:
 def _summary(candidate: Candidate) -> DrafterSummary | None:
     if candidate.alternative:
         return alternative_summary(candidate.alternative)
+    if candidate.head:
+        return head_summary(candidate.head.named, candidate.head.maths, candidate.deployment.release)
     return drafter_summary(candidate.trained, candidate.saved.name) if candidate.trained else None
 
 
