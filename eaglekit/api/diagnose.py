@@ -9,25 +9,33 @@ from eaglekit.drafters.checks.drafter import once_measured, open_drafter
 from eaglekit.drafters.dflash.checks import refuse_tree_of_blocks
 from eaglekit.drafters.layouts.named_target import default_target, target_named_by
 from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
+from eaglekit.drafters.mtp.assistant import find_assistant
+from eaglekit.drafters.spec.drafter import FINAL, stream_ids
 from eaglekit.drafters.spec.target import Target
-from eaglekit.engines.deployment import resolve_deployment
+from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, Finding
 from eaglekit.io.access import Kind, Output, input_access, output_access, permit, refuse_loss
 from eaglekit.io.atomic import write_file
+from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
+from eaglekit.measure.candidates import check_candidate, open_drafters
 from eaglekit.measure.diagnosis.diagnoser import Diagnoser, can_diagnose, everyday_length, layers_to_search
-from eaglekit.measure.diagnosis.evidence import Cause
+from eaglekit.measure.diagnosis.evidence import Cause, Outcome
+from eaglekit.measure.diagnosis.mtp import diagnose_mtp
 from eaglekit.measure.gates.baseline import measured_settings
-from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, unused_in_measuring
+from eaglekit.measure.heads import named_head
+from eaglekit.options import Decoding, Options, Overrides, Prompts, Runtime, Serving, require, unused_in_measuring
 from eaglekit.progress import Progress, silent
 from eaglekit.recipe import Job, repair_text
-from eaglekit.recording.origin import open_origin
+from eaglekit.recording.origin import Origin, open_origin
+from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.workers import Workers
 from eaglekit.report.next_steps import Invocation, options_for
 from eaglekit.report.record import Report, Sections
 from eaglekit.report.sections.diagnosis import diagnosis_summary, repair_finding, step_after
 from eaglekit.report.sections.inputs import drafter_summary, target_summary
+from eaglekit.report.sections.validation import candidate_summary
 from eaglekit.version import versions
 
 _NARROW_TRACE = "Only the trace's layers were searched; `record --taps all` keeps every one."
@@ -43,6 +51,46 @@ def _other_named_target(trained: Trained, target: Target) -> str | None:
     source = trained.checkpoint.source
     named = target_named_by(source) if source else None
     return named if named and named.partition("@")[0] != target.name else None
+
+
+def _measured(
+    outcome: Outcome, source: TraceSource, opened: OpenTrace, deployment: Deployment, fingerprints: dict[str, str]
+) -> tuple[Sections, list[Finding]]:
+    answers, findings = check_answers(opened.trace.answers, len(opened.trace.skipped))
+    sections = Sections(
+        acceptance=outcome.before,
+        answers=answers,
+        settings=measured_settings(source, deployment),
+        fingerprints=source.fingerprints(opened) | fingerprints,
+        versions=source.versions(),
+    )
+    return sections, findings
+
+
+def _diagnose_mtp(origin: Origin, given: Invocation, progress: Progress) -> Report:
+    """A head, or Gemma 4's assistant. It starts from the newest release's maths, and asks no engine of its files."""
+    options, target = given.options, origin.target
+    (drafter,) = open_drafters([FoundDrafter(given.draft)], options, target, download=True)
+    deployment = resolve_deployment(options, target, trace=origin.trace)
+    source = origin.source(deployment, options, progress)
+    candidate = check_candidate(drafter, deployment, source)
+    described = Sections(drafter=candidate_summary(candidate), target=target_summary(target), versions=versions())
+    if not candidate.spec:
+        return Report(command="diagnose", name=str(given.draft), findings=tuple(candidate.findings), **described)
+    on_both_sides_of_the_norm = (FINAL, target.num_layers) if candidate.head and not stream_ids(target) else ()
+    layer_ids = (*candidate.spec.layer_ids, *on_both_sides_of_the_norm)
+    with source.open(layer_ids, candidate.deployment.max_k, Workers()) as opened:
+        outcome = diagnose_mtp(candidate, opened.trace, source, progress)
+    measured, of_answers = _measured(outcome, source, opened, candidate.deployment, candidate.fingerprints)
+    return Report(
+        command="diagnose",
+        name=str(given.draft),
+        findings=(*outcome.findings, *candidate.findings, *of_answers),
+        diagnosis=diagnosis_summary(outcome, Overrides(), None),
+        next_steps=(replace(given, target=target.pinned_name).checking(),),
+        notes=(_NARROW_TRACE,) if opened.trace.lacking(layer_ids) else (),
+        **described | measured,
+    )
 
 
 def diagnose(
@@ -67,6 +115,9 @@ def diagnose(
     options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
     chosen = default_target([draft], options) if target is None and trace is None else target
     origin = open_origin(chosen, trace, options)
+    if named_head(draft, origin.target) or find_assistant(draft):
+        require(not recipe, "--write-recipe is for a repair of a drafter's files, and an MTP head has none.")
+        return _diagnose_mtp(origin, Invocation(draft, target, options, trace), progress)
     trained, static = open_drafter(draft, overrides, origin.target, download=True)
     deployment = resolve_deployment(options, origin.target, [trained.drafter], trace=origin.trace)
     refuse_tree_of_blocks(trained.drafter, deployment.tree)
@@ -95,14 +146,7 @@ def diagnose(
     given = Invocation(draft, source.target.pinned_name if trace and not target else target, stated, trace)
     next_step = step_after(outcome, given, named_target=_other_named_target(trained, source.target))
     causes = (*repairs, *outcome.findings) if outcome.cause is Cause.MISREAD else (*outcome.findings, *repairs)
-    answers, of_answers = check_answers(opened.trace.answers, len(opened.trace.skipped))
-    measured = Sections(
-        acceptance=outcome.before,
-        answers=answers,
-        settings=measured_settings(source, deployment),
-        fingerprints=source.fingerprints(opened) | {"drafter": drafter_fingerprint(trained)},
-        versions=source.versions(),
-    )
+    measured, of_answers = _measured(outcome, source, opened, deployment, {"drafter": drafter_fingerprint(trained)})
     return Report(
         command="diagnose",
         name=str(draft),

@@ -131,4 +131,5 @@ def proposer_spec(drafter: Drafter, target: Target) -> ProposerSpec:
         layer_ids=drafter.needed_layer_ids(target),
         cost=drafter_cost(drafter),
         one_replay_gives_every_k=is_causal and drafter.method.one_replay_gives_every_k,
+        trained_k=drafter.method.trained_k,
     )

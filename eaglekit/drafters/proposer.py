@@ -93,6 +93,7 @@ class ProposerSpec:
     layer_ids: tuple[int, ...] = ()  # of the target's hidden states that it reads
     cost: DraftCost = NO_WEIGHTS
     one_replay_gives_every_k: bool = True  # false if a draft depends on how many follow it
+    trained_k: int | None = None  # of one that drafts a whole block
 
 
 class Proposer(ABC):

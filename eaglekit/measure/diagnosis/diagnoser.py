@@ -1,9 +1,10 @@
 """Why is acceptance low? Pick the best hypothesis on half of the prompts, and confirm it on the other half."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from eaglekit.drafters.checks.drafter import spread_aux_layers, unmeasurable
+from eaglekit.drafters.checks.noise import random_weights
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.load import ModelLoader, proposer_spec
 from eaglekit.drafters.spec.drafter import Drafter
@@ -11,15 +12,14 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.measure.diagnosis.coordinates import Coordinates
-from eaglekit.measure.diagnosis.evidence import LOW_LENGTH, Cause, Evidence, Outcome, explain_evidence, likeliest_cause
+from eaglekit.measure.diagnosis.evidence import Cause, Evidence, Outcome, explain_evidence, likeliest_cause
+from eaglekit.measure.diagnosis.halves import MOST_SLOTS, Trial, confirmed_gain, halves, slot_count, trial
 from eaglekit.measure.diagnosis.hypotheses import Hypotheses, Hypothesis
-from eaglekit.measure.diagnosis.likelihood import Slots, gain, gather_evidence, log_likelihoods, sample_slots
+from eaglekit.measure.diagnosis.likelihood import Slots, gather_evidence, sample_slots
 from eaglekit.measure.diagnosis.search import Search
 from eaglekit.measure.meters import replay_meter
-from eaglekit.measure.metrics import Acceptance, length_of, summarise
+from eaglekit.measure.metrics import length_of
 from eaglekit.measure.replay.replayer import replayer_for
-from eaglekit.measure.speedup import with_acceptance
-from eaglekit.measure.tally import Measurement, repeated_conversations, request_digests
 from eaglekit.options import BUILT_IN, Decoding, Prompts
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
@@ -31,27 +31,9 @@ from eaglekit.trace.records import Recording, Trace
 Control = Callable[[Drafter], float | None]  # its acceptance length on everyday text
 
 _SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING, Code.MASK_TOKEN)
-_LEAST_CONFIRMED_GAIN = 0.015  # nats for each token, and three standard errors, on the held-out prompts
-_LEAST_SLOTS = 32
-_MOST_SLOTS = 2560
 
 _PROMPTS = 10
 _NEW_TOKENS = 48
-
-
-@dataclass(frozen=True, slots=True)
-class _Result:
-    acceptance: Acceptance | None
-    held_out_length: float
-
-    @property
-    def length(self) -> float:
-        return length_of(self.acceptance) or 1.0
-
-    def improves_on(self, before: "_Result") -> bool:
-        """A hypothesis that only makes a broken drafter less sure of itself is likelier, but no repair."""
-        least_ratio = 1.005 if self.length >= LOW_LENGTH else 1.05
-        return self.length > before.length * least_ratio
 
 
 def can_diagnose(static: Sequence[Finding]) -> bool:
@@ -83,29 +65,11 @@ def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -
     return start
 
 
-def _slot_count(recordings: Sequence[Recording]) -> int:
-    return sum(recording.answer.output_tokens - 1 for recording in recordings)
-
-
-def _halves(trace: Trace) -> tuple[list[Recording], list[Recording]]:
-    """A repeated prompt is left out: it would confirm what was picked on its twin."""
-    repeats = repeated_conversations(request_digests(trace.recordings, trace.identity))
-    distinct = sorted({recording.answer.conversation for recording in trace.recordings} - repeats.keys())
-    picking, held_out = (
-        [recording for recording in trace.recordings if recording.answer.conversation in half]
-        for half in (set(distinct[::2]), set(distinct[1::2]))
-    )
-    if min(_slot_count(picking), _slot_count(held_out)) < _LEAST_SLOTS:
-        message = "There are too few prompts or tokens to pick a reading on some and confirm it on others."
-        raise EaglekitError(Code.UNDECIDED, message, "Use at least 16 prompts of 64 new tokens.")
-    return picking, held_out
-
-
-def _sample_sizes(slot_count: int) -> list[int]:
-    first = min(192, max(96, slot_count // 8))
-    if slot_count > 1536:
-        return [first, 768, _MOST_SLOTS]
-    return [first, _MOST_SLOTS]
+def _sample_sizes(slots: int) -> list[int]:
+    first = min(192, max(96, slots // 8))
+    if slots > 1536:
+        return [first, 768, MOST_SLOTS]
+    return [first, MOST_SLOTS]
 
 
 class Diagnoser:
@@ -122,30 +86,26 @@ class Diagnoser:
         self._trace = trace
         self._hypotheses = Hypotheses(trained, trace.target, options.overrides)
         self._replayer = replayer_for(trace, deployment, source)
-        self._picking, held_out = _halves(trace)
+        self._picking, held_out = halves(trace)
         self._held_out_keys = {recording.answer.key for recording in held_out}
-        self._held_out = sample(held_out, _MOST_SLOTS)
+        self._held_out = sample(held_out, MOST_SLOTS)
         self._search = Search(
             coordinates=Coordinates(self._hypotheses, trace.layer_ids),
             loader=ModelLoader(trace.target, placement),
-            samples=[sample(self._picking, size) for size in _sample_sizes(_slot_count(self._picking))],
+            samples=[sample(self._picking, size) for size in _sample_sizes(slot_count(self._picking))],
             steps=min(2, trace.max_k),
             progress=progress,
         )
 
-    def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> _Result:
-        deployment = self._replayer.deployment
-        model = self._search.model(hypothesis)
-        tally = self._replayer.replay(model, recordings)
-        held_out = [rounds for rounds in tally.rounds(deployment.k) if rounds.answer.key in self._held_out_keys]
-        acceptance = with_acceptance(Measurement(tally=tally), model.spec.cost, deployment).acceptance
-        return _Result(acceptance, length_of(summarise(held_out, deployment.k)) or 1.0)
+    def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> Trial:
+        return trial(self._replayer, self._search.model(hypothesis), recordings, self._held_out_keys)
 
     def _picking_length(self, hypothesis: Hypothesis) -> float:
         return self._measure(hypothesis, self._picking).length
 
     def _evidence(self, hypothesis: Hypothesis) -> Evidence:
-        return gather_evidence(self._search.model(hypothesis), self._search.samples[-1], self._held_out)
+        model = self._search.model(hypothesis)
+        return gather_evidence(model, self._search.samples[-1], self._held_out, random_weights(model.drafter))
 
     def _pick(self, start: Hypothesis) -> tuple[Hypothesis, Evidence]:
         """Also gives the evidence under the best token map."""
@@ -162,11 +122,7 @@ class Diagnoser:
 
     def _confirmed_gain(self, best: Hypothesis, start: Hypothesis) -> float | None:
         search = self._search
-        found = gain(
-            log_likelihoods(search.model(best), self._held_out, search.steps),
-            log_likelihoods(search.model(start), self._held_out, search.steps),
-        )
-        return found.mean if found.mean > max(_LEAST_CONFIRMED_GAIN, 3 * found.error) else None
+        return confirmed_gain(search.model(best), search.model(start), self._held_out, search.steps)
 
     def _with_control(self, evidence: Evidence, best: Hypothesis, length: float, control: Control) -> Evidence:
         """It is run only where it can change the verdict."""

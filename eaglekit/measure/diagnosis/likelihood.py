@@ -11,9 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaglekit.drafters.checks.noise import random_weights
-from eaglekit.drafters.model import DraftModel
-from eaglekit.drafters.proposer import Nodes
+from eaglekit.drafters.proposer import Nodes, Proposer
 from eaglekit.io.tensors import Array, map_blocks
 from eaglekit.measure.diagnosis.evidence import Evidence
 from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches
@@ -57,7 +55,7 @@ def sample_slots(
     return [ReplayBatch(batch, layer_ids, placement) for batch in plan_replay_batches(chosen, placement)]
 
 
-def follow_the_truth(model: DraftModel, batch: ReplayBatch, steps: int, see: Callable[[Tensor, Tensor], None]) -> None:
+def follow_the_truth(model: Proposer, batch: ReplayBatch, steps: int, see: Callable[[Tensor, Tensor], None]) -> None:
     """`see` gets each step's true tokens and the head's inputs. A block is as long as it was in training."""
 
     def choose(level: int, outputs: Tensor) -> Nodes | None:
@@ -66,11 +64,11 @@ def follow_the_truth(model: DraftModel, batch: ReplayBatch, steps: int, see: Cal
         return Nodes(truth[:, None]) if level + 1 < steps else None
 
     state, keys = observe_batch(model, batch)
-    k = max(steps, model.drafter.method.trained_k or 0)
+    k = max(steps, model.spec.trained_k or 0)
     model.propose(state, k, choose, ReplayCache(keys, batch.round_slots))
 
 
-def _batch_log_likelihoods(model: DraftModel, batch: ReplayBatch, steps: int) -> Tensor:
+def _batch_log_likelihoods(model: Proposer, batch: ReplayBatch, steps: int) -> Tensor:
     total = torch.zeros_like(batch.round_slots, dtype=torch.float32)
 
     def score(truth: Tensor, outputs: Tensor) -> None:
@@ -84,7 +82,7 @@ def _batch_log_likelihoods(model: DraftModel, batch: ReplayBatch, steps: int) ->
 
 
 @inference()
-def log_likelihoods(model: DraftModel, slots: Slots, steps: int) -> Array:
+def log_likelihoods(model: Proposer, slots: Slots, steps: int) -> Array:
     """For each slot, the mean over teacher-forced steps. Only a second step sees the state that is fed back."""
     return np.concatenate([_batch_log_likelihoods(model, batch, steps).cpu().numpy() / steps for batch in slots])
 
@@ -106,7 +104,7 @@ class _Guess(NamedTuple):
     can_draft_truth: bool
 
 
-def _guesses(model: DraftModel, slots: Slots) -> list[_Guess]:
+def _guesses(model: Proposer, slots: Slots) -> list[_Guess]:
     guesses: list[_Guess] = []
 
     def note(truth: Tensor, outputs: Tensor) -> None:
@@ -120,7 +118,7 @@ def _guesses(model: DraftModel, slots: Slots) -> list[_Guess]:
     return guesses
 
 
-def _learn_labels(model: DraftModel, slots: Slots) -> dict[int, int]:
+def _learn_labels(model: Proposer, slots: Slots) -> dict[int, int]:
     """For each row that was guessed, the token that most often came."""
     followers: dict[int, Counter[int]] = defaultdict(Counter)
     for guess in _guesses(model, slots):
@@ -128,7 +126,7 @@ def _learn_labels(model: DraftModel, slots: Slots) -> dict[int, int]:
     return {row: counts.most_common(1)[0][0] for row, counts in followers.items()}
 
 
-def _state_gain(model: DraftModel, slots: Slots, guesses: list[_Guess]) -> float:
+def _state_gain(model: Proposer, slots: Slots, guesses: list[_Guess]) -> float:
     """Over the tokens that it can draft."""
     can_draft = [guess.can_draft_truth for guess in guesses]
     as_recorded = log_likelihoods(model, slots, 1)
@@ -137,7 +135,7 @@ def _state_gain(model: DraftModel, slots: Slots, guesses: list[_Guess]) -> float
 
 
 @inference()
-def gather_evidence(model: DraftModel, picking: Slots, held_out: Slots) -> Evidence:
+def gather_evidence(model: Proposer, picking: Slots, held_out: Slots, random_weights: tuple[str, ...]) -> Evidence:
     labels = _learn_labels(model, picking)
     guesses = _guesses(model, held_out)
     return Evidence(
@@ -146,5 +144,5 @@ def gather_evidence(model: DraftModel, picking: Slots, held_out: Slots) -> Evide
         accuracy=fmean(guess.token == guess.truth for guess in guesses),
         relabelled_accuracy=fmean(labels.get(guess.row, guess.token) == guess.truth for guess in guesses),
         state_gain=_state_gain(model, held_out, guesses),
-        random_weights=random_weights(model.drafter),
+        random_weights=random_weights,
     )

@@ -46,7 +46,7 @@ def result_verdicts(result: Result) -> tuple[EngineVerdict, ...]:
     return engine_verdicts(readings, trained.drafter, deployment, launch)
 
 
-def _summary(candidate: Candidate) -> DrafterSummary | None:
+def candidate_summary(candidate: Candidate) -> DrafterSummary | None:
     if candidate.alternative:
         return alternative_summary(candidate.alternative)
     if candidate.head:
@@ -57,7 +57,7 @@ def _summary(candidate: Candidate) -> DrafterSummary | None:
 def result_sections(result: Result) -> Sections:
     candidate = result.candidate
     return Sections(
-        drafter=_summary(candidate),
+        drafter=candidate_summary(candidate),
         target=target_summary(candidate.deployment.target),
         engines=result_verdicts(result) or None,
         acceptance=result.acceptance,
