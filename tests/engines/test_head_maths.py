@@ -4,12 +4,13 @@ import json
 import shlex
 from dataclasses import asdict, replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 
 from eaglekit import Code
 from eaglekit.drafters.mtp.families import FAMILIES
-from eaglekit.drafters.mtp.head import Head
+from eaglekit.drafters.mtp.head import Head, open_head
 from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.catalogue import RELEASES, select_releases
@@ -20,8 +21,10 @@ from eaglekit.engines.mtp.maths import check_maths, has_assistant, has_class, se
 from eaglekit.engines.mtp.rows import ASSISTANT_FAMILY, CONDITIONS, fitting_rows, rows_of
 from eaglekit.engines.reading import Attempt, Verdict
 from eaglekit.options import Decoding, Options, Serving, Tree
+from tests.support.heads import save_model
 
 ENGINES = ("vllm", "sglang")
+COUNTED = json.loads((Path(__file__).parents[1] / "references" / "heads.json").read_text())
 SIZES = {"hidden_size": 32, "num_attention_heads": 2, "vocab_size": 64, "num_hidden_layers": 45}
 SHARING = {"index_share_for_mtp_iteration": True}
 SLIDING = {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 15, "sliding_window": 8}
@@ -75,6 +78,14 @@ def test_rows_name_only_what_exists(engine):
         assert {row.since, row.until} <= versions
         assert set(row.when) <= CONDITIONS.keys()
         assert changes(Maths(), Maths(**row.maths)).keys() <= row.maths.keys()
+
+
+@pytest.mark.parametrize("name", [name for name, case in COUNTED.items() if "felt" in case])
+def test_the_data_gives_the_flags_that_matched_a_real_engine(tmp_path, name):
+    case = COUNTED[name]
+    head = open_head(save_model(case["model"], tmp_path))
+    ours = asdict(served_maths(release(case["engine"]), head, case["k"]))
+    assert [flag for flag in case["felt"] if ours[flag] != case["maths"][flag]] == []
 
 
 def test_a_head_has_one_class_and_never_loses_it(head_of):
