@@ -17,6 +17,8 @@ from pathlib import Path
 
 from tests.engines.real.engines import ENGINES
 from tests.support.heads import MODELS, save_model
+from tests.support.heads.assistant import FOLDER
+from tests.support.heads.configs import WINDOW
 from tests.support.heads.maths import Maths
 from tests.support.heads.oracle import Oracle
 from tests.support.targets import SPECIAL, TOKENS
@@ -33,26 +35,74 @@ class Case:
     engine: str
     maths: Maths
     k: int = 3
+    flags: str = ""  # for the engine
 
     @property
     def name(self):
         return f"{self.model} {self.engine} k={self.k}"
 
 
-USUAL = Maths()
-ZEROED = Maths(zero_first=True)
-_GLM = replace(ZEROED, normed_feedback=False)
-_MIMO = replace(ZEROED, state_first=True)
-_ERNIE = replace(ZEROED, last_norm=False)
+def _on_vllm(model, maths, **options):
+    return [Case(model, runner, maths, **options) for runner in (CPU, GPU)]
+
+
+_USUAL = Maths()
+_ZEROED = Maths(zero_first=True)
+_GLM = replace(_ZEROED, normed_feedback=False)
+_MIMO = replace(_ZEROED, state_first=True)
+_ERNIE = replace(_ZEROED, last_norm=False)
+_STEP = Maths(normed_input=False, normed_feedback=False, per_step=True, own_output=True)
+_TEXT_ONLY = "--language-model-only"
+_NOT_RECURRENT = "--no-enable-prefix-caching"  # with it, vLLM asserts that a hybrid has recurrent layers
+_WIDER = f"""--hf-overrides '{{"sliding_window_size": {WINDOW + 1}}}'"""  # as transformers reads MiMo-V2's window
 _LISTED = [
-    Case("qwen3_5", CPU, USUAL),
-    Case("qwen3_next", CPU, USUAL),
-    Case("deepseek", CPU, ZEROED),
-    Case("glm", CPU, _GLM),
-    Case("mimo", CPU, replace(_MIMO, normed_input=False)),
-    Case("ernie", CPU, replace(_ERNIE, rotates_halves=True)),
+    *_on_vllm("qwen3_5", _USUAL, flags=f"{_TEXT_ONLY} {_NOT_RECURRENT}"),
+    *_on_vllm("qwen3_next", _USUAL, flags=_NOT_RECURRENT),
+    Case("qwen3_next", CPU, _USUAL, 5, _NOT_RECURRENT),
+    *_on_vllm("deepseek", _ZEROED),
+    Case("deepseek", CPU, _ZEROED, 1),
+    *_on_vllm("glm", _GLM),
+    Case("glm", CPU, _GLM, 5),
     Case("glm_three", CPU, _GLM),
     *(Case("glm_three", GPU, replace(_GLM, per_step=True), k) for k in (2, 3, 6)),
+    *_on_vllm("glm_lite", _GLM),
+    *_on_vllm("mimo", replace(_MIMO, normed_input=False)),
+    Case("mimo", CPU, replace(_MIMO, normed_input=False), 2),
+    *_on_vllm("mimo_v2", _USUAL, flags=_WIDER),
+    *_on_vllm("ernie", replace(_ERNIE, rotates_halves=True)),
+    *_on_vllm("exaone", _USUAL),
+    *_on_vllm("exaone4_5", _USUAL, flags=_TEXT_ONLY),
+    *_on_vllm("hy3", _ZEROED),
+    *_on_vllm("step", _STEP, flags=_TEXT_ONLY),
+    *_on_vllm("nemotron_h", _USUAL, flags=_NOT_RECURRENT),
+    *_on_vllm("minimax_m3", _GLM, flags=_TEXT_ONLY),
+    *_on_vllm("deepseek_v32", _ZEROED),
+    *_on_vllm("glm_moe_dsa", _ZEROED),
+    *_on_vllm("gemma4", _USUAL, flags=_TEXT_ONLY),
+    *_on_vllm("gemma4_ordered", _USUAL, flags=_TEXT_ONLY),
+    Case("mimo", SGLANG, _MIMO),
+    Case("ernie", SGLANG, _ERNIE),
+    Case("step", SGLANG, _STEP),
+    Case("mimo_v2", SGLANG, Maths(per_step=True, rereads_target=True)),
+    *(
+        Case(model, SGLANG, _USUAL)
+        for model in (
+            "qwen3_5",
+            "qwen3_next",
+            "deepseek",
+            "glm",
+            "glm_three",
+            "glm_lite",
+            "exaone",
+            "exaone4_5",
+            "hy3",
+            "nemotron_h",
+            "deepseek_v32",
+            "glm_moe_dsa",
+            "gemma4",
+            "gemma4_ordered",
+        )
+    ),
 ]
 CASES = {case.name: case for case in _LISTED}
 
@@ -63,13 +113,15 @@ def _prompts():
 
 
 def _command(case, folder):
+    assistant = (folder / FOLDER).is_dir() and str(folder / FOLDER)
     if case.engine == SGLANG:
+        method = f"NEXTN --speculative-draft-model-path {assistant}" if assistant else "EAGLE"
         return (
-            f"python -m sglang.launch_server --model-path {folder} --speculative-algorithm EAGLE "
+            f"python -m sglang.launch_server --model-path {folder} {case.flags} --speculative-algorithm {method} "
             f"--speculative-num-steps {case.k} --speculative-eagle-topk 1 --speculative-num-draft-tokens {case.k + 1}"
         )
-    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": case.k})
-    return f"vllm serve {folder} --speculative-config '{speculation}' --language-model-only"
+    speculation = {"method": "mtp", "num_speculative_tokens": case.k} | ({"model": assistant} if assistant else {})
+    return f"vllm serve {folder} {case.flags} --speculative-config '{json.dumps(speculation)}'"
 
 
 def served(case, folder, run):
@@ -81,6 +133,7 @@ def served(case, folder, run):
         "model": case.model,
         "engine": case.engine,
         "k": case.k,
+        "flags": case.flags,
         "new_tokens": NEW_TOKENS,
         "drafts": theirs["drafts"],
         "accepted": theirs["accepted"] + [0] * (case.k - len(theirs["accepted"])),

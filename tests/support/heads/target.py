@@ -8,22 +8,26 @@ import transformers
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
 
 
-def _loader(model):
-    sees = "vision_config" in model.config
-    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+def _loader(config):
+    return transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
 
 
-def blank_target(model):
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(model.config))
-    return _loader(model).from_config(config, **EAGER)
+def blank(config):
+    return _loader(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)), **EAGER)
 
 
-def load_target(model, folder):
-    target, loading = _loader(model).from_pretrained(folder, output_loading_info=True, **EAGER)
+def load(config, folder):
+    loaded, loading = _loader(config).from_pretrained(folder, output_loading_info=True, **EAGER)
     assert not loading["missing_keys"], loading
-    return target.eval().requires_grad_(False)
+    return loaded.eval()
 
 
+def final_norm(target):
+    decoder = target.get_decoder()
+    return getattr(decoder, "norm_f", None) or decoder.norm
+
+
+@torch.no_grad()
 def continued(target, ids, count):
     """Greedily, with a whole pass for each token."""
     for _ in range(count):
@@ -31,9 +35,10 @@ def continued(target, ids, count):
     return ids
 
 
+@torch.no_grad()
 def last_states(target, ids):
     """Before the final norm."""
     kept = []
-    with target.get_decoder().norm.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
+    with final_norm(target).register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
         target(ids, use_cache=False)
     return kept[0]
