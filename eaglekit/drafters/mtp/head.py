@@ -16,7 +16,7 @@ from eaglekit.io.tensors import Tensor
 COUNT_FIELDS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 _NAMED_AS_HEAD = re.compile(r"(^|\.)mtp[._]")
 _LAYER = re.compile(r"^(model\.)?(language_model\.)?(model\.)?layers\.(?P<number>\d{1,6})\.")
-_ONLY_IN_DRAFTERS = re.compile(r"^(model\.)?(fc|context_proj)\.|hidden_norm\.")
+_ONLY_IN_DRAFTERS = re.compile(r"^(model\.)?(fc|context_proj)\.|\bhidden_norm\.")
 _QUANTIZED_PART = re.compile(r"scale|zero|packed|qweight|g_idx|absmax|blocks")
 
 
