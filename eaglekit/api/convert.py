@@ -15,6 +15,7 @@ from eaglekit.conversion.staging import StagedOutput, conversion_outputs, staged
 from eaglekit.drafters.checks.drafter import open_drafter
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.layouts.read import Trained
+from eaglekit.drafters.mtp.assistant import find_assistant
 from eaglekit.drafters.mtp.head import find_head
 from eaglekit.drafters.spec.target import open_target
 from eaglekit.engines.deployment import AS_TRAINED, Deployment, resolve_deployment
@@ -196,6 +197,9 @@ def convert(
     path = None if out is None else Path(out)
     if head := find_head(draft):
         return convert_head(head, path, target, given, overwrite=overwrite, dry_run=dry_run)
+    if find_assistant(draft):
+        message = "Engines read Gemma 4's assistant as it is, so there is nothing to convert."
+        raise EaglekitError(Code.UNSUPPORTED, message, "`eaglekit check` says which releases serve it.")
     if path is None:
         raise EaglekitError(Code.BAD_OPTION, "The output is not named.", "Give a new folder after the drafter.")
     return _convert_drafter(draft, path, target, given, overwrite=overwrite, dry_run=dry_run, progress=progress)

@@ -12,7 +12,7 @@ from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
 from eaglekit.drafters.load import proposer_spec
 from eaglekit.drafters.mtp.assistant import Assistant
 from eaglekit.drafters.mtp.head import Head
-from eaglekit.drafters.mtp.signature import head_fingerprint
+from eaglekit.drafters.mtp.signature import HEAD_SIGNATURE, head_fingerprint, head_signature
 from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
@@ -131,7 +131,7 @@ def _head_candidate(opened: OpenedDrafter, named: Head, deployment: Deployment, 
         findings=[*judgement.findings, *source.findings, *unused_in_measuring(source.options)],
         judgement=judgement,
         head=MeasuredHead(named, served),
-        fingerprints={"drafter": head_fingerprint(named)},
+        fingerprints={"drafter": head_fingerprint(named), HEAD_SIGNATURE: head_signature(named)},
     )
     candidate = as_run_by(judgement.release, candidate, source) if judgement.release else candidate
     return replace(candidate, findings=candidate.findings + check_sampler(candidate.deployment))

@@ -145,7 +145,9 @@ class Validation:
         identity, workers = self.source.identity, self.workers()
         if self.baseline:
             for candidate in candidates:
-                require_comparable(self.baseline, self._settings(candidate.deployment), self.source)
+                require_comparable(
+                    self.baseline, self._settings(candidate.deployment), self.source, is_head=bool(candidate.head)
+                )
         server_of(candidates[0].deployment, prompt_tokens=1, answer_tokens=1)  # the GPU must be known
         is_logged = identity.settings.is_logged
         require(not (self.server and is_logged), "--server generates its own answers, so it takes no logged ones.")

@@ -8,7 +8,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import EaglekitError
 from eaglekit.io.text import digest
 
-HEAD_SIGNATURE = "mtp_head"  # its key in a trace's details
+HEAD_SIGNATURE = "mtp_head"  # its key in a trace's details, and among a report's fingerprints
 
 
 def head_signature(head: Head) -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from eaglekit.drafters.mtp.signature import HEAD_SIGNATURE
 from eaglekit.engines.deployment import Deployment, Inherited
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.privacy import public_settings
@@ -61,7 +62,14 @@ class BaselineComparison:
     by_context: dict[str, float | None] | None = None
 
 
-def require_comparable(baseline: Baseline, settings: Mapping[str, Any], source: "TraceSource") -> None:
+def require_comparable(
+    baseline: Baseline, settings: Mapping[str, Any], source: "TraceSource", *, is_head: bool
+) -> None:
+    """An MTP head lies in its target's files, so a new one comes with a new target. That is then what is gated."""
+    free = {
+        "request_settings",
+        *(("target", "target_files") if is_head and HEAD_SIGNATURE in baseline.fingerprints else ()),
+    }
     identity = source.identity
     theirs = public_settings(baseline.settings)
     differing = [
@@ -71,7 +79,7 @@ def require_comparable(baseline: Baseline, settings: Mapping[str, Any], source: 
     ]
     if baseline.fingerprints.get("request_settings") != identity.fingerprints().get("request_settings"):
         differing.append("the records' own sampling")
-    for name in [name for name in identity.fingerprints() if name != "request_settings"]:
+    for name in [name for name in identity.fingerprints() if name not in free]:
         stored = baseline.fingerprints.get(name)
         if name == "target_files" and stored is None:
             continue  # 0.1.0 stored none
