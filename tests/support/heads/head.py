@@ -57,7 +57,7 @@ class Head:
     def _mask(self, states):
         batch, length = states.shape[:2]
         if self.kind == "indexed_attention":  # it takes the number of keys so far, before and after each query
-            return torch.arange(length + 1).expand(batch, -1)
+            return torch.arange(length + 1).repeat(batch, 1)
         distance = torch.arange(length)[:, None] - torch.arange(length)
         window = self.config.sliding_window if self.kind == "sliding_attention" else length
         return torch.where((distance >= 0) & (distance < window), 0, torch.finfo(torch.float32).min)[None, None]

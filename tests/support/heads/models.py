@@ -16,6 +16,7 @@ class Model:
     modules: int = 1
     maths: Maths = field(default_factory=Maths)  # that it was trained with
     norms_add: int = 0  # to their weights
+    seed: str = ""  # another, where the first gives answers that loop
     assistant: dict | None = None  # the config of a head that is a checkpoint of its own
 
 
@@ -49,8 +50,9 @@ MODELS = {
         modules=3,
         maths=Maths(normed_input=False, normed_feedback=False, per_step=True, own_output=True),
         norms_add=1,
+        seed="h",
     ),
-    "nemotron_h": Model(configs.NEMOTRON_H, names.NEMOTRON, names.NEMOTRON_RENAMES, like=0),
+    "nemotron_h": Model(configs.NEMOTRON_H, names.NEMOTRON, names.NEMOTRON_RENAMES, like=0, seed="k"),
     "minimax_m3": Model(
         configs.MINIMAX_M3,
         names.MINIMAX,
@@ -58,6 +60,6 @@ MODELS = {
         maths=Maths(zero_first=True, normed_feedback=False),
         norms_add=1,
     ),
-    "gemma4": Model(configs.GEMMA4, assistant=configs.GEMMA4_ASSISTANT),
-    "gemma4_ordered": Model(configs.GEMMA4_ORDERED, assistant=configs.GEMMA4_ORDERED_ASSISTANT),
+    "gemma4": Model(configs.GEMMA4, seed="b", assistant=configs.GEMMA4_ASSISTANT),
+    "gemma4_ordered": Model(configs.GEMMA4_ORDERED, seed="d", assistant=configs.GEMMA4_ORDERED_ASSISTANT),
 }

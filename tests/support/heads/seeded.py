@@ -42,13 +42,15 @@ def _gemma_norm(key, noise):
 
 
 def seeded(name, key, shape):
-    model, noise = MODELS[name], _noise(f"{name} {key}", shape)
+    model = MODELS[name]
+    seed = name + model.seed
+    noise = _noise(f"{seed} {key}", shape)
     if key.endswith("token_ordering"):
-        return _generator(name).permutation(shape[0])
+        return _generator(seed).permutation(shape[0])
     if re.search(r"(head|output)\.weight", key) or (model.assistant and "embed_tokens" in key):
-        return _output_layer(f"{name} output", shape)
+        return _output_layer(f"{seed} output", shape)
     if re.search(r"embed_tokens|\.embeddings\.weight", key):
-        return _noise(f"{name} embedding", shape)
+        return _noise(f"{seed} embedding", shape)
     if re.search(r"norm\w*(\.\d)?\.weight", key):
         if model.assistant:
             return _gemma_norm(key, noise)
