@@ -47,6 +47,7 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)  # in its layer, to the names of the model's own layers
     classes: tuple[str, ...] = ()  # that mark it, under another family's model type
     needs_count: bool = True  # engines build it only if the config counts its modules
+    counts_by_tensors: bool = False  # where the config does not; otherwise it then has one
     takes_images: bool = False  # engines give it the target's embeddings of an image, and its positions
     unmeasured: str = ""  # why it cannot be run here
 
@@ -140,6 +141,7 @@ FAMILIES = (
         parts=_HY3,
         layer={"layer_types": ["sliding_attention"]},
         renames={"pre_mlp_layernorm.": "post_attention_layernorm."},
+        counts_by_tensors=True,
         needs_count=False,
     ),
     Family(

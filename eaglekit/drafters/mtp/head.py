@@ -60,7 +60,9 @@ class Head:
 
     @property
     def layer_count(self) -> int:
-        return max(self.declared.values(), default=1)
+        if self.declared or not (self.family and self.family.counts_by_tensors):
+            return max(self.declared.values(), default=1)
+        return max(1, sum(f".{self.family.parts.state_norm}" in name for name in self.tensors))
 
     @property
     def tensors(self) -> list[str]:
