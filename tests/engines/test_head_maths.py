@@ -80,7 +80,7 @@ def test_rows_name_only_what_exists(engine):
         assert changes(Maths(), Maths(**row.maths)).keys() <= row.maths.keys()
 
 
-@pytest.mark.parametrize("name", [name for name, case in COUNTED.items() if "felt" in case])
+@pytest.mark.parametrize("name", [name for name in COUNTED if not name.startswith(ASSISTANT_FAMILY)])
 def test_the_data_gives_the_flags_that_matched_a_real_engine(tmp_path, name):
     case = COUNTED[name]
     head = open_head(save_model(case["model"], tmp_path))
