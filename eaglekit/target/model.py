@@ -126,6 +126,13 @@ class TargetModel:
         return tuple(attention.eaglekit_layer.pattern for attention in self._attentions)
 
     @property
+    def attends_by_blocks(self) -> bool:
+        """Whether some layer chooses or compresses its keys in blocks that count from the start of a row."""
+        indexers = (getattr(attention, "indexer", None) for attention in self._attentions)
+        compresses = any(getattr(attention, "compressor", None) for attention in self._attentions)
+        return compresses or any(hasattr(indexer, "block_size") for indexer in indexers)
+
+    @property
     def _runs_images_itself(self) -> bool:
         """Some families let an image's tokens see each other, or add its features to several layers, which only
         their own forward pass does."""

@@ -116,6 +116,8 @@ class OwnCacheRows:
     @cached_property
     def _ignores_padding(self) -> bool:
         """In some families padding leaks into the recurrent state. Then a batch takes prompts of one length only."""
+        if self._model.attends_by_blocks:  # padding would move their edges, which so short a probe cannot show
+            return False
         tokens = list(range(10, 10 + _PROBE_TOKENS))
         _, alone = self._pass(self._padded([tokens]))
         _, padded = self._pass(self._padded([tokens, tokens * 3]))
