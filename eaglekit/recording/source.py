@@ -9,7 +9,7 @@ from typing import Any
 
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Finding
-from eaglekit.nn.device import Placement, choose_dtype, device_for
+from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits
 from eaglekit.options import Options
 from eaglekit.recording.workers import Workers
 from eaglekit.sampling import Sampling
@@ -102,4 +102,4 @@ class TraceSource(ABC):
         runtime = self.options.runtime
         device = device_for(runtime)
         name = "float32" if device.type == "cpu" and runtime.dtype == "auto" else self.identity.settings.dtype
-        return Placement(device, choose_dtype(name, device))
+        return Placement(device, choose_dtype(name, device), memory_limits(runtime.max_memory))

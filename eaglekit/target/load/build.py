@@ -24,6 +24,11 @@ from eaglekit.target.load.deferred import Deferred, InFile, deferred
 
 _UNSAFE = ("_implementation", "_implementation_internal", "transformers_weights")
 _RUNS_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}  # as in the engines
+# Language models that transformers runs only inside a multimodal one, with the smallest vision tower that it takes.
+_RUNS_INSIDE: dict[str, Any] = {
+    "step3p5": {"model_type": "step3p7", "vision_config": {"width": 16, "layers": 1, "heads": 1}}
+}
+_TOWER = re.compile("vision|projector")
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}  # JSON has no words for them
 
 # Tensors that a model may leave unused, and still give the answers that an engine gives.
@@ -54,6 +59,10 @@ def load_config(target: Target, folder: Path, *, trusted: bool) -> Any:
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
     stated = target.config.text("model_type") or ""
+    if outer := _RUNS_INSIDE.get(stated):
+        values.pop("auto_map", None)
+        values = outer | {"text_config": values, "tie_word_embeddings": target.ties_embeddings}
+        stated = values["model_type"]
     has_own_code = "auto_map" in values and stated not in transformers.CONFIG_MAPPING
     with explained(f"transformers cannot read the config of {target.name}", "Check it, or upgrade transformers."):
         if has_own_code and trusted:
@@ -97,7 +106,8 @@ def empty_model(target: Target, config: Any, *, trusted: bool) -> Any:
 def _auto_class(target: Target) -> Any:
     import transformers
 
-    return transformers.AutoModelForImageTextToText if target.multimodal else transformers.AutoModelForCausalLM
+    has_tower = target.multimodal or target.family in _RUNS_INSIDE
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
 
 def _model_class(target: Target, config: Any, *, trusted: bool) -> Any:
@@ -111,7 +121,11 @@ def _deferred_weights(target: Target, config: Any) -> dict[str, torch.Tensor]:
     tensors = fold_quantized(target.tensors(), target.quantization)
     if getattr(config, "tie_word_embeddings", False) and target.vocab_weight("embedding"):
         tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("lm_head.weight")}
-    return {name: deferred(name, tensor, target.quantization) for name, tensor in tensors.items()}
+    weights = {name: deferred(name, tensor, target.quantization) for name, tensor in tensors.items()}
+    if target.family in _RUNS_INSIDE:
+        stand_ins = unread_weights(empty_model(target, config, trusted=False), torch.nn.Identity())
+        weights |= {name: weight for name, weight in stand_ins.items() if _TOWER.search(name)}
+    return weights
 
 
 def _round_inputs(model: Any) -> None:

@@ -13,6 +13,7 @@ from eaglekit.drafters.mtp.families import Family, Parts
 from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.spec.target import Target, describe_target
+from eaglekit.io import limits
 from eaglekit.io import tensors as lazy
 from eaglekit.io.fields import Fields
 from eaglekit.io.text import Json
@@ -26,6 +27,13 @@ from eaglekit.target.model import final_norm, language_model
 _BY_LAYER = ("layer_types", "swiglu_limits", "swiglu_limits_shared", "rope_theta", "partial_rotary_factors")
 _OF_THE_WHOLE = ("per_layer_config", "hybrid_override_pattern", "layers_block_type", "compress_ratios")
 _EXPERTS = re.compile(r"\.(experts|moe)\.")
+
+
+def _always_rotating(model: Target, module: int, fields: Json) -> Json:
+    """EXAONE's layers rotate only if they slide. Its head always does, so full attention is a window without end."""
+    window = next(iter(model.text.integers("mtp_sliding_windows")[module:]), None) or model.text.size("sliding_window")
+    is_full = fields.get("layer_types") == ["full_attention"]
+    return {"layer_types": ["sliding_attention"], "sliding_window": limits.DIMENSION if is_full else window}
 
 
 def _layer_fields(model: Target, family: Family, module: int, *, has_experts: bool, as_first_layer: bool) -> Json:
