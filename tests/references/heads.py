@@ -1,8 +1,13 @@
-"""What the real engines answer and count with the tiny MTP models, greedily and in float32.
+"""What the real engines answer and count with MTP heads, greedily and in float32.
 
 `python -m tests.references.heads [PATTERN...]` runs the cases whose names match, and rewrites heads.json. Beside an
-engine's counters it stores `maths`, the flags under which the naive oracle counts the same, and `felt`, those of them
-that change the counters when flipped alone.
+engine's counters, a record has:
+
+- `maths`: the flags under which the naive oracle counts the same.
+- `felt`: those of them that change the counters when flipped alone.
+- `fresh`, only where the engine's caches go stale: the counters with sound caches, which a replay gives.
+
+SmolLM2's records have no `prompts` and no `answers`.
 """
 
 import json
@@ -10,106 +15,41 @@ import os
 import random
 import sys
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from itertools import groupby
 from pathlib import Path
 
 from tests.engines.real.engines import ENGINES
-from tests.support.heads import MODELS, save_model
+from tests.support.heads import MODELS, save_model, smollm2
 from tests.support.heads.assistant import FOLDER
-from tests.support.heads.configs import WINDOW
-from tests.support.heads.maths import Maths
+from tests.support.heads.cases import CASES, SGLANG
+from tests.support.heads.files import trained, write_model
 from tests.support.heads.oracle import Oracle
+from tests.support.heads.stale import StaleCache
 from tests.support.targets import SPECIAL, TOKENS
 
 STORED = Path(__file__).with_name("heads.json")
-CPU, GPU, SGLANG = "vllm@0.32+cpu", "vllm@0.32+gpu", "sglang@1.0"
-PROMPT_LENGTHS = (2, 11, 3, 6, 2, 4, 19, 3)  # short ones feel the first slot
 NEW_TOKENS = 32
+_DRAW = random.Random(0)
+# Short ones feel the first slot.
+PROMPTS = [[_DRAW.randrange(len(SPECIAL), len(TOKENS)) for _ in range(length)] for length in (2, 11, 3, 6, 2, 4, 19, 3)]
+_TOWERS = ("vision_model.", "vit_large_projector.")  # Step-3.7's, which Step-3.5's config does not declare
 
 
-@dataclass(frozen=True)
-class Case:
-    model: str
-    engine: str
-    maths: Maths
-    k: int = 3
-    flags: str = ""  # for the engine
-
-    @property
-    def name(self):
-        return f"{self.model} {self.engine} k={self.k}"
+def _saved(case, folder):
+    return smollm2.save_smollm2(folder) if case.model == "smollm2" else save_model(case.model, folder)
 
 
-def _on_vllm(model, maths, **options):
-    return [Case(model, runner, maths, **options) for runner in (CPU, GPU)]
+def _saved_for_engine(case, folder):
+    if not case.config:
+        return _saved(case, folder)
+    tensors = {name: tensor for name, tensor in trained(case.model).items() if not name.startswith(_TOWERS)}
+    return write_model(replace(MODELS[case.model], config=case.config), folder, tensors)
 
 
-_USUAL = Maths()
-_ZEROED = Maths(zero_first=True)
-_GLM = replace(_ZEROED, normed_feedback=False)
-_MIMO = replace(_ZEROED, state_first=True)
-_ERNIE = replace(_ZEROED, last_norm=False)
-_STEP = Maths(normed_input=False, normed_feedback=False, per_step=True, own_output=True)
-_TEXT_ONLY = "--language-model-only"
-_NOT_RECURRENT = "--no-enable-prefix-caching"  # with it, vLLM asserts that a hybrid has recurrent layers
-_WIDER = f"""--hf-overrides '{{"sliding_window_size": {WINDOW + 1}}}'"""  # as transformers reads MiMo-V2's window
-_LISTED = [
-    *_on_vllm("qwen3_5", _USUAL, flags=f"{_TEXT_ONLY} {_NOT_RECURRENT}"),
-    *_on_vllm("qwen3_next", _USUAL, flags=_NOT_RECURRENT),
-    Case("qwen3_next", CPU, _USUAL, 5, _NOT_RECURRENT),
-    *_on_vllm("deepseek", _ZEROED),
-    Case("deepseek", CPU, _ZEROED, 1),
-    *_on_vllm("glm", _GLM),
-    Case("glm", CPU, _GLM, 5),
-    Case("glm_three", CPU, _GLM),
-    *(Case("glm_three", GPU, replace(_GLM, per_step=True), k) for k in (2, 3, 6)),
-    *_on_vllm("glm_lite", _GLM),
-    *_on_vllm("mimo", replace(_MIMO, normed_input=False)),
-    Case("mimo", CPU, replace(_MIMO, normed_input=False), 2),
-    *_on_vllm("mimo_v2", _USUAL, flags=_WIDER),
-    *_on_vllm("ernie", replace(_ERNIE, rotates_halves=True)),
-    *_on_vllm("exaone", _USUAL),
-    *_on_vllm("exaone4_5", _USUAL, flags=_TEXT_ONLY),
-    *_on_vllm("hy3", _ZEROED),
-    *_on_vllm("step", _STEP, flags=_TEXT_ONLY),
-    *_on_vllm("nemotron_h", _USUAL, flags=_NOT_RECURRENT),
-    *_on_vllm("minimax_m3", _GLM, flags=_TEXT_ONLY),
-    *_on_vllm("deepseek_v32", _ZEROED),
-    *_on_vllm("glm_moe_dsa", _ZEROED),
-    *_on_vllm("gemma4", _USUAL, flags=_TEXT_ONLY),
-    *_on_vllm("gemma4_ordered", _USUAL, flags=_TEXT_ONLY),
-    Case("mimo", SGLANG, _MIMO),
-    Case("ernie", SGLANG, _ERNIE),
-    Case("step", SGLANG, _STEP),
-    Case("mimo_v2", SGLANG, Maths(per_step=True, rereads_target=True)),
-    *(
-        Case(model, SGLANG, _USUAL)
-        for model in (
-            "qwen3_5",
-            "qwen3_next",
-            "deepseek",
-            "glm",
-            "glm_three",
-            "glm_lite",
-            "exaone",
-            "exaone4_5",
-            "hy3",
-            "nemotron_h",
-            "deepseek_v32",
-            "glm_moe_dsa",
-            "gemma4",
-            "gemma4_ordered",
-        )
-    ),
-]
-CASES = {case.name: case for case in _LISTED}
-
-
-def _prompts():
-    draw = random.Random(0)
-    return [[draw.randrange(len(SPECIAL), len(TOKENS)) for _ in range(length)] for length in PROMPT_LENGTHS]
+def _requests(case):
+    return (smollm2.prompts(), smollm2.NEW_TOKENS) if case.model == "smollm2" else (PROMPTS, NEW_TOKENS)
 
 
 def _command(case, folder):
@@ -125,31 +65,31 @@ def _command(case, folder):
 
 
 def served(case, folder, run):
-    """The case, with the engine's answers and counters."""
-    prompts, label = _prompts(), case.name.replace(" ", "-")
-    theirs = run(_command(case, save_model(case.model, folder)), prompts, NEW_TOKENS, dtype="float32", label=label)
+    """The engine's counters and answers."""
+    command = _command(case, _saved_for_engine(case, folder))
+    theirs = run(command, *_requests(case), dtype="float32", label=case.name.replace(" ", "-"))
     assert theirs["outcome"] == "ran", theirs
-    return {
-        "model": case.model,
-        "engine": case.engine,
-        "k": case.k,
-        "flags": case.flags,
-        "new_tokens": NEW_TOKENS,
-        "drafts": theirs["drafts"],
-        "accepted": theirs["accepted"] + [0] * (case.k - len(theirs["accepted"])),
-        "prompts": prompts,
-        "answers": theirs["answers"],
-    }
+    accepted = theirs["accepted"] + [0] * (case.k - len(theirs["accepted"]))
+    return {"drafts": theirs["drafts"], "accepted": accepted}, theirs["answers"]
 
 
-def explained(case, folder, theirs):
-    """The flags under which the oracle equals the engine."""
-    oracle = Oracle(MODELS[case.model], folder, theirs["prompts"], theirs["new_tokens"], case.k)
-    assert oracle.answers() == theirs["answers"], "the answers differ"
-    ours, flags = oracle.counters(case.maths), asdict(case.maths)
-    assert ours.items() <= theirs.items(), f"{ours} here, {theirs['drafts']}, {theirs['accepted']} there"
-    felt = [flag for flag in flags if oracle.counters(replace(case.maths, **{flag: not flags[flag]})) != ours]
-    return {"maths": flags, "felt": felt}
+def _recorded(case, folder, counters, answers):
+    """It raises unless the oracle equals the engine."""
+    prompts, new_tokens = _requests(case)
+    oracle = Oracle(MODELS.get(case.model, smollm2.MODEL), _saved(case, folder), prompts, new_tokens, case.k)
+    assert oracle.answers() == answers, "the answers differ"
+
+    def count(**changes):
+        new_cache = (lambda: StaleCache(rewinds=case.engine != SGLANG)) if case.stale else lambda: None
+        return oracle.counters(replace(case.maths, **changes), new_cache)
+
+    assert count() == counters, f"{count()} here, {counters} there"
+    flags = asdict(case.maths)
+    record = {"model": case.model, "engine": case.engine, "k": case.k, "new_tokens": new_tokens, **counters}
+    record |= {"maths": flags, "felt": [flag for flag in flags if count(**{flag: not flags[flag]}) != counters]}
+    if case.stale:
+        record["fresh"] = oracle.counters(case.maths)
+    return record if case.model == "smollm2" else record | {"prompts": prompts, "answers": answers}
 
 
 def _store(name, record):
@@ -161,8 +101,7 @@ def _store(name, record):
 def _refresh(case, run):
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            theirs = served(case, Path(scratch), run)
-            _store(case.name, theirs | explained(case, Path(scratch), theirs))
+            _store(case.name, _recorded(case, Path(scratch), *served(case, Path(scratch), run)))
         except AssertionError as error:
             return f"not stored: {error}"
     return "agrees"

@@ -28,7 +28,7 @@ class Assistant:
             tensor.copy_(stored[name.removeprefix(f"{FOLDER}/")])
 
     @torch.no_grad()
-    def _observed(self, ids):
+    def observe(self, ids):
         output = self.target.get_decoder()(ids, use_cache=False, return_shared_kv_states=True)
         return output.last_hidden_state, output.shared_kv_states
 
@@ -51,8 +51,10 @@ class Assistant:
         ).last_hidden_state
         return normed, self.modules.post_projection(normed)
 
-    def draft(self, _maths, ids, k):
-        (states, keys), tokens, drafts = self._observed(ids[:, :-1]), ids[:, 1:], []
+    def draft(self, _maths, ids, observed, k, _cache):
+        tokens, slots, drafts = ids[:, 1:], ids.shape[1] - 1, []
+        states = observed[0][:, :slots]
+        keys = {kind: [each[:, :, :slots] for each in pair] for kind, pair in observed[1].items()}
         output, masked = self.modules.lm_head, self.modules.masked_embedding
         for _ in range(k):
             normed, states = self._run(tokens, states, keys)
@@ -63,7 +65,7 @@ class Assistant:
     def forced(self, ids, k):
         """For training. A token's logit has its cluster's added, so that the centroids learn too."""
         slots, masked = ids.shape[1] - k, self.modules.masked_embedding
-        states, keys = self._observed(ids[:, :slots])
+        states, keys = self.observe(ids[:, :slots])
         for step in range(k):
             normed, states = self._run(ids[:, 1 + step : 1 + step + slots], states, keys)
             logits = self.modules.lm_head(normed)

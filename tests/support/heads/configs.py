@@ -31,6 +31,15 @@ _BASE = _TOP | {
     "pad_token_id": 3,
 }
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
+_YARN = _ROPE | {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 _HALF = {"partial_rotary_factor": 0.5}
 _PLAIN = _BASE | {"head_dim": 32, "rope_parameters": _ROPE}
 _LATENT = _BASE | {
@@ -56,6 +65,7 @@ _EXPERTS = _GROUPED | {
     "moe_layer_freq": 1,
 }
 _TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": WIDTH}
+_SMALL_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 _SEEING = _TOP | {"image_token_id": IMAGE, "video_token_id": 3, "vision_start_token_id": 4, "vision_end_token_id": 5}
 
 _QWEN = _PLAIN | _HALF | {"layer_types": [FULL] * DEPTH}
@@ -80,7 +90,7 @@ QWEN3_NEXT = _config(
     shared_expert_intermediate_size=32,
     decoder_sparse_step=1,
 )
-DEEPSEEK = _config("deepseek_v3", "DeepseekV3ForCausalLM", _LATENT, _EXPERTS, _ONE_MODULE)
+DEEPSEEK = _config("deepseek_v3", "DeepseekV3ForCausalLM", _LATENT, _EXPERTS, _ONE_MODULE, rope_parameters=_YARN)
 DEEPSEEK_V32 = _config("deepseek_v32", "DeepseekV32ForCausalLM", _LATENT, _EXPERTS, _INDEXED, _ONE_MODULE)
 GLM = _config(
     "glm4_moe",
@@ -245,7 +255,7 @@ MINIMAX_M3 = _config(
     image_token_index=IMAGE,
     video_token_index=3,
     projector_hidden_size=32,
-    vision_config={"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1},
+    vision_config=_SMALL_TOWER | {"patch_size": 2},
     text_config=_PLAIN
     | _HALF
     | {
@@ -280,12 +290,14 @@ _GEMMA4 = _BASE | {
     "hidden_size_per_layer_input": 0,
     "vocab_size_per_layer_input": 0,
 }
+_GEMMA4_TOWER = _SMALL_TOWER | {"num_key_value_heads": 1, "head_dim": 32, "patch_size": 2, "position_embedding_size": 4}
 _LARGE_GEMMA4 = _GEMMA4 | {"num_key_value_heads": 2, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 
 def _gemma4(text, **changes):
     text = text | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "final_logit_softcapping": 30.0}
-    return _config("gemma4", "Gemma4ForConditionalGeneration", dtype="float32", text_config=text | changes)
+    parts = {"text_config": text | changes, "vision_config": _GEMMA4_TOWER}
+    return _config("gemma4", "Gemma4ForConditionalGeneration", parts, dtype="float32", image_token_id=IMAGE)
 
 
 def _assistant(text, **fields):

@@ -52,10 +52,14 @@ def write_model(model, folder, tensors):
     return folder
 
 
+def trained(name):
+    stored = load_file(TRAINED / f"{name}.safetensors")
+    return untrained(name) | {key: integers * UNIT for key, integers in stored.items()}
+
+
 def save_model(name, folder):
     """Gemma 4's assistant goes into the folder `assistant` inside it."""
-    trained = {key: integers * UNIT for key, integers in load_file(TRAINED / f"{name}.safetensors").items()}
-    return write_model(MODELS[name], Path(folder), untrained(name) | trained)
+    return write_model(MODELS[name], Path(folder), trained(name))
 
 
 def load_head(model, folder):

@@ -89,7 +89,7 @@ class Head:
 
         return self.modules[0].layer.self_attn.indexer.register_forward_hook(reuse)
 
-    def _run(self, maths, step, tokens, states):
+    def _run(self, maths, step, tokens, states, cache=None):
         """One causal pass. Gives the logits, and the states that the next step is fed."""
         module = self.modules[step % len(self.modules) if maths.per_step else 0]
         embeddings = self.target.get_input_embeddings()(tokens)
@@ -97,6 +97,7 @@ class Head:
             embeddings[:, 0] = 0
         pair = [module.enorm(embeddings), module.hnorm(states)]
         joined = module.fc(torch.cat(pair[::-1] if maths.state_first else pair, -1))
+        joined = cache.written(module, joined) if cache else joined
         with self._rotating(maths):
             raw = module.layer(joined, attention_mask=self._mask(joined), **self._rotation(joined))
         raw = raw[0] if isinstance(raw, tuple) else raw
@@ -106,16 +107,18 @@ class Head:
         output = module.output if maths.own_output and "output" in module else self.target.lm_head
         return output(normed), normed if maths.normed_feedback else raw
 
-    def _observed(self, maths, ids):
-        states = last_states(self.target, ids)
+    def observe(self, ids):
+        return last_states(self.target, ids)
+
+    def _first_states(self, maths, states):
         return final_norm(self.target)(states) if maths.normed_input else states
 
-    def draft(self, maths, ids, k):
-        """One round, after the newest token, with which `ids` ends."""
-        tokens, states, drafts = ids[:, 1:], self._observed(maths, ids[:, :-1]), []
+    def draft(self, maths, ids, observed, k, cache):
+        """One round, after the newest token, with which `ids` ends. What was `observed` may run on past it."""
+        tokens, states, drafts = ids[:, 1:], self._first_states(maths, observed[:, : ids.shape[1] - 1]), []
         with self._sharing(maths):
             for step in range(k):
-                logits, fed = self._run(maths, step, tokens, states)
+                logits, fed = self._run(maths, step, tokens, states, cache)
                 tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
                 drafts.append(int(tokens[0, -1]))
                 if maths.per_step:
@@ -127,7 +130,7 @@ class Head:
     def forced(self, ids, k):
         """For training: each step's logits at every slot, fed the true tokens. It only approximates a chain."""
         maths, slots = self.model.maths, ids.shape[1] - k
-        states = self._observed(maths, ids[:, :slots])
+        states = self._first_states(maths, self.observe(ids[:, :slots]))
         for step in range(k):
             logits, fed = self._run(maths, step, ids[:, 1 + step : 1 + step + slots], states)
             states = states if maths.rereads_target else fed

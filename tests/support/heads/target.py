@@ -31,7 +31,7 @@ def final_norm(target):
 def continued(target, ids, count):
     """Greedily, with a whole pass for each token."""
     for _ in range(count):
-        ids = torch.cat([ids, target(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+        ids = torch.cat([ids, target(ids, use_cache=False, logits_to_keep=1).logits.argmax(-1)], 1)
     return ids
 
 
@@ -40,5 +40,5 @@ def last_states(target, ids):
     """Before the final norm."""
     kept = []
     with final_norm(target).register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
-        target(ids, use_cache=False)
+        target(ids, use_cache=False, logits_to_keep=1)
     return kept[0]

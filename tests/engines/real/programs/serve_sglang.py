@@ -47,6 +47,7 @@ DeepseekScalingRotaryEmbedding.forward_native = _rotate_any_shape
 torch.Tensor.record_stream = lambda *_: None
 DFlashVerifyInput.tree_topk = 1  # which the CPU's attention backend asks for
 torch.cuda.synchronize = lambda: None  # its class for latent attention calls this on every device
+torch.cpu.empty_cache = lambda: None  # Hy3's head calls this
 
 
 def start(words):

@@ -17,9 +17,9 @@ import vllm.model_executor.models.llama_eagle3
 import vllm.model_executor.models.registry
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker
+import vllm_experts  # noqa: F401
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.tool_parsers.utils import get_json_schema_from_tools
@@ -30,7 +30,6 @@ from vllm.v1.engine.llm_engine import LLMEngine
 vllm.v1.worker.cpu_worker.CPUWorker._should_warm_up_model = lambda _: True
 _rotate = RotaryEmbedding.forward_cpu
 _pack = vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm
-_route = CPURouter._compute_routing
 
 
 def _rotate_any_query(self, positions, query, key=None):
@@ -45,14 +44,6 @@ def _pack_unless_empty(layer, remove_weight):
         _pack(layer, remove_weight)
 
 
-def _route_with_bias(self, *arguments, **named):
-    """The CPU's router applies the experts' bias only to groups, and ERNIE and Step have none."""
-    if self.e_score_correction_bias is not None and not self.use_grouped_topk:
-        self.use_grouped_topk, self.num_expert_group, self.topk_group = True, 1, 1
-    return _route(self, *arguments, **named)
-
-
-CPURouter._compute_routing = _route_with_bias
 RotaryEmbedding.forward_cpu = _rotate_any_query
 vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm = _pack_unless_empty
 # It would import itself again for each model class, without these stand-ins.

@@ -1,16 +1,23 @@
 """Plain PyTorch stand-ins for the CPU kernels that SGLang's EAGLE path calls. PyPI has no CPU build of them.
 
-Only attention and index bookkeeping are here. Configs, models, loading, taps, drafting and counting are SGLang's.
+Only attention, fused norms and index bookkeeping are here.
+Configs, models, loading, taps, drafting and counting are SGLang's.
 """
 
 import ctypes
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from . import norms  # noqa: F401
 
 
-def _attend(q, keys, values, slots, visible, scale):
+def _attend(q, keys, values, slots, visible, scale, sinks=None):
     q, k, v = (x.transpose(0, 1)[None] for x in (q, keys[slots], values[slots]))
+    if sinks is not None:  # one more key and value, of zeros, whose score is the sink
+        k, v = (pad(x, (0, 0, 0, 1)) for x in (k, v))
+        mask = torch.where(visible, 0, -torch.inf).expand(len(sinks), -1, -1)
+        visible = torch.cat([mask, sinks.view(-1, 1, 1).expand(-1, len(visible), 1)], -1).to(q.dtype)
     return scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
@@ -44,7 +51,7 @@ def extend_attention_cpu(
     tree,
     causal,
 ):
-    assert not cap and sinks is None
+    assert not cap
     for row, (request, total, new, start) in enumerate(
         zip(*(x.tolist() for x in (requests, lengths, counts, starts)), strict=False)
     ):
@@ -52,7 +59,7 @@ def extend_attention_cpu(
         if tree is not None:
             visible[:, -new:] = tree[row * new * new : (row + 1) * new * new].view(new, new)
         if q.shape[-1] == keys.shape[-1]:
-            out[span] = _attend(q[span], keys, values, table[request, :total].long(), visible, scale)
+            out[span] = _attend(q[span], keys, values, table[request, :total].long(), visible, scale, sinks)
         else:  # a prompt under latent attention, whose keys come expanded
             assert new == total
             out[span] = _attend(q[span], k, v, span, visible, scale)
@@ -79,11 +86,11 @@ def decode_attention_cpu(
     encoder_lengths,
     sinks,
 ):
-    assert not cap and sinks is None
+    assert not cap
     keys[places], values[places] = k.view(-1, *keys.shape[1:]), v.view(-1, *values.shape[1:])
     for row, (request, total) in enumerate(zip(requests.tolist(), lengths.tolist(), strict=False)):
         slots = table[request, :total].long()
-        out[row : row + 1] = _attend(q[row : row + 1], keys, values, slots, _visible(1, total, window), scale)
+        out[row : row + 1] = _attend(q[row : row + 1], keys, values, slots, _visible(1, total, window), scale, sinks)
 
 
 torch.ops.sgl_kernel.extend_attention_cpu = extend_attention_cpu
@@ -174,5 +181,7 @@ def copy_all_layer_kv_cache_cpu(pointers, strides, targets, sources):
             ctypes.memmove(base + target * size, row, size)
 
 
-def rotate_input_ids_cpu(*_):
-    raise NotImplementedError("Only multi-layer MTP needs this.")
+def rotate_input_ids_cpu(ids, starts, lengths, newest, places):
+    for row, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=False)):
+        ids[start : start + length - 1] = ids[start + 1 : start + length].clone()
+        ids[start + length - 1 if places is None else places[row]] = newest.flatten()[row]
