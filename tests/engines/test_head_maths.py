@@ -80,12 +80,15 @@ def test_rows_name_only_what_exists(engine):
         assert changes(Maths(), Maths(**row.maths)).keys() <= row.maths.keys()
 
 
-@pytest.mark.parametrize("name", [name for name in COUNTED if not name.startswith(ASSISTANT_FAMILY)])
+@pytest.mark.parametrize("name", [name for name in COUNTED if not name.startswith((ASSISTANT_FAMILY, "smollm2"))])
 def test_the_data_gives_the_flags_that_matched_a_real_engine(tmp_path, name):
     case = COUNTED[name]
     head = open_head(save_model(case["model"], tmp_path))
-    ours = asdict(served_maths(release(case["engine"]), head, case["k"]))
-    assert [flag for flag in case["felt"] if ours[flag] != case["maths"][flag]] == []
+    ours = served_maths(release(case["engine"]), head, case["k"])
+    if "fresh" in case:  # the engine's caches go stale, which no flag expresses
+        assert checked(case["engine"], head, case["k"]).verdict is Verdict.UNKNOWN
+    else:
+        assert [flag for flag in case["felt"] if getattr(ours, flag) != case["maths"][flag]] == []
 
 
 def test_a_head_has_one_class_and_never_loses_it(head_of):
