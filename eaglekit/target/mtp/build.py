@@ -47,12 +47,8 @@ def _layer_fields(model: Target, family: Family, module: int, *, has_experts: bo
     fields |= {"num_hidden_layers": len(family.parts.layers), "num_nextn_predict_layers": 0}
     fields |= {"first_k_dense_replace": int(not has_experts), "mlp_only_layers": [] if has_experts else [0]}
     fields |= {"decoder_sparse_step": 1, "mlp_layer_types": ["sparse" if has_experts else "dense"], **family.layer}
-    if (
-        family.name == "exaone" and not as_first_layer
-    ):  # a head's layer rotates even with full attention, as in a model without windows
-        windows = model.text.integers("mtp_sliding_windows") or ()
-        is_sliding = "sliding_attention" in (fields.get("layer_types") or ["sliding_attention"])
-        fields["sliding_window"] = next(iter(windows[module:]), text.get("sliding_window")) if is_sliding else None
+    if family.name == "exaone" and not as_first_layer:
+        fields |= _always_rotating(model, module, fields)
     return fields
 
 
