@@ -90,11 +90,15 @@ def target_tensors(config: dict, method: str | None = None) -> dict[str, Tensor]
 
 
 def write_quantized_target(folder: Path, config: dict, method: str) -> None:
+    quantization = _QUANTIZATION[method] | {"quant_method": method}
+    write_target(folder, config | {"quantization_config": quantization}, target_tensors(config, method))
+
+
+def write_target(folder: Path, config: dict, tensors: dict[str, Tensor]) -> None:
     """With a tokenizer of one token, which serves prompts that are given as ids."""
     folder.mkdir(parents=True)
-    write_safetensors(folder / "model.safetensors", target_tensors(config, method))
-    quantization = _QUANTIZATION[method] | {"quant_method": method}
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    write_safetensors(folder / "model.safetensors", tensors)
+    (folder / "config.json").write_text(json.dumps(config))
     Tokenizer(models.WordLevel({"?": 0}, unk_token="?")).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
