@@ -84,6 +84,8 @@ def test_rows_name_only_what_exists(engine):
 def test_the_data_gives_the_flags_that_matched_a_real_engine(tmp_path, name):
     case = COUNTED[name]
     head = open_head(save_model(case["model"], tmp_path))
+    if name.startswith("step sglang"):  # it ran with a config that describes layer 45 as the head's
+        head = replace(head, model=replace(head.model, num_layers=45))
     ours = served_maths(release(case["engine"]), head, case["k"])
     if "fresh" in case:  # the engine's caches go stale, which no flag expresses
         assert checked(case["engine"], head, case["k"]).verdict is Verdict.UNKNOWN
