@@ -34,7 +34,7 @@ NEW_TOKENS = 32
 _DRAW = random.Random(0)
 # Short ones feel the first slot.
 PROMPTS = [[_DRAW.randrange(len(SPECIAL), len(TOKENS)) for _ in range(length)] for length in (2, 11, 3, 6, 2, 4, 19, 3)]
-_TOWERS = ("vision_model.", "vit_large_projector.")  # Step-3.7's, which Step-3.5's config does not declare
+_TOWERS = ("model.visual.", "vision_model.", "vit_large_projector.")  # an engine's own config declares none
 
 
 def _saved(case, folder):
@@ -44,7 +44,11 @@ def _saved(case, folder):
 def _saved_for_engine(case, folder):
     if not case.config:
         return _saved(case, folder)
-    tensors = {name: tensor for name, tensor in trained(case.model).items() if not name.startswith(_TOWERS)}
+    tensors = {
+        name.replace("language_model.", ""): tensor
+        for name, tensor in trained(case.model).items()
+        if not name.startswith(_TOWERS)
+    }
     return write_model(replace(MODELS[case.model], config=case.config), folder, tensors)
 
 

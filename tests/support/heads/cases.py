@@ -41,10 +41,13 @@ _MIMO_V2 = Maths(per_step=True, rereads_target=True)
 _ERNIE = replace(_ZEROED, last_norm=False)
 _STEP = Maths(normed_input=False, normed_feedback=False, per_step=True, own_output=True)
 
-_TEXT_ONLY = "--language-model-only"
+_TEXT_ONLY, _NO_PROCESSOR = "--language-model-only", "--skip-tokenizer-init"
 # With a prefix cache, both engines expect a hybrid family to have recurrent layers.
 _NO_PREFIXES, _NO_RADIX = "--no-enable-prefix-caching", "--disable-radix-cache"
 
+
+# With a vision tower, SGLang asks for an image processor.
+_QWEN3_5_TEXT = configs.QWEN3_5["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"]}
 # vLLM's window is one key narrower than transformers' for MiMo-V2. SGLang's is one wider for EXAONE and Step.
 _MIMO_V2_FOR_VLLM = configs.MIMO_V2 | {"sliding_window_size": WINDOW + 1}
 _MIMO_V2_FOR_SGLANG = configs.MIMO_V2 | {"rope_parameters": {"rope_type": "default"}}
@@ -61,7 +64,7 @@ _STEP_FOR_SGLANG = configs.STEP3_5 | {
 
 _LISTED = [
     *_on_vllm("qwen3_5", _USUAL, flags=f"{_TEXT_ONLY} {_NO_PREFIXES}"),
-    Case("qwen3_5", SGLANG, _USUAL, flags=f"--skip-tokenizer-init {_NO_RADIX}"),
+    Case("qwen3_5", SGLANG, _USUAL, flags=_NO_RADIX, config=_QWEN3_5_TEXT),
     *_on_vllm("qwen3_next", _USUAL, flags=_NO_PREFIXES),
     Case("qwen3_next", CPU, _USUAL, k=5, flags=_NO_PREFIXES),
     Case("qwen3_next", SGLANG, _USUAL, flags=_NO_RADIX),
@@ -91,7 +94,8 @@ _LISTED = [
     *_on_vllm("exaone4_5", _USUAL, flags=_TEXT_ONLY),
     *_on_vllm("hy3", _ZEROED),
     Case("hy3", SGLANG, _USUAL),
-    *_on_vllm("step", _STEP, config=configs.STEP3_5),
+    Case("step", GPU, _STEP, config=configs.STEP3_5),
+    # Past k=1 the older runner chains its modules, so the later ones attend to slots that they never wrote.
     Case("step", CPU, _STEP, k=1, config=configs.STEP3_5),
     Case("step", SGLANG, _STEP, k=1, config=_STEP_FOR_SGLANG),
     Case("step", SGLANG, _STEP, config=_STEP_FOR_SGLANG, stale=True),
@@ -99,9 +103,9 @@ _LISTED = [
     Case("nemotron_h", SGLANG, _USUAL, flags=_NO_RADIX),
     *_on_vllm("gemma4", _USUAL, flags=_TEXT_ONLY),
     Case("gemma4", CPU, _USUAL, k=5, flags=_TEXT_ONLY),
-    Case("gemma4", SGLANG, _USUAL, flags=_TEXT_ONLY),
+    Case("gemma4", SGLANG, _USUAL, flags=f"{_TEXT_ONLY} {_NO_PROCESSOR}"),
     *_on_vllm("gemma4_ordered", _USUAL, flags=_TEXT_ONLY),
-    Case("gemma4_ordered", SGLANG, _USUAL, flags=_TEXT_ONLY),
+    Case("gemma4_ordered", SGLANG, _USUAL, flags=f"{_TEXT_ONLY} {_NO_PROCESSOR}"),
     *_on_vllm("smollm2", _MIMO_ON_VLLM),
     Case("smollm2", SGLANG, _MIMO),
 ]

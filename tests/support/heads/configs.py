@@ -68,7 +68,7 @@ _TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1
 _SMALL_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 _SEEING = _TOP | {"image_token_id": IMAGE, "video_token_id": 3, "vision_start_token_id": 4, "vision_end_token_id": 5}
 
-_QWEN = _PLAIN | _HALF | {"layer_types": [FULL] * DEPTH}
+_QWEN = _PLAIN | _HALF | {"layer_types": [FULL] * DEPTH, "full_attention_interval": 1}
 QWEN3_5 = _config(
     "qwen3_5",
     "Qwen3_5ForConditionalGeneration",
@@ -167,6 +167,7 @@ EXAONE = _config(
     mlp_layer_types=["dense", "sparse"],
     is_moe_layer=[False, True],
     scoring_func="sigmoid",
+    rope_parameters=_ROPE | {"rope_theta": 1e6},  # SGLang takes this base, whatever the config says
 )
 EXAONE4_5 = _config(
     "exaone4_5",
@@ -198,11 +199,11 @@ STEP3_5 = _config(
     {key: value for key, value in _BASE.items() if key != "num_key_value_heads"},
     _THREE_MODULES,
     head_dim=32,
-    num_attention_groups=1,
+    num_attention_groups=2,
     attention_other_setting={
         "attention_type": SLIDING,
-        "num_attention_heads": 3,
-        "num_attention_groups": 1,
+        "num_attention_heads": 4,
+        "num_attention_groups": 2,
         "head_dim": 32,
     },
     layer_types=[FULL] + [SLIDING] * 4,
@@ -244,6 +245,7 @@ NEMOTRON_H = _config(
     hybrid_override_pattern="*E*E",
     mtp_hybrid_override_pattern="*E",
     layer_norm_epsilon=1e-6,
+    n_groups=8,
     n_routed_experts=4,
     n_shared_experts=1,
     moe_shared_expert_intermediate_size=32,

@@ -50,7 +50,7 @@ MODELS = {
         modules=3,
         maths=Maths(normed_input=False, normed_feedback=False, per_step=True, own_output=True),
         norms_add=1,
-        seed="h",
+        seed="l",
     ),
     "nemotron_h": Model(configs.NEMOTRON_H, names.NEMOTRON, names.NEMOTRON_RENAMES, like=0, seed="k"),
     "minimax_m3": Model(

@@ -9,6 +9,7 @@ from unittest import mock
 import forks
 import sglang.srt.models.registry
 import sglang.srt.speculative.eagle_worker_v2  # noqa: F401
+import sglang_heads  # noqa: F401
 import torch
 from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.entrypoints.engine import Engine
@@ -47,7 +48,6 @@ DeepseekScalingRotaryEmbedding.forward_native = _rotate_any_shape
 torch.Tensor.record_stream = lambda *_: None
 DFlashVerifyInput.tree_topk = 1  # which the CPU's attention backend asks for
 torch.cuda.synchronize = lambda: None  # its class for latent attention calls this on every device
-torch.cpu.empty_cache = lambda: None  # Hy3's head calls this
 
 
 def start(words):

@@ -23,13 +23,16 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.tool_parsers.utils import get_json_schema_from_tools
+from vllm.transformers_utils.configs.step3p5 import Step3p5Config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
 
 # --enforce-eager makes only the CPU's worker skip the trial run, which on a GPU is part of every start.
 vllm.v1.worker.cpu_worker.CPUWorker._should_warm_up_model = lambda _: True
 _rotate = RotaryEmbedding.forward_cpu
 _pack = vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm
+_configure_step = Step3p5Config.__init__
 
 
 def _rotate_any_query(self, positions, query, key=None):
@@ -44,10 +47,18 @@ def _pack_unless_empty(layer, remove_weight):
         _pack(layer, remove_weight)
 
 
+def _keep_every_layer_type(self, **fields):
+    """On any device, it cuts the list to the target's depth, and then stops as it looks up the MTP modules' types."""
+    _configure_step(self, **fields)
+    self.layer_types = fields.get("layer_types")
+
+
+Step3p5Config.__init__ = _keep_every_layer_type
 RotaryEmbedding.forward_cpu = _rotate_any_query
 vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm = _pack_unless_empty
 # It would import itself again for each model class, without these stand-ins.
 vllm.model_executor.models.registry._run_in_subprocess = lambda inspect: inspect()
+Gemma4Proposer._setup_centroids_cuda_graphs = lambda _: None  # it captures them even on a CPU
 PARSER = make_arg_parser(FlexibleArgumentParser())
 
 
