@@ -6,7 +6,7 @@ Neither engine runs deepseek_v32, glm_moe_dsa or minimax_m3 on a CPU: their spar
 from dataclasses import dataclass, replace
 
 from tests.support.heads import configs
-from tests.support.heads.configs import SLIDING, WINDOW
+from tests.support.heads.configs import WINDOW
 from tests.support.heads.maths import Maths
 
 CPU, GPU, SGLANG = "vllm@0.32+cpu", "vllm@0.32+gpu", "sglang@1.0"
@@ -52,15 +52,7 @@ _QWEN3_5_TEXT = configs.QWEN3_5["text_config"] | {"architectures": ["Qwen3_5ForC
 _MIMO_V2_FOR_VLLM = configs.MIMO_V2 | {"sliding_window_size": WINDOW + 1}
 _MIMO_V2_FOR_SGLANG = configs.MIMO_V2 | {"rope_parameters": {"rope_type": "default"}}
 _EXAONE_FOR_SGLANG = configs.EXAONE | {"sliding_window": WINDOW - 1, "sliding_window_pattern": None}
-# SGLang builds each of Step's modules as layer 45.
-_STEP_FOR_SGLANG = configs.STEP3_5 | {
-    "sliding_window": WINDOW - 1,
-    "layer_types": configs.STEP3_5["layer_types"] + [SLIDING] * 41,
-    **{
-        key: configs.STEP3_5[key] + configs.STEP3_5[key][-1:] * 41
-        for key in ("rope_theta", "partial_rotary_factors", "swiglu_limits", "swiglu_limits_shared")
-    },
-}
+_STEP_FOR_SGLANG = configs.STEP3_5 | {"sliding_window": WINDOW - 1}
 
 _LISTED = [
     *_on_vllm("qwen3_5", _USUAL, flags=f"{_TEXT_ONLY} {_NO_PREFIXES}"),

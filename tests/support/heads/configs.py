@@ -89,9 +89,34 @@ QWEN3_NEXT = _config(
     num_experts=4,
     shared_expert_intermediate_size=32,
     decoder_sparse_step=1,
+    rope_theta=100.0,  # the only place where SGLang looks
 )
 DEEPSEEK = _config("deepseek_v3", "DeepseekV3ForCausalLM", _LATENT, _EXPERTS, _ONE_MODULE, rope_parameters=_YARN)
 DEEPSEEK_V32 = _config("deepseek_v32", "DeepseekV32ForCausalLM", _LATENT, _EXPERTS, _INDEXED, _ONE_MODULE)
+DEEPSEEK_V4 = _config(
+    "deepseek_v4",
+    "DeepseekV4ForCausalLM",
+    {key: value for key, value in _BASE.items() if key != "intermediate_size"},
+    _ROUTED,
+    _ONE_MODULE,
+    num_hidden_layers=3,
+    compress_ratios=[4, 128, 0, 0],
+    num_hash_layers=0,
+    n_routed_experts=4,
+    n_shared_experts=1,
+    head_dim=32,
+    qk_rope_head_dim=16,
+    q_lora_rank=32,
+    o_lora_rank=32,
+    o_groups=2,
+    hc_mult=4,
+    index_topk=4,
+    index_head_dim=32,
+    index_n_heads=32,
+    sliding_window=WINDOW,
+    rope_theta=100.0,
+    compress_rope_theta=1000.0,
+)
 GLM = _config(
     "glm4_moe",
     "Glm4MoeForCausalLM",

@@ -12,6 +12,7 @@ from tests.support.heads.head import Head
 from tests.support.heads.layout import as_published
 from tests.support.heads.models import MODELS
 from tests.support.heads.seeded import seeded
+from tests.support.heads.streams import StreamsHead
 from tests.support.heads.target import blank, load
 from tests.support.targets import save_tokenizer
 
@@ -20,7 +21,9 @@ UNIT = 2**-7  # of the trained integers
 
 
 def _blank_head(model, target):
-    return (Assistant if model.assistant else Head)(model, target)
+    if model.assistant:
+        return Assistant(model, target)
+    return (StreamsHead if "mixer" in model.names else Head)(model, target)
 
 
 @cache

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from tests.support.heads.layout import as_published
-from tests.support.heads.target import final_norm, last_states
+from tests.support.heads.target import final_norm, input_of
 
 
 class Head:
@@ -89,13 +89,16 @@ class Head:
 
         return self.modules[0].layer.self_attn.indexer.register_forward_hook(reuse)
 
-    def _run(self, maths, step, tokens, states, cache=None):
-        """One causal pass. Gives the logits, and the states that the next step is fed."""
-        module = self.modules[step % len(self.modules) if maths.per_step else 0]
+    def _embedded(self, maths, tokens):
         embeddings = self.target.get_input_embeddings()(tokens)
         if maths.zero_first:
             embeddings[:, 0] = 0
-        pair = [module.enorm(embeddings), module.hnorm(states)]
+        return embeddings
+
+    def _run(self, maths, step, tokens, states, cache=None):
+        """One causal pass. Gives the logits, and the states that the next step is fed."""
+        module = self.modules[step % len(self.modules) if maths.per_step else 0]
+        pair = [module.enorm(self._embedded(maths, tokens)), module.hnorm(states)]
         joined = module.fc(torch.cat(pair[::-1] if maths.state_first else pair, -1))
         joined = cache.written(module, joined) if cache else joined
         with self._rotating(maths):
@@ -108,7 +111,7 @@ class Head:
         return output(normed), normed if maths.normed_feedback else raw
 
     def observe(self, ids):
-        return last_states(self.target, ids)
+        return input_of(final_norm(self.target), self.target, ids)
 
     def _first_states(self, maths, states):
         return final_norm(self.target)(states) if maths.normed_input else states

@@ -25,6 +25,12 @@ MODELS = {
     "qwen3_next": Model(configs.QWEN3_NEXT, names.QWEN, norms_add=1),
     "deepseek": Model(configs.DEEPSEEK, names.DEEPSEEK),
     "deepseek_v32": Model(configs.DEEPSEEK_V32, names.DEEPSEEK),
+    "deepseek_v4": Model(
+        configs.DEEPSEEK_V4,
+        names.DEEPSEEK_V4,
+        names.DEEPSEEK_V4_RENAMES,
+        maths=Maths(normed_input=False, normed_feedback=False),
+    ),
     "glm": Model(configs.GLM, names.DEEPSEEK),
     "glm_three": Model(configs.GLM_THREE, names.DEEPSEEK, modules=3, maths=Maths(per_step=True)),
     "glm_lite": Model(configs.GLM_LITE, names.DEEPSEEK),

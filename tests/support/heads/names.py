@@ -22,6 +22,16 @@ DEEPSEEK = _under(
     embedding="embed_tokens.",
     output="shared_head.head.",
 )
+DEEPSEEK_V4 = _under(
+    "mtp.{i}.",
+    layer="",
+    enorm="enorm.",
+    hnorm="hnorm.",
+    e_proj="e_proj.",
+    h_proj="h_proj.",
+    mixer="hc_head.",
+    norm="norm.",
+)
 STEP = _under(
     "model.layers.{n}.",
     layer="",
@@ -52,6 +62,29 @@ MINIMAX = _under(
 NEMOTRON = _under("mtp.layers.0.", layer="", **_JOINING) | _under("mtp.layers.1.", second="", norm="final_layernorm.")
 
 # From transformers' names to the checkpoints', in order.
+DEEPSEEK_V4_RENAMES = {
+    r"^model\.": "",
+    "embed_tokens": "embed",
+    "lm_head": "head",
+    r"hc_head\.hc_": "hc_head_",
+    r"(attn|ffn)_hc\.": r"hc_\1_",
+    "self_attn": "attn",
+    r"\.mlp\.": ".ffn.",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    r"compressor\.indexer\.(scorer\.)?(weights_proj|q_b_proj)": r"indexer.\2",
+    r"compressor\.indexer": "indexer.compressor",
+    r"compressor\.kv_norm": "compressor.norm",
+    r"compressor\.gate_proj": "compressor.wgate",
+    "position_bias": "ape",
+    "sinks": "attn_sink",
+    "q_a_norm": "q_norm",
+    r"\.(q_a|q_b|kv|o_a|o_b)_proj": r".w\1",
+    "e_score_correction_bias": "bias",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+}
 ERNIE_RENAMES = {r"gate\.moe_statics": "moe_statics"}
 EXAONE_RENAMES = {r"gate\.e_score": "e_score"}
 HY3_RENAMES = {

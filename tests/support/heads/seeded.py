@@ -14,7 +14,7 @@ from tests.support.targets import SPECIAL, TOKENS
 
 SHARPNESS = 2.5  # of attention, which keeps answers from looping
 # The size of a matrix's output for an input of size 1.
-_GAINS = {r"q_(b_)?proj": SHARPNESS, r"\.gate\.": 2, "o_proj": 0.6, "down_proj": 0.5}
+_GAINS = {r"q_(b_)?proj": SHARPNESS, r"\.gate\.": 2, "o_proj|wo_b": 0.6, "down_proj": 0.5}
 
 
 def _generator(seed):
@@ -49,13 +49,13 @@ def seeded(name, key, shape):
         return _generator(seed).permutation(shape[0])
     if re.search(r"(head|output)\.weight", key) or (model.assistant and "embed_tokens" in key):
         return _output_layer(f"{seed} output", shape)
-    if re.search(r"embed_tokens|\.embeddings\.weight", key):
+    if re.search(r"embed_tokens|embed(dings)?\.weight", key):
         return _noise(f"{seed} embedding", shape)
     if re.search(r"norm\w*(\.\d)?\.weight", key):
         if model.assistant:
             return _gemma_norm(key, noise)
         return noise / 4 + (SHARPNESS if "q_norm" in key else 1) - model.norms_add
-    if key.endswith("layer_scalar"):
+    if key.endswith(("layer_scalar", "_scale")):
         return 1 + noise / 8
     if "sink" in key:
         return 3 + noise

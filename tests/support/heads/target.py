@@ -36,9 +36,8 @@ def continued(target, ids, count):
 
 
 @torch.no_grad()
-def last_states(target, ids):
-    """Before the final norm."""
+def input_of(module, target, ids):
     kept = []
-    with final_norm(target).register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
+    with module.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
         target(ids, use_cache=False, logits_to_keep=1)
     return kept[0]

@@ -87,7 +87,8 @@ def decode_attention_cpu(
     sinks,
 ):
     assert not cap
-    keys[places], values[places] = k.view(-1, *keys.shape[1:]), v.view(-1, *values.shape[1:])
+    if k is not None:  # Gemma 4's assistant has none of its own
+        keys[places], values[places] = k.view(-1, *keys.shape[1:]), v.view(-1, *values.shape[1:])
     for row, (request, total) in enumerate(zip(requests.tolist(), lengths.tolist(), strict=False)):
         slots = table[request, :total].long()
         out[row : row + 1] = _attend(q[row : row + 1], keys, values, slots, _visible(1, total, window), scale, sinks)
