@@ -1,0 +1,1 @@
+"""Ask the engines what they call the modules of each MTP head."""
