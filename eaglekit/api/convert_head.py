@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from eaglekit.conversion.builder import Refusal
-from eaglekit.conversion.mtp import Repair, plan_repair, write_repair
+from eaglekit.conversion.mtp import Repair, plan_repair
+from eaglekit.conversion.mtp_overlay import write_repair
 from eaglekit.conversion.staging import staged_output
 from eaglekit.drafters.mtp.head import Head, open_head, refuse_false_index
 from eaglekit.engines.catalogue import DEFAULT_ENGINE
@@ -22,7 +23,7 @@ from eaglekit.options import Conversion, Options, changed_values, unused
 from eaglekit.report.next_steps import serving_steps
 from eaglekit.report.record import ConversionSummary, Report
 from eaglekit.report.sections.conversion import DRY_RUN_NOTE, NO_OVERLAY_NOTE
-from eaglekit.report.sections.inputs import head_sections, head_verdicts, public_target
+from eaglekit.report.sections.inputs import head_sections, public_target, served_head_verdicts
 from eaglekit.version import __version__
 
 
@@ -55,7 +56,7 @@ def _write(folder: Path, repair: Repair, original: Head) -> None:
 def convert_head(
     original: Head, out: Path | None, target: ModelName, options: Options, *, overwrite: bool, dry_run: bool
 ) -> Report:
-    """`original` supplies whatever the target's own head has lost."""
+    """`original` is the model whose head the target is to have. It may be the target itself."""
     overlay = options.convert.target_out or out
     if overlay is None:
         message = "An MTP head is repaired in an overlay of its model."
@@ -91,7 +92,7 @@ def convert_head(
         notes.append(NO_OVERLAY_NOTE)
     elif has_passed and dry_run:
         notes.append(DRY_RUN_NOTE)
-    verdicts = sections["engines"] = head_verdicts(judgement.readings, model, deployment.k)
+    verdicts = sections["engines"] = served_head_verdicts(judgement.readings, repair.repaired, deployment, model)
     can_be_served = is_written or (has_passed and not repair.steps)
     return Report(
         command="convert",

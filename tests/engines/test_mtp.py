@@ -1,6 +1,7 @@
 """MTP heads that a quantizer dropped or left off the ignore list: found from headers, and repaired in an overlay."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.support import drafters, mtp, quantize
 from tests.support.zoo import FINE, LOSS, STOP, codes, finding
 
 BOTH = ("vllm", "sglang")
-METHODS = ("W8A8", "W4A16", "fp8", "awq", "gptq", "modelopt")
+METHODS = ("W8A8", "W4A16", "fp8", "awq", "modelopt", "gptq")
 SHARDS = [f"mtp.layers.0.self_attn.{name}_proj" for name in "qkvo"]
 SHARDS += ["mtp.fc", *(f"mtp.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))]
 
@@ -58,13 +59,15 @@ def test_which_releases_notice_a_dropped_head(tmp_path):
     assert verdicts(mtp.save_model(tmp_path / "plain", head="dropped")) == [STOP, LOSS]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3", "glm4_moe"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [*product(["qwen3_5"], METHODS), *product(["deepseek_v3", "glm4_moe"], METHODS[:-1])],
+)
 def test_an_unlisted_head_is_found_and_listed(tmp_path, family, method):
     model = mtp.save_model(tmp_path / "model", family, method)
     assert codes(eaglekit.check(model, model, engines=BOTH)) == {Code.QUANTIZATION_SCOPE}
     assert repaired(model, model, tmp_path / "out").conversion.written
-    assert set(verdicts(tmp_path / "out", *BOTH, "vllm@0.20", "sglang@0.5.10")) == {FINE}
+    assert set(verdicts(tmp_path / "out", *BOTH, "vllm@0.20", "sglang@0.5.14")) == {FINE}
     assert (tmp_path / "out" / mtp.HEAD_SHARD).is_symlink()
     assert repaired(tmp_path / "out", tmp_path / "out", tmp_path / "again").conversion is None
 
@@ -75,6 +78,14 @@ def test_a_quantized_head_needs_no_list_and_must_not_be_on_one(tmp_path, method)
     ignore = ["model.layers.2.self_attn.o_proj"]
     listed = mtp.save_model(tmp_path / "listed", "glm4_moe", method, head="quantized", ignore=ignore)
     assert verdicts(listed, "vllm") == [STOP]
+
+
+def test_no_list_exempts_experts_from_gptq_in_sglang(tmp_path):
+    model = mtp.save_model(tmp_path / "model", "glm4_moe", "gptq")
+    assert repaired(model, model, tmp_path / "for-vllm", ("vllm",)).passed
+    report = repaired(model, model, tmp_path / "for-sglang", ("sglang",))
+    assert "whatever the ignore list says" in finding(report, Code.QUANTIZATION_SCOPE).message
+    assert not (tmp_path / "for-sglang").exists()
 
 
 def test_names_that_one_engine_does_not_match(tmp_path):
@@ -148,9 +159,6 @@ def test_the_command_line(cli, tmp_path):
     assert cli("convert", source, "--target", target, "--target-out", tmp_path / "out").code == 0
     assert cli("check", tmp_path / "out", "--target", tmp_path / "out").code == 0
     assert cli("check", source, "--target", source, "--engine", "llamacpp").code == 2
-    for command in ("validate", "diagnose"):
-        result = cli(command, "--target", source, "--draft", source)
-        assert (result.code, "does not measure" in result.text) == (2, True)
 
 
 def test_a_drafter_that_copies_the_count_is_still_a_drafter(target, tmp_path):

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 import eaglekit
 from tests.support import blocks, layouts, mtp, quantize
@@ -152,39 +150,11 @@ def test_an_unseen_release_gives_exit_2(outcome, case, version):
     assert (result.code, written) == (2, False), result.text
 
 
-def _with_tensors(model, names):
-    """In the head's shard, in place of the head."""
-    save_file({name: torch.ones(32, 32).bfloat16() for name in names}, model / mtp.HEAD_SHARD)
-    tensors = load_file(model / mtp.BODY_SHARD) | load_file(model / mtp.HEAD_SHARD)
-    for file in model.glob("model*"):
-        file.unlink()
-    save_file(tensors, model / "model.safetensors")
-
-
-def quark(folder):
-    model = mtp.save_model(folder, "qwen3_5", "W8A8")
-    edit_config(model, quantization_config={"quant_method": "quark", "exclude": ["lm_head"]})
-    return model
-
-
-def step_3_5(folder):
-    """vLLM has other names for the head's modules than the files have."""
-    model = mtp.save_model(folder, "glm4_moe", "modelopt", ignore=["model.layers.2*"])
-    edit_config(model, model_type="step3p5", architectures=["Step3p5ForCausalLM"])
-    return model
-
-
-def dspark_inside_deepseek_v4(folder):
-    model = mtp.save_model(folder, "deepseek_v3")
-    _with_tensors(model, ["mtp.0.main_proj.weight", "mtp.0.attn.wq_a.weight", "mtp.2.markov_head.markov_w1.weight"])
-    edit_config(model, model_type="deepseek_v4", architectures=["DeepseekV4ForCausalLM"], dspark_block_size=5)
-    return model
-
-
-@pytest.mark.parametrize("make", [quark, step_3_5, dspark_inside_deepseek_v4])
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_head_that_is_not_covered_is_neither_fine_nor_repaired(cli, tmp_path, make, engine):
-    model = make(tmp_path / "model")
+@pytest.mark.parametrize("fields", [{"quantization_config": {"quant_method": "zq"}}, {"model_type": "zq"}])
+def test_a_head_that_is_not_covered_is_neither_fine_nor_repaired(cli, tmp_path, fields, engine):
+    model = mtp.save_model(tmp_path / "model", "glm4_moe", "W8A8")
+    edit_config(model, **fields)
     given = (model, "--target", model, "--engine", engine)
     checked = cli("check", *given, "--format", "json")
     assert (checked.code, [each["verdict"] for each in checked.json["engines"]]) == (2, ["unknown"])

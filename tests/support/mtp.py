@@ -18,7 +18,8 @@ FAMILIES = ("qwen3_5", "qwen3_next", "deepseek_v3", "glm4_moe")
 
 def _layer(prefix, family):
     attention = _LATENT_ATTENTION if family == "deepseek_v3" else _PLAIN_ATTENTION
-    homes = ["mlp"] if family == "qwen3_5" else ["mlp.experts.0", "mlp.experts.1", "mlp.shared_experts"]
+    shared = "mlp.shared_expert" if family == "qwen3_next" else "mlp.shared_experts"
+    homes = ["mlp"] if family == "qwen3_5" else ["mlp.experts.0", "mlp.experts.1", shared]
     names = [f"self_attn.{name}" for name in attention] + [f"{home}.{name}" for home in homes for name in _MLP]
     return [f"{prefix}.{name}" for name in (*names, "input_layernorm")]
 

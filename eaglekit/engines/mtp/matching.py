@@ -1,17 +1,21 @@
 """Whether a release builds one of a head's modules quantized. Each engine has its own rule for each method."""
 
+import re
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
-from eaglekit.engines.mtp.modules import ServedHead
+from eaglekit.engines.mtp.facts import Scope
+from eaglekit.engines.mtp.modules import UNNAMED, ServedHead, renumbered
 from eaglekit.engines.releases.release import Fault
 from eaglekit.engines.shared.quantization import (
     Module,
+    explained_patterns,
     gptq_allow_list,
     gptq_excludes,
     is_named,
     modelopt_entries,
     quantizes,
+    refuse_slow_patterns,
 )
 from eaglekit.io.quantization.config import Quantization
 
@@ -22,35 +26,48 @@ class Built(Enum):
     PLAIN = auto()
     QUANTIZED = auto()
     MIXED = auto()  # the list names only some shards of a fused module, which stops the engine
+    UNLISTABLE = auto()  # quantized, whatever the list says
+    UNKNOWN = auto()
 
 
 class Matcher:
-    def __init__(self, served: ServedHead, quantization: Quantization) -> None:
+    def __init__(self, served: ServedHead, quantization: Quantization, scope: Scope) -> None:
         self.served = served
         self.quantization = quantization
+        self.scope = scope
         self.method = quantization.method
         self.is_sglang = served.release.engine == "sglang"
-        self.is_stored_quantized = served.head.modules
         self.entries = self._entries()
+        self.always_plain = {""} | {
+            renumbered(name, index)
+            for index, facts in enumerate(served.facts)
+            for name in facts.scopes[served.kind].plain
+        }
 
     def _entries(self) -> list[str]:
+        """As they are once the engine's classes have renamed them."""
         fields = self.quantization.fields
+        usual = () if self.served.has(Fault.MTP_READS_ONE_LIST) else fields.texts("modules_to_not_convert")
         entries = {
             "compressed-tensors": fields.texts("ignore"),
-            "fp8": fields.texts("ignored_layers") or fields.texts("modules_to_not_convert"),
-            "awq": fields.texts("modules_to_not_convert"),
+            "fp8": fields.texts("ignored_layers") or usual,
+            "awq": usual,
             "modelopt": modelopt_entries(self.quantization),
+            "quark": fields.texts("exclude"),
         }.get(self.method, ())
-        if self.served.has(Fault.MTP_RENAMES_LAYER_61) and self.method != "awq":
-            return [entry.replace("model.layers.61", "model.decoder") for entry in entries]
-        return list(entries)
+        if self.method == "modelopt" and self.scope.renames and not self.is_sglang:  # it parts `a*` into `a` and `a.*`
+            entries = tuple(re.sub(r"(?<=[^.])\*$", end, entry) for entry in entries for end in ("", ".*"))
+        keeps_patterns = self.method == "compressed-tensors" and not self.is_sglang
+        renamed = (each if keeps_patterns and each.startswith("re:") else self.scope.renamed(each) for each in entries)
+        return list(filter(None, renamed))
 
     def _names_path(self, entry: str, name: str) -> bool:
         if not self.is_sglang:
             return entry == name
         if self.served.has(Fault.MTP_MATCHES_SUBSTRINGS):
             return entry in name
-        return f".{entry.removeprefix('model.').rstrip('.')}." in f".{name}."
+        path = entry.removeprefix("model.") if self.method == "fp8" else entry
+        return f".{path.rstrip('.')}." in f".{name}."
 
     def _is_wildcard_for(self, entry: str, name: str) -> bool:
         """ModelOpt's, which see a fused module's own name alone."""
@@ -62,42 +79,59 @@ class Matcher:
 
     def _lists(self, name: str) -> bool:
         match self.method:
-            case "compressed-tensors":
+            case "compressed-tensors" | "quark":
                 return any(is_named(name, entry) for entry in self.entries)
             case "gptq":
                 return gptq_excludes(self.quantization.fields, name)
             case "awq":
                 return any(entry in name for entry in self.entries)
-        if "experts" in name and any(name in entry for entry in self.entries):
-            return True
-        return any(self._names_path(entry, name) for entry in self.entries)
+        is_inside = "experts" in name and any(name in entry for entry in self.entries)
+        return is_inside or any(self._names_path(entry, name) for entry in self.entries)
 
-    def _names_that_count(self, module: Module) -> tuple[list[str], tuple[str, ...]]:
-        """The fused module's own name, and its shards'."""
-        if module.name.endswith(".experts"):
-            return ([], module.shards) if self.method == "compressed-tensors" else ([module.name], ())
-        if self.is_sglang:
-            knows_shards = not self.served.has(Fault.MTP_IGNORES_SHARD_NAMES) and "fused_qkv_a" not in module.name
-            is_special = self.method in ("fp8", "modelopt") and module.name.endswith(".gate_up_proj")
-            return [module.name], module.shards if knows_shards or is_special else ()
-        if self.method == "gptq":
-            return [module.name], ()
-        return [] if module.shards and self.served.has(Fault.MTP_IGNORES_FUSED_NAMES) else [module.name], module.shards
+    def _lists_experts(self, module: Module) -> set[bool]:
+        """Only compressed-tensors asks for each of their projections."""
+        by_name, by_shards = (
+            "experts" not in ignored for ignored in (self.scope.ignores_name, self.scope.ignores_shards)
+        )
+        if self.method == "compressed-tensors" and by_shards:
+            return {True} if by_name and self._lists(module.name) else set(map(self._lists, module.shards))
+        if self.method == "modelopt" and self.is_sglang and not by_shards:
+            return set()
+        is_inside = any(entry.startswith(f"{module.name}.") for entry in self.entries)
+        return {(by_name and self._lists(module.name)) or (by_shards and is_inside)}
+
+    def _lists_shards(self, module: Module) -> set[bool]:
+        """The answers for each shard, or for the module as one."""
+        leaf = module.name.rpartition(".")[2]
+        if module.weight.endswith(".experts"):
+            return self._lists_experts(module)
+        if leaf not in self.scope.ignores_name and self._lists(module.name):
+            return {True}
+        return set() if leaf in self.scope.ignores_shards else set(map(self._lists, module.shards))
+
+    def _is_excluded_whole(self, module: Module) -> bool:
+        says_mtp = any(
+            key.startswith("-:") and "mtp" in key for key in self.quantization.fields.section("dynamic").values
+        )
+        return says_mtp and self.served.has(Fault.MTP_PLAIN_IF_EXCLUDED) and module.name != "mtp.fc"
+
+    def _may_be_excluded_whole(self) -> bool:
+        """Under Quark, some of SGLang's classes take an entry for the head, or for its experts, to mean all of it."""
+        if not (self.is_sglang and self.method == "quark"):
+            return False
+        homes = ("model.decoder", f"model.layers.{self.served.head.model.num_layers}")
+        whole = r"mtp\." if self.served.head.family_name == "deepseek_v4" else r"mtp\..*mlp\.experts"
+        return any(re.match(whole, entry) or any(is_named(home, entry) for home in homes) for entry in self.entries)
 
     def _is_left_out(self, module: Module) -> bool:
         """By some other means than the ignore list."""
-        fields, is_plain = self.quantization.fields, not self.is_stored_quantized[module.weight]
+        fields, is_plain = self.quantization.fields, not self.served.head.modules[module.weight]
         names = module.shards or module.names
-        if self.served.modelopt_algorithm == "MIXED_PRECISION":  # its config names each quantized module
-            return is_plain
         if self.method == "modelopt":
             return any(self._is_wildcard_for(entry, module.name) for entry in self.entries)
         if self.method == "compressed-tensors":  # by the targets of its groups
             unlisted = Quantization(self.method, self.quantization.config | {"ignore": []})
             return not any(quantizes(unlisted, name) for name in module.names)
-        says_mtp = any(key.startswith("-:") and "mtp" in key for key in fields.section("dynamic").values)
-        if says_mtp and self.served.has(Fault.MTP_PLAIN_IF_EXCLUDED) and module.name != "mtp.fc":
-            return True
         if self.is_sglang or module.name.endswith(".experts"):
             return False
         # Where the config has no list, vLLM draws one from the files.
@@ -105,11 +139,42 @@ class Matcher:
             return not any(entry in name for entry in allowed for name in names)
         return is_plain and (self.method == "gptq" or (self.method == "awq" and not self.entries))
 
+    def _by_its_own_table(self, module: Module) -> Built:
+        """ModelOpt's mixed precision names each quantized module. How engines rename those is not known."""
+        named = self.quantization.modelopt_section("quantized_layers")
+        is_named = any(name.startswith(module.names) for name in named if module.name)
+        return Built.UNKNOWN if is_named or self.served.head.modules[module.weight] else Built.PLAIN
+
     def built(self, module: Module) -> Built:
-        own, shards = self._names_that_count(module)
-        if self.served.is_always_plain(module) or any(map(self._lists, own)):
+        if self.quantization.algorithm == "MIXED_PRECISION":
+            return self._by_its_own_table(module)
+        if module.name in self.always_plain or "*" in self.always_plain or self._is_excluded_whole(module):
             return Built.PLAIN
-        listed = set(map(self._lists, shards))
-        if len(listed) > 1:
-            return Built.MIXED
-        return Built.PLAIN if True in listed or self._is_left_out(module) else Built.QUANTIZED
+        leaf = module.name.rpartition(".")[2]
+        if module.name == UNNAMED or (leaf in self.scope.ignores_name and leaf in self.scope.ignores_shards):
+            has_patterns = any(entry.startswith("re:") for entry in self.entries)  # they may name what was not tried
+            return Built.UNKNOWN if has_patterns else Built.UNLISTABLE
+        listed = self._lists_shards(module)
+        if listed == {True} or (len(listed) < 2 and self._is_left_out(module)):
+            return Built.PLAIN
+        if self._may_be_excluded_whole():
+            return Built.UNKNOWN
+        return Built.MIXED if len(listed) > 1 else Built.QUANTIZED
+
+
+def built_modules(served: ServedHead) -> dict[Module, Built]:
+    """Empty unless the model is quantized in a way that is known."""
+    quantization, scope = served.head.model.quantization, served.scope
+    if not quantization or not scope:
+        return {}
+    matcher = Matcher(served, quantization, scope)
+    refuse_slow_patterns(quantization, served.linear_modules)
+    with explained_patterns(quantization):
+        return {module: matcher.built(module) for module in served.linear_modules}
+
+
+def misbuilt_modules(served: ServedHead) -> dict[Module, Built]:
+    """Those that the release builds otherwise than they are stored, or may."""
+    fitting = {True: (Built.QUANTIZED, Built.UNLISTABLE), False: (Built.PLAIN,)}
+    built, is_quantized = built_modules(served), served.head.modules
+    return {module: form for module, form in built.items() if form not in fitting[is_quantized[module.weight]]}

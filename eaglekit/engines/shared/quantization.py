@@ -209,6 +209,8 @@ def with_ignored(quantization: Quantization, modules: Iterable[Module]) -> Quant
             extend(config, "ignored_layers", quantization.fields.texts("modules_to_not_convert"))
         case "awq":
             extend(config, "modules_to_not_convert")
+        case "quark":
+            extend(config, "exclude")
         case "gptq":  # the first match wins, so these go first
             config["dynamic"] = {f"-:{re.escape(name)}$": {} for name in names} | dict(config.get("dynamic") or {})
         case "modelopt":

@@ -66,6 +66,23 @@ class Quantization:
                     return f"{self.method} with {key} {stated}"
         return None
 
+    def modelopt_section(self, key: str) -> Any:
+        """From hf_quant_config.json, or else from config.json."""
+        exported = Fields(self.modelopt or {}, "hf_quant_config.json").section("quantization")
+        return exported.section(key).values or self.fields.section(key).values
+
+    @property
+    def algorithm(self) -> str:
+        """ModelOpt's name for it."""
+        exported = Fields(self.modelopt or {}, "hf_quant_config.json").section("quantization")
+        return (exported.text("quant_algo") or self.fields.text("quant_algo") or "").upper()
+
+    @property
+    def halves_weights(self) -> bool:
+        """Whether a `weight` keeps its name, and holds more than one number in a byte."""
+        quark = self.fields.section("global_quant_config").section("weight").text("dtype") or ""
+        return "NVFP4" in self.algorithm or bool(re.match("(fp|u?int)[46]", quark))
+
     @property
     def can_be_unpacked(self) -> bool:
         """Weights that are also rotated or sparse need their library's own modules."""

@@ -20,7 +20,6 @@ from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.model_refs import Launch, ModelRef, launch_of, launch_of_alternative
 from eaglekit.engines.mtp.launch import head_command
 from eaglekit.engines.mtp.maths import served_maths
-from eaglekit.engines.mtp.reader import head_launch_command
 from eaglekit.engines.readers import launch_command
 from eaglekit.engines.reading import EngineReading, Verdict
 from eaglekit.engines.releases.release import Release
@@ -105,11 +104,6 @@ def engine_verdicts(
     readings: Iterable[EngineReading], drafter: Drafter, deployment: Deployment, launch: Launch
 ) -> tuple[EngineVerdict, ...]:
     command = partial(launch_command, drafter=drafter, deployment=deployment, launch=launch)
-    return tuple(_engine_verdict(reading, command) for reading in readings)
-
-
-def head_verdicts(readings: Iterable[EngineReading], model: ModelRef, k: int) -> tuple[EngineVerdict, ...]:
-    command = partial(head_launch_command, model=model, k=k)
     return tuple(_engine_verdict(reading, command) for reading in readings)
 
 
