@@ -93,6 +93,7 @@ class Code(StrEnum):
     NOT_COVERED = "EK422"
     ENGINE_SAMPLING = "EK423"
     ENGINE_CACHE = "EK424"
+    ENGINE_STEPS = "EK425"
 
     CANNOT_CONVERT = "EK501"
     LOSSY = "EK502"

@@ -66,11 +66,13 @@ def _check_sglang_model(attempt: Attempt, model: Target, target: Target, match: 
         attempt.fails_to_start(Code.ENGINE_VOCABULARY, "refuses a draft model with other special tokens.", fix=_TRY_IT)
 
 
-def _check_assistant(attempt: Attempt, model: Target) -> None:
-    if not has_assistant(attempt.release):
+def _check_assistant(attempt: Attempt, model: Target, deployment: Deployment) -> None:
+    if not has_assistant(attempt.release, model.family):
         attempt.fails_to_start(Code.ARCHITECTURE, "has no class for an assistant.", fix="Use a later release.")
     elif model.quantization:
         attempt.is_not_covered("is not covered by eaglekit with a quantized assistant.")
+    elif attempt.release.engine == "sglang" and deployment.is_drawing:
+        attempt.is_not_covered("does not sample an assistant's drafts.", "Leave out --sample-drafts.")
 
 
 def _check_coverage(attempt: Attempt, alternative: Alternative, deployment: Deployment) -> None:
@@ -104,7 +106,7 @@ def read_alternative_as(
     if isinstance(alternative, Standalone) and release.engine == "sglang":
         _check_sglang_model(attempt, alternative.model, deployment.target, match)
     if isinstance(alternative, Assistant) and is_modelled(alternative, release):
-        _check_assistant(attempt, alternative.model)
+        _check_assistant(attempt, alternative.model, deployment)
     return EngineReading(release, attempt.verdict, None, tuple(attempt.findings), longest_request=longest)
 
 

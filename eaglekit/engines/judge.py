@@ -249,7 +249,8 @@ def judge_head_for_validate(named: Head, served: Head, deployment: Deployment, g
     if engines.measured:
         measured = (reading for reading in readings if reading.release in engines.measured)
         release = max(measured, key=lambda reading: reading.verdict.rank).release
-        return Judgement(readings, general + check_head(served) + _findings_of(readings), release=release)
+        findings = general + check_head(served) + _findings_of(readings)
+        return Judgement(readings, findings, None, min(readings, key=_longest_request), release)
     fine = [reading.release for reading in readings if reading.verdict is Verdict.FINE]
     gating = [each for each in RELEASES if is_gating(each, "safetensors") and served_maths(each, named, deployment.k)]
     drafting = [each for each in gating if not deployment.tree or each.engine in DRAFTING_TREES]
@@ -258,4 +259,6 @@ def judge_head_for_validate(named: Head, served: Head, deployment: Deployment, g
     if not chosen and not errors(findings):
         message = f"No current engine is known to run the head of {named.model.name} with this k or tree."
         raise EaglekitError(Code.UNSUPPORTED, message, "`eaglekit check` says what each makes of it, at any -k.")
-    return Judgement(readings, findings, release=chosen)
+    return Judgement(
+        readings, findings, None, next((each for each in readings if each.release == chosen), None), chosen
+    )

@@ -19,6 +19,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.alternatives import is_modelled, skips_first_token
 from eaglekit.engines.deployment import AS_TRAINED, Deployment
 from eaglekit.engines.judge import Judgement, judge_alternative, judge_for_validate, judge_head_for_validate
+from eaglekit.engines.mtp.maths import suppresses_tokens
 from eaglekit.engines.releases.release import Release
 from eaglekit.engines.shared.requests import check_sampler
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -104,7 +105,9 @@ def _alternative_candidate(
         return replace(candidate, spec=alternative)
     cache_dtype = deployment.draft_cache_dtype
     if isinstance(alternative, Assistant):
-        spec = assistant_spec(alternative, deployment.target, cache_dtype)
+        spec = assistant_spec(
+            alternative, deployment.target, cache_dtype, suppresses=suppresses_tokens(deployment.release)
+        )
     else:
         spec = standalone_spec(alternative, cache_dtype, skips_first=skips_first_token(deployment.release))
     return replace(candidate, spec=spec, fingerprints={"drafter": target_files(alternative.model).target_fingerprint()})

@@ -11,7 +11,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import RELEASES
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.judge import head_method
-from eaglekit.engines.mtp.maths import served_maths
+from eaglekit.engines.mtp.maths import nearest_maths, served_maths
 from eaglekit.engines.releases.release import Release
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.source import ModelName
@@ -66,13 +66,12 @@ def served_head(named: Head, source: TraceSource) -> tuple[Head, list[Finding]]:
 
 def with_maths_of(release: Release, head: Head, deployment: Deployment) -> tuple[Maths | None, Deployment]:
     """One replay gives each k that the release runs by the same maths, and no longer one. They all begin alike."""
-    k = deployment.k
-    maths = served_maths(release, head, k) and (
-        served_maths(release, head, max(k, 2)) or served_maths(release, head, k)
-    )
-    longest = k
-    while longest < deployment.max_k and served_maths(release, head, longest + 1) == maths:
-        longest += 1
+    k = longest = deployment.k
+    maths = nearest_maths(release, head, k)
+    if served_maths(release, head, k):
+        maths = served_maths(release, head, max(k, 2)) or maths
+        while longest < deployment.max_k and served_maths(release, head, longest + 1) == maths:
+            longest += 1
     return maths, replace(deployment.drafting(head_method(head), release), max_k=longest)
 
 
@@ -80,7 +79,9 @@ def spec_of(named: Head, maths: Maths, deployment: Deployment, source: TraceSour
     if source.has_images and not (named.family and named.family.takes_images):
         message = f"eaglekit does not know what engines give the head of a {named.model.family} model for an image."
         raise EaglekitError(Code.UNSUPPORTED, message, "Measure it on prompts without images.")
-    return head_spec(named, deployment.target, maths, deployment.draft_cache_dtype, takes_images=source.has_images)
+    return head_spec(
+        named, deployment.target, maths, deployment.settings.kv_cache_dtype, takes_images=source.has_images
+    )
 
 
 def layers_for_any_release(head: Head, target: Target) -> set[int]:

@@ -141,7 +141,8 @@ def test_an_unknown_family_has_no_class(head_of):
 
 def test_the_assistant_is_served_from_some_release_on():
     names = ("vllm@0.20", "vllm@0.21", "sglang@0.5.11", "sglang@0.5.12", "llamacpp")
-    assert [has_assistant(release(name)) for name in names] == [False, True, False, True, False]
+    assert [has_assistant(release(name), "gemma4_assistant") for name in names] == [False, True, False, True, False]
+    assert not any(has_assistant(release(name), "gemma4_unified_assistant") for name in ("vllm@0.22", "sglang@0.5.12"))
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ def test_what_stops_a_release_with_two_modules(head_of, model_type, name, k, sai
     head = head_of(model_type, 2)
     attempt = checked(name, head, k)
     [finding] = attempt.findings
-    assert (attempt.verdict, finding.code) == (Verdict.NO_START, Code.ENGINE_CONFIG)
+    assert (attempt.verdict, finding.code) == (Verdict.NO_START, Code.ENGINE_STEPS)
     assert said in finding.message
     assert finding.fix.startswith(f"Use a k of {fewer}." if fewer else "Another engine")
     assert served_maths(release(name), head, k) is None

@@ -4,7 +4,7 @@ from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.engines.mtp.rows import ASSISTANT_FAMILY, Row, fitting_rows, rows_of
 from eaglekit.engines.reading import Attempt
-from eaglekit.engines.releases.release import Release
+from eaglekit.engines.releases.release import Release, matches
 from eaglekit.findings import Code
 
 _CYCLES = "starts again at the first module once it has run them all, and overwrites what that one cached."
@@ -14,9 +14,15 @@ def has_class(release: Release, head: Head) -> bool:
     return bool(fitting_rows(release, head, "class"))
 
 
-def has_assistant(release: Release) -> bool:
+def has_assistant(release: Release, model_type: str) -> bool:
     """Whether it serves Gemma 4's."""
-    return any(row.covers(release, ASSISTANT_FAMILY) for row in rows_of(release.engine, "class"))
+    rows = rows_of(release.engine, "class")
+    return any(row.covers(release, ASSISTANT_FAMILY) and matches(model_type, row.model_types) for row in rows)
+
+
+def suppresses_tokens(release: Release) -> bool:
+    """Whether an assistant without clusters never drafts the `suppress_tokens` of its generation config."""
+    return release.engine == "vllm" and release.version >= (0, 23)
 
 
 def _rows(release: Release, head: Head, k: int) -> list[Row]:
@@ -46,6 +52,13 @@ def served_maths(release: Release, head: Head, k: int) -> Maths | None:
     return _maths(rows)
 
 
+def nearest_maths(release: Release, head: Head, k: int) -> Maths | None:
+    """Also where the flags only come close. The verdict is then unknown."""
+    rows = _rows(release, head, k)
+    exact = [row for row in rows if not row.is_near]
+    return _maths(rows) if rows and not (_refusal(rows) or _inexpressible(exact, head, k)) else None
+
+
 def _fix(release: Release, head: Head, k: int, otherwise: str) -> str:
     fewer = next((steps for steps in range(k - 1, 0, -1) if served_maths(release, head, steps)), None)
     return f"Use a k of {fewer}. {otherwise}" if fewer else otherwise
@@ -57,7 +70,7 @@ def check_maths(attempt: Attempt, head: Head, k: int) -> None:
     rows = _rows(release, head, k)
     if refusal := _refusal(rows):
         fix = _fix(release, head, k, "Another engine or release may take it as it is.")
-        attempt.fails_to_start(Code.ENGINE_CONFIG, refusal, fix=fix)
+        attempt.fails_to_start(Code.ENGINE_STEPS, refusal, fix=fix)
     elif predicate := _inexpressible(rows, head, k):
         fix = _fix(release, head, k, "The engine itself can measure it as it is.")
         attempt.is_not_covered(f"{predicate} eaglekit does not model that.", fix)

@@ -46,6 +46,7 @@ class Row:
     maths: Mapping[str, bool] = field(default_factory=dict)  # the flags of `Maths` that it sets
     refuses: str = ""  # why the release does not start, with the release as its subject
     unknown: str = ""  # the same for what it does that `Maths` cannot express
+    is_near: bool = False  # though unknown, the flags come close enough to measure by
     words: tuple[str, ...] = ()  # that its launch command needs
     link: str
 

@@ -59,6 +59,8 @@ def load_config(target: Target, folder: Path, *, trusted: bool) -> Any:
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
     stated = target.config.text("model_type") or ""
+    if stated == "mimo_v2_flash" and (window := values.pop("sliding_window_size", None)):
+        values["sliding_window"] = window  # as in vLLM; transformers would add one
     if outer := _RUNS_INSIDE.get(stated):
         values.pop("auto_map", None)
         values = outer | {"text_config": values, "tie_word_embeddings": target.ties_embeddings}

@@ -99,7 +99,14 @@ def _load(model: Target, placement: Placement) -> Any:
 
 class AssistantModel(Proposer):
     def __init__(
-        self, spec: ProposerSpec, model: Target, target: Target, placement: Placement, cache_dtype: str | None
+        self,
+        spec: ProposerSpec,
+        model: Target,
+        target: Target,
+        placement: Placement,
+        cache_dtype: str | None,
+        *,
+        suppresses: bool,
     ) -> None:
         self._model, self._placement = _load(model, placement), placement
         text = language_model(empty_model(target, load_config(target, Path(), trusted=False), trusted=False), target)
@@ -109,7 +116,7 @@ class AssistantModel(Proposer):
         for index, layer in enumerate(self._model.model.layers):
             self._attentions.append(_BorrowingAttention(index, layer.self_attn.sliding_window, cache_dtype))
             layer.self_attn.eaglekit_layer = self._attentions[-1]
-        generation = Fields((optional_object(model.source, GENERATION) if model.source else None) or {})
+        generation = Fields((optional_object(model.source, GENERATION) if model.source and suppresses else None) or {})
         suppressed = [token for token in generation.integers("suppress_tokens") or () if 0 <= token < model.vocab_size]
         self._suppressed = placement.integers(suppressed)
         self._key_shapes: dict[str, tuple[int, int]] = {}
@@ -154,16 +161,18 @@ class AssistantModel(Proposer):
         if masked := self._model.masked_embedding:
             clusters = masked.centroids(outputs).topk(masked.centroid_intermediate_top_k).indices
             tokens = masked.token_ordering.long().view(masked.num_centroids, -1)[clusters].flatten(1)
-            logits = torch.full_like(logits, -torch.inf).scatter_(1, tokens, logits.gather(1, tokens))
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens, logits.gather(1, tokens))
         return logits.index_fill(1, self._suppressed, -torch.inf)
 
 
-def assistant_spec(assistant: Assistant, target: Target, cache_dtype: str | None) -> ProposerSpec:
+def assistant_spec(assistant: Assistant, target: Target, cache_dtype: str | None, *, suppresses: bool) -> ProposerSpec:
     if target.adapter:
         message = "An assistant reads the target's keys, which eaglekit cannot work out under an adapter."
         raise EaglekitError(Code.UNSUPPORTED, message, "Merge the adapter into its base model.")
     spec: ProposerSpec = ProposerSpec(
-        load=lambda placement: AssistantModel(spec, assistant.model, target, placement, cache_dtype),
+        load=lambda placement: AssistantModel(
+            spec, assistant.model, target, placement, cache_dtype, suppresses=suppresses
+        ),
         layer_ids=assistant_layer_ids(target),
         cost=draft_model_cost(assistant.model),
     )

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.proposer import DraftStep
-from eaglekit.nn.cache_dtype import rounded
 from eaglekit.nn.kv_cache import within_pattern
 from eaglekit.nn.mixing import Seen, earlier_values, softmax_mix
 from eaglekit.nn.patterns import AttentionPattern
@@ -36,9 +35,9 @@ class HeadAttention:
 
     drafting: Drafting
 
-    def __init__(self, attention: Any, layer: int, *, cache_dtype: str | None, shares_indices: bool) -> None:
+    def __init__(self, attention: Any, layer: int, *, shares_indices: bool) -> None:
         self._layer = layer
-        self._cache_dtype = cache_dtype
+        self._rounding = getattr(attention, "eaglekit_rounding", None)
         self._shares_indices = shares_indices
         self._latent = LatentAttention(attention) if has_latents(attention) else None
         self._indexer = take_over_indexer(attention)
@@ -71,7 +70,6 @@ class HeadAttention:
         if not (self._layer or self._indexer) and sinks is None:
             return step.attend(self._layer, queries * (scale * queries.shape[-1] ** 0.5), keys, values)
         packed = (queries * scale).flatten(1)
-        keys, values = rounded(keys, self._cache_dtype), rounded(values, self._cache_dtype)
         if indexer := self._indexer:
             asking = recall(step, -1, indexer.queries, level) if self._shares_indices else indexer.queries
             packed = torch.cat([packed, asking.flatten(1)], dim=-1)
@@ -82,6 +80,8 @@ class HeadAttention:
         """As `PatchedAttention.attend`."""
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
         attend = partial(self._through_cache, scale=scale, sinks=options.get("s_aux"))
+        if self._rounding:
+            keys, values = self._rounding.cached(keys, values)
         if self._latent:
             return self._latent.attend(attend, queries, keys)
         return attend(queries=queries, keys=keys, values=values)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.proposer import State
 from eaglekit.io import tensors as lazy
 from eaglekit.nn.device import Placement
+from eaglekit.target.cache_rounding import round_cache
 from eaglekit.target.load.residency import place_drafting_layers
 from eaglekit.target.mtp.attention import Drafting, HeadAttention
 from eaglekit.target.mtp.build import build_module
@@ -48,8 +50,10 @@ class HeadModule:
         self._state_norm = stored_norm(last_norm, stored, parts.state_norm, placement)
         shape = (head.model.hidden_size, 2 * head.model.hidden_size // len(parts.projections))
         self._projections = [stored_linear(stored, start, shape, head.model, placement) for start in parts.projections]
+        if cache_dtype:
+            round_cache(self._text, replace(head.model, tensors=dict), cache_dtype, uses_own_attention=False)
         attention = next(each for each in self._text.layers[0].children() if "Attention" in type(each).__name__)
-        self.attention = HeadAttention(attention, index, cache_dtype=cache_dtype, shares_indices=maths.shares_indices)
+        self.attention = HeadAttention(attention, index, shares_indices=maths.shares_indices)
         if maths.rotates_halves:
             _pair_halves(attention)
 
