@@ -6,6 +6,7 @@ engine's counters, a record has:
 - `maths`: the flags under which the naive oracle counts the same.
 - `felt`: those of them that change the counters when flipped alone.
 - `fresh`, only where the engine's caches go stale: the counters with sound caches, which a replay gives.
+- `shift`, only where Gemma 4's assistant drafts at another position than the target's last: the difference.
 
 SmolLM2's records have no `prompts` and no `answers`.
 """
@@ -81,6 +82,7 @@ def _recorded(case, folder, counters, answers):
     """It raises unless the oracle equals the engine."""
     prompts, new_tokens = _requests(case)
     oracle = Oracle(MODELS.get(case.model, smollm2.MODEL), _saved(case, folder), prompts, new_tokens, case.k)
+    oracle.head.shift = case.shift
     assert oracle.answers() == answers, "the answers differ"
 
     def count(**changes):
@@ -91,6 +93,8 @@ def _recorded(case, folder, counters, answers):
     flags = asdict(case.maths)
     record = {"model": case.model, "engine": case.engine, "k": case.k, "new_tokens": new_tokens, **counters}
     record |= {"maths": flags, "felt": [flag for flag in flags if count(**{flag: not flags[flag]}) != counters]}
+    if case.shift:
+        record["shift"] = case.shift
     if case.stale:
         record["fresh"] = oracle.counters(case.maths)
     return record if case.model == "smollm2" else record | {"prompts": prompts, "answers": answers}

@@ -18,6 +18,7 @@ class Assistant:
 
     def __init__(self, model, target):
         self.model, self.target, self.modules = model, target, blank(model.assistant).eval()
+        self.shift = 0  # of its queries' position
 
     def tensors(self):
         return {f"{FOLDER}/{name}": each for name, each in self.modules.state_dict().items() if "lm_head" not in name}
@@ -45,7 +46,7 @@ class Assistant:
         normed = self.modules.model(
             inputs_embeds=joined,
             attention_mask=masks,
-            position_ids=positions[None],
+            position_ids=positions[None] + self.shift,
             shared_kv_states=keys,
             use_cache=False,
         ).last_hidden_state

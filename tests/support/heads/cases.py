@@ -1,6 +1,7 @@
 """Which models the real engines run here, and how.
 
-Neither engine runs deepseek_v32, glm_moe_dsa or minimax_m3 on a CPU: their sparse attention has only GPU kernels.
+Only the oracle runs deepseek_v32, deepseek_v4, glm_moe_dsa and minimax_m3, whose heads need GPU kernels. SGLang has no
+class for the head of exaone4_5, and refuses glm_three.
 """
 
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ class Case:
     flags: str = ""  # for the engine
     config: dict | None = None  # for the engine, where it refuses the model's or reads it unlike transformers
     stale: bool = False  # its caches keep what a fresh pass would not, as stale.py describes
+    shift: int = 0  # of the position at which Gemma 4's assistant drafts
 
     @property
     def name(self):
@@ -57,6 +59,7 @@ _STEP_FOR_SGLANG = configs.STEP3_5 | {"sliding_window": WINDOW - 1}
 _LISTED = [
     *_on_vllm("qwen3_5", _USUAL, flags=f"{_TEXT_ONLY} {_NO_PREFIXES}"),
     Case("qwen3_5", SGLANG, _USUAL, flags=_NO_RADIX, config=_QWEN3_5_TEXT),
+    *_on_vllm("qwen3_5_moe", _USUAL, flags=f"{_TEXT_ONLY} {_NO_PREFIXES}"),
     *_on_vllm("qwen3_next", _USUAL, flags=_NO_PREFIXES),
     Case("qwen3_next", CPU, _USUAL, k=5, flags=_NO_PREFIXES),
     Case("qwen3_next", SGLANG, _USUAL, flags=_NO_RADIX),
@@ -95,9 +98,10 @@ _LISTED = [
     Case("nemotron_h", SGLANG, _USUAL, flags=_NO_RADIX),
     *_on_vllm("gemma4", _USUAL, flags=_TEXT_ONLY),
     Case("gemma4", CPU, _USUAL, k=5, flags=_TEXT_ONLY),
-    Case("gemma4", SGLANG, _USUAL, flags=f"{_TEXT_ONLY} {_NO_PROCESSOR}"),
+    # SGLang adds 1 to the target's positions, and not to the assistant's.
+    Case("gemma4", SGLANG, _USUAL, flags=f"{_TEXT_ONLY} {_NO_PROCESSOR}", shift=-1),
     *_on_vllm("gemma4_ordered", _USUAL, flags=_TEXT_ONLY),
-    Case("gemma4_ordered", SGLANG, _USUAL, flags=f"{_TEXT_ONLY} {_NO_PROCESSOR}"),
+    Case("gemma4_ordered", SGLANG, _USUAL, flags=f"{_TEXT_ONLY} {_NO_PROCESSOR}", shift=-1),
     *_on_vllm("smollm2", _MIMO_ON_VLLM),
     Case("smollm2", SGLANG, _MIMO),
 ]

@@ -69,25 +69,31 @@ _SMALL_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers":
 _SEEING = _TOP | {"image_token_id": IMAGE, "video_token_id": 3, "vision_start_token_id": 4, "vision_end_token_id": 5}
 
 _QWEN = _PLAIN | _HALF | {"layer_types": [FULL] * DEPTH, "full_attention_interval": 1}
+_QWEN_EXPERTS = _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+_QWEN_TOWER = _TOWER | {"patch_size": 2, "num_position_embeddings": 16}
+_QWEN3_5 = _QWEN | {
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": _ROPE | _HALF | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+}
 QWEN3_5 = _config(
     "qwen3_5",
     "Qwen3_5ForConditionalGeneration",
     _SEEING,
-    vision_config=_TOWER | {"patch_size": 2, "num_position_embeddings": 16},
-    text_config=_QWEN
-    | {
-        "model_type": "qwen3_5_text",
-        "mtp_num_hidden_layers": 1,
-        "rope_parameters": _ROPE | _HALF | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
-    },
+    vision_config=_QWEN_TOWER,
+    text_config=_QWEN3_5 | {"model_type": "qwen3_5_text"},
+)
+QWEN3_5_MOE = _config(
+    "qwen3_5_moe",
+    "Qwen3_5MoeForConditionalGeneration",
+    _SEEING,
+    vision_config=_QWEN_TOWER,
+    text_config=_QWEN3_5 | _QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
 )
 QWEN3_NEXT = _config(
     "qwen3_next",
     "Qwen3NextForCausalLM",
     _QWEN,
-    _ROUTED,
-    num_experts=4,
-    shared_expert_intermediate_size=32,
+    _QWEN_EXPERTS,
     decoder_sparse_step=1,
     rope_theta=100.0,  # the only place where SGLang looks
 )

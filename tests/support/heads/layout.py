@@ -26,10 +26,11 @@ def _renamed(name, model):
     return name
 
 
+def _pieces(name, tensor, model):
+    if model.config["model_type"] == "qwen3_5_moe" and name.startswith("model."):  # only its head's experts are apart
+        return [(name, tensor)]
+    return [piece for half in _halves(name, tensor).items() for piece in _by_expert(*half, model).items()]
+
+
 def as_published(tensors, model):
-    return {
-        _renamed(name, model): piece
-        for whole in tensors.items()
-        for half in _halves(*whole).items()
-        for name, piece in _by_expert(*half, model).items()
-    }
+    return {_renamed(name, model): piece for whole in tensors.items() for name, piece in _pieces(*whole, model)}

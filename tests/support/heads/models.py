@@ -22,6 +22,7 @@ class Model:
 
 MODELS = {
     "qwen3_5": Model(configs.QWEN3_5, names.QWEN, norms_add=1),
+    "qwen3_5_moe": Model(configs.QWEN3_5_MOE, names.QWEN, norms_add=1),
     "qwen3_next": Model(configs.QWEN3_NEXT, names.QWEN, norms_add=1),
     "deepseek": Model(configs.DEEPSEEK, names.DEEPSEEK),
     "deepseek_v32": Model(configs.DEEPSEEK_V32, names.DEEPSEEK),

@@ -25,7 +25,8 @@ def _run_any_experts(layer, x, routing, settings):
     if settings.activation != "relu2":
         return _run_experts(layer, x, routing, settings)
     inner = torch.einsum("th,teih->tei", x, layer.w13_weight[routing.topk_ids]).relu().square()
-    return torch.einsum("te,tei,tehi->th", routing.topk_weights, inner, layer.w2_weight[routing.topk_ids])
+    weights = routing.topk_weights * settings.routed_scaling_factor
+    return torch.einsum("te,tei,tehi->th", weights, inner, layer.w2_weight[routing.topk_ids])
 
 
 def _step_layer_after_target(config, layer_id, prefix):

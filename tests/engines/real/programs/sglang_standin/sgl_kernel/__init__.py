@@ -130,7 +130,7 @@ def build_draft_decode_metadata_cpu(table, requests, lengths, topk, steps, width
 def build_tree_kernel_efficient_cpu(
     parent_list, chosen, lengths, mask, positions, index, child, sibling, topk, steps, nodes, mode
 ):
-    assert int(mode) == 1
+    assert int(mode) == 1 or topk == 1  # the layout of the mask, which a chain does not need
     for row, (picks, length) in enumerate(zip(chosen.tolist(), lengths.tolist(), strict=False)):
         parents = [0] + [pick // topk and 1 + picks.index(int(parent_list[row, pick // topk])) for pick in picks]
         sees = torch.eye(nodes, dtype=torch.bool)
