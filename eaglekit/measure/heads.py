@@ -7,7 +7,7 @@ from eaglekit.drafters.mtp.head import Head, check_head, find_head, head_of
 from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.mtp.signature import HEAD_SIGNATURE, head_signature
 from eaglekit.drafters.proposer import ProposerSpec
-from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.target import Target, open_model
 from eaglekit.engines.catalogue import RELEASES
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.judge import head_method
@@ -79,6 +79,8 @@ def spec_of(named: Head, maths: Maths, deployment: Deployment, source: TraceSour
     if source.has_images and not (named.family and named.family.takes_images):
         message = f"eaglekit does not know what engines give the head of a {named.model.family} model for an image."
         raise EaglekitError(Code.UNSUPPORTED, message, "Measure it on prompts without images.")
+    if overrides := deployment.settings.hf_overrides:  # a release that keeps them from its head is not called fine
+        named = replace(named, model=open_model(named.source, None, overrides))
     return head_spec(
         named, deployment.target, maths, deployment.settings.kv_cache_dtype, takes_images=source.has_images
     )

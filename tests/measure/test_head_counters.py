@@ -66,12 +66,12 @@ def test_replay_and_live_give_the_engines_counters(tmp_path, name):
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("name", [name for name, case in RECORDS.items() if "fresh" in case])
 def test_an_engine_whose_caches_go_stale_is_unknown(tmp_path, name):
-    """SGLang comes near enough to be given a figure."""
+    """SGLang comes near enough to be given a figure, but it runs Step as described only at a depth of 45."""
     case = RECORDS[name]
     model = tiny(case["model"], tmp_path, case["prompts"], case["new_tokens"])
     report = model.validate(engine=case["engine"], decoding={"k": case["k"]})
     assert (report.exit_code, report.engines[0].verdict) == (2, "unknown")
-    assert totals(report) == case["fresh"] if case["engine"] == "sglang@1.0" else report.acceptance is None
+    assert totals(report) == case["fresh"] if case["model"] == "mimo_v2" else report.acceptance is None
 
 
 @pytest.mark.slow
