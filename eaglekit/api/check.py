@@ -24,7 +24,7 @@ from eaglekit.report.sections.inputs import (
     drafter_summary,
     engine_verdicts,
     head_sections,
-    served_head_verdicts,
+    head_verdicts,
     target_summary,
 )
 from eaglekit.version import versions
@@ -61,7 +61,7 @@ def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> R
     head = open_head(target)
     deployment = resolve_deployment(options, head.model, engines=engines, is_measured=False)
     judgement = judge_head(head, deployment)
-    verdicts = served_head_verdicts(judgement.readings, head, deployment, target_ref(head.model))
+    verdicts = head_verdicts(judgement.readings, head, deployment, target_ref(head.model))
     return Report(
         command="check",
         name=head.model.name,

@@ -60,6 +60,12 @@ class Converted:
         return [NO_OVERLAY_NOTE] if plan and plan.options.convert.target_out and not plan.overlay else []
 
 
+def refuse_assistant(draft: ModelName) -> None:
+    if find_assistant(draft):
+        message = "Engines read Gemma 4's assistant as it is, so there is nothing to convert."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Check or measure it; in a recipe, leave out `output`.")
+
+
 def permit_conversion(
     draft: ModelName, out: Path, target: ModelName, options: Options, *, overwrite: bool, renews: bool, dry_run: bool
 ) -> None:
@@ -197,9 +203,7 @@ def convert(
     path = None if out is None else Path(out)
     if head := find_head(draft):
         return convert_head(head, path, target, given, overwrite=overwrite, dry_run=dry_run)
-    if find_assistant(draft):
-        message = "Engines read Gemma 4's assistant as it is, so there is nothing to convert."
-        raise EaglekitError(Code.UNSUPPORTED, message, "`eaglekit check` says which releases serve it.")
+    refuse_assistant(draft)
     if path is None:
         raise EaglekitError(Code.BAD_OPTION, "The output is not named.", "Give a new folder after the drafter.")
     return _convert_drafter(draft, path, target, given, overwrite=overwrite, dry_run=dry_run, progress=progress)

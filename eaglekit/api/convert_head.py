@@ -1,6 +1,7 @@
 """The convert command, for an MTP head. It stays in its model's files, so its repair is an overlay of the model."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -23,8 +24,11 @@ from eaglekit.options import Conversion, Options, changed_values, unused
 from eaglekit.report.next_steps import serving_steps
 from eaglekit.report.record import ConversionSummary, Report
 from eaglekit.report.sections.conversion import DRY_RUN_NOTE, NO_OVERLAY_NOTE
-from eaglekit.report.sections.inputs import head_sections, public_target, served_head_verdicts
+from eaglekit.report.sections.inputs import head_sections, head_verdicts, public_target
 from eaglekit.version import __version__
+
+# Given the files that would be served and how a command will name them, it gives whatever must keep them back.
+Gate = Callable[[ModelName, ModelRef], list[Finding]]
 
 
 def _unused_options(options: Conversion, out: Path | None) -> list[Finding]:
@@ -54,17 +58,24 @@ def _write(folder: Path, repair: Repair, original: Head) -> None:
 
 
 def convert_head(
-    original: Head, out: Path | None, target: ModelName, options: Options, *, overwrite: bool, dry_run: bool
+    original: Head,
+    out: Path | None,
+    target: ModelName,
+    options: Options,
+    *,
+    overwrite: bool,
+    dry_run: bool,
+    gate: Gate | None = None,
 ) -> Report:
-    """`original` is the model whose head the target is to have. It may be the target itself."""
+    """`original` is the model whose head the target is to have. It may be the target itself.
+
+    An output that passes a `gate` takes the place of an earlier one."""
     overlay = options.convert.target_out or out
     if overlay is None:
         message = "An MTP head is repaired in an overlay of its model."
         raise EaglekitError(Code.BAD_OPTION, message, "Pass --target-out.")
-    access = input_access(models=(original.model.name, target)) + output_access(
-        overlay, Kind.FOLDER, overwrite=overwrite
-    )
-    permit(access, dry_run=dry_run)
+    written = output_access(overlay, Kind.FOLDER, overwrite=overwrite, renews=bool(gate))
+    permit(input_access(models=(original.model.name, target)) + written, dry_run=dry_run)
     engines, head = choose_engines(options.convert.engines or [DEFAULT_ENGINE]), open_head(target)
     deployment = resolve_deployment(options, head.model, engines=engines, is_measured=False)
     findings, sections = _unused_options(options.convert, out), head_sections(head)
@@ -75,24 +86,25 @@ def convert_head(
         return Report(command="convert", name=head.model.name, findings=(*findings, refusal.finding), **sections)
 
     judgement, notes = judge_head(repair.repaired if repair.steps else head, deployment), []
+    model = _overlay_ref(repair, overlay) if repair.steps else target_ref(head.model)
     if repair.steps and not (dry_run or errors(judgement.findings)):
         with staged_output(overlay, None) as staged:
             _write(staged.drafter.path, repair, original)
             judgement = judge_head(open_head(staged.drafter.path), deployment)
-            if not errors(judgement.findings):
-                notes += staged.put_in_place(overwrite=overwrite)
-    has_passed = not errors(judgement.findings)
+            findings += gate(staged.drafter.path, model) if gate and not errors(judgement.findings) else []
+            if not errors([*findings, *judgement.findings]):
+                notes += staged.put_in_place(overwrite=overwrite, renews=bool(gate))
+    elif gate and not errors(judgement.findings):
+        findings += gate(target, model)
+    has_passed = not errors([*findings, *judgement.findings])
     is_written = has_passed and not dry_run
     if repair.steps:
-        model = _overlay_ref(repair, overlay)
         sections["conversion"] = ConversionSummary(str(overlay), str(overlay), is_written, tuple(repair.steps), {})
-    else:
-        model = target_ref(head.model)
     if has_passed and not repair.steps:
         notes.append(NO_OVERLAY_NOTE)
     elif has_passed and dry_run:
         notes.append(DRY_RUN_NOTE)
-    verdicts = sections["engines"] = served_head_verdicts(judgement.readings, repair.repaired, deployment, model)
+    verdicts = sections["engines"] = head_verdicts(judgement.readings, repair.repaired, deployment, model)
     can_be_served = is_written or (has_passed and not repair.steps)
     return Report(
         command="convert",

@@ -5,22 +5,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from eaglekit.api.convert import permit_conversion, staged_conversion
+from eaglekit.api.convert import permit_conversion, refuse_assistant, staged_conversion
+from eaglekit.api.convert_head import convert_head
 from eaglekit.api.validate import as_trained_notes, engines_asked
 from eaglekit.conversion.builder import Publication
 from eaglekit.conversion.plan import Plan, conversion_engines
 from eaglekit.conversion.staging import StagedOutput
 from eaglekit.drafters.checks.drafter import once_measured, open_drafter
 from eaglekit.drafters.layouts.named_target import default_target
+from eaglekit.drafters.mtp.head import Head, find_head
 from eaglekit.drafters.spec.target import open_target
-from eaglekit.engines.deployment import AS_TRAINED, choose_engines, resolve_deployment
+from eaglekit.engines.catalogue import DEFAULT_ENGINE
+from eaglekit.engines.deployment import AS_TRAINED, EngineChoice, choose_engines, resolve_deployment
+from eaglekit.engines.model_refs import ModelRef
 from eaglekit.findings import Code, EaglekitError, Finding, errors, explained_failures, listing
 from eaglekit.io.access import refuse_conflicts
 from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.privacy import public_name
 from eaglekit.io.source import ModelName
-from eaglekit.measure.candidates import check_candidate, drafters_of, open_drafters
+from eaglekit.measure.candidates import as_run_by, check_candidate, drafters_of, open_drafters
 from eaglekit.measure.gates.baseline import Baseline
+from eaglekit.measure.metrics import length_of
 from eaglekit.measure.validation import Result, Validation, read_baseline_of, validate_alone
 from eaglekit.options import Overrides, changed_values, require, unused
 from eaglekit.progress import Progress, silent
@@ -32,7 +37,7 @@ from eaglekit.report.publishing import add_card_and_report, base_model_of, uploa
 from eaglekit.report.record import NextStep, Report, Sections
 from eaglekit.report.sections.conversion import conversion_summary, plan_verdicts
 from eaglekit.report.sections.inputs import drafter_summary, target_summary
-from eaglekit.report.sections.validation import findings_by_name, result_sections
+from eaglekit.report.sections.validation import findings_by_name, result_sections, result_verdicts
 from eaglekit.version import versions
 
 _REPEATED = (Code.VALUE_ASSUMED, Code.LOSSY, Code.UNTRAINED)  # an output repeats these warnings on its source
@@ -56,10 +61,10 @@ def _report(
     )
 
 
-def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Report:
-    """Nothing is written, so the files that were given are the ones to be served."""
-    names = job.convert.engines
-    engines = choose_engines(names) if names and not job.as_trained else engines_asked((), job)
+def _measure_as_given(
+    job: Job, draft: ModelName, target: str, engines: EngineChoice, progress: Progress, *, is_to_be_served: bool = False
+) -> Result:
+    """Engines run an MTP head by different maths, so each one's are measured, and the worst result stands."""
     baseline, origin = read_baseline_of(job.gates), open_origin(target, job.trace, job)
     (opened,) = open_drafters([FoundDrafter(draft)], job, origin.target, download=True)
     deployment = resolve_deployment(
@@ -71,14 +76,26 @@ def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Rep
         baseline=baseline.inherited if baseline else None,
     )
     source = origin.source(deployment, job, progress)
-    candidate = check_candidate(opened, deployment, source)
-    (result,) = Validation(source=source, progress=progress, baseline=baseline).run([candidate])
+    candidates = [check_candidate(replace(opened, is_to_be_served=is_to_be_served), deployment, source)]
+    if opened.head and candidates[0].spec:
+        others = [as_run_by(release, candidates[0], source) for release in engines.measured]
+        candidates += [each for each in others if each.head != candidates[0].head]
+    results = Validation(source=source, progress=progress, baseline=baseline).run(candidates)
+    return min(results, key=lambda result: (not errors(result.findings), length_of(result.acceptance) or 0))
+
+
+def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Report:
+    """Nothing is written, so the files that were given are the ones to be served."""
+    names = job.convert.engines
+    engines = choose_engines(names) if names and not job.as_trained else engines_asked((), job)
+    result = _measure_as_given(job, draft, target, engines, progress)
+    trained, deployment = result.candidate.trained, result.candidate.deployment
     findings = list(result.findings)
     if ignored := listing(changed_values(replace(job.convert, engines=()))):
         findings.append(unused(f"The recipe has no output, so these are not used: {ignored}."))
     steps: tuple[NextStep, ...] = ()
-    if opened.trained:
-        given = Invocation(draft, target, options_for(deployment, opened.trained.drafter, job), job.trace)
+    if trained:
+        given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
         steps = after_failure(findings, given, names)
     return _report(job, findings, result_sections(result), steps, as_trained_notes(job))
 
@@ -160,12 +177,35 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
     return _report(job, findings, sections, (upload_step(job, output), *serving_steps(sections["engines"])), notes)
 
 
+def _release_head(job: Job, head: Head, target: str, output: Path, progress: Progress) -> Report:
+    """The output is an overlay of the target, whose card is its makers'."""
+    measured = Sections()
+
+    def gate(files: ModelName, model: ModelRef) -> list[Finding]:
+        engines = choose_engines(job.convert.engines or [DEFAULT_ENGINE])
+        result = _measure_as_given(job, files, target, engines, progress, is_to_be_served=True)
+        measured.update(result_sections(result))
+        measured["engines"] = result_verdicts(result, model)
+        measured["drafter"] = measured["drafter"] and replace(measured["drafter"], name=model.name)
+        return result.findings + ([] if errors(result.findings) else _slowdown(result, job))
+
+    converted = convert_head(head, output, target, job, overwrite=job.overwrite, dry_run=False, gate=gate)
+    sections = Sections(drafter=converted.drafter, target=converted.target, versions=converted.versions) | measured
+    sections["conversion"] = converted.conversion
+    sections["engines"] = sections.get("engines") if converted.passed else None
+    findings = list(dict.fromkeys(converted.findings))
+    return _report(job, findings, sections, serving_steps(sections["engines"]), converted.notes)
+
+
 def _run_job(job: Job, progress: Progress) -> Report:
     if not job.draft:
         raise EaglekitError(Code.BAD_OPTION, "The recipe names no draft.", "Add one, or give it after the recipe.")
     draft, target = job.draft, job.target or os.fspath(default_target([job.draft], job))
     job = replace(job, target=target)
+    if job.output and (head := find_head(draft)):
+        return _release_head(job, head, target, job.output, progress)
     if job.output:
+        refuse_assistant(draft)
         return _release(job, draft, target, job.output, progress)
     return _gate_as_given(job, draft, target, progress)
 

@@ -101,7 +101,10 @@ def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tu
     deployment, saved = candidate.deployment, candidate.saved
     if candidate.head and errors(result.findings):
         given = replace(given, draft=saved.name, options=options_for(deployment, None, given.options))
-        return after_head_failure(result.findings, given, engines, candidate.head.named, deployment.target)
+        of_engine = candidate.judgement.limited.findings if candidate.judgement.limited else ()
+        return after_head_failure(
+            [*result.findings, *of_engine], given, engines, candidate.head.named, deployment.target
+        )
     if not candidate.trained:
         return () if errors(result.findings) or result.pays is False else _serving_step(result)
     given = replace(given, draft=saved.name, options=options_for(deployment, candidate.trained.drafter, given.options))

@@ -259,6 +259,5 @@ def judge_head_for_validate(named: Head, served: Head, deployment: Deployment, g
     if not chosen and not errors(findings):
         message = f"No current engine is known to run the head of {named.model.name} with this k or tree."
         raise EaglekitError(Code.UNSUPPORTED, message, "`eaglekit check` says what each makes of it, at any -k.")
-    return Judgement(
-        readings, findings, None, next((each for each in readings if each.release == chosen), None), chosen
-    )
+    limited = next((reading for reading in readings if reading.release == chosen), None)
+    return Judgement(readings, findings, None, limited, chosen)

@@ -43,6 +43,7 @@ class OpenedDrafter:
     findings: list[Finding]
     alternative: Alternative | None = None  # in place of a trained drafter
     head: Head | None = None  # the same
+    is_to_be_served: bool = False  # the head's own files are, in place of the target's
 
 
 def _opened(saved: FoundDrafter, options: Options, target: Target, *, download: bool) -> OpenedDrafter:
@@ -126,7 +127,7 @@ def as_run_by(release: Release, candidate: Candidate, source: TraceSource) -> Ca
 def _head_candidate(opened: OpenedDrafter, named: Head, deployment: Deployment, source: TraceSource) -> Candidate:
     if opened.findings:
         return Candidate(opened.saved, deployment, opened.findings, head=MeasuredHead(named, named))
-    served, general = served_head(named, source)
+    served, general = (named, []) if opened.is_to_be_served else served_head(named, source)
     judgement = judge_head_for_validate(named, served, deployment, general)
     candidate = Candidate(
         opened.saved,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from eaglekit.drafters.alternatives import has_sizes_of
+from eaglekit.drafters.mtp.families import family_of
 from eaglekit.drafters.mtp.head import Head, check_head, find_head, head_of
 from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.mtp.signature import HEAD_SIGNATURE, head_signature
@@ -36,12 +37,9 @@ def named_head(name: ModelName, target: Target) -> Head | None:
 
 def check_named_head(named: Head, target: Target) -> list[Finding]:
     """What keeps it from being run on this target."""
-    if (named.model.model_type.removesuffix("_text"), named.model.vocab_size) != (
-        target.model_type.removesuffix("_text"),
-        target.vocab_size,
-    ):
-        ours, theirs = (f"a {each.model_type} model of {each.vocab_size} tokens" for each in (named.model, target))
-        return [Finding(Code.WRONG_TARGET, f"The head of {named.model.name} is for {ours}, not {theirs}.")]
+    if named.family != family_of(target):
+        message = f"The head of {named.model.name} is for a {named.model.model_type} model, not {target.model_type}."
+        return [Finding(Code.WRONG_TARGET, message)]
     if not named.family or named.family.unmeasured:
         why = named.family.unmeasured if named.family else "its family is not known"
         message = f"eaglekit cannot run the MTP head of a {target.model_type} model: {why}."

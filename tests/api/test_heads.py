@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+import yaml
 
 import eaglekit
 from eaglekit import Code, Conversion, EaglekitError, Gates, Prompts
@@ -14,6 +15,7 @@ from eaglekit.trace.format import read_trace, write_trace
 from tests.support.counting_server import counting_server
 from tests.support.feature_server import Features, serving_features
 from tests.support.measured_heads import BODY, seeded_prompts, tiny
+from tests.support.paths import ROOT
 from tests.support.zoo import codes, counters, runtime, write_prompts
 
 
@@ -164,8 +166,7 @@ def test_diagnosis(tmp_path):
 
 @pytest.mark.parametrize(("floor", "is_written"), [(1.1, True), (3.9, False)])
 def test_a_recipe_grafts_and_gates(mimo, tmp_path, floor, is_written):
-    recipe = {
-        "version": 1,
+    recipe = yaml.safe_load((ROOT / "recipes" / "graft-mtp-head.yaml").read_text()) | {
         "draft": str(mimo.model),
         "target": str(tuned(mimo).model),
         "output": "out",
@@ -178,7 +179,9 @@ def test_a_recipe_grafts_and_gates(mimo, tmp_path, floor, is_written):
         report = eaglekit.run(tmp_path / "recipe.yaml")
         assert (report.passed, (tmp_path / "out").exists()) == (is_written, is_written)
     if is_written:
-        assert counters(report) == counters(replace(mimo, model=tmp_path / "out").validate())
+        by_engine = [replace(mimo, model=tmp_path / "out").validate(engine=engine) for engine in ("vllm", "sglang")]
+        assert counters(report) == counters(min(by_engine, key=lambda each: each.acceptance.acceptance_length))
+        assert counters(by_engine[0]) != counters(by_engine[1])
         assert str(tmp_path / "out") in report.next_steps[0].command
 
 

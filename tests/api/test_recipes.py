@@ -16,7 +16,7 @@ from tests.support.paths import ROOT
 from tests.support.quantize import quantize
 from tests.support.recipes import write_recipe
 
-SHIPPED = sorted((ROOT / "recipes").glob("*.yaml"))
+SHIPPED = sorted(set((ROOT / "recipes").glob("*.yaml")) - {ROOT / "recipes" / "graft-mtp-head.yaml"})  # see test_heads
 # The family, drafter and quantization that stand in for each shipped job.
 STAND_INS = {
     "smollm2-eagle3": ("llama", "eagle3", None),

@@ -107,7 +107,7 @@ def engine_verdicts(
     return tuple(_engine_verdict(reading, command) for reading in readings)
 
 
-def served_head_verdicts(
+def head_verdicts(
     readings: Iterable[EngineReading],
     head: Head,
     deployment: Deployment,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from eaglekit.engines.model_refs import launch_as_given, target_ref
+from eaglekit.engines.model_refs import ModelRef, launch_as_given, target_ref
 from eaglekit.findings import Finding, as_warning, errors, listing
 from eaglekit.measure.candidates import Candidate
 from eaglekit.measure.gates.baseline import compare_paired
@@ -25,21 +25,21 @@ from eaglekit.report.sections.inputs import (
     drafter_summary,
     engine_verdicts,
     head_summary,
-    served_head_verdicts,
+    head_verdicts,
     target_summary,
 )
 
 
-def result_verdicts(result: Result) -> tuple[EngineVerdict, ...]:
-    """With launch commands at the best k."""
+def result_verdicts(result: Result, model: ModelRef | None = None) -> tuple[EngineVerdict, ...]:
+    """With launch commands at the best k. `model` names the files with an MTP head, if they are not the target's."""
     candidate = result.candidate
     trained, readings = candidate.trained, candidate.judgement.readings
     deployment = result.launch or candidate.deployment
     if candidate.alternative:
         return alternative_verdicts(readings, candidate.alternative, deployment)
     if candidate.head:
-        model = target_ref(deployment.target)
-        return served_head_verdicts(readings, candidate.head.served, candidate.deployment, model, result.launch)
+        model = model or target_ref(deployment.target)
+        return head_verdicts(readings, candidate.head.served, candidate.deployment, model, result.launch)
     if not trained:
         return ()
     launch = launch_as_given(deployment.target, trained, candidate.saved.name)
