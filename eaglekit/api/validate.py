@@ -9,7 +9,9 @@ from itertools import zip_longest
 
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.mtp.head import find_head
+from eaglekit.engines.catalogue import GATING_ENGINES, releases_of
 from eaglekit.engines.deployment import AS_TRAINED, EngineChoice, choose_engines, resolve_deployment
+from eaglekit.engines.mtp.maths import served_maths
 from eaglekit.engines.readers import DRAFTING_TREES
 from eaglekit.findings import Code, Finding, errors
 from eaglekit.io.formats.training_run import FoundDrafter, checkpoints_under, drafters_in
@@ -122,13 +124,30 @@ def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tu
     return steps
 
 
+def _maths_notes(candidate: Candidate) -> tuple[str, ...]:
+    """Unless an engine was named."""
+    head, deployment = candidate.head, candidate.deployment
+    if not (head and head.maths) or deployment.engines.measured:
+        return ()
+    newest = (releases_of(engine)[-1] for engine in GATING_ENGINES)
+    others = [each.engine for each in newest if served_maths(each, head.named, deployment.k) not in (None, head.maths)]
+    return tuple(
+        f"This is {deployment.release.name}'s figure. --engine {each} runs the head otherwise." for each in others
+    )
+
+
 def _report_of_one_target(results: Sequence[Result], given: Invocation, engines: Sequence[str]) -> Report:
     saved, notes = [result.candidate.saved for result in results], as_trained_notes(given.options)
     trees = [astuple(tree) for result in results if (tree := result.candidate.deployment.tree)]
     names, runs = [str(each.name) for each in saved], {each.run for each in saved}
     if len(results) == 1:
         steps = _next_steps(results[0], given, engines)
-        return result_report(names[0], results[0], notes=notes + _subfolder_notes(saved[0]), next_steps=steps)
+        return result_report(
+            names[0],
+            results[0],
+            notes=notes + _subfolder_notes(saved[0]) + _maths_notes(results[0].candidate),
+            next_steps=steps,
+        )
     of: Compared
     name: str | None
     if len(set(trees)) > 1:

@@ -136,6 +136,8 @@ def _declare(repair: Repair, original: Head) -> None:
     if head.is_undeclared and head.found_homes:
         key = "num_mtp_modules" if head.family_name == "minimax_m3" else "num_nextn_predict_layers"
         changes.text_fields[key] = len(head.found_homes)
+    if head.lost_class:
+        changes.fields["architectures"] = [head.lost_class]
     if keys := [*changes.fields, *changes.text_fields]:
         repair.steps.append(Step("MTP head", True, f"set {listing(keys)}", "engines build the head from the config"))
 

@@ -221,6 +221,9 @@ def read_head(release: Release, head: Head, deployment: Deployment) -> EngineRea
     """Its packaging, and then how it is to be run."""
     packaging = read_head_as(release, head, deployment.serving)
     attempt = Attempt(release, findings=list(packaging.findings), verdict=packaging.verdict)
+    if head.lost_class:
+        predicate = f"looks for this head only in a model whose config names {head.lost_class}."
+        attempt.fails_to_start(Code.ENGINE_CONFIG, predicate, fix="`convert --target-out` writes that name.")
     check_maths(attempt, head, deployment.k)
     check_requests(attempt, deployment, head_method(head))
     if deployment.target.adapter:

@@ -33,8 +33,9 @@ def scaled(part, factor):
 
 
 def tuned(model):
-    """As a fine-tune leaves it: other weights, and no head."""
-    return model.rewritten("tuned", lambda tensors: without_head(scaled("layers.1.mlp.down", -3)(tensors)))
+    """As transformers saves a fine-tune of MiMo: other weights, no head, and Qwen2's class."""
+    change = scaled("layers.1.mlp.down", -3)
+    return model.rewritten("tuned", lambda all: without_head(change(all)), architectures=["Qwen2ForCausalLM"])
 
 
 def test_a_model_is_its_own_target(mimo, cli):
@@ -43,6 +44,8 @@ def test_a_model_is_its_own_target(mimo, cli):
     assert run.json["acceptance"]["acceptance_length"] == mimo.validate().acceptance.acceptance_length
     assert run.json["drafter"]["values"]["normed_input"] == {"value": False, "source": "as vllm@0.35 runs it"}
     assert '"method": "mtp"' in run.json["next_steps"][0]["command"]
+    assert run.json["notes"] == ["This is vllm@0.35's figure. --engine sglang runs the head otherwise."]
+    assert mimo.rewritten("renamed", architectures=["Qwen2ForCausalLM"]).validate().exit_code == 1
 
 
 def test_a_trace_serves_both_engines_with_only_the_heads_shard(mimo, tmp_path):

@@ -6,6 +6,8 @@ from typing import Any
 
 from eaglekit.drafters.spec.target import Target
 
+MIMO_CLASS = "MiMoForCausalLM"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Parts:
@@ -45,7 +47,7 @@ class Family:
     blocks: tuple[str, ...] = ("self_attn.", "mlp.")  # that each module's layers must hold between them
     layer: Mapping[str, Any] = field(default_factory=dict)  # config fields that make a layer of the head's kind
     renames: Mapping[str, str] = field(default_factory=dict)  # in its layer, to the names of the model's own layers
-    classes: tuple[str, ...] = ()  # that mark it, under another family's model type
+    model_class: str | None = None  # by which engines know it, where transformers runs and saves it as another
     needs_count: bool = True  # engines build it only if the config counts its modules
     counts_by_tensors: bool = False  # where the config does not; otherwise it then has one
     takes_images: bool = False  # engines give it the target's embeddings of an image, and its positions
@@ -122,7 +124,7 @@ FAMILIES = (
         name="mimo",
         title="MiMo",
         model_types=("mimo",),
-        classes=("MiMoForCausalLM",),
+        model_class=MIMO_CLASS,
         homes=("model.mtp_layers.{i}.",),
         parts=Parts(
             embedding_norm="token_layernorm.",
@@ -214,5 +216,9 @@ FAMILIES = (
 
 def family_of(model: Target) -> Family | None:
     """None if eaglekit knows no head for this kind of model."""
-    classes, types = set(model.config.texts("architectures")), {model.family, model.model_type}
-    return next((each for each in FAMILIES if classes & set(each.classes) or types & set(each.model_types)), None)
+    types = {model.family, model.model_type}
+    if model.model_type == "qwen2" and (
+        MIMO_CLASS in model.config.texts("architectures") or model.text.integer("num_nextn_predict_layers")
+    ):
+        types = {"mimo"}
+    return next((each for each in FAMILIES if types & set(each.model_types)), None)

@@ -56,6 +56,12 @@ class Head:
         return not self.declared and bool(self.family and self.family.needs_count)
 
     @property
+    def lost_class(self) -> str | None:
+        """The one that engines know its family by, if the config names another."""
+        name = self.family and self.family.model_class
+        return name if name and name not in self.model.config.texts("architectures") else None
+
+    @property
     def layer_count(self) -> int:
         if self.declared or not (self.family and self.family.counts_by_tensors):
             return max(self.declared.values(), default=1)
