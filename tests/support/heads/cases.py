@@ -53,7 +53,7 @@ _QWEN3_5_TEXT = configs.QWEN3_5["text_config"] | {"architectures": ["Qwen3_5ForC
 # vLLM's window is one key narrower than transformers' for MiMo-V2. SGLang's is one wider for EXAONE and Step.
 _MIMO_V2_FOR_VLLM = configs.MIMO_V2 | {"sliding_window_size": WINDOW + 1}
 _MIMO_V2_FOR_SGLANG = configs.MIMO_V2 | {"rope_parameters": {"rope_type": "default"}}
-_EXAONE_FOR_SGLANG = configs.EXAONE | {"sliding_window": WINDOW - 1, "sliding_window_pattern": None}
+_NARROWER_EXAONE = {"sliding_window": WINDOW - 1, "sliding_window_pattern": None}
 _STEP_FOR_SGLANG = configs.STEP3_5 | {"sliding_window": WINDOW - 1}
 
 _LISTED = [
@@ -85,7 +85,9 @@ _LISTED = [
     *_on_vllm("ernie", replace(_ERNIE, rotates_halves=True)),
     Case("ernie", SGLANG, _ERNIE),
     *_on_vllm("exaone", _USUAL),
-    Case("exaone", SGLANG, _USUAL, config=_EXAONE_FOR_SGLANG),
+    Case("exaone", SGLANG, _USUAL, config=configs.EXAONE | _NARROWER_EXAONE),
+    *_on_vllm("exaone_full", _USUAL),
+    Case("exaone_full", SGLANG, Maths(attends_as_first_layer=True), config=configs.EXAONE_FULL | _NARROWER_EXAONE),
     *_on_vllm("exaone4_5", _USUAL, flags=_TEXT_ONLY),
     *_on_vllm("hy3", _ZEROED),
     Case("hy3", SGLANG, _USUAL),

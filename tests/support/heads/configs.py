@@ -200,6 +200,7 @@ EXAONE = _config(
     scoring_func="sigmoid",
     rope_parameters=_ROPE | {"rope_theta": 1e6},  # SGLang takes this base, whatever the config says
 )
+EXAONE_FULL = EXAONE | {"mtp_layer_types": [FULL], "mtp_sliding_windows": [0]}
 EXAONE4_5 = _config(
     "exaone4_5",
     "Exaone4_5_ForConditionalGeneration",

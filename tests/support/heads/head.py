@@ -54,12 +54,14 @@ class Head:
         for name, tensor in self.tensors().items():
             tensor.copy_(stored[name])
 
-    def _mask(self, states):
-        batch, length = states.shape[:2]
-        if self.kind == "indexed_attention":  # it takes the number of keys so far, before and after each query
+    def _mask(self, maths, states):
+        (batch, length), kind = states.shape[:2], self.kind
+        if not maths.attends_as_first_layer:  # only EXAONE's may differ, and it rotates in either case
+            kind = self.model.config.get("mtp_layer_types", [kind])[0]
+        if kind == "indexed_attention":  # it takes the number of keys so far, before and after each query
             return torch.arange(length + 1).repeat(batch, 1)
         distance = torch.arange(length)[:, None] - torch.arange(length)
-        window = self.config.sliding_window if self.kind == "sliding_attention" else length
+        window = self.config.sliding_window if kind == "sliding_attention" else length
         return torch.where((distance >= 0) & (distance < window), 0, torch.finfo(torch.float32).min)[None, None]
 
     def _rotation(self, states):
@@ -79,7 +81,7 @@ class Head:
 
     def _sharing(self, maths):
         """While it lasts, the last row of every pass attends to the keys that the first pass's last row chose."""
-        if not (maths.shares_indices and hasattr(self.config, "index_topk")):
+        if not (maths.shares_indices and self.config.model_type in ("deepseek_v32", "glm_moe_dsa")):
             return nullcontext()
         chosen = []
 
@@ -95,20 +97,20 @@ class Head:
             embeddings[:, 0] = 0
         return embeddings
 
-    def _run(self, maths, step, tokens, states, cache=None):
-        """One causal pass. Gives the logits, and the states that the next step is fed."""
+    def _run(self, maths, step, tokens, states, cache=None, first=0):
+        """One causal pass. Gives the logits from the `first` slot on, and the states that the next step is fed."""
         module = self.modules[step % len(self.modules) if maths.per_step else 0]
         pair = [module.enorm(self._embedded(maths, tokens)), module.hnorm(states)]
         joined = module.fc(torch.cat(pair[::-1] if maths.state_first else pair, -1))
         joined = cache.written(module, joined) if cache else joined
         with self._rotating(maths):
-            raw = module.layer(joined, attention_mask=self._mask(joined), **self._rotation(joined))
+            raw = module.layer(joined, attention_mask=self._mask(maths, joined), **self._rotation(joined))
         raw = raw[0] if isinstance(raw, tuple) else raw
         raw = module.second(raw) if "second" in module else raw
         norm = getattr(module, "norm", final_norm(self.target))  # transformers lends ERNIE's head the target's
         normed = norm(raw) if maths.last_norm else raw
         output = module.output if maths.own_output and "output" in module else self.target.lm_head
-        return output(normed), normed if maths.normed_feedback else raw
+        return output(normed[:, first:]), normed if maths.normed_feedback else raw
 
     def observe(self, ids):
         return input_of(final_norm(self.target), self.target, ids)
@@ -121,8 +123,8 @@ class Head:
         tokens, states, drafts = ids[:, 1:], self._first_states(maths, observed[:, : ids.shape[1] - 1]), []
         with self._sharing(maths):
             for step in range(k):
-                logits, fed = self._run(maths, step, tokens, states, cache)
-                tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+                logits, fed = self._run(maths, step, tokens, states, cache, first=-1)
+                tokens = torch.cat([tokens, logits.argmax(-1)], 1)
                 drafts.append(int(tokens[0, -1]))
                 if maths.per_step:
                     tokens, states = tokens[:, 1:], states if maths.rereads_target else fed

@@ -15,3 +15,4 @@ class Maths:
     own_output: bool = False
     rotates_halves: bool = False
     shares_indices: bool = False
+    attends_as_first_layer: bool = False

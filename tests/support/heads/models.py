@@ -47,6 +47,7 @@ MODELS = {
     ),
     "ernie": Model(configs.ERNIE, names.ERNIE, names.ERNIE_RENAMES, like=0, maths=Maths(last_norm=False)),
     "exaone": Model(configs.EXAONE, names.QWEN, names.EXAONE_RENAMES, like=0),
+    "exaone_full": Model(configs.EXAONE_FULL, names.QWEN, names.EXAONE_RENAMES, like=0),
     "exaone4_5": Model(configs.EXAONE4_5, names.QWEN, like=0),
     "hy3": Model(configs.HY3, names.HY3, names.HY3_RENAMES),
     "step": Model(

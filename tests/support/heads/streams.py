@@ -23,14 +23,14 @@ class StreamsHead(Head):
     def _first_states(self, _maths, states):
         return states
 
-    def _run(self, maths, _step, tokens, states, _cache=None):
+    def _run(self, maths, _step, tokens, states, _cache=None, first=0):
         module, embeddings = self.modules[0], self._embedded(maths, tokens)
         positions = torch.arange(tokens.shape[1])[None]
         streams = module.layer(
             module.h_proj(module.hnorm(states)) + module.e_proj(module.enorm(embeddings))[:, :, None],
-            attention_mask={self.kind: self._mask(embeddings)},
+            attention_mask={self.kind: self._mask(maths, embeddings)},
             position_ids=positions,
             position_embeddings={"main": self.decoder.rotary_emb(embeddings, positions, "main")},
         )
-        mixed = module.mixer(streams)
+        mixed = module.mixer(streams[:, first:])
         return self.target.lm_head(module.norm(mixed) if maths.last_norm else mixed), streams
