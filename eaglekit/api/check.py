@@ -59,7 +59,7 @@ def _source_findings(
 def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> Report:
     """Engines take an MTP head from the target's files, whichever copy of the model was named as the drafter."""
     head = open_head(target)
-    deployment = resolve_deployment(options, head.model, engines=engines, is_measured=False)
+    deployment = resolve_deployment(options, head.model, [head], engines=engines, is_measured=False)
     judgement = judge_head(head, deployment)
     verdicts = head_verdicts(judgement.readings, head, deployment, target_ref(head.model))
     return Report(

@@ -77,7 +77,7 @@ def convert_head(
     written = output_access(overlay, Kind.FOLDER, overwrite=overwrite, renews=bool(gate))
     permit(input_access(models=(original.model.name, target)) + written, dry_run=dry_run)
     engines, head = choose_engines(options.convert.engines or [DEFAULT_ENGINE]), open_head(target)
-    deployment = resolve_deployment(options, head.model, engines=engines, is_measured=False)
+    deployment = resolve_deployment(options, head.model, [original], engines=engines, is_measured=False)
     findings, sections = _unused_options(options.convert, out), head_sections(head)
     try:
         refuse_false_index(original)

@@ -19,7 +19,7 @@ from eaglekit.io.atomic import write_file
 from eaglekit.io.formats.training_run import FoundDrafter
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
-from eaglekit.measure.candidates import check_candidate, open_drafters
+from eaglekit.measure.candidates import check_candidate, drafters_of, open_drafters
 from eaglekit.measure.diagnosis.diagnoser import Diagnoser, can_diagnose, everyday_length, layers_to_search
 from eaglekit.measure.diagnosis.evidence import Cause, Outcome
 from eaglekit.measure.diagnosis.mtp import diagnose_mtp
@@ -71,7 +71,7 @@ def _diagnose_mtp(origin: Origin, given: Invocation, progress: Progress) -> Repo
     """A head, or Gemma 4's assistant. It starts from the newest release's maths, and asks no engine of its files."""
     options, target = given.options, origin.target
     (drafter,) = open_drafters([FoundDrafter(given.draft)], options, target, download=True)
-    deployment = resolve_deployment(options, target, trace=origin.trace)
+    deployment = resolve_deployment(options, target, drafters_of([drafter]), trace=origin.trace)
     source = origin.source(deployment, options, progress)
     candidate = check_candidate(drafter, deployment, source)
     described = Sections(drafter=candidate_summary(candidate), target=target_summary(target), versions=versions())

@@ -65,8 +65,10 @@ def _obstacles(opened: Sequence[OpenedDrafter], *, has_taps: bool) -> tuple[list
     return obstacles, left_out
 
 
-def _mtp_layers(opened: Sequence[OpenedDrafter], target: Target) -> Iterator[int]:
+def _layers_read(opened: Sequence[OpenedDrafter], target: Target) -> Iterator[int]:
     for each in opened:
+        if each.trained:
+            yield from each.trained.drafter.needed_layer_ids(target)
         if each.head:
             yield from layers_for_any_release(each.head, target)
         if isinstance(each.alternative, Assistant):
@@ -117,10 +119,9 @@ def record(
 
     opened = open_drafters(checkpoints, options, opened_target, download=False)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
-    drafters = drafters_of(opened)
     own_head = None if drafts or taps else find_head(target)
     own = layers_for_any_release(own_head, opened_target) if own_head else ()
-    layer_ids = layers_to_record(opened_target, taps, drafters, _mtp_layers(opened, opened_target), own)
+    layer_ids = layers_to_record(opened_target, taps, _layers_read(opened, opened_target), own)
     if obstacles:
         return Report(command="record", findings=tuple(obstacles), target=described, versions=versions())
     stored = read_baseline_of(Gates(baseline=Path(baseline))) if baseline else None
@@ -128,7 +129,7 @@ def record(
     if not (inherited or overwrite) and has_earlier_defaults(path):
         inherited = _earlier_defaults(prompts)
     engines = choose_engines([engine] if engine else [])
-    deployment = resolve_deployment(options, opened_target, drafters, engines=engines, baseline=inherited)
+    deployment = resolve_deployment(options, opened_target, drafters_of(opened), engines=engines, baseline=inherited)
 
     with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers() as workers:
         if source.has_images and any(each.head for each in opened):  # a head takes the embeddings of an image

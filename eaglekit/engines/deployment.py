@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import DEFAULT_ENGINE, Selection, releases_of, select_releases
@@ -157,9 +158,16 @@ class Deployment:
         return replace(self, tree=tree, k=tree.steps)
 
 
-def _default_k(drafters: Iterable[Drafter], trace: Trace | None) -> int:
+def _trained_k(drafter: Drafter | Head) -> int | None:
+    """vLLM takes no k between one multiple of a head's modules and the next."""
+    if isinstance(drafter, Head):
+        return drafter.layer_count if 1 < drafter.layer_count < DEFAULT_K else None
+    return drafter.method.trained_k
+
+
+def _default_k(drafters: Iterable[Drafter | Head], trace: Trace | None) -> int:
     """The one that all these drafters were trained for, as far as the trace was recorded."""
-    trained = {drafter.method.trained_k for drafter in drafters}
+    trained = set(map(_trained_k, drafters))
     shared = trained.pop() if len(trained) == 1 else None
     if not shared:
         return DEFAULT_K
@@ -175,7 +183,7 @@ def _leading_release(engines: EngineChoice) -> Release:
 def resolve_deployment(
     options: Options,
     target: Target,
-    drafters: Iterable[Drafter] = (),
+    drafters: Iterable[Drafter | Head] = (),
     *,
     engines: EngineChoice = AS_TRAINED,
     trace: Trace | None = None,

@@ -1,6 +1,6 @@
 """The drafters that are to be measured, after the static checks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
@@ -69,8 +69,8 @@ def open_drafters(
     return opened
 
 
-def drafters_of(opened: Iterable[OpenedDrafter]) -> list[Drafter]:
-    return [each.trained.drafter for each in opened if each.trained]
+def drafters_of(opened: Sequence[OpenedDrafter]) -> list[Drafter | Head]:
+    return [*(each.trained.drafter for each in opened if each.trained), *(each.head for each in opened if each.head)]
 
 
 @dataclass(frozen=True, slots=True)

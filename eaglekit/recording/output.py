@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from eaglekit.drafters.spec.drafter import FINAL, Drafter, stream_ids
+from eaglekit.drafters.spec.drafter import FINAL, stream_ids
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.atomic import remove, staged
@@ -26,17 +26,13 @@ def every_layer_id(target: Target) -> tuple[int, ...]:
     return (FINAL, *(stream_ids(target) or range(target.num_layers + 1)))
 
 
-def layers_to_record(
-    target: Target, taps: Taps, drafters: Iterable[Drafter], others: Iterable[int] = (), own: Iterable[int] = ()
-) -> tuple[int, ...]:
-    """`others` are read by what is no `Drafter`. With nothing asked for: what a default EAGLE-3 drafter and any EAGLE-1
-    drafter read, and the target's `own` MTP head."""
+def layers_to_record(target: Target, taps: Taps, read: Iterable[int], own: Iterable[int]) -> tuple[int, ...]:
+    """With neither `taps` nor layers that drafters `read`: what a default EAGLE-3 drafter and any EAGLE-1 drafter read,
+    and the target's `own` MTP head."""
     valid = set(every_layer_id(target))
     wanted = valid if taps == "all" else set(taps or ())
     require(wanted <= valid, f"The target's layer ids are 0 to {target.num_layers}, not {sorted(wanted - valid)}.")
-    for drafter in drafters:
-        wanted = wanted | (valid & set(drafter.needed_layer_ids(target)))
-    return tuple(sorted(wanted.union(others) or valid & {FINAL, *target.default_aux_layers, *own}))
+    return tuple(sorted(wanted | valid.intersection(read) or valid & {FINAL, *target.default_aux_layers, *own}))
 
 
 def _stored_trace(path: Path) -> Trace | None:

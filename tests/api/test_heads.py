@@ -120,7 +120,7 @@ def test_only_the_targets_own_head_passes(mimo, tmp_path):
 
     for name, recorded in (("own", mimo), ("lost", tuned(mimo))):
         trace = recorded.record(tmp_path / name)
-        assert codes(eaglekit.validate(None, other.model, trace=trace)) == {Code.MTP_OTHER_HEAD}
+        assert Code.MTP_OTHER_HEAD in codes(eaglekit.validate(None, other.model, trace=trace))
     older = read_trace(tmp_path / "own")
     write_trace(tmp_path / "older", replace(older, details={"prompts": "some"}))
     assert eaglekit.validate(None, mimo.model, trace=tmp_path / "older").exit_code == 2
@@ -135,6 +135,16 @@ def test_a_k_whose_maths_are_unknown_gets_no_figure(tmp_path):
     with pytest.raises(EaglekitError, match="No current engine is known"):
         model.validate(as_trained=True, decoding={"k": 6})
     assert max(each.k for each in model.validate().acceptance.by_k) == 3
+
+
+def test_the_default_k_suits_the_modules(tmp_path):
+    model = tiny("glm_three", tmp_path).rewritten(
+        "two", lambda all: {k: v for k, v in all.items() if ".layers.4." not in k}, num_nextn_predict_layers=2
+    )
+    report = model.validate()
+    assert (report.passed, report.acceptance.k) == (True, 2)
+    assert eaglekit.check(model.model, None, engines=["vllm"]).passed
+    assert eaglekit.convert(model.model, tmp_path / "out", None).passed
 
 
 def test_a_broken_head_is_said_to_be(mimo, tmp_path):

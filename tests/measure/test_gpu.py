@@ -8,6 +8,7 @@ import torch
 
 import eaglekit
 from eaglekit import Tree
+from tests.support.measured_heads import tiny
 from tests.support.quantize import METHODS, quantize
 from tests.support.zoo import assert_is_what_transformers_computes, assert_mixed, counters, recorded, runtime, write_log
 
@@ -78,3 +79,10 @@ def test_the_host_waits_far_less_than_once_for_each_token(zoo, pair):
         return sum("synchroniz" in str(warning.message) for warning in caught)
 
     assert waits(320) - waits(64) < 128
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "glm_three", "glm_moe_dsa", "gemma4", "deepseek_v4"])
+def test_an_mtp_head_gives_the_cpus_counters(tmp_path, name):
+    model, on_device = tiny(name, tmp_path), runtime(device=DEVICE, dtype="float32")
+    for live in (False, True):
+        assert counters(model.validate(runtime=on_device, live=live)) == counters(model.validate())

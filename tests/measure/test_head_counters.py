@@ -218,3 +218,12 @@ def test_an_override_of_rope_reaches_the_head(tmp_path):
     overridden = model.validate(engine="sglang", serving=Serving(hf_overrides=changes))
     assert counters(overridden) == counters(written.validate(engine="sglang"))
     assert counters(overridden) != counters(written.validate(draft=model.model, engine="sglang"))
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", MODELS)
+def test_half_precision_comes_close(tmp_path, name):
+    model = tiny(name, tmp_path)
+    half = model.validate(runtime=runtime(dtype="bfloat16"), live=True)
+    assert half.acceptance.acceptance_length == pytest.approx(half.live.replayed_acceptance_length, rel=0.15)
+    assert half.acceptance.acceptance_length == pytest.approx(model.validate().acceptance.acceptance_length, rel=0.3)
