@@ -13,8 +13,9 @@ import yaml
 
 import eaglekit
 from tests.released import interface
-from tests.support import mtp, pages, targets, transcripts
+from tests.support import pages, targets, transcripts
 from tests.support.drafters import save
+from tests.support.measured_heads import tiny
 from tests.support.paths import EXAMPLE, ROOT, SMOLLM2
 from tests.support.runs import training_run
 from tests.support.zoo import write_log
@@ -59,8 +60,8 @@ def stand_in(zoo, pair, tmp_path, monkeypatch):
     write_log(Path("log.jsonl"), zoo.trace())
     targets.fine_tuned(pair.model).save_pretrained("org/fine-tuned")
     targets.save_tokenizer(Path("org/fine-tuned"))
-    mtp.save_model(Path("org/model"))
-    mtp.save_model(Path("org/model-fp8"), "qwen3_5", "W8A8")
+    with_head = tiny("mimo", Path("org"))
+    with_head.rewritten("model-tuned", lambda all: {name: all[name] for name in all if "mtp" not in name})
     return replace
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import eaglekit
 from eaglekit.drafters.alternatives import Lookup, Standalone
 from eaglekit.drafters.methods import METHODS
-from eaglekit.drafters.mtp.head import FAMILY_TITLES
+from eaglekit.drafters.mtp.families import FAMILIES
 from eaglekit.engines.catalogue import releases_of
 from eaglekit.engines.releases.files import known_faults, parse_version
 from eaglekit.engines.releases.release import Fact, matches
@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 _TITLES = {name: method.title for name, method in METHODS.items()} | {"mtp-other": "other MTP"}
 _TITLES |= {alternative.name: alternative.title for alternative in (Lookup, Standalone)}
-_TITLES |= {f"mtp-{family}": f"{title} MTP" for family, title in FAMILY_TITLES.items()}
+_TITLES |= {f"mtp-{family}": f"{title} MTP" for family, title in ((each.name, each.title) for each in FAMILIES)}
 
 
 def _fault_row(engine, fault):
