@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 
 import eaglekit
 from eaglekit import Code, Conversion, Decoding, Prompts, Runtime
@@ -11,6 +12,7 @@ from tests.engines.real.running import LIMIT, NEW_TOKENS, for_a_cpu, started
 from tests.references import cases
 from tests.references.tokenized import STORED, tokenized
 from tests.references.vllm import stored_runs
+from tests.support.heads.smollm2 import save_smollm2
 from tests.support.paths import EXAMPLE
 from tests.support.zoo import codes
 
@@ -53,6 +55,23 @@ def test_vllm(smollm2, tmp_path):
     # The CPU build samples wrongly with a drafter on some processors. Where it does, it must get the blame.
     faulty = sampled.server.acceptance_length < 1 + (sampled.acceptance.acceptance_length - 1) / 2
     assert (sampled.server.blame, codes(sampled)) == (("engine", {Code.SERVER_DIFFERS}) if faulty else (None, set()))
+
+
+@pytest.mark.parametrize("engine", [VLLM_CPU, SGLANG], ids=lambda engine: engine.name)
+def test_a_head_that_was_put_back(tmp_path, engine):
+    """No engine is named to `validate`, so it must take the server's maths."""
+    base, saved, grafted = save_smollm2(tmp_path / "base"), tmp_path / "saved", tmp_path / "grafted"
+    transformers.AutoModelForCausalLM.from_pretrained(base).save_pretrained(saved)
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(saved)
+    converted = eaglekit.convert(base, grafted, saved, options=Conversion(engines=(engine.name,)))
+    options = {
+        "prompts": Prompts(limit=8),
+        "decoding": Decoding(max_new_tokens=48),
+        "runtime": Runtime(dtype="float32"),
+    }
+    with started(engine, converted.engines[0].launch, tmp_path) as url:
+        report = eaglekit.validate(None, grafted, server=url, **options)
+    assert_same_length(report)
 
 
 def test_vllm_tokenizes_as_stored(smollm2, tmp_path):
