@@ -8,6 +8,10 @@ import torch
 
 import eaglekit
 from eaglekit import Code, Conversion, EaglekitError
+from eaglekit.drafters.mtp.families import FAMILIES
+from eaglekit.engines.catalogue import releases_of
+from eaglekit.engines.mtp.facts import stored_values
+from eaglekit.engines.mtp.rows import rows_of
 from tests.support import drafters, mtp, quantize
 from tests.support.zoo import FINE, LOSS, STOP, codes, finding
 
@@ -128,6 +132,9 @@ def test_a_count_that_was_removed_comes_back(tmp_path):
     config = json.loads((target / "config.json").read_text())
     (target / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}))
     assert verdicts(target) == [STOP, STOP]
+    del config["num_nextn_predict_layers"]
+    (target / "config.json").write_text(json.dumps(config))
+    assert verdicts(target) == ["unknown", "unknown"]
     assert repaired(source, target, tmp_path / "out").passed
     assert verdicts(tmp_path / "out") == [FINE, FINE]
 
@@ -165,3 +172,15 @@ def test_a_drafter_that_copies_the_count_is_still_a_drafter(target, tmp_path):
     config, weights = drafters.random_drafter("mla")
     draft = drafters.save(tmp_path, config | {"num_nextn_predict_layers": 1}, weights)
     assert eaglekit.check(draft, target).drafter.method == "mla-eagle3"
+
+
+def test_every_release_with_a_class_was_asked_about_it():
+    """Two releases' class for EXAONE 4.5 could not be built, and their verdict is unknown."""
+    differing = [
+        (release.name, family.name)
+        for engine in BOTH
+        for release, family in product(releases_of(engine), FAMILIES)
+        if bool(stored_values(engine, release.version, family.name))
+        != any(row.covers(release, family.name) for row in rows_of(engine, "class"))
+    ]
+    assert differing == [("vllm@0.20", "exaone4_5"), ("vllm@0.21", "exaone4_5")]

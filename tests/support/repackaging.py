@@ -84,6 +84,12 @@ def _uncounted(files):
         config |= {key: 0 for key in _COUNTS if key in config}
 
 
+def _no_count(files):
+    for config in (files.config, files.config.get("text_config", {})):
+        for key in _COUNTS:
+            config.pop(key, None)
+
+
 def _stacked(files):
     """As transformers holds experts in memory."""
     pattern = re.compile(r"(.*\.experts)\.(\d+)\.down_proj\.weight")
@@ -113,6 +119,7 @@ DAMAGES = {
     "uncounted": _uncounted,
     "stacked": _stacked,
     "another-head": _another_head,
+    "no-count": _no_count,
 }
 
 

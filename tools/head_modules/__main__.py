@@ -1,6 +1,6 @@
 """Build each family's MTP head in these releases of an engine, and store what they call its modules.
 
-usage: python -m tools.head_modules ENGINE PYTHON RELEASE... [--archives DIR]
+usage: python -m tools.head_modules ENGINE PYTHON RELEASE... [--family KEY]... [--archives DIR]
 
 PYTHON has any release of the engine installed. RELEASE is a version or the path of an archive. Its Python files are
 run on the meta device, with stand-ins for its kernels.
@@ -19,6 +19,7 @@ from eaglekit.io.text import Json
 from tools.engine_facts.__main__ import label_of
 from tools.engine_facts.archive import download, read_archive
 from tools.head_modules.asking import ask
+from tools.head_modules.probe.models import FAMILIES
 
 
 def _lines(releases: dict[str, Json]) -> Iterator[str]:
@@ -36,9 +37,9 @@ def _lines(releases: dict[str, Json]) -> Iterator[str]:
 def store(engine: str, label: str, found: Json) -> None:
     labels = sorted({label, *(release.label for release in releases_of(engine))}, key=parse_version)
     lines = [f"# Written by `python -m tools.head_modules {engine}`. engines/mtp/facts.py explains the keys."]
-    for family, values in found.items():
+    for family in FAMILIES:
         releases = {each: stored_values(engine, parse_version(each), family) for each in labels}
-        lines += ["", f"[{family}]", *_lines(releases | {label: values})]
+        lines += ["", f"[{family}]", *_lines(releases | {label: found.get(family, releases[label])})]
     data_file(engine).write_text("\n".join(lines) + "\n", encoding="utf-8")
     histories.cache_clear()
 
@@ -48,13 +49,14 @@ def main() -> None:
     parser.add_argument("engine", choices=("vllm", "sglang"))
     parser.add_argument("python")
     parser.add_argument("releases", nargs="+", metavar="release")
+    parser.add_argument("--family", action="append", default=[], choices=FAMILIES, help="by default, every one")
     parser.add_argument("--archives", type=Path, default=cache_folder() / "archives", help="where to keep downloads")
     arguments = parser.parse_args()
     engine = arguments.engine
     for name in arguments.releases:
         archive = Path(name) if Path(name).is_file() else download(engine, name, arguments.archives)
         label = label_of(read_archive(archive), [release.label for release in releases_of(engine)])
-        found = ask(engine, arguments.python, archive)
+        found = ask(engine, arguments.python, archive, families=arguments.family)
         store(engine, label, found)
         print(f"{engine} {label}: built {', '.join(family for family in found if found[family])}", flush=True)
 

@@ -7,7 +7,7 @@ import subprocess
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from eaglekit.io.text import Json
@@ -35,11 +35,19 @@ def _unpack(engine: str, archive: Path, folder: Path) -> Path:
     return next(folder.iterdir())
 
 
-def ask(engine: str, python: str, archive: Path | None = None, lists: Mapping[str, object] | None = None) -> Json:
+def ask(
+    engine: str,
+    python: str,
+    archive: Path | None = None,
+    *,
+    families: Iterable[str] = (),
+    lists: Mapping[str, object] | None = None,
+) -> Json:
     """For each family, the facts of the installed release or of the archive's. With `lists`, what those leave plain."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         words: list[str | Path] = [python, "-m", f"{__package__}.probe", engine, scratch / "out.json"]
+        words += [f"--family={family}" for family in families]
         if archive:
             words += ["--source", _unpack(engine, archive, scratch / "source")]
         if lists:

@@ -62,6 +62,12 @@ class Head:
         return name if name and name not in self.model.config.texts("architectures") else None
 
     @property
+    def is_counted_out(self) -> bool:
+        """By a count of 0. One that is only left out gets the default of transformers' class, if that has one."""
+        levels = (self.model.text, self.model.config)
+        return self.is_undeclared and any(fields.integer(key) == 0 for fields in levels for key in COUNT_FIELDS)
+
+    @property
     def layer_count(self) -> int:
         if self.declared or not (self.family and self.family.counts_by_tensors):
             return max(self.declared.values(), default=1)
@@ -220,7 +226,7 @@ def check_head(head: Head) -> list[Finding]:
     if head.is_undeclared:
         message = "The files hold an MTP head, but the config does not count its modules."
         fix = "Run `eaglekit convert MODEL --target MODEL --target-out DIR`, which writes the count."
-        return [Finding(Code.CONFIG_CONTRADICTED, message, fix=fix)]
+        return [Finding(Code.CONFIG_CONTRADICTED, message, fix=fix, undecided=not head.is_counted_out)]
     if head.surplus_experts:
         message = f"The head has {head.surplus_experts} more experts than the config states."
         return [Finding(Code.CONFIG_CONTRADICTED, message, fix="Prune the head's experts as the model's were.")]

@@ -1,6 +1,7 @@
 """Whether a release builds one of a head's modules quantized. Each engine has its own rule for each method."""
 
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
@@ -30,6 +31,11 @@ class Built(Enum):
     UNKNOWN = auto()
 
 
+def _parted(entries: Iterable[str]) -> tuple[str, ...]:
+    """Where any of its classes renames entries, vLLM parts ModelOpt's `a*` into `a` and `a.*`."""
+    return tuple(re.sub(r"(?<=[^.])\*$", end, entry) for entry in entries for end in ("", ".*"))
+
+
 class Matcher:
     def __init__(self, served: ServedHead, quantization: Quantization, scope: Scope) -> None:
         self.served = served
@@ -55,8 +61,8 @@ class Matcher:
             "modelopt": modelopt_entries(self.quantization),
             "quark": fields.texts("exclude"),
         }.get(self.method, ())
-        if self.method == "modelopt" and self.scope.renames and not self.is_sglang:  # it parts `a*` into `a` and `a.*`
-            entries = tuple(re.sub(r"(?<=[^.])\*$", end, entry) for entry in entries for end in ("", ".*"))
+        if self.method == "modelopt" and self.scope.renames and not self.is_sglang:
+            entries = _parted(entries)
         keeps_patterns = self.method == "compressed-tensors" and not self.is_sglang
         renamed = (each if keeps_patterns and each.startswith("re:") else self.scope.renamed(each) for each in entries)
         return list(filter(None, renamed))
@@ -85,8 +91,15 @@ class Matcher:
                 return gptq_excludes(self.quantization.fields, name)
             case "awq":
                 return any(entry in name for entry in self.entries)
-        is_inside = "experts" in name and any(name in entry for entry in self.entries)
-        return is_inside or any(self._names_path(entry, name) for entry in self.entries)
+        return any(self._names_path(entry, name) for entry in self.entries)
+
+    def _lists_own_name(self, module: Module) -> bool:
+        """Under fp8 and ModelOpt, an entry need only contain the name of experts, shared ones too, if not fused."""
+        is_whole = "experts" in module.name and (module.weight.endswith(".experts") or not module.shards)
+        is_inside = (
+            is_whole and self.method in ("fp8", "modelopt") and any(module.name in each for each in self.entries)
+        )
+        return is_inside or self._lists(module.name)
 
     def _lists_experts(self, module: Module) -> set[bool]:
         """Only compressed-tensors asks for each of their projections."""
@@ -98,14 +111,14 @@ class Matcher:
         if self.method == "modelopt" and self.is_sglang and not by_shards:
             return set()
         is_inside = any(entry.startswith(f"{module.name}.") for entry in self.entries)
-        return {(by_name and self._lists(module.name)) or (by_shards and is_inside)}
+        return {(by_name and self._lists_own_name(module)) or (by_shards and is_inside)}
 
     def _lists_shards(self, module: Module) -> set[bool]:
         """The answers for each shard, or for the module as one."""
         leaf = module.name.rpartition(".")[2]
         if module.weight.endswith(".experts"):
             return self._lists_experts(module)
-        if leaf not in self.scope.ignores_name and self._lists(module.name):
+        if leaf not in self.scope.ignores_name and self._lists_own_name(module):
             return {True}
         return set() if leaf in self.scope.ignores_shards else set(map(self._lists, module.shards))
 
@@ -121,7 +134,8 @@ class Matcher:
             return False
         homes = ("model.decoder", f"model.layers.{self.served.head.model.num_layers}")
         whole = r"mtp\." if self.served.head.family_name == "deepseek_v4" else r"mtp\..*mlp\.experts"
-        return any(re.match(whole, entry) or any(is_named(home, entry) for home in homes) for entry in self.entries)
+        entries = (*self.entries, *self.quantization.fields.texts("exclude"))
+        return any(re.match(whole, entry) or any(is_named(home, entry) for home in homes) for entry in entries)
 
     def _is_left_out(self, module: Module) -> bool:
         """By some other means than the ignore list."""
@@ -155,8 +169,12 @@ class Matcher:
             has_patterns = any(entry.startswith("re:") for entry in self.entries)  # they may name what was not tried
             return Built.UNKNOWN if has_patterns else Built.UNLISTABLE
         listed = self._lists_shards(module)
-        if listed == {True} or (len(listed) < 2 and self._is_left_out(module)):
+        if listed == {True}:
             return Built.PLAIN
+        if len(listed) < 2 and self._is_left_out(module):
+            may_part = self.method == "modelopt" and not self.is_sglang
+            is_sure = not may_part or any(self._is_wildcard_for(entry, module.name) for entry in _parted(self.entries))
+            return Built.PLAIN if is_sure else Built.UNKNOWN
         if self._may_be_excluded_whole():
             return Built.UNKNOWN
         return Built.MIXED if len(listed) > 1 else Built.QUANTIZED

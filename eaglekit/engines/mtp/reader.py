@@ -58,7 +58,11 @@ def _check_presence(attempt: Attempt, served: ServedHead) -> bool:
         _report_unloaded(attempt, served, cause, is_whole=hidden.issuperset(head.shards), fix=fix)
     elif homes := served.overlooked_homes:
         cause = f"looks for the head under {served.prefixes(0)[0]}*, not under {homes[0]}*, and "
-        _report_unloaded(attempt, served, cause, is_whole=True, fix=_CONVERT.format("renames it"))
+        fix = _CONVERT.format("renames it")
+        if served.release.engine == "vllm" or served.facts[0].stops_on_strays:  # vLLM's class for the model does
+            attempt.fails_to_start(Code.MTP_HEAD_MISSING, f"{cause}stops on those tensors.", fix=fix)
+        else:
+            _report_unloaded(attempt, served, cause, is_whole=True, fix=fix)
     elif any(map(STACKED_EXPERTS.search, head.tensors)) and not served.loads_stacked_experts:
         report = attempt.fails_to_start if served.facts[0].stops_on_strays else attempt.loses_acceptance
         predicate = "loads the head's experts only one by one, and the files hold them stacked."
@@ -100,8 +104,10 @@ def _check_files(attempt: Attempt, served: ServedHead) -> None:
     head, quantization = served.head, served.head.model.quantization
     if not _check_presence(attempt, served):
         return
-    if head.is_undeclared:
-        attempt.fails_to_start(Code.ENGINE_CONFIG, "builds the head from the config's count, and finds none.")
+    if head.is_counted_out and served.has(Fault.MTP_NEEDS_COUNT):
+        attempt.fails_to_start(Code.ENGINE_CONFIG, "builds the head from the config's count, which is 0.")
+    elif head.is_undeclared:
+        attempt.is_not_covered("may or may not assume one module.", _CONVERT.format("writes the count"))
     elif head.surplus_experts:
         attempt.fails_to_start(Code.ENGINE_CONFIG, "builds the head with fewer experts than its router scores.")
     elif quantization and served.scope:

@@ -69,6 +69,7 @@ class Fault(StrEnum):
     MTP_FORWARDS_ROPE = "mtp-forwards-rope"
     MTP_MATCHES_SUBSTRINGS = "mtp-matches-substrings"
     MTP_MISSES_MATRICES = "mtp-misses-matrices"
+    MTP_NEEDS_COUNT = "mtp-needs-count"
     MTP_PLAIN_IF_EXCLUDED = "mtp-plain-if-excluded"
     MTP_READS_ONE_LIST = "mtp-reads-one-list"
     NEEDS_DENSE_LLAMA4 = "needs-dense-llama4"

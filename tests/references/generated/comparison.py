@@ -42,6 +42,7 @@ class Claim:
     messages: tuple[str, ...]
     as_trained: list[int] | None
     as_read: list[int] | None  # None if the engine would leave some weight unloaded
+    in_float32: bool = False  # though its counters are not exact
 
     @property
     def key(self):
@@ -119,7 +120,7 @@ def claims(case, engine, root):
 
 def run_claim(run_command, claim):
     case = claim.case
-    dtype = "float32" if case.is_exact else None
+    dtype = "float32" if case.is_exact or claim.in_float32 else None
     answer = run_command(claim.command, case.prompts, NEW_TOKENS, dtype=dtype, label=claim.key.replace("/", "_"))
     run = {"case": str(case), "form": claim.form, "given": claim.fingerprint, "outcome": answer["outcome"]}
     if answer["outcome"] == "ran":

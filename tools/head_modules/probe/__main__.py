@@ -1,6 +1,6 @@
 """Print, as JSON, what one release makes of each family's head. It runs in the engine's Python.
 
-usage: python -m tools.head_modules.probe ENGINE OUT [--source DIR] [--lists FILE]
+usage: python -m tools.head_modules.probe ENGINE OUT [--source DIR] [--lists FILE] [--family KEY]...
 """
 
 import argparse
@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--source", help="an unpacked release, to import in place of the installed one")
     parser.add_argument("--lists", type=Path, help="for each family, pairs of a kind and an ignore list to try")
+    parser.add_argument("--family", action="append")
     arguments = parser.parse_args()
     if arguments.source:
         sys.path.insert(1, arguments.source)
@@ -48,7 +49,9 @@ def main() -> None:
     lists = json.loads(arguments.lists.read_text()) if arguments.lists else {}
     with tempfile.TemporaryDirectory() as scratch:
         engine.start(Path(scratch))
-        found = {key: _in_a_fork(key, engine, Path(scratch), lists.get(key)) for key in lists or FAMILIES}
+        found = {
+            key: _in_a_fork(key, engine, Path(scratch), lists.get(key)) for key in lists or arguments.family or FAMILIES
+        }
     arguments.out.write_text(json.dumps(found))
     os._exit(0)  # the process group would wait for its store
 

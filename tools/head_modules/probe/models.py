@@ -74,6 +74,7 @@ _V4 |= {"sliding_window": 128, "n_shared_experts": 1, "swiglu_limit": 10.0, "nor
 _V4 |= {"index_n_heads": 8, "index_head_dim": 128, "rope_scaling": _YARN}
 _GLM5 = _EXPERTS | {"index_topk": 2048, "index_kpool": 4, "index_n_heads": 32, "index_head_dim": 128}
 _GLM5 |= {"head_dim": 0, "mhc": False, "mla_use_nope": True, "indexer_rope_interleave": True}
+_GLM5 |= {"index_kpool_always_select_tail": True, "index_kpool_compress": True}
 
 
 def _flat(model_type: str, name: str, *variants: Json) -> list[Json]:
@@ -82,8 +83,7 @@ def _flat(model_type: str, name: str, *variants: Json) -> list[Json]:
 
 def _nested(model_type: str, name: str, text: Json, text_type: str = "") -> list[Json]:
     inner = _SIZES | text | {"model_type": text_type or f"{model_type}_text"}
-    counts = ("num_hidden_layers", "num_nextn_predict_layers")
-    outer = {key: _SIZES[key] for key in ("dtype", "vocab_size", "tie_word_embeddings", *counts)}
+    outer = {key: value for key, value in _SIZES.items() if key not in ("rope_theta", "head_dim")}
     return [
         outer | {"model_type": model_type, "architectures": [f"{name}ForConditionalGeneration"], "text_config": inner}
     ]

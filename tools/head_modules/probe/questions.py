@@ -155,23 +155,28 @@ def _under(heads: list[Head], kind: str, names: dict[str, str], shards: dict[str
     family = heads[0].family
     known = [*every, *(prefix + matrix for prefix in family.prefixes for matrix in family.matrices)]
     renames = []
-    for pattern, new in _asked(heads, kind, known)[1].renames:
+    for pattern, new in _asked(heads, kind, [f"{name}.none" for name in known])[1].renames:
         if any(re.search(re.sub(r"\d\d+", str(DEPTH), pattern), name) for name in known):  # some fix the depth
             renames.append([_numberless(pattern), new and _numberless(new)] if new is not None else [pattern])
             known += [re.sub(pattern, new or "", name, count=1) for name in known if re.search(pattern, name)]
-    by_shards = [part for matrix, name in asked.items() for part in _by_shards(matrix, name, shards)]
-    # Each is listed apart from the experts, since some classes take their place on a list to speak for the whole head.
     experts = {name for matrix, name in asked.items() if ".experts." in matrix}
 
-    def unmoved(entries: Sequence[str]) -> list[str]:
-        own = [entry for entry in entries if entry.startswith(tuple(experts))]
-        left = quantized([entry for entry in entries if entry not in own]) - experts
-        return sorted({_leaf(name) for name in left | (quantized(own) & experts if own else set())})
+    def unmoved(entries: dict[str, list[str]]) -> list[str]:
+        """The experts are listed apart, since some classes take their entry to speak for the whole head."""
+        left: set[str] = set()
+        groups = [every - experts, experts]
+        for group in filter(None, groups):
+            try:
+                left |= quantized([entry for name in sorted(group) for entry in entries[name]]) & group
+            except ValueError:  # one module's name is among another's shards
+                groups += [{name} for name in group if len(group) > 1]
+                left |= group if len(group) == 1 else set()
+        return sorted(set(map(_leaf, left)))
 
     return {
         "plain": sorted(map(_numberless, every - unlisted)),
-        "ignores_name": unmoved(sorted(every)),
-        "ignores_shards": unmoved(by_shards),
+        "ignores_name": unmoved({name: [name] for name in every}),
+        "ignores_shards": unmoved({name: _by_shards(matrix, name, shards) for matrix, name in asked.items()}),
         "renames": renames,
     }
 

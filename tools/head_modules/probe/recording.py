@@ -20,6 +20,12 @@ def _rules(mapper: Any) -> Iterator[tuple[str, str | None]]:
             yield form.format(re.escape(old)), new
 
 
+def _lists(config: Any) -> str:
+    """Quark's may lie in a dict."""
+    held = [*vars(config).values(), getattr(config, "quant_config", {}).get("exclude")]
+    return repr([value for value in held if isinstance(value, list)])
+
+
 @dataclass
 class Recorder:
     engine: Any
@@ -54,9 +60,9 @@ class Recorder:
 
         def rename(config: Any, mapper: Any) -> None:
             if recorder.renames_entries:
-                before = repr(vars(config))
+                before = _lists(config)
                 getattr(config_class, engine.RENAMER)(config, mapper)
-                if repr(vars(config)) != before:
+                if _lists(config) != before:
                     config.noted_renames = [*getattr(config, "noted_renames", ()), *_rules(mapper)]
 
         return type(
