@@ -34,9 +34,6 @@ _UNDER_QUANTIZATION = {
     "vllm": ("unlisted", "listed", "quantized", "overlisted", "dropped"),
     "sglang": ("unlisted", "listed", "dropped"),
 }
-    "vllm": ("unlisted", "listed", "quantized", "overlisted", "dropped"),
-    "sglang": ("unlisted", "listed", "dropped"),
-}
 
 
 @dataclass(frozen=True)
