@@ -110,7 +110,7 @@ DAMAGES = {
     "sound": lambda files: None,
     "dropped": _dropped,
     "no-norm": lambda files: files.without(r"hnorm|norm_hidden|hidden_(layer)?norm"),
-    "no-matrix": lambda files: files.without(r"\.o_proj\."),
+    "no-matrix": lambda files: files.without(r"\.(o_proj|wo_b)\."),
     "unindexed": _unindexed,
     "in-a-folder": _in_a_folder,
     "unmapped": _unmapped,

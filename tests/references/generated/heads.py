@@ -59,6 +59,8 @@ class HeadCase:
         kinds = [("plain", damage) for damage in DAMAGES] + [("W8A8", head) for head in _UNDER_QUANTIZATION[name]]
         method, damage = kinds[seed % len(kinds)]
         models = [model for model in _MODELS[name] if damage != "stacked" or model in _WITH_EXPERTS]
+        if method != "plain" and "nemotron_h" in models:  # SGLang then needs half precision, in which it fails on a CPU
+            models.remove("nemotron_h")
         return cls(random.Random(f"{engine} {seed}").choice(models), method, damage)
 
     @property
