@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from eaglekit.drafters.layers import DecoderLayer, Embedding, Linear, Rotary
-from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Observed, Proposer, State
+from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Observed, Proposer, State, propose_chain
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
@@ -74,12 +74,7 @@ class DraftModel(Proposer, nn.Module):
         return state
 
     def propose(self, state: State, k: int, choose: Choose, cache: DraftCache) -> None:
-        for level in range(k):
-            nodes = choose(level, state.outputs)
-            if nodes is None or level + 1 == k:
-                return
-            hidden = state.hidden if nodes.parents is None else state.hidden[nodes.parents]
-            state = self(self.embed(nodes.tokens.flatten()), hidden, cache.extend(level + 1, nodes))
+        propose_chain(state, k, choose, cache, lambda tokens, hidden, step, _: self(self.embed(tokens), hidden, step))
 
     def logits(self, outputs: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(outputs)

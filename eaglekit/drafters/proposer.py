@@ -96,6 +96,18 @@ class ProposerSpec:
     trained_k: int | None = None  # of one that drafts a whole block
 
 
+def propose_chain(
+    state: State, k: int, choose: Choose, cache: DraftCache, advance: Callable[[Tensor, Tensor, DraftStep, int], State]
+) -> None:
+    """One token a step. `advance` takes the newest drafts, the states that they are fed, the step and its level."""
+    for level in range(1, k + 1):
+        nodes = choose(level - 1, state.outputs)
+        if nodes is None or level == k:
+            return
+        hidden = state.hidden if nodes.parents is None else state.hidden[nodes.parents]
+        state = advance(nodes.tokens.flatten(), hidden, cache.extend(level, nodes), level)
+
+
 class Proposer(ABC):
     spec: ProposerSpec
     token_ids: Tensor  # the target's id for each column of the logits

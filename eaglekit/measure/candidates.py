@@ -19,7 +19,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.alternatives import is_modelled, skips_first_token
 from eaglekit.engines.deployment import AS_TRAINED, Deployment
 from eaglekit.engines.judge import Judgement, judge_alternative, judge_for_validate, judge_head_for_validate
-from eaglekit.engines.mtp.maths import suppresses_tokens
+from eaglekit.engines.mtp.maths import assistant_maths
 from eaglekit.engines.releases.release import Release
 from eaglekit.engines.shared.requests import check_sampler
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -107,7 +107,7 @@ def _alternative_candidate(
     cache_dtype = deployment.draft_cache_dtype
     if isinstance(alternative, Assistant):
         spec = assistant_spec(
-            alternative, deployment.target, cache_dtype, suppresses=suppresses_tokens(deployment.release)
+            alternative, deployment.target, cache_dtype, assistant_maths(deployment.release, deployment.target)
         )
     else:
         spec = standalone_spec(alternative, cache_dtype, skips_first=skips_first_token(deployment.release))

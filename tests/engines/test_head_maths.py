@@ -17,7 +17,7 @@ from eaglekit.engines.catalogue import RELEASES, select_releases
 from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.engines.model_refs import Launch, ModelRef
 from eaglekit.engines.mtp.launch import assistant_command, head_command
-from eaglekit.engines.mtp.maths import check_maths, has_assistant, has_class, served_maths
+from eaglekit.engines.mtp.maths import check_maths, has_assistant, has_class, nearest_maths, served_maths
 from eaglekit.engines.mtp.rows import ASSISTANT_FAMILY, CONDITIONS, fitting_rows, rows_of
 from eaglekit.engines.reading import Attempt, Verdict
 from eaglekit.options import Decoding, Options, Serving, Tree
@@ -86,7 +86,7 @@ def test_the_data_gives_the_flags_that_matched_a_real_engine(tmp_path, name):
     head = open_head(save_model(case["model"], tmp_path))
     if name.startswith("step sglang"):  # it ran with a config that describes layer 45 as the head's
         head = replace(head, model=replace(head.model, num_layers=45))
-    ours = served_maths(release(case["engine"]), head, case["k"])
+    ours = nearest_maths(release(case["engine"]), head, case["k"])
     if "fresh" in case:  # the engine's caches go stale, which no flag expresses
         assert checked(case["engine"], head, case["k"]).verdict is Verdict.UNKNOWN
     else:
@@ -105,8 +105,9 @@ def test_a_head_has_one_class_and_never_loses_it(head_of):
 def test_every_rule_fits_some_head_that_its_release_has_a_class_for(head_of):
     variants = [{}, SHARING | SLIDING | {"tensors": OWN_EMBEDDING}, {"num_hidden_layers": 2}]
     heads = [
-        head_of(family.model_types[0], modules, **fields)
+        head_of(model_type, modules, **fields)
         for family, modules, fields in product(FAMILIES, (1, 2), variants)
+        for model_type in family.model_types[:2]
     ]
     fitted = {
         id(row)
@@ -329,3 +330,9 @@ def test_an_assistant_is_named_and_downloaded_first(head_of):
         "--speculative-algorithm NEXTN --speculative-draft-model-path ./assistant --speculative-num-steps 4" in sglang
     )
     assert all(command.startswith("hf download org/assistant && ") for command in (vllm, sglang))
+
+
+def test_some_releases_lose_the_layer_types_of_steps_head(head_of):
+    head = head_of("step3p5", 1, layer_types=["full_attention"] * 46)
+    verdicts = [checked(name, head, 1).verdict for name in ("vllm@0.18", "vllm@0.19", "vllm@0.32+gpu", "vllm@0.33")]
+    assert verdicts == [Verdict.FINE, Verdict.NO_START, Verdict.NO_START, Verdict.FINE]

@@ -180,7 +180,7 @@ def test_an_engine_is_not_blamed_for_a_method_that_eaglekit_does_not_follow_ther
             blocks.random_drafter,
             {"architectures": ["MuseGlimmerAssistantModel"], "model_type": "muse_glimmer_assistant"},
         ),
-        (random_drafter, {"architectures": ["Gemma4AssistantForCausalLM"], "model_type": "gemma4_assistant"}),
+        (random_drafter, {"architectures": ["LaterAssistantForCausalLM"], "model_type": "later_assistant"}),
     ],
 )
 def test_an_assistant_is_refused_as_what_it_is(cli, target, tmp_path, made, named):

@@ -19,13 +19,14 @@ from tests.support import quantize
 from tests.support.heads import MODELS, maths, save_model
 from tests.support.heads import smollm2 as trained
 from tests.support.heads.oracle import Oracle
+from tests.support.images import TinyProcessor, picture
 from tests.support.measured_heads import NEW_TOKENS, Tiny, seeded_prompts, tiny, totals
 from tests.support.simulated_gpu import simulated_gpus
 from tests.support.zoo import STREAMED, assert_mixed, counters, runtime, write_prompts
-from tests.target.test_multimodal import TinyProcessor, picture
 
 RECORDS = json.loads(STORED.read_text())
 SERVED = {name: case for name, case in RECORDS.items() if "prompts" in case and "fresh" not in case}
+del SERVED["step sglang@1.0 k=1"]  # SGLang runs it as described only at a depth of 45
 # With each flag, a model whose counters it changes, and the maths that it is flipped in.
 FLAGS = {
     "normed_input": ("mimo", {"state_first": True}),
@@ -60,7 +61,7 @@ def test_replay_and_live_give_the_engines_counters(tmp_path, name):
     for live in (False, True):
         report = model.validate(engine=case["engine"], live=live, decoding={"k": case["k"]})
         assert totals(report) == {"drafts": case["drafts"], "accepted": case["accepted"]}
-        assert report.engines[0].verdict == "fine"
+        assert report.engines[0].verdict == ("unknown" if case["model"] == "step" else "fine")  # it ran with a patch
 
 
 @pytest.mark.quick(1)
@@ -206,9 +207,10 @@ def test_live_and_replay_round_the_cache_alike(tmp_path, name, dtype):
 
 def test_only_vllm_keeps_an_assistant_from_suppressed_tokens(tmp_path):
     model = tiny("gemma4", tmp_path)
-    free = counters(model.validate())
+    free = [counters(model.validate(engine=engine)) for engine in ("vllm", "sglang")]
     (model.draft / "generation_config.json").write_text(json.dumps({"suppress_tokens": list(range(30))}))
-    assert counters(model.validate(engine="sglang")) == free != counters(model.validate())
+    assert counters(model.validate(engine="sglang")) == free[1]
+    assert counters(model.validate()) != free[0]
 
 
 def test_an_override_of_rope_reaches_the_head(tmp_path):

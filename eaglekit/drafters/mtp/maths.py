@@ -18,3 +18,11 @@ class Maths:
     rotates_halves: bool = False  # the layer is Llama's, so RoPE pairs halves though the family pairs neighbours
     shares_indices: bool = False  # with sparse attention, later steps attend to the keys that the first step chose
     attends_as_first_layer: bool = False  # with the window and RoPE of the target's first layer, not those of its own
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AssistantMaths:
+    """The same for Gemma 4's assistant."""
+
+    suppresses_tokens: bool  # without clusters, it never drafts the `suppress_tokens` of its generation config
+    lags: bool  # its queries lie one position before their slot

@@ -1,7 +1,8 @@
 """How one release runs an MTP head, or why eaglekit cannot say."""
 
 from eaglekit.drafters.mtp.head import Head
-from eaglekit.drafters.mtp.maths import Maths
+from eaglekit.drafters.mtp.maths import AssistantMaths, Maths
+from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.mtp.rows import ASSISTANT_FAMILY, Row, fitting_rows, rows_of
 from eaglekit.engines.reading import Attempt
 from eaglekit.engines.releases.release import Release, matches
@@ -20,9 +21,12 @@ def has_assistant(release: Release, model_type: str) -> bool:
     return any(row.covers(release, ASSISTANT_FAMILY) and matches(model_type, row.model_types) for row in rows)
 
 
-def suppresses_tokens(release: Release) -> bool:
-    """Whether an assistant without clusters never drafts the `suppress_tokens` of its generation config."""
-    return release.engine == "vllm" and release.version >= (0, 23)
+def assistant_maths(release: Release, target: Target) -> AssistantMaths:
+    """SGLang's class for the whole model counts positions from 1, and its assistant from 0."""
+    return AssistantMaths(
+        suppresses_tokens=release.engine == "vllm" and release.version >= (0, 23),
+        lags=release.engine == "sglang" and "text_config" in target.config,
+    )
 
 
 def _rows(release: Release, head: Head, k: int) -> list[Row]:

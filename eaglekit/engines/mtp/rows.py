@@ -28,6 +28,7 @@ CONDITIONS: dict[str, Callable[[Head, int], bool]] = {  # on a head and k
     "uneven-steps": lambda head, k: k > head.layer_count and k % head.layer_count != 0,
     "index-sharing": lambda head, k: bool(head.model.text.flag("index_share_for_mtp_iteration")),
     "sliding-layers": lambda head, k: "sliding_attention" in head.model.layer_types,
+    "stated-layer-types": lambda head, k: bool(head.model.text.texts("layer_types")),
     "own-embedding": lambda head, k: any(".embed_tokens." in name for name in head.tensors),
     "depth-is-not-45": lambda head, k: head.model.num_layers != 45,
 }

@@ -13,7 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from eaglekit.drafters.mtp.assistant import Assistant, assistant_layer_ids, lending_layers, lent_tensors
-from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Observed, Proposer, ProposerSpec, State
+from eaglekit.drafters.mtp.maths import AssistantMaths
+from eaglekit.drafters.proposer import (
+    Choose,
+    DraftCache,
+    DraftStep,
+    Observed,
+    Proposer,
+    ProposerSpec,
+    State,
+    propose_chain,
+)
 from eaglekit.drafters.spec.cost import draft_model_cost
 from eaglekit.drafters.spec.target import GENERATION, Target
 from eaglekit.findings import Code, EaglekitError
@@ -105,8 +115,7 @@ class AssistantModel(Proposer):
         target: Target,
         placement: Placement,
         cache_dtype: str | None,
-        *,
-        suppresses: bool,
+        maths: AssistantMaths,
     ) -> None:
         self._model, self._placement = _load(model, placement), placement
         text = language_model(empty_model(target, load_config(target, Path(), trusted=False), trusted=False), target)
@@ -116,10 +125,13 @@ class AssistantModel(Proposer):
         for index, layer in enumerate(self._model.model.layers):
             self._attentions.append(_BorrowingAttention(index, layer.self_attn.sliding_window, cache_dtype))
             layer.self_attn.eaglekit_layer = self._attentions[-1]
-        generation = Fields((optional_object(model.source, GENERATION) if model.source and suppresses else None) or {})
+        generation = Fields(
+            (optional_object(model.source, GENERATION) if model.source and maths.suppresses_tokens else None) or {}
+        )
         suppressed = [token for token in generation.integers("suppress_tokens") or () if 0 <= token < model.vocab_size]
         self._suppressed = placement.integers(suppressed)
         self._key_shapes: dict[str, tuple[int, int]] = {}
+        self._lag = int(maths.lags)
         self.spec = spec
         self.token_ids = self.head_rows = placement.arange(target.vocab_size)
 
@@ -129,7 +141,7 @@ class AssistantModel(Proposer):
         embeds = self._embedding[tokens].to(hidden.dtype) * hidden.new_full((), hidden.shape[-1] ** 0.5)
         outputs = self._model.model(
             inputs_embeds=self._model.pre_projection(torch.cat([embeds, hidden], dim=-1))[None],
-            position_ids=drafting.step.positions[None] - drafting.level,
+            position_ids=drafting.step.positions[None] - drafting.level - self._lag,
             attention_mask=dict.fromkeys(lent),
             shared_kv_states=lent,
             use_cache=False,
@@ -144,16 +156,12 @@ class AssistantModel(Proposer):
         return state if step.wanted is None else state.select(step.wanted)
 
     def propose(self, state: State, k: int, choose: Choose, cache: DraftCache) -> None:
-        for level in range(k):
-            nodes = choose(level, state.outputs)
-            if nodes is None or level + 1 == k:
-                return
-            hidden = state.hidden if nodes.parents is None else state.hidden[nodes.parents]
+        def advance(tokens: Tensor, hidden: Tensor, step: DraftStep, level: int) -> State:
             shapes = self._key_shapes.items()  # of stand-ins: nothing attends to a draft
             unseen = {kind: (hidden.new_zeros(1, heads, len(hidden), size),) * 2 for kind, (heads, size) in shapes}
-            state = self._step(
-                nodes.tokens.flatten(), hidden, unseen, Drafting(cache.extend(level + 1, nodes), level + 1)
-            )
+            return self._step(tokens, hidden, unseen, Drafting(step, level))
+
+        propose_chain(state, k, choose, cache, advance)
 
     def logits(self, outputs: Tensor) -> Tensor:
         """With ordered embeddings, only the tokens of the likeliest clusters can be drafted."""
@@ -165,14 +173,14 @@ class AssistantModel(Proposer):
         return logits.index_fill(1, self._suppressed, -torch.inf)
 
 
-def assistant_spec(assistant: Assistant, target: Target, cache_dtype: str | None, *, suppresses: bool) -> ProposerSpec:
+def assistant_spec(
+    assistant: Assistant, target: Target, cache_dtype: str | None, maths: AssistantMaths
+) -> ProposerSpec:
     if target.adapter:
         message = "An assistant reads the target's keys, which eaglekit cannot work out under an adapter."
         raise EaglekitError(Code.UNSUPPORTED, message, "Merge the adapter into its base model.")
     spec: ProposerSpec = ProposerSpec(
-        load=lambda placement: AssistantModel(
-            spec, assistant.model, target, placement, cache_dtype, suppresses=suppresses
-        ),
+        load=lambda placement: AssistantModel(spec, assistant.model, target, placement, cache_dtype, maths),
         layer_ids=assistant_layer_ids(target),
         cost=draft_model_cost(assistant.model),
     )

@@ -13,7 +13,16 @@ from torch import Tensor
 
 from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.mtp.maths import Maths
-from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Observed, Proposer, ProposerSpec, State
+from eaglekit.drafters.proposer import (
+    Choose,
+    DraftCache,
+    DraftStep,
+    Observed,
+    Proposer,
+    ProposerSpec,
+    State,
+    propose_chain,
+)
 from eaglekit.drafters.spec.cost import mtp_cost
 from eaglekit.drafters.spec.drafter import FINAL, stream_ids
 from eaglekit.drafters.spec.target import Target
@@ -97,13 +106,10 @@ class HeadModel(Proposer):
         return state.select(step.wanted)
 
     def propose(self, state: State, k: int, choose: Choose, cache: DraftCache) -> None:
-        for level in range(k):
-            nodes = choose(level, state.outputs)
-            if nodes is None or level + 1 == k:
-                return
-            hidden = state.hidden if nodes.parents is None else state.hidden[nodes.parents]
-            drafting = Drafting(cache.extend(level + 1, nodes), level + 1)
-            state = self._step(self._embed(nodes.tokens.flatten()), hidden, drafting)
+        def advance(tokens: Tensor, hidden: Tensor, step: DraftStep, level: int) -> State:
+            return self._step(self._embed(tokens), hidden, Drafting(step, level))
+
+        propose_chain(state, k, choose, cache, advance)
 
     def logits(self, outputs: Tensor) -> Tensor:
         module = int(outputs[0, -1]) if len(set(self._outputs)) > 1 else 0
