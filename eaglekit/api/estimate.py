@@ -5,6 +5,7 @@ import os
 from eaglekit.drafters.alternatives import has_sizes_of, names_lookup, whole_model
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.layouts.sizes import configured_cost
+from eaglekit.drafters.mtp.assistant import find_assistant
 from eaglekit.drafters.mtp.head import may_have_head
 from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost, draft_model_cost, mtp_cost
 from eaglekit.drafters.spec.target import Target, open_target
@@ -23,6 +24,8 @@ from eaglekit.version import versions
 def _cost(draft: ModelName, target: Target) -> DraftCost:
     if names_lookup(draft):
         return NO_WEIGHTS
+    if assistant := find_assistant(draft):
+        return draft_model_cost(assistant.model)
     model = whole_model(draft)
     if not model:
         return configured_cost(draft, target)

@@ -7,6 +7,7 @@ from dataclasses import astuple, replace
 from functools import cache, partial
 from itertools import zip_longest
 
+from eaglekit.drafters.alternatives import head_named_by
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.mtp.head import find_head
 from eaglekit.engines.catalogue import GATING_ENGINES, releases_of
@@ -58,7 +59,7 @@ def _subfolder_notes(saved: FoundDrafter) -> tuple[str, ...]:
 
 def _drafts_for(origin: Origin, saved: Sequence[FoundDrafter], origins: Sequence[Origin]) -> Sequence[FoundDrafter]:
     """A model that is one of several targets stands for the MTP head of each, unless that one has lost its own."""
-    if len(origins) == 1 or not (named := find_head(saved[0].name)):
+    if len(origins) == 1 or not (named := head_named_by(saved[0].name)):
         return saved
     own = find_head(origin.target.pinned_name) if origin.target.source else None
     is_a_target = any(each.target.name == named.model.name for each in origins)
@@ -216,7 +217,7 @@ def validate(
     )
     require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
     saved = [each for name in _listed(draft) for each in drafters_in(name)]
-    if len(saved) > 1 and not (targets or traces) and all(not each.run and find_head(each.name) for each in saved):
+    if len(saved) > 1 and not (targets or traces) and all(not each.run and head_named_by(each.name) for each in saved):
         targets, saved = [each.name for each in saved], saved[:1]  # each head on its own model
     several = [count > 1 for count in (len(saved), len(traces or targets), len(trees))]
     require(sum(several) <= 1, "Compare one thing at a time: several drafters, several targets or several trees.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from eaglekit.drafters.mtp.assistant import Assistant, find_assistant
-from eaglekit.drafters.mtp.head import find_head
+from eaglekit.drafters.mtp.head import Head, find_head
 from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost
 from eaglekit.drafters.spec.target import Target, open_model
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -63,6 +63,10 @@ def lookup_for(decoding: Decoding) -> Lookup:
 
 def names_lookup(name: ModelName) -> bool:
     return name == Lookup.name and not os.path.exists(name)
+
+
+def head_named_by(name: ModelName) -> Head | None:
+    return None if names_lookup(name) else find_head(name)
 
 
 def _is_whole(model: Target) -> bool:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from eaglekit.drafters.alternatives import has_sizes_of
+from eaglekit.drafters.alternatives import has_sizes_of, head_named_by
 from eaglekit.drafters.mtp.families import family_of
-from eaglekit.drafters.mtp.head import Head, check_head, find_head, head_of
+from eaglekit.drafters.mtp.head import Head, check_head, head_of
 from eaglekit.drafters.mtp.maths import Maths
 from eaglekit.drafters.mtp.signature import HEAD_SIGNATURE, head_signature
 from eaglekit.drafters.proposer import ProposerSpec
@@ -31,7 +31,7 @@ class MeasuredHead:
 
 def named_head(name: ModelName, target: Target) -> Head | None:
     """A model of the target's sizes stands for its head. A smaller one would be a draft model."""
-    head = find_head(name)
+    head = head_named_by(name)
     return head if head and has_sizes_of(head.model, target) else None
 
 

@@ -111,7 +111,7 @@ def test_a_head_is_grafted_and_held_against_its_base(mimo, tmp_path, cli, monkey
 
 
 def test_only_the_targets_own_head_passes(mimo, tmp_path):
-    other = mimo.rewritten("retrained", scaled("input_proj", 0.3))
+    other = mimo.rewritten("retrained", scaled("token_layernorm", 0.3))
     report = mimo.validate(draft=other.model)
     assert codes(report) == {Code.MTP_OTHER_HEAD}
     assert counters(report) == counters(other.validate()) != counters(mimo.validate())
@@ -154,6 +154,13 @@ def test_a_broken_head_is_said_to_be(mimo, tmp_path):
         with pytest.raises(EaglekitError, match=r"input_proj|head of"):
             cut.validate()
     assert codes(mimo.validate(draft=tiny("glm", tmp_path / "glm").model)) == {Code.WRONG_TARGET}
+
+
+def test_a_head_whose_layer_transformers_lacks_is_refused_by_name(tmp_path):
+    model = tiny("glm", tmp_path).rewritten("later", model_type="glm5_next_text", head_dim=0)
+    assert eaglekit.inspect(model.model).drafter.layout == "GLM-5.3"
+    with pytest.raises(EaglekitError, match="residual streams"):
+        model.validate()
 
 
 def test_diagnosis(tmp_path):
@@ -203,6 +210,7 @@ def test_an_assistant(tmp_path, mimo):
     assert eaglekit.inspect(gemma.draft).drafter.kind == "mtp"
     verdicts = {each.engine: each.verdict for each in eaglekit.check(gemma.draft, gemma.model).engines}
     assert (verdicts["vllm@0.11"], verdicts["vllm@0.35"], verdicts["sglang@1.0"]) == ("will not start", "fine", "fine")
+    assert eaglekit.estimate(gemma.draft, gemma.model, acceptance_length=2, k=3).passed
     assert gemma.diagnose().diagnosis.cause is None
     assert codes(eaglekit.check(gemma.draft, mimo.model)) == {Code.WRONG_TARGET}
     with pytest.raises(EaglekitError, match="as it is"):

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from eaglekit.drafters.alternatives import names_lookup, whole_model
-from eaglekit.drafters.mtp.head import find_head
+from eaglekit.drafters.alternatives import head_named_by, names_lookup, whole_model
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.card import read_card
@@ -53,7 +52,7 @@ def named_target(draft: ModelName, config: Path | None = None) -> str | None:
 
 
 def default_target(drafts: Sequence[ModelName], options: Options) -> ModelName:
-    if len(drafts) == 1 and not names_lookup(drafts[0]) and find_head(drafts[0]):
+    if len(drafts) == 1 and head_named_by(drafts[0]):
         return drafts[0]
     trained = [draft for draft in drafts if not (names_lookup(draft) or whole_model(draft))]
     names = {named_target(draft, options.overrides.config) for draft in trained} - {None}

@@ -1,6 +1,7 @@
 """What tells one head from another, however its model is sharded."""
 
 import hashlib
+import re
 from contextlib import suppress
 
 from eaglekit.drafters.mtp.head import Head, head_of, may_have_head
@@ -12,12 +13,14 @@ HEAD_SIGNATURE = "mtp_head"  # its key in a trace's details, and among a report'
 
 
 def head_signature(head: Head) -> str:
-    """Of the shapes of its matrices, and the first rows of those that are not experts'. Empty if it is not whole."""
+    """Of its tensors' shapes, its norms and biases, and the first row of each matrix. One expert stands for all.
+    Empty if it is not whole."""
     if head.missing:
         return ""
-    matrices = {name: tensor for name, tensor in sorted(head.stored().items()) if len(tensor.shape) > 1}
-    rows = [tensor.read(0, 1).tobytes() for name, tensor in matrices.items() if "experts" not in name and tensor.rows]
-    return digest([[tensor.shape for tensor in matrices.values()], hashlib.sha256(b"".join(rows)).hexdigest()])
+    tensors = {name: tensor for name, tensor in sorted(head.stored().items()) if tensor.shape and tensor.nbytes}
+    sampled = [tensor for name, tensor in tensors.items() if not re.search(r"\.experts\.[1-9]", name)]
+    values = b"".join((each.read(0, 1) if len(each.shape) > 1 else each.array()).tobytes() for each in sampled)
+    return digest([[tensor.shape for tensor in tensors.values()], hashlib.sha256(values).hexdigest()])
 
 
 def recorded_signature(target: Target) -> dict[str, str]:

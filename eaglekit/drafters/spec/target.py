@@ -254,7 +254,7 @@ def describe_target(
         vocab_size=text.size("vocab_size") or config.required_size("vocab_size"),
         num_heads=num_heads,
         num_kv_heads=text.size("num_key_value_heads") or num_heads,
-        head_dim=text.size("head_dim") or hidden_size // num_heads,
+        head_dim=(text.integer("head_dim") and text.size("head_dim")) or hidden_size // num_heads,  # GLM-5.3 states 0
         context_length=_context(text),
         quantization=read_quantization(config, modelopt) or read_quantization(text, None),
         tensors=tensors,
