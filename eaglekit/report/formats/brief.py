@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from eaglekit.engines.catalogue import ENGINE_NAMES, spans
+from eaglekit.engines.catalogue import ENGINE_NAMES, GATING_ENGINES, RELEASES, spans
 from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Code, Finding, errors, listing
 from eaglekit.report.formats.blocks import Block, Line, Table, merged, shown
@@ -22,6 +22,7 @@ from eaglekit.report.record import DrafterSummary, EngineVerdict, Report
 
 _MOST_CHILDREN = 6
 _MOST_STEPS = 2
+_OF_AN_MTP_HEAD = {release.name for release in RELEASES if release.engine in GATING_ENGINES}  # every one that is asked
 _FOREMOST_VALUES = (
     *("layers", "width", "taps", "rope", "draft_vocabulary", "block_size", "embedding", "dtype"),
     *("tensors", "quantized"),  # of an MTP head
@@ -87,7 +88,8 @@ def _remarks(report: Report) -> Iterator[Block]:
     """A pass shows its first warning, and a failure all of them. The last line names the rest, so that none is missed.
 
     Where every engine was asked, their own warnings are left to the table, which has each one's verdict."""
-    was_survey = len(newest_verdicts(report.engines)) == len(ENGINE_NAMES)
+    asked = {each.engine for each in report.engines or ()}
+    was_survey = len(newest_verdicts(report.engines)) == len(ENGINE_NAMES) or asked >= _OF_AN_MTP_HEAD
     warnings = list(merged([each for each in report.findings if each.severity == "warning"]))
     chosen = [each for each in warnings if not (each.predicate and was_survey)]
     if report.passed:
