@@ -151,7 +151,7 @@ def test_a_broken_head_is_said_to_be(mimo, tmp_path):
     assert Code.NOT_FINITE in codes(mimo.rewritten("nan", scaled("input_proj", torch.nan)).validate())
     for part in ("input_proj", "mtp_layers.0.mlp.up_proj"):
         cut = mimo.rewritten(part, lambda all, part=part: {k: v[:-1] if part in k else v for k, v in all.items()})
-        with pytest.raises(EaglekitError, match=r"input_proj|head of"):
+        with pytest.raises(EaglekitError, match=r"input_proj|its MTP head"):
             cut.validate()
     assert codes(mimo.validate(draft=tiny("glm", tmp_path / "glm").model)) == {Code.WRONG_TARGET}
 

@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import eaglekit
 from eaglekit import Decoding, Gates, Prompts
-from tests.support import mtp
+from tests.support import measured_heads, mtp
 from tests.support.drafters import random_drafter, save
 from tests.support.feature_server import Features, serving_features
 from tests.support.layouts import contents
@@ -309,3 +309,10 @@ def test_only_the_shards_of_an_mtp_head_are_downloaded(hub, tmp_path):
     assert report.engines[0].launch.startswith(f"hf download org/small --revision {COMMIT} && vllm serve")
     hf_hub_download("org/small", mtp.BODY_SHARD, revision=COMMIT)
     assert "mtp.fc.weight" in mtp.indexed_tensors(tmp_path / "out")
+
+
+def test_a_trace_is_replayed_with_only_the_shard_of_the_head(hub, tmp_path):
+    model = measured_heads.tiny("glm", tmp_path).sharded()
+    trace, hub.repositories["org/glm", COMMIT] = model.record(tmp_path / "trace"), model.model
+    assert eaglekit.validate(None, "org/glm", trace=trace).passed
+    assert [file for file in hub.sent if file.endswith(".safetensors")] == [measured_heads.HEAD]

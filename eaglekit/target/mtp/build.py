@@ -56,7 +56,7 @@ def _of_one_module(model: Target, fields: Json) -> Target:
     config = model.config.values
     values = {**config, "text_config": fields} if config.get("text_config") else fields
     modelopt = model.quantization.modelopt if model.quantization else None
-    return describe_target(f"the MTP head of {model.name}", Fields(values, model.config.name), modelopt=modelopt)
+    return describe_target(f"{model.name} (its MTP head)", Fields(values, model.config.name), modelopt=modelopt)
 
 
 def _names_in_model(family: Family, parts: Parts, stored: Mapping[str, lazy.Tensor], empty: Any, small: Target) -> Json:
