@@ -212,11 +212,6 @@ def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judge
     return _judged_by_gating(readings, "safetensors", general)
 
 
-def head_method(head: Head) -> str:
-    """As the releases' faults name it."""
-    return f"mtp-{head.family_name}"
-
-
 def read_head(release: Release, head: Head, deployment: Deployment) -> EngineReading:
     """Its packaging, and then how it is to be run."""
     packaging = read_head_as(release, head, deployment.serving)
@@ -225,7 +220,7 @@ def read_head(release: Release, head: Head, deployment: Deployment) -> EngineRea
         predicate = f"looks for this head only in a model whose config names {head.lost_class}."
         attempt.fails_to_start(Code.ENGINE_CONFIG, predicate, fix="`convert --target-out` writes that name.")
     check_maths(attempt, head, deployment.k)
-    check_requests(attempt, deployment, head_method(head))
+    check_requests(attempt, deployment, head.method)
     if deployment.target.adapter:
         attempt.is_not_covered("is not covered by eaglekit with an MTP head beside an adapter.", "Merge the adapter.")
     return replace(packaging, verdict=attempt.verdict, findings=tuple(attempt.findings))

@@ -11,7 +11,6 @@ from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.target import Target, open_model
 from eaglekit.engines.catalogue import RELEASES
 from eaglekit.engines.deployment import Deployment
-from eaglekit.engines.judge import head_method
 from eaglekit.engines.mtp.maths import nearest_maths, served_maths
 from eaglekit.engines.releases.release import Release
 from eaglekit.findings import Code, EaglekitError, Finding
@@ -70,7 +69,7 @@ def with_maths_of(release: Release, head: Head, deployment: Deployment) -> tuple
         maths = served_maths(release, head, max(k, 2)) or maths
         while longest < deployment.max_k and served_maths(release, head, longest + 1) == maths:
             longest += 1
-    return maths, replace(deployment.drafting(head_method(head), release), max_k=longest)
+    return maths, replace(deployment.drafting(head.method, release), max_k=longest)
 
 
 def spec_of(named: Head, maths: Maths, deployment: Deployment, source: TraceSource) -> ProposerSpec:

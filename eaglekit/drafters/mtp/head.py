@@ -43,6 +43,11 @@ class Head:
         return self.family.name if self.family else "other"
 
     @property
+    def method(self) -> str:
+        """As the releases' faults name it."""
+        return f"mtp-{self.family_name}"
+
+    @property
     def declared(self) -> dict[str, int]:
         """The field that counts its layers, if the config has one above zero."""
         for fields in (self.model.text, self.model.config):
@@ -152,6 +157,8 @@ class Head:
 def _with_overlooked(head: Head) -> Head:
     """Engines load whole files: those that the index names, or without one all at the top. The index's own shards
     are looked into only if they are on disk."""
+    if not head.missing:
+        return head
     source, listed = head.source, sorted(set(head.files.values()))
     others = sorted(set(source.files).difference(listed), key=lambda file: ("mtp" not in file, len(file), file))
     beside = [file for file in others if "/" not in file or "mtp" in file]
@@ -175,8 +182,7 @@ def _indexed_head(model: Target) -> Head:
 
 
 def head_of(model: Target) -> Head:
-    head = _indexed_head(model)
-    return _with_overlooked(head) if head.missing else head
+    return _with_overlooked(_indexed_head(model))
 
 
 def may_have_head(model: Target) -> bool:
@@ -194,7 +200,7 @@ def find_head(name: ModelName) -> Head | None:
         head = _indexed_head(model)
         is_whole = any(f"layers.{model.num_layers - 1}." in tensor for tensor in head.files)
         if is_whole and not any(map(_ONLY_IN_DRAFTERS.search, head.files)):
-            return _with_overlooked(head) if head.missing else head
+            return _with_overlooked(head)
     return None
 
 

@@ -13,7 +13,7 @@ from eaglekit.engines.vllm import launch as vllm
 
 def head_command(release: Release, head: Head, deployment: Deployment, launch: Launch) -> str:
     """The head lies in the target's files, so `launch.draft` is not read."""
-    method = f"mtp-{head.family_name}"
+    method = head.method
     needed = [word for row in fitting_rows(release, head, "rule", deployment.k) for word in row.words]
     if release.engine == "vllm":  # it would read the head from the newest revision, whichever the target's is
         launch = replace(launch, draft=ModelRef("", launch.target.revision))

@@ -33,7 +33,7 @@ class ServedHead:
     def has(self, name: Fault) -> bool:
         quantization = self.head.model.quantization
         return any(
-            matches(f"mtp-{self.head.family_name}", fault.methods)
+            matches(self.head.method, fault.methods)
             and matches(quantization.method if quantization else "", fault.quantizations)
             for fault in self.release.faults
             if fault.name is name

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from eaglekit.drafters.layouts.unsupported import family_stem
 from eaglekit.drafters.mtp.head import Head
-from eaglekit.engines.catalogue import RELEASES
+from eaglekit.engines.catalogue import GATING_ENGINES, RELEASES
 from eaglekit.engines.mtp.matching import Built, misbuilt_modules
 from eaglekit.engines.mtp.maths import has_class
 from eaglekit.engines.mtp.modules import STACKED_EXPERTS, ServedHead, served_head
@@ -19,17 +19,16 @@ from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.quantization.config import Quantization
 from eaglekit.options import Serving
 
-_ENGINES = ("vllm", "sglang")
 _TRY_IT = "Try it on the engine itself."
 _CONVERT = "Run `eaglekit convert MODEL --target MODEL --target-out DIR` with this engine, which {}."
 _LIST_IT = _CONVERT.format("writes the list")
 
 
 def judged_releases(chosen: Sequence[Release]) -> Sequence[Release]:
-    if others := [release.engine for release in chosen if release.engine not in _ENGINES]:
+    if others := [release.engine for release in chosen if release.engine not in GATING_ENGINES]:
         message = f"eaglekit does not know how {others[0]} loads an MTP head."
         raise EaglekitError(Code.UNSUPPORTED, message, "Choose vllm or sglang.")
-    return chosen or [release for release in RELEASES if release.engine in _ENGINES]
+    return chosen or [release for release in RELEASES if release.engine in GATING_ENGINES]
 
 
 def _report_unloaded(attempt: Attempt, served: ServedHead, cause: str, *, is_whole: bool, fix: str = "") -> None:

@@ -66,16 +66,18 @@ class Quantization:
                     return f"{self.method} with {key} {stated}"
         return None
 
+    @property
+    def _exported(self) -> Fields:
+        return Fields(self.modelopt or {}, "hf_quant_config.json").section("quantization")
+
     def modelopt_section(self, key: str) -> Any:
         """From hf_quant_config.json, or else from config.json."""
-        exported = Fields(self.modelopt or {}, "hf_quant_config.json").section("quantization")
-        return exported.section(key).values or self.fields.section(key).values
+        return self._exported.section(key).values or self.fields.section(key).values
 
     @property
     def algorithm(self) -> str:
         """ModelOpt's name for it."""
-        exported = Fields(self.modelopt or {}, "hf_quant_config.json").section("quantization")
-        return (exported.text("quant_algo") or self.fields.text("quant_algo") or "").upper()
+        return (self._exported.text("quant_algo") or self.fields.text("quant_algo") or "").upper()
 
     @property
     def halves_weights(self) -> bool:
