@@ -5,6 +5,7 @@ observed. So it runs j slots behind: with token u + 1 it takes its slot u - j, a
 module before gave one token earlier. Every module then reads the newest token, and drafting is an ordinary chain.
 """
 
+import copy
 from collections.abc import Mapping
 from functools import cache
 
@@ -72,6 +73,13 @@ class HeadModel(Proposer):
         self.token_ids = self.head_rows = placement.arange(target.vocab_size)
         self.uses_mrope = takes_images
         self.image_token = target.image_token if takes_images else None
+
+    def running(self, spec: ProposerSpec, maths: Maths) -> "HeadModel":
+        """The same weights, by maths that differ only in the inputs, the last norm or what is fed back."""
+        other = copy.copy(self)
+        other.spec, other._maths = spec, maths
+        other._modules = [module.running(maths) for module in self._modules]
+        return other
 
     def _output_weight(self, module: HeadModule, stored: Mapping[str, lazy.Tensor], target: Target) -> lazy.Tensor:
         own = module.parts.output
