@@ -156,7 +156,7 @@ def record(
     return Report(
         command="record",
         name=str(out),
-        findings=(*check_target(opened_target), *source.findings, *left_out, *of_answers),
+        findings=(*check_target(opened_target), *source.findings, *source.self_check_findings, *left_out, *of_answers),
         target=described,
         trace=recorded.summary() if recorded else None,
         answers=answers,

@@ -61,7 +61,12 @@ class ReplayMeter:
             looked_up = replayer.look_up(lookup_for(self.source.options.decoding), trace.recordings)
             lookup = _of_lookup(self.workers.gather(looked_up), deployment)
         skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
-        measurement = Measurement(tally=combined(self.workers.gather(share)), skipped=len(skipped), lookup=lookup)
+        measurement = Measurement(
+            tally=combined(self.workers.gather(share)),
+            findings=tuple(self.source.self_check_findings),
+            skipped=len(skipped),
+            lookup=lookup,
+        )
         return with_acceptance(measurement, spec.cost, deployment)
 
 

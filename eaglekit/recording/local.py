@@ -9,27 +9,30 @@ from pathlib import Path
 
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.io.atomic import Stage, staged
+from eaglekit.io.atomic import Stage, remove, staged
 from eaglekit.io.text import digest
-from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits
+from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits, release_memory
 from eaglekit.options import CACHE_DTYPES, Options
 from eaglekit.progress import Progress
 from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.source import OpenTrace
 from eaglekit.recording.workers import Workers
+from eaglekit.target.check.sample import Differs
 from eaglekit.target.load.residency import streaming_bytes
 from eaglekit.target.session import Assignment, Session, open_session
 from eaglekit.trace import cache
 from eaglekit.trace.format import read_trace, write_trace
-from eaglekit.trace.records import Trace
+from eaglekit.trace.records import Recording, Trace
 
 _PROGRAM_BYTES = 700 << 20  # Python, torch and transformers
+_CHECKED = "self-checked"  # in a cached trace's key, since earlier releases left some there that are wrong
 
 
 class LocalTarget(Recorder):
     def __init__(self, deployment: Deployment, options: Options, progress: Progress) -> None:
         super().__init__(deployment, options, progress)
         self.findings = list(self._limit_findings()) if options.runtime.max_memory else []
+        self._is_plain = False
 
     def _limit_findings(self) -> Iterator[Finding]:
         target, placement = self.target, self.placement
@@ -62,12 +65,36 @@ class LocalTarget(Recorder):
             fix = "Record through a server, or measure another type, as with --kv-cache-dtype fp8."
             raise EaglekitError(Code.UNSUPPORTED, message, fix)
         self.progress("Loading the target", 0, 1)
-        session = open_session(self.target, settings, placement=self.placement, options=self.options)
+        session = open_session(
+            self.target, settings, placement=self.placement, options=self.options, is_plain=self._is_plain
+        )
         self.progress("Loading the target", 1, 1)
         return session
 
     def answer(self, assignment: Assignment) -> None:
-        self.load().record(assignment)
+        self.self_check_findings = self.load().record(assignment)
+
+    def complete(self, folder: Path, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> list[Recording]:
+        """If any worker's self-check fails, all discard their parts and start again on the plain path."""
+        recordings, own_difference = [], None
+        try:
+            recordings = super().complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
+        except Differs as error:
+            own_difference = error.finding.message
+            remove(folder)  # at once: the others may take hours
+        difference = next(filter(None, workers.gather(own_difference)), None)
+        if not difference:
+            return recordings
+        remove(folder)
+        if self._is_plain:
+            message = f"{difference} That is on its own attention and cache, one request at a time."
+            raise Differs(message, "Upgrade transformers, or record through a server.")
+        self._is_plain = True
+        release_memory(self.placement.device)
+        recordings = self.complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
+        message = f"{difference} All was recorded again on transformers' own path, one request at a time."
+        self.self_check_findings = [Finding(Code.SELF_CHECK, message, "warning"), *self.self_check_findings]
+        return recordings
 
 
 def _shrink(limit: int) -> None:
@@ -107,7 +134,7 @@ class CachedTarget(LocalTarget):
 
     def _open_cached(self, while_reading: ExitStack, layer_ids: Sequence[int], max_k: int) -> OpenTrace | None:
         """The trace's lock is held only while it is checked or recorded."""
-        path = cache.trace_path(digest([self.identity.key, self.placement.device.type]))
+        path = cache.trace_path(digest([self.identity.key, self.placement.device.type, _CHECKED]))
         while_reading.callback(_shrink, cache.size_limit())
         with ExitStack() as while_writing:
             try:

@@ -157,22 +157,27 @@ class Recorder(TraceSource):
             stage.kept, digest([self.identity.key, "server" in self.details, layer_ids, max_k, asdict(workers)])
         )
 
+    def complete(self, folder: Path, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> list[Recording]:
+        """Add the parts that this worker's share lacks."""
+        conversations, recordings = workers.share(self.conversations), sound_parts(folder)
+        if not unanswered(conversations, (recording.answer for recording in recordings)):
+            return recordings
+        assignment = Assignment(
+            conversations=conversations,
+            layer_ids=layer_ids,
+            max_k=max_k,
+            done=recordings,
+            keep=partial(add_part, folder),
+            progress=self.progress,
+        )
+        self.answer(assignment)
+        return read_parts(folder)
+
     def record(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
         """This worker's share. Its tensors lie in parts, in the stage's kept folder. It holds at least one state."""
         layer_ids = layer_ids or (FINAL,)
         folder = self.parts_folder(stage, layer_ids=layer_ids, max_k=max_k, workers=workers)
-        conversations, recordings = workers.share(self.conversations), sound_parts(folder)
-        if unanswered(conversations, (recording.answer for recording in recordings)):
-            assignment = Assignment(
-                conversations=conversations,
-                layer_ids=layer_ids,
-                max_k=max_k,
-                done=recordings,
-                keep=partial(add_part, folder),
-                progress=self.progress,
-            )
-            self.answer(assignment)
-            recordings = read_parts(folder)
+        recordings = self.complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
         require_answers(sum(workers.gather(len(recordings))))
         return Trace(
             identity=self.identity,
@@ -180,7 +185,7 @@ class Recorder(TraceSource):
             max_k=max_k,
             target=self.target,
             recordings=_in_order(recordings),
-            skipped=unanswered(conversations, (recording.answer for recording in recordings)),
+            skipped=unanswered(workers.share(self.conversations), (recording.answer for recording in recordings)),
             details={**self.details, LOADED_TOKENIZER: self.loaded_tokenizer, **recorded_signature(self.target)},
         )
 

@@ -40,6 +40,7 @@ class TraceSource(ABC):
     target: Target
     options: Options  # as the user gave them
     findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
+    self_check_findings: Sequence[Finding] = ()  # known only once it has recorded
 
     @property
     @abstractmethod

@@ -1,6 +1,7 @@
 """Our attention, called from inside the target's own layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -120,3 +121,16 @@ def patch_attention(attentions: Sequence[Any], config: Any, segments: list[Segme
         module.eaglekit_layer = PatchedAttention(
             segments, layer, pattern, latent, getattr(module, "eaglekit_rounding", None)
         )
+
+
+@contextmanager
+def own_temperature(attentions: Sequence[Any]) -> Iterator[None]:
+    """Give back what `patch_attention` took from Llama 4."""
+    tuned = [module for module in attentions if module.eaglekit_layer.pattern.temperature]
+    for module in tuned:
+        module.attn_temperature_tuning = True
+    try:
+        yield
+    finally:
+        for module in tuned:
+            module.attn_temperature_tuning = False

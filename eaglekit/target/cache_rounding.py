@@ -1,8 +1,10 @@
 """A target with an FP8 KV cache: each layer's keys and values are rounded, at the scales that its checkpoint holds."""
 
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,6 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.formats.torch import to_torch
 from eaglekit.nn.cache_dtype import rounded, rounded_by_tile
 
-_ROUNDING_ATTENTION = "eaglekit_rounding_sdpa"  # its name in transformers
 _SCALE = re.compile(r"layers\.(?P<layer>\d+)\..*\b(?P<of>kv|k|v)(_scale|_proj\.output_scale)$")
 
 
@@ -55,20 +56,22 @@ class CacheRounding:
         return torch.cat([plain, self._rounded(rotated, "k")], dim=-1), values
 
 
-def _rounding_sdpa(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *others: Any, **options: Any) -> Any:
-    """For a target on its own cache. Rounding what is read from there comes to the same as rounding what is stored."""
+def _rounding_attention(
+    own: str, module: Any, queries: Tensor, keys: Tensor, values: Tensor, *others: Any, **options: Any
+) -> Any:
+    """Around transformers' own. Rounding what is read from a cache comes to the same as rounding what is stored."""
     from transformers import AttentionInterface
 
     if rounding := getattr(module, "eaglekit_rounding", None):
         keys, values = (part.transpose(1, 2) for part in rounding.cached(keys.transpose(1, 2), values.transpose(1, 2)))
-    return AttentionInterface()["sdpa"](module, queries, keys, values, *others, **options)
+    family = sys.modules[type(module).__module__]
+    attend = family.eager_attention_forward if own == "eager" else AttentionInterface()[own]
+    return attend(module, queries, keys, values, *others, **options)
 
 
-def round_cache(language_model: Any, target: Target, dtype: str, *, uses_own_attention: bool) -> None:
+def round_cache(language_model: Any, target: Target, dtype: str) -> None:
     """Give each attention module an `eaglekit_rounding`."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    scales, config = _stored_scales(target), language_model.config
+    scales = _stored_scales(target)
     for index, layer in enumerate(language_model.layers):
         for module in (each for each in layer.children() if "Attention" in type(each).__name__):
             is_latent = hasattr(module, "kv_b_proj")
@@ -76,11 +79,16 @@ def round_cache(language_model: Any, target: Target, dtype: str, *, uses_own_att
             module.eaglekit_rounding = rounding
             if is_latent:
                 module.kv_b_proj.register_forward_pre_hook(rounding.latent, prepend=True)
-    if not uses_own_attention:
-        return
-    if config._attn_implementation != "sdpa":
+
+
+def round_own_attention(language_model: Any, target: Target, dtype: str) -> None:
+    """Make transformers' attention apply each module's rounding too."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    own = language_model.config._attn_implementation
+    if own != "sdpa" and not (own == "eager" and getattr(language_model, "_supports_attention_backend", False)):
         message = f"eaglekit cannot give this {target.model_type} target a KV cache in {dtype}."
         raise EaglekitError(Code.UNSUPPORTED, message, "Pass --kv-cache-dtype bfloat16, or record through a server.")
-    AttentionInterface.register(_ROUNDING_ATTENTION, _rounding_sdpa)
-    AttentionMaskInterface.register(_ROUNDING_ATTENTION, AttentionMaskInterface()["sdpa"])
-    config._attn_implementation = _ROUNDING_ATTENTION
+    name = language_model.config._attn_implementation = f"eaglekit_rounding_{own}"
+    AttentionInterface.register(name, partial(_rounding_attention, own))
+    AttentionMaskInterface.register(name, AttentionMaskInterface()[own])

@@ -34,3 +34,16 @@ def explained(what: str, fix: str, may_quote: Callable[[Exception], bool] = lamb
         if is_out_of_memory(error):
             fix = "Use --dtype bfloat16, or --max-memory to hold less of it."
         raise EaglekitError(Code.BAD_FILE, f"{what}: {reason or type(error).__name__}", fix) from error
+
+
+@contextmanager
+def running(model_type: str) -> Iterator[None]:
+    """Around a pass that is all transformers' own. Running out of memory is left to whoever can take less at once."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, EaglekitError) or is_out_of_memory(error):
+            raise
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        message = f"transformers' own forward pass fails on this {model_type} target: {reason}"
+        raise EaglekitError(Code.UNSUPPORTED, message, "Upgrade transformers, or record through a server.") from error

@@ -6,9 +6,10 @@ huge so that a clamp or another epsilon shows. Small stand-ins take the place of
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -139,6 +140,13 @@ def _trial(module: Any, joined: Sequence[str], name: str) -> Any:
     return trial
 
 
+def _apart(part: nn.Linear, whole: nn.Linear, rows: slice, inputs: Tensor) -> Tensor:
+    """A projection that was joined. It reads its own file again, unless an accelerator holds the whole."""
+    if isinstance(whole.weight, Deferred):
+        return nn.functional.linear(inputs, part.weight, part.bias)
+    return nn.functional.linear(inputs, whole.weight[rows], None if part.bias is None else whole.bias[rows])
+
+
 def _join(module: Any, joined: Sequence[str], name: str) -> None:
     """The parts stay readable as attributes, but are no longer submodules, so their weights are never loaded."""
     parts = [module._modules.pop(child) for child in joined]
@@ -150,6 +158,8 @@ def _join(module: Any, joined: Sequence[str], name: str) -> None:
         biases = [zeros(part.out_features) if part.bias is None else part.bias for part in parts]
         whole.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
     module.add_module(name, whole)
+    for part, end in zip(parts, accumulate(part.out_features for part in parts), strict=True):
+        part.forward = partial(_apart, part, whole, slice(end - part.out_features, end))
 
 
 def _takes_one_argument(module: nn.Module) -> bool:
@@ -215,3 +225,16 @@ def fuse_attentions(text: Any) -> None:
     for layer, is_chosen, handed in zip(text.layers, chosen, _position_embeddings(text), strict=False):
         if is_chosen:
             _fuse_attention(layer.self_attn, handed)
+
+
+@contextmanager
+def unfused(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Each module runs its own forward again."""
+    forms = (_fused_norm, _fused_mlp, _fused_attention)
+    modules = (module for layer in layers for module in layer.modules())
+    fused = {each: vars(each).pop("forward") for each in modules if getattr(each.forward, "func", None) in forms}
+    try:
+        yield
+    finally:
+        for module, forward in fused.items():
+            module.forward = forward

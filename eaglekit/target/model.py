@@ -17,11 +17,11 @@ from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Segment
 from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.nn.prefixes import Span
-from eaglekit.target.attention import ATTENTION, WHOLE_PASS, patch_attention
-from eaglekit.target.cache_rounding import round_cache
+from eaglekit.target.attention import ATTENTION, WHOLE_PASS, own_temperature, patch_attention
+from eaglekit.target.cache_rounding import round_cache, round_own_attention
 from eaglekit.target.encode.encoder import Request
-from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms
-from eaglekit.target.load.residency import place_weights
+from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms, unfused
+from eaglekit.target.load.residency import place_weights, streaming_bytes
 
 _STATIC_CACHE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm")
@@ -69,7 +69,8 @@ def scaled_logits(logits: Tensor, config: Any) -> Tensor:
 
 
 class TargetModel:
-    """A target that `is_read_once` serves one pass over logged answers, and generates nothing."""
+    """A target that `is_read_once` serves one pass over logged answers, and generates nothing. One that `is_plain`
+    is left as transformers has it, and takes one request at a time."""
 
     def __init__(
         self,
@@ -78,11 +79,14 @@ class TargetModel:
         placement: Placement,
         *,
         is_read_once: bool = False,
+        is_plain: bool = False,
         cache_dtype: str | None = None,
     ) -> None:
         self.model = model
         self.target = target
         self.placement = placement
+        self.is_plain = is_plain
+        self.cache_dtype = cache_dtype
         self._text = language_model(model, target)
         self._config = self._text.config
         self._final_norm = final_norm(model, target)
@@ -91,17 +95,20 @@ class TargetModel:
         self._attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in self._text.layers]
         kinds = set(getattr(self._config, "layer_types", None) or ())
         self.has_static_cache = bool(
-            kinds <= _STATIC_CACHE_LAYERS
+            not is_plain
+            and kinds <= _STATIC_CACHE_LAYERS
             and all(module and not getattr(module, "indexer", None) for module in self._attentions)  # sparse attention
             and getattr(self._text, "_supports_attention_backend", False)
             and not getattr(model, "_is_stateful", False)
         )
+        if getattr(self._config, "attn_logit_softcapping", None):  # which sdpa would leave out
+            self._config._attn_implementation = "eager"
         if cache_dtype:
-            uses_own_attention = not self.has_static_cache or self._runs_images_itself
-            round_cache(self._text, target, cache_dtype, uses_own_attention=uses_own_attention)
+            round_cache(self._text, target, cache_dtype)
+            round_own_attention(self._text, target, cache_dtype)
         if self.has_static_cache:
             patch_attention(self._attentions, self._config, self._segments)
-        if not is_read_once:
+        if not (is_read_once or is_plain):
             self._fuse()
         embeddings = [module for module in self._text.modules() if isinstance(module, nn.Embedding)]
         self.layers = place_weights(
@@ -131,6 +138,19 @@ class TargetModel:
         indexers = (getattr(attention, "indexer", None) for attention in self._attentions)
         compresses = any(getattr(attention, "compressor", None) for attention in self._attentions)
         return compresses or any(hasattr(indexer, "block_size") for indexer in indexers)
+
+    def attends_without_scores(self, length: int) -> bool:
+        """Whether transformers' own attention over a whole sequence builds neither a mask nor all its scores."""
+        has_kernel = self.placement.on_cpu or self.placement.dtype != torch.float32
+        reaches = (min(each.window or length, each.chunk or length) for each in self.patterns)
+        return has_kernel and self._config._attn_implementation.endswith("sdpa") and min(reaches, default=0) >= length
+
+    def spare_bytes(self, device: torch.device | None = None) -> int:
+        """For work on a device, beside a layer that is not held."""
+        device = device or self.placement.device
+        is_streamed_there = not self.is_held and device == self.placement.device
+        for_weights = streaming_bytes(max(layer.bytes for layer in self.layers)) if is_streamed_there else 0
+        return self.placement.working_bytes(device, besides=for_weights)
 
     @property
     def _runs_images_itself(self) -> bool:
@@ -201,18 +221,30 @@ class TargetModel:
             self._config._attn_implementation = own_attention
             self._segments.clear()
 
+    @contextmanager
+    def unmodified(self) -> Iterator[None]:
+        """As transformers has it, but for the rounding of its cache."""
+        with unfused(self._text.layers), own_temperature(self._attentions if self.has_static_cache else ()):
+            yield
+
+    def _read(self, module: Any, inputs: Mapping[str, Any], spans: Sequence[Span]) -> tuple[Any, dict[int, Tensor]]:
+        found: dict[int, Tensor] = {}
+
+        def run() -> Any:
+            _FOUND.set(found)
+            WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
+            return module(**inputs)
+
+        return copy_context().run(run), found
+
     def read_whole(self, inputs: Mapping[str, Any], spans: Sequence[Span]) -> dict[int, Tensor]:
         """One pass of the language model, inside `capturing` and `attending`. Gives what that collects. Only our
         attention takes the `spans` of a shared row."""
-        found: dict[int, Tensor] = {}
+        return self._read(self._text, {**inputs, "use_cache": False}, spans)[1]
 
-        def run() -> None:
-            _FOUND.set(found)
-            WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
-            self._text(**{**inputs, "use_cache": False})
-
-        copy_context().run(run)
-        return found
+    def read_as_it_is(self, inputs: Mapping[str, Any]) -> tuple[Any, dict[int, Tensor]]:
+        """One pass of the whole model, inside `capturing`. Gives its output too."""
+        return self._read(self.model, inputs, ())
 
     def check_finite(self, states: Tensor) -> None:
         if not states.sum(dtype=torch.float32).isfinite():
@@ -248,8 +280,17 @@ class TargetModel:
     def logits(self, states: Tensor) -> Tensor:
         return scaled_logits(self._head(states).to(self.placement.device), self._config)
 
-    def model_inputs(self, request: Request) -> dict[str, Any]:
-        inputs = request.inputs() if request.inputs else {"input_ids": self.placement.integers([request.tokens])}
+    def model_inputs(self, request: Request, tokens: Sequence[int] | None = None) -> dict[str, Any]:
+        """For its prompt, or for these tokens. With images, they are the prompt and some text after it."""
+        ids = self.placement.integers([request.tokens if tokens is None else tokens])
+        inputs = dict(request.inputs()) if request.inputs else {}
+        for name, value in inputs.items():
+            is_by_token = isinstance(value, Tensor) and value.shape == (1, len(request.tokens))
+            if is_by_token and not name.startswith(("pixel", "image")):
+                inputs[name] = nn.functional.pad(
+                    value, (0, ids.shape[1] - value.shape[1]), value=name == "attention_mask"
+                )
+        inputs["input_ids"] = ids
         return {
             name: value.to(self.placement.device, self.placement.dtype if value.is_floating_point() else None)
             for name, value in inputs.items()

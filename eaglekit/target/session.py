@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from eaglekit.drafters.spec.target import Target
-from eaglekit.findings import Code, EaglekitError
+from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io import libc
 from eaglekit.nn.device import Placement
 from eaglekit.options import Options
 from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
+from eaglekit.target.check.sample import SelfCheck
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.encode.tokenizer import load_tokenizer, loaded_fingerprint
 from eaglekit.target.generate.batching import BatchLimits, batch_limits, run_halving
@@ -88,13 +89,13 @@ def open_tokenizer(target: Target, *, trusted: bool) -> Any:
 
 
 def load_target(
-    target: Target, files: OpenFiles, placement: Placement, *, trusted: bool, is_read_once: bool
+    target: Target, files: OpenFiles, placement: Placement, *, trusted: bool, is_read_once: bool, is_plain: bool
 ) -> TargetModel:
     model = load_model(target, files.folder, config=files.config, placement=placement, trusted=trusted)
     if target.adapter:
         apply_adapter(model, target, files.folder.with_name(ADAPTER_FOLDER))
     cache_dtype = files.encoder.settings.kv_cache_dtype
-    return TargetModel(model, target, placement, is_read_once=is_read_once, cache_dtype=cache_dtype)
+    return TargetModel(model, target, placement, is_read_once=is_read_once, is_plain=is_plain, cache_dtype=cache_dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,7 +113,7 @@ class Session:
             cache_bytes=model.kv_slot_bytes,
             hidden_state_bytes=len(layer_ids) * model.target.hidden_size * model.placement.dtype.itemsize,
             room=room,
-            most_rows=self.batch_size,
+            most_rows=1 if model.is_plain else self.batch_size,
         )
 
     def generator(
@@ -135,11 +136,14 @@ class Session:
         answer_batch: AnswerBatch,
         *,
         limits: BatchLimits,
+        check: SelfCheck,
         label: str,
         progress: Progress,
         done: Iterable[Recording] = (),
     ) -> None:
-        """Answer every request that is not `done`. A later turn is built on the earlier turns' answers."""
+        """Answer every request that is not `done`. A later turn is built on the earlier turns' answers.
+
+        `check` is told what is to come. `answer_batch` calls it, before it keeps anything."""
         turn_counts = [len(conversation.asked) for conversation in conversations]
         answers = {recording.answer.key: recording.output_ids() for recording in done}
 
@@ -158,11 +162,12 @@ class Session:
 
         for turn in range(max(turn_counts, default=0)):
             # Planned with the finished requests too, so that a resumed run forms the batches of an unbroken one.
-            waves = limits.waves(filter(None, (request_for(conversation, turn) for conversation in conversations)))
-            unanswered = ([request for request in wave if request.key not in answers] for wave in waves)
+            requests = list(filter(None, (request_for(conversation, turn) for conversation in conversations)))
+            check.expect(request for request in requests if request.key not in answers)
+            unanswered = ([each for each in wave if each.key not in answers] for wave in limits.waves(requests))
             run_halving(unanswered, run_batch, self.model.placement)
 
-    def _read_logged(self, assignment: Assignment) -> None:
+    def _read_logged(self, assignment: Assignment, check: SelfCheck) -> None:
         reader = LoggedReader(
             model=self.model, encoder=self.encoder, layer_ids=assignment.layer_ids, lookahead=assignment.max_k
         )
@@ -174,22 +179,24 @@ class Session:
             assignment.progress("Reading the answers", len(done) + finished, len(requests))
 
         def read_sweep(sweep: Sequence[Request]) -> None:
-            assignment.keep(reader.read(sweep, advanced))
+            references = check.logged_references(sweep)
+            recordings = reader.read(sweep, advanced, references)
+            check.check(references, recordings)
+            assignment.keep(recordings)
             done.update(request.key for request in sweep)
             libc.trim_heap()
 
         unread = [request for request in requests if request.key not in done]
+        check.expect(unread)
         run_halving(reader.sweeps(unread, self.batch_size), read_sweep, self.model.placement)
 
-    def record(self, assignment: Assignment) -> None:
-        if self.encoder.settings.is_logged:
-            self._read_logged(assignment)
-            return
+    def _generate(self, assignment: Assignment, check: SelfCheck) -> None:
         new_tokens = self.encoder.most_new_tokens(assignment.conversations)
         generator = self.generator(assignment.layer_ids, assignment.max_k, new_tokens)
 
         def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
             recordings = generator.generate(requests, advanced)
+            check.check_generated(requests, recordings)
             assignment.keep(recordings)
             return recordings
 
@@ -197,17 +204,28 @@ class Session:
             assignment.conversations,
             answer_batch,
             limits=generator.limits,
+            check=check,
             label="Recording",
             progress=assignment.progress,
             done=assignment.done,
         )
 
+    def record(self, assignment: Assignment) -> list[Finding]:
+        """Raises `Differs` if the self-check fails. What was kept until then is not to be trusted."""
+        check = SelfCheck(self.model, assignment.layer_ids)
+        (self._read_logged if self.encoder.settings.is_logged else self._generate)(assignment, check)
+        return check.findings
 
-def open_session(target: Target, settings: Settings, *, placement: Placement, options: Options) -> Session:
+
+def open_session(
+    target: Target, settings: Settings, *, placement: Placement, options: Options, is_plain: bool = False
+) -> Session:
     files = open_files(target, settings, options, with_weights=True)
     trusted = options.runtime.trust_remote_code
     return Session(
-        model=load_target(target, files, placement, trusted=trusted, is_read_once=settings.is_logged),
+        model=load_target(
+            target, files, placement, trusted=trusted, is_read_once=settings.is_logged, is_plain=is_plain
+        ),
         encoder=files.encoder,
         batch_size=options.runtime.batch_size,
         files=files,

@@ -1,7 +1,7 @@
 """A small model of its own as the drafter. It is loaded and run as a target is, but its own code never runs."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -15,7 +15,12 @@ from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
+from eaglekit.prompts.conversation import Conversation
 from eaglekit.target.attention import DRAFT_CACHE
+from eaglekit.target.check.difference import Found, difference
+from eaglekit.target.check.reference import Reference
+from eaglekit.target.check.sample import Differs
+from eaglekit.target.encode.encoder import Request
 from eaglekit.target.load.build import load_config, load_model
 from eaglekit.target.load.files import target_files
 from eaglekit.target.logged.passes import text_passes
@@ -36,9 +41,21 @@ class StandaloneModel(Proposer):
         config = load_config(model, folder, trusted=False)
         loaded = load_model(model, folder, config=config, placement=placement, trusted=False)
         self._model = TargetModel(loaded, model, placement, is_read_once=True, cache_dtype=cache_dtype)
+        self._checked_tokens = 0
         self.spec = spec
         self.patterns = self._model.patterns
         self.token_ids = self.head_rows = placement.arange(model.vocab_size)
+
+    def _check(self, sequences: Sequence[Sequence[int]], states: Mapping[int, Tensor]) -> None:
+        """Hold the longest against transformers' own pass, if it is longer than any before."""
+        member, tokens = max(enumerate(sequences), key=lambda each: len(each[1]))
+        if len(tokens) <= self._checked_tokens:
+            return
+        reference = Reference(self._model, Request(Conversation(0, "", (), ()), 0, tuple(tokens)), (), (FINAL,))
+        if said := difference(reference, Found(states[member][None].cpu())):
+            message = f"The draft model {self._model.target.name} differs from transformers' own forward pass: {said}."
+            raise Differs(message, "Measure it in a server.")
+        self._checked_tokens = len(tokens)
 
     def read(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         """The final state at each token, one sequence after another. Any family can do this, and it needs no cache."""
@@ -46,10 +63,11 @@ class StandaloneModel(Proposer):
         states: dict[int, Tensor] = {}
         sequences = [tokens[self._skips_first :] for tokens in sequences]
         with model.capturing(()), model.attending(ours=model.has_static_cache):
-            for each in text_passes(sequences, model.placement, shares=model.has_static_cache):
+            for each in text_passes(sequences, model, shares=model.has_static_cache):
                 final = model.read_whole(each.inputs, each.spans)[FINAL].flatten(0, 1)
                 model.check_finite(final)
                 states |= {member: final[span.places] for member, span in zip(each.members, each.spans, strict=True)}
+        self._check(sequences, states)
         ordered = (states[member] for member in range(len(sequences)))
         return torch.cat([functional.pad(each, (0, 0, int(self._skips_first), 0)) for each in ordered])
 

@@ -21,6 +21,7 @@ from eaglekit.nn.penalties import adjusted
 from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recording.local import LocalTarget
+from eaglekit.target.check.sample import Differs, SelfCheck
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.generate.prefill import prefill
 from eaglekit.target.model import TargetModel
@@ -105,6 +106,7 @@ class Comparison:
     tally: Tally = field(default_factory=Tally)  # the live rounds, and a replay of the plain answers
     lookup: Tally = field(default_factory=Tally)  # of n-gram lookup on those
     differences: list[Difference] = field(default_factory=list)
+    of_self_check: Sequence[Finding] = ()
     identical: int = 0
     batch_size: int = 0
     speculative: Speed = field(default_factory=Speed)
@@ -149,6 +151,7 @@ class Comparer:
             deployment=deployment,
             placement=model.placement,
         )
+        self._check = SelfCheck(model, layer_ids)
         self._result = Comparison(is_timed=model.has_static_cache)
 
     def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
@@ -163,6 +166,10 @@ class Comparer:
         speculated = self._speculator.run(requests, lambda done: advanced((len(requests) + 2 * done) / 3))
         ended = time.perf_counter()
 
+        try:
+            self._check.check_generated(requests, recordings)
+        except Differs as error:  # the plain path has no rounds to time
+            raise Differs(error.finding.message, "Leave out --live: a recording falls back to that pass.") from error
         tally = self._replayer.replay(self._speculator.proposer, recordings)
         identical = 0
         differences = []
@@ -194,9 +201,11 @@ class Comparer:
             conversations,
             self._compare_batch,
             limits=one_batch,
+            check=self._check,
             label="Decoding",
             progress=progress,
         )
+        self._result.of_self_check = self._check.findings
         self._result.draft_seconds = self._speculator.draft_seconds
         self._result.verify_seconds = self._speculator.verify_seconds
         return self._result
@@ -233,7 +242,7 @@ def live_measurement(shares: Sequence[Comparison], depth: int) -> Measurement:
     )
     return Measurement(
         tally=tally,
-        findings=tuple(difference_findings(differences)),
+        findings=(*difference_findings(differences), *(each for share in shares for each in share.of_self_check)),
         live=summary,
         drafting_cost=_drafting_cost(shares),
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from eaglekit.nn.device import ByDevice, Placement
 from eaglekit.nn.prefixes import SharedRow, Span, whole_span
+from eaglekit.target.model import TargetModel
 
 _PASS_TOKENS = ByDevice(cpu=1024, accelerator=16384)
 _MOST_PADDING = 1.1
@@ -49,6 +50,13 @@ def _padded_passes(sequences: Sequence[tuple[int, ...]], placement: Placement) -
         yield WholePass(members, {"input_ids": placement.integers(padded)}, spans)
 
 
-def text_passes(sequences: Sequence[Sequence[int]], placement: Placement, *, shares: bool) -> Iterator[WholePass]:
+def _single_passes(sequences: Sequence[tuple[int, ...]], placement: Placement) -> Iterator[WholePass]:
+    for member, tokens in enumerate(sequences):
+        yield WholePass([member], {"input_ids": placement.integers([tokens])}, [whole_span(len(tokens))])
+
+
+def text_passes(sequences: Sequence[Sequence[int]], model: TargetModel, *, shares: bool) -> Iterator[WholePass]:
     """With `shares`, which takes our attention, a beginning that several have is read once."""
-    return (_shared_passes if shares else _padded_passes)(list(map(tuple, sequences)), placement)
+    if model.is_plain:
+        return _single_passes(list(map(tuple, sequences)), model.placement)
+    return (_shared_passes if shares else _padded_passes)(list(map(tuple, sequences)), model.placement)

@@ -1,7 +1,7 @@
 """The hidden states of answers that are already written: one parallel pass over each, and no cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -15,8 +15,9 @@ from eaglekit.io import libc
 from eaglekit.nn.device import ByDevice, inference
 from eaglekit.nn.prefixes import whole_span
 from eaglekit.progress import Advanced
+from eaglekit.target.check.reference import Reference
 from eaglekit.target.encode.encoder import Encoder, Request
-from eaglekit.target.load.residency import Weights, streaming_bytes
+from eaglekit.target.load.residency import Weights
 from eaglekit.target.logged.likelihood import Scored, logged_recordings, scored_positions
 from eaglekit.target.logged.passes import WholePass, text_passes
 from eaglekit.target.model import TargetModel, multimodal_positions
@@ -34,22 +35,31 @@ def _pause_before(index: int) -> Callable[..., None]:
     return pause
 
 
-def run_in_lockstep(
-    passes: Sequence[Callable[[], None]], layers: Sequence[Weights], advanced: Callable[[float], None]
-) -> None:
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    run: Callable[[], None]
+    mode: Callable[[], AbstractContextManager[None]]  # how the model must be set while it runs
+
+
+def _run_in_lockstep(passes: Sequence[_Pass], layers: Sequence[Weights], advanced: Callable[[float], None]) -> None:
     """`advanced` hears the share of the work that is done."""
-    runners = [greenlet(each) for each in passes]
+    runners = {greenlet(each.run): each.mode for each in passes}
+
+    def resume(runner: greenlet) -> Any:
+        with runners[runner]():
+            return runner.switch()
+
     with ExitStack() as stack:
         for index, layer in enumerate(layers):
             stack.enter_context(layer.module.register_forward_pre_hook(_pause_before(index), prepend=True))
         for runner in runners:
             stack.callback(runner.throw)  # ends one that an error has left paused
-        waiting = {runner: runner.switch() for runner in runners}  # for each, the layer that it wants next
+        waiting = {runner: resume(runner) for runner in runners}  # for each, the layer that it wants next
         while waiting := {runner: index for runner, index in waiting.items() if not runner.dead}:
             current = min(waiting.values())
             with layers[current].loaded():
                 for runner in [runner for runner, index in waiting.items() if index == current]:
-                    waiting[runner] = runner.switch()
+                    waiting[runner] = resume(runner)
             libc.trim_heap()
             advanced((current + 1) / len(layers))
 
@@ -74,9 +84,7 @@ class LoggedReader:
         model, placement = self.model, self.model.placement
         state_bytes = model.target.hidden_size * placement.dtype.itemsize
         host_bytes = (len(self.layer_ids) + _STATES_IN_FLIGHT * placement.on_cpu) * state_bytes
-        for_weights = 0 if model.is_held else streaming_bytes(max(layer.bytes for layer in model.layers))
-        on_device = placement.working_bytes(placement.device, besides=for_weights)
-        on_the_host = placement.working_bytes(torch.device("cpu"), besides=for_weights * placement.on_cpu)
+        on_device, on_the_host = model.spare_bytes(), model.spare_bytes(torch.device("cpu"))
         most = min(on_device // (_STATES_IN_FLIGHT * state_bytes), on_the_host // host_bytes)
         return min(most, _SWEEP_TOKENS_IF_HELD.on(placement)) if model.is_held else most
 
@@ -96,12 +104,8 @@ class LoggedReader:
 
     def _image_pass(self, request: Request, member: int) -> WholePass:
         """The language model gets what the outer model would hand it."""
-        model, inputs = self.model, self.model.model_inputs(request)
-        for name, value in inputs.items():
-            if value.shape == (1, len(request.tokens)) and not name.startswith(("pixel", "image")):
-                inputs[name] = torch.nn.functional.pad(value, (0, len(request.logged)), value=name == "attention_mask")
-        with model.watching_inputs(stop=True) as seen:
-            model.model(**inputs | {"input_ids": model.placement.integers([_tokens(request)])}, use_cache=False)
+        with self.model.watching_inputs(stop=True) as seen:
+            self.model.model(**self.model.model_inputs(request, _tokens(request)), use_cache=False)
         return WholePass([member], seen, [whole_span(_length(request))])
 
     def _read_pass(self, given: WholePass, requests: Sequence[Request], scored: list[Scored]) -> None:
@@ -122,25 +126,28 @@ class LoggedReader:
             )
             scored.append(each)
 
-    def _read_together(self, requests: Sequence[Request], advanced: Advanced, *, ours: bool) -> list[Scored]:
+    def _passes(self, requests: Sequence[Request], scored: list[Scored], *, ours: bool) -> list[_Pass]:
         """`ours` says whether our attention can take them."""
         model, requests = self.model, sorted(requests, key=lambda request: bool(request.images))
         passes = [self._image_pass(request, member) for member, request in enumerate(requests) if request.images]
-        passes += text_passes([_tokens(each) for each in requests if not each.images], model.placement, shares=ours)
-        scored: list[Scored] = []
-        with model.capturing(self.layer_ids), model.attending(ours=ours):
-            if model.is_held:
-                for each in passes:
-                    self._read_pass(each, requests, scored)
-                    advanced(len(scored))
-            else:
-                calls = [partial(self._read_pass, each, requests, scored) for each in passes]
-                run_in_lockstep(calls, model.layers, lambda share: advanced(share * len(requests)))
-        return scored
+        passes += text_passes([_tokens(each) for each in requests if not each.images], model, shares=ours)
+        mode = partial(model.attending, ours=ours)
+        return [_Pass(partial(self._read_pass, each, requests, scored), mode) for each in passes]
 
     @inference()
-    def read(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
-        scored = []
-        for ours, alike in groupby(sorted(requests, key=self.model.can_batch), key=self.model.can_batch):
-            scored += self._read_together(list(alike), advanced, ours=ours)
-        return logged_recordings(self.encoder, scored, self.model.logits, self.lookahead)
+    def read(self, requests: Sequence[Request], advanced: Advanced, references: Sequence[Reference]) -> list[Recording]:
+        """Where layers are not held, the references go through them too, so that none is loaded again."""
+        model, passes = self.model, []
+        scored: list[Scored] = []
+        for ours, alike in groupby(sorted(requests, key=model.can_batch), key=model.can_batch):
+            passes += self._passes(list(alike), scored, ours=ours)
+        with model.capturing(self.layer_ids):
+            if model.is_held:
+                for each in passes:
+                    with each.mode():
+                        each.run()
+                    advanced(len(scored))
+            else:
+                passes += [_Pass(reference.keep, model.unmodified) for reference in references]
+                _run_in_lockstep(passes, model.layers, lambda share: advanced(share * len(requests)))
+        return logged_recordings(self.encoder, scored, model.logits, self.lookahead)

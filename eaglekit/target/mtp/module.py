@@ -1,5 +1,6 @@
 """One module of a head: two norms, a projection, the family's layers and a last norm."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -51,11 +52,16 @@ class HeadModule:
         shape = (head.model.hidden_size, 2 * head.model.hidden_size // len(parts.projections))
         self._projections = [stored_linear(stored, start, shape, head.model, placement) for start in parts.projections]
         if cache_dtype:
-            round_cache(self._text, replace(head.model, tensors=dict), cache_dtype, uses_own_attention=False)
+            round_cache(self._text, replace(head.model, tensors=dict), cache_dtype)
         attention = next(each for each in self._text.layers[0].children() if "Attention" in type(each).__name__)
         self.attention = HeadAttention(attention, index, shares_indices=maths.shares_indices)
         if maths.rotates_halves:
             _pair_halves(attention)
+
+    def running(self, maths: Maths) -> "HeadModule":
+        other = copy.copy(self)
+        other._maths = maths
+        return other
 
     def _joined(self, embeds: Tensor, states: Tensor) -> Tensor:
         """`states` is [T, streams, size]. Gives [T, size], or with several streams [T, streams, size]."""

@@ -1,0 +1,1 @@
+"""The self-check: a sample of each recording, held against transformers' own forward pass."""
