@@ -89,8 +89,7 @@ def dequantized(tensors: Tensors, model: Target, like: Target) -> Tensors:
     quantization, dtype = model.quantization, BY_NAME.get(like.dtype or "", "BF16")
     if not quantization or not any(map(_SCALE.search, tensors)):
         return tensors
-    is_readable = quantization.can_be_unpacked and not any(name.endswith(".scale") for name in tensors)
-    folded = fold_quantized(tensors, quantization) if is_readable else {}
+    folded = fold_quantized(tensors, quantization) if quantization.can_be_unpacked else {}
     if not folded or any(tensor.dtype not in FLOATS and len(tensor.shape) > 2 for tensor in folded.values()):
         message = f"The head of {model.name} must be dequantized, but eaglekit cannot read its {quantization.method}."
         raise Refusal(message, "Give a model whose head is not quantized: `eaglekit convert BASE --target MODEL ...`.")

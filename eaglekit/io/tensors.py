@@ -88,7 +88,7 @@ class Tensor:
     remote: bool = False
     location: tuple[Path, str] | None = None  # a local safetensors file that holds it as it is, and its name there
     parts: Mapping[str, "Tensor"] = field(default_factory=dict)
-    verify: Callable[[], None] | None = None  # to be called before the bytes at `location` are used without `read`
+    verify: Callable[[], None] | None = None  # to be called before `location` or `parts` is used without `read`
 
     @property
     def rows(self) -> int:

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from eaglekit.io import tensors as lazy
 from eaglekit.io.formats.torch import read_torch
-from eaglekit.io.quantization.config import Quantization, compressed_scheme
+from eaglekit.io.quantization.config import Quantization, not_covered
+from eaglekit.io.quantization.folding import layout_of
+from eaglekit.io.quantization.layouts import Module
 
 # oneDNN takes about 20 µs to start a call and 1 ms to plan a new shape, which fewer weights than this do not earn back.
 _FEWEST_WEIGHTS = 2**16
@@ -63,6 +65,14 @@ def input_rounding(name: str, weight: lazy.Tensor, quantization: Quantization | 
     """That of the module with this name and weight."""
     if not (weight.parts and quantization and quantization.rounds_activations):
         return None
-    arguments = compressed_scheme(name, quantization).input_activations
+    inputs = layout_of(Module(name, weight.parts, weight.shape, quantization)).inputs
+    if not inputs.values:
+        return None
+    from compressed_tensors.quantization import QuantizationArgs
+
+    try:
+        arguments = QuantizationArgs.model_validate(inputs.values)
+    except ValueError as error:
+        raise not_covered(f"{inputs.prefix[:-1]} of {inputs.name}, which compressed-tensors does not take") from error
     stored = {part: read_torch(tensor) for part, tensor in weight.parts.items() if part.startswith("input_")}
-    return RoundInputs(arguments, stored) if arguments else None
+    return RoundInputs(arguments, stored)

@@ -4,6 +4,7 @@ files and whole tensors in memory; `torch.py` uses it where those are wanted."""
 import json
 import math
 import os
+import re
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +22,7 @@ from eaglekit.io.tensors import DTYPES, Array, Tensor, is_finite, raw_bytes
 from eaglekit.io.text import parse_json, refuse_pointer
 
 _FLUSH_BYTES = 32 << 20
+_OTHER_DTYPES = re.compile(r"F4|F6_E\dM\d|F8_E\dM\dFNUZ|C64")  # the format has them too
 
 
 def damaged(name: object, why: str) -> EaglekitError:
@@ -46,6 +48,9 @@ def _entry(name: str, tensor: str, entry: Any) -> tuple[int, int, str, tuple[int
     if not isinstance(entry, dict):
         raise damaged(name, f"the entry for {tensor} is not an object")
     dtype, shape, offsets = entry.get("dtype"), entry.get("shape", ""), entry.get("data_offsets", "")
+    if isinstance(dtype, str) and _OTHER_DTYPES.fullmatch(dtype):
+        message = f"In {name}, {tensor} has the dtype {dtype}, which eaglekit does not cover."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Give the unquantized model.")
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise damaged(name, f"{tensor} has the unknown dtype {dtype!r:.40}")
     if not _counts(shape, limits.DIMENSION) or len(shape) > limits.DIMENSIONS:

@@ -3,39 +3,39 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
 from eaglekit.io.limits import refuse_slow_patterns
+from eaglekit.io.quantization.settings import SETTINGS, unknown_settings
 from eaglekit.io.text import Json
 
-# For each method that can be unpacked, a module's tensors. Any other stays apart, to be reported instead of dropped.
-_SCALED_PARTS = r"weight|weight_scale(_inv|_2)?|input_scale"
-MODULE_PARTS = {
-    "gptq": "weight|qweight|qzeros|scales|g_idx",
-    "awq": "weight|qweight|qzeros|scales",
-    "fp8": _SCALED_PARTS,
-    "modelopt": _SCALED_PARTS,
-    "compressed-tensors": r"weight(_packed|_shape|_g_idx)?|(weight|input)_(scale|zero_point|global_scale)",
-    "bitsandbytes": r"weight(\.(nested_)?(absmax|quant_map)|\.quant_state\.\w+|_format)?|SCB",
-    "mxfp4": "blocks|scales",
-}
-# The forms that a method's config may name, by the field that names them.
-_FORMS = {
+_MODELOPT_FILE = "hf_quant_config.json"
+# The methods that the engines' verdicts cover, and the forms that their configs may name, by the field that names them.
+# More can be unpacked.
+_FORMS: dict[str, dict[str, str]] = {
+    "mxfp4": {},
     "compressed-tensors": {
         "format": "dense|mixed-precision|(int|float|naive|pack|nvfp4-pack|mxfp4-pack|mxfp8)-quantized",
     },
     "modelopt": {"quant_algo": "fp8|fp8_per_channel_per_token|fp8_pb_wo|(w4a16_)?nvfp4|mixed_precision"},
     "gptq": {"checkpoint_format": "gptq(_v2)?", "bits": "2|3|4|8"},
     "awq": {"version": "gemm", "bits": "4"},
-    "fp8": {"fmt": "e4m3", "activation_scheme": "static|dynamic"},
+    "fp8": {"fmt": "e4m3|float8_e4m3fn", "activation_scheme": "static|dynamic"},
     "bitsandbytes": {"bnb_4bit_quant_type": "nf4|fp4"},
 }
 # transformers matches the entries of these lists as regular expressions.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", "skip_modules")
 
 
-@dataclass(frozen=True, slots=True)
+def not_covered(what: str) -> EaglekitError:
+    fix = "Give the unquantized model, or for a target use `record --server`."
+    return EaglekitError(Code.UNSUPPORTED, f"eaglekit does not cover {what}.", fix)
+
+
+@dataclass(frozen=True)
 class Quantization:
     """`config` is config.json's `quantization_config`; `modelopt` is hf_quant_config.json. Either may be empty."""
 
@@ -54,13 +54,11 @@ class Quantization:
 
     @property
     def unknown_format(self) -> str | None:
-        """Its method, or the form of it, if eaglekit does not know that."""
-        if self.method not in MODULE_PARTS:
+        """Its method, or the form of it, if the engines' verdicts do not cover that."""
+        if self.method not in _FORMS:
             return self.method
-        groups = self.fields.section("config_groups")
-        exported = Fields(self.modelopt or {}).section("quantization")
-        for section in (self.fields, exported, *map(groups.section, groups.values)):
-            for key, known in _FORMS.get(self.method, {}).items():
+        for section in (self.fields, self._exported, *self.groups):
+            for key, known in _FORMS[self.method].items():
                 stated = section.values.get(key)
                 if stated is not None and not re.fullmatch(known, str(stated).lower()):
                     return f"{self.method} with {key} {stated}"
@@ -68,7 +66,7 @@ class Quantization:
 
     @property
     def _exported(self) -> Fields:
-        return Fields(self.modelopt or {}, "hf_quant_config.json").section("quantization")
+        return Fields(self.modelopt or {}, _MODELOPT_FILE).section("quantization")
 
     def modelopt_section(self, key: str) -> Any:
         """From hf_quant_config.json, or else from config.json."""
@@ -87,15 +85,63 @@ class Quantization:
 
     @property
     def can_be_unpacked(self) -> bool:
-        """Weights that are also rotated or sparse need their library's own modules."""
-        is_sparse = self.fields.section("sparsity_config").text("format") not in (None, "dense")
-        return not (self.unknown_format or is_sparse or self.config.get("transform_config"))
+        """Whether its method is one that eaglekit unpacks, and so is not left to a library."""
+        return self.method in SETTINGS
+
+    @cached_property
+    def _unknown_setting(self) -> str | None:
+        if not self.can_be_unpacked:
+            return f"the quant_method {self.method:.60} of {self.file}"
+        for file, values in ((self.file, self.config), (_MODELOPT_FILE, self.modelopt)):
+            for setting in unknown_settings(values, SETTINGS[self.method]):
+                return f"{self.method} with {setting}, as {file} states"
+        for group in self.groups:
+            if "Linear" in group.texts("targets") and not group.values.get("weights"):
+                return f"{self.method} without {group.prefix}weights in {self.file}"
+        return None
+
+    def refuse_unknown_settings(self) -> None:
+        if self._unknown_setting:
+            raise not_covered(self._unknown_setting)
+
+    @cached_property
+    def groups(self) -> list[Fields]:
+        """compressed-tensors' `config_groups`."""
+        groups = self.fields.section("config_groups")
+        return [groups.section(name) for name in groups.values]
+
+    @cached_property
+    def _targets(self) -> tuple[dict[str, Fields], list[tuple[str, Fields]]]:
+        """The group of each name or class, and of each pattern in the order that compressed-tensors tries them."""
+        targets = {target: group for group in self.groups for target in group.texts("targets")}
+        return targets, [(target[3:], targets[target]) for target in sorted(targets) if target.startswith("re:")]
+
+    def groups_of(self, module: str) -> list[Fields]:
+        """The group that names it. Failing that, any may hold it: names can differ between the files and the model."""
+        exact, patterns = self._targets
+        named = exact.get(module) or next((group for pattern, group in patterns if re.match(pattern, module)), None)
+        return [named] if named else sorted(self.groups, key=lambda group: group is not exact.get("Linear"))
+
+    @cached_property
+    def _stated(self) -> dict[str, set[str]]:
+        homes = [self.fields, self.fields.section("quantization"), self._exported]
+        by_module = [home.section(key) for home in homes for key in ("quantized_layers", "dynamic")]
+        homes += [modules.section(name) for modules in by_module for name in modules.values]
+        stated: dict[str, set[str]] = {}
+        for home in (*homes, *(group.section("weights") for group in self.groups)):
+            for key, value in home.values.items():
+                if isinstance(value, str | int):
+                    stated.setdefault(key, set()).add(str(value).lower())
+        return stated
+
+    def stated(self, *keys: str) -> set[str]:
+        """Every value of these fields, for the whole model or for some of its modules, as text in lower case."""
+        return {value for key in keys for value in self._stated.get(key, ())}
 
     @property
     def bits(self) -> int:
         """Of most of its weights. Formats that do not state it are known by their names."""
-        groups = self.fields.section("config_groups")
-        stated = [groups.section(name).section("weights").values.get("num_bits") for name in groups.values]
+        stated = [group.section("weights").values.get("num_bits") for group in self.groups]
         for bits in (self.config.get("bits"), *stated):
             if isinstance(bits, int) and 0 < bits <= 16:
                 return bits
@@ -119,8 +165,9 @@ class Quantization:
 
     @property
     def rounds_activations(self) -> bool:
-        groups = self.fields.section("config_groups")
-        return any(groups.section(name).values.get("input_activations") for name in groups.values)
+        """ModelOpt writes such groups too, but no engine reads its rounding from them."""
+        is_described = any(group.values.get("input_activations") for group in self.groups)
+        return self.method == "compressed-tensors" and is_described
 
 
 def _patterns(value: Any, key: str = "") -> Iterator[str]:
@@ -142,19 +189,6 @@ def read_quantization(config: Fields, modelopt: Json | None) -> Quantization | N
     if not stated.values and not modelopt:
         return None
     method = (stated.text("quant_method") or ("modelopt" if modelopt else "unknown")).lower()
-    method = "modelopt" if modelopt and method in MODULE_PARTS else method
+    method = "modelopt" if modelopt and method in _FORMS else method
     method = "modelopt" if method.startswith("modelopt") else method
     return Quantization(method, dict(stated.values), modelopt, config.name)
-
-
-def compressed_scheme(module: str, quantization: Quantization) -> Any:
-    """The compressed-tensors scheme of a linear module that is stored quantized."""
-    from compressed_tensors.quantization import QuantizationConfig
-    from compressed_tensors.utils import match_name
-
-    known = {key: value for key, value in quantization.config.items() if key in QuantizationConfig.model_fields}
-    config = QuantizationConfig.model_validate(known)
-    schemes = list(config.config_groups.values())
-    named = [scheme for scheme in schemes if any(match_name(module, target) for target in scheme.targets)]
-    scheme = (named or [scheme for scheme in schemes if "Linear" in scheme.targets] or schemes)[0]
-    return scheme.model_copy(update={"format": scheme.format or config.format})

@@ -1,29 +1,32 @@
 """Quantized weights as the floats that they stand for, computed on the device that holds their parts."""
 
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from eaglekit.io.quantization.config import Quantization, compressed_scheme
+from eaglekit.io.quantization.config import Quantization, not_covered
+from eaglekit.io.quantization.layouts import SCALE_NAMES, Layout, Packing
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of eight neighbouring columns
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_BITSANDBYTES_STATE = {"quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype", "nested_offset"}
 _CPU_BLOCK = 1 << 20  # weights at a time, so that each step finds the last one's result in the processor's cache
 _ACCELERATOR_BLOCK = 1 << 26
 
-Rows = Callable[[slice], Tensor]  # these rows of a matrix, in float32
+Rows = Callable[[slice], Tensor]  # these rows of a matrix
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """One module's stored tensors."""
+    """One module's stored tensors, which fit the layout."""
 
     module: str
     parts: Mapping[str, Tensor]
+    layout: Layout
     quantization: Quantization
     shape: tuple[int, ...]
     dtype: torch.dtype  # to unpack to
@@ -47,6 +50,11 @@ class Packed:
 def _fields(words: Tensor, bits: int) -> Tensor:
     """Spread each word of the last axis into its fields, lowest bits first, as bytes."""
     spread = words.contiguous().view(torch.uint8)
+    if bits not in (2, 4, 8):  # a field may straddle two bytes
+        starts = torch.arange(0, 8 * spread.shape[-1] - bits + 1, bits, device=words.device)
+        wide = functional.pad(spread.int(), (0, 1))
+        pairs = wide[..., starts // 8] | wide[..., starts // 8 + 1] << 8
+        return (pairs >> starts % 8 & (1 << bits) - 1).to(torch.uint8)
     for width, mask in ((4, 0x0F0F), (2, 0x0303)):
         if bits <= width:  # each byte becomes two, which hold its lower and its upper field
             doubled = spread.to(torch.int16)
@@ -61,47 +69,141 @@ def _looked_up(table: Tensor, packed: Tensor, *, high_first: bool = False) -> Te
     return pairs.index_select(0, packed.flatten().int()).view(torch.float32).view(*packed.shape[:-1], -1)
 
 
-def _scaled_groups(values: Tensor, scales: Tensor) -> Tensor:
-    """Each scale covers as many neighbouring columns."""
-    return torch.unflatten(values, -1, (scales.shape[-1], -1)).mul_(scales[..., None])
+def _factors(scales: Tensor) -> Tensor:
+    """A byte without a mantissa is a power of two."""
+    if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        return torch.exp2(scales.view(torch.uint8).float() - 127)
+    return scales.float()
 
 
-def _from_integers(packed: Packed, integers: Rows, *, zeros: Tensor, scales: Tensor, group: Tensor) -> Tensor:
-    """`zeros` and `scales` are [outputs, groups], and `group` gives each input's."""
-    outputs, inputs = packed.shape
-    scales = scales.float().contiguous()
-    offsets = -scales * zeros
-    group_size = inputs // scales.shape[1]
-    is_in_order = torch.equal(group.long(), torch.arange(inputs, device=packed.device) // group_size)
+def _scales(parts: Mapping[str, Tensor]) -> Tensor:
+    """NVFP4 has a second scale, which ModelOpt multiplies by and compressed-tensors divides by."""
+    scales = _factors(next(parts[name] for name in SCALE_NAMES if name in parts))
+    if "weight_scale_2" in parts:
+        return scales * parts["weight_scale_2"].float()
+    return scales / parts["weight_global_scale"].float() if "weight_global_scale" in parts else scales
 
-    def in_order(rows: slice) -> Tensor:
-        values = integers(rows).float().view(-1, scales.shape[1], group_size)
-        return values.mul_(scales[rows, :, None]).add_(offsets[rows, :, None])
 
-    def in_any_order(rows: slice) -> Tensor:
-        return torch.addcmul(offsets[rows].index_select(1, group), integers(rows), scales[rows].index_select(1, group))
+def _in_order(packed: Packed) -> Tensor:
+    """Each input's group, where neighbours share one."""
+    return torch.arange(packed.shape[1], device=packed.device) // packed.layout.block[1]
 
-    return packed.matrix(outputs, inputs, in_order if is_in_order and not inputs % group_size else in_any_order)
+
+def _scaled(
+    packed: Packed, values: Rows, scales: Tensor, *, zeros: Tensor | None = None, group: Tensor | None = None
+) -> Tensor:
+    """`scales` and `zeros` hold a number for each of the layout's blocks. `group` gives each input's column of them."""
+    (outputs, inputs), (height, width) = packed.shape, packed.layout.block
+    by_row, in_order = torch.arange(outputs, device=packed.device) // height, _in_order(packed)
+    is_even = not inputs % width and (group is None or torch.equal(group.long(), in_order))
+    by_column = in_order if group is None else group
+    scales = scales.float().reshape(-(-outputs // height), -1).contiguous()
+    zeros = None if zeros is None else zeros.float().reshape(scales.shape).contiguous()
+    smoothing = packed.parts.get("pre_quant_scale")  # of the inputs, and so of the columns
+
+    def spread(grid: Tensor, rows: slice) -> Tensor:
+        chosen = grid[by_row[rows]]
+        return (chosen if is_even else chosen.index_select(1, by_column))[..., None]
+
+    def compute(rows: slice) -> Tensor:
+        block = values(rows).float().reshape(rows.stop - rows.start, -1, width if is_even else 1)
+        if zeros is not None:
+            block.sub_(spread(zeros, rows))
+        block = block.mul_(spread(scales, rows)).flatten(1)
+        return block if smoothing is None else block.mul_(smoothing)
+
+    return packed.matrix(outputs, inputs, compute)
+
+
+def _compressed_groups(parts: Mapping[str, Tensor]) -> Tensor | None:
+    """compressed-tensors leaves them at -1 where it did not reorder the inputs."""
+    group = parts.get("weight_g_idx")
+    return None if group is None or bool((group == -1).all()) else group
+
+
+def _bytes(packed: Packed) -> Tensor:
+    """FP8 or INT8."""
+    parts = packed.parts
+    if len(packed.shape) == 3:
+        return _stack(packed)
+    zeros, group = parts.get("weight_zero_point"), _compressed_groups(parts)
+    return _scaled(packed, lambda rows: parts["weight"][rows], _scales(parts), zeros=zeros, group=group)
+
+
+def _stack(packed: Packed) -> Tensor:
+    """Each expert has scales of its own, or all share one."""
+    whole = torch.empty(packed.shape, dtype=packed.dtype, device=packed.device)
+    scales = _scales(packed.parts)
+    scales = scales.reshape(1).expand(len(whole)) if scales.numel() == 1 else scales
+    for index, values in enumerate(packed.parts["weight"]):
+        expert = replace(packed, shape=packed.shape[1:])
+        whole[index] = _scaled(expert, values.__getitem__, scales[index])
+    return whole
+
+
+def _fp4(packed: Packed) -> Tensor:
+    parts = packed.parts
+    values, scales = parts["weight" if "weight" in parts else "weight_packed"].view(torch.uint8), _scales(parts)
+    table = scales.new_tensor(_FP4)
+    return _scaled(packed, lambda rows: _looked_up(table, values[rows]), scales)
+
+
+def _fp4_stack(packed: Packed) -> Tensor:
+    """gpt-oss's experts, as transformers holds them: [experts, inputs, outputs]."""
+    experts, inputs, outputs = packed.shape
+    parts = {"weight": packed.parts["blocks"].reshape(experts * outputs, -1), "scale": packed.parts["scales"]}
+    rows = _fp4(replace(packed, parts=parts, shape=(experts * outputs, inputs)))
+    return rows.view(experts, outputs, inputs).transpose(1, 2)
+
+
+def _words(packed: Packed) -> Tensor:
+    """compressed-tensors' integers, which it makes unsigned by adding half their range."""
+    parts, bits, inputs = packed.parts, packed.layout.bits, packed.shape[1]
+    scales = _scales(parts)
+    zeros = parts.get("weight_zero_point", torch.zeros_like(scales))
+    is_packed = zeros.dtype == torch.int32
+    zeros = _fields(zeros.T, bits).T[: len(scales)] if is_packed else zeros.float() + (1 << bits - 1)
+
+    def integers(rows: slice) -> Tensor:
+        return _fields(parts["weight_packed"][rows], bits)[:, :inputs]
+
+    return _scaled(packed, integers, scales, zeros=zeros, group=_compressed_groups(parts))
+
+
+def _row_pairs(packed: Packed) -> Tensor:
+    """ModelOpt's INT4: a byte holds one input of two neighbouring outputs, each signed."""
+    pairs = packed.parts["weight"].view(torch.int8)
+
+    def integers(rows: slice) -> Tensor:
+        both = pairs[rows.start // 2 : rows.stop // 2]
+        return torch.stack([both << 4 >> 4, both >> 4], 1).flatten(0, 1)
+
+    return _scaled(packed, integers, _scales(packed.parts))
+
+
+def _gptq_zeros(packed: Packed) -> Tensor:
+    """The first format stores each less one. GPTQModel subtracts from whole words, so a zero borrows from the next."""
+    words, bits, quantization = packed.parts["qzeros"], packed.layout.bits, packed.quantization
+    if "gptq_v2" in (quantization.stated("checkpoint_format") or quantization.stated("format")):
+        return _fields(words, bits)
+    if "gptqmodel" in str(quantization.fields.section("meta").values.get("quantizer")):
+        return _fields(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
+    return (_fields(words, bits) + 1) & ((1 << bits) - 1)
 
 
 def _gptq(packed: Packed) -> Tensor:
-    parts, fields = packed.parts, packed.quantization.fields
-    outputs, inputs = packed.shape
-    bits = parts["qzeros"].shape[1] * 32 // outputs  # per module, since `dynamic` may override the config
-    zeros = _fields(parts["qzeros"], bits)
-    if fields.text("checkpoint_format") != "gptq_v2":
-        zeros = (zeros + 1) & ((1 << bits) - 1)  # the first format stores each zero point less one
-    group_size = max(fields.integer("group_size") or 0, 0) or inputs
-    group = parts.get("g_idx", torch.arange(inputs, device=packed.device) // group_size)
+    parts, stated, bits = packed.parts, packed.quantization.stated, packed.layout.bits
+    zeros, group = _gptq_zeros(packed), parts.get("g_idx")
+    # Engines trust these two fields and skip the tensors, which GPTQ's own libraries read.
+    if stated("sym") == {"true"} and bool((zeros != 1 << bits - 1).any()):
+        raise not_covered(f"{packed.module}, whose qzeros are not those of `sym` in {packed.quantization.file}")
+    if stated("desc_act") == {"false"} and group is not None and not torch.equal(group.long(), _in_order(packed)):
+        raise not_covered(f"{packed.module}, whose g_idx is reordered without `desc_act` in {packed.quantization.file}")
     words = parts["qweight"].T.contiguous()
-    return _from_integers(
-        packed, lambda rows: _fields(words[rows], bits), zeros=zeros.T, scales=parts["scales"].T, group=group
-    )
+    return _scaled(packed, lambda rows: _fields(words[rows], bits), parts["scales"].T, zeros=zeros.T, group=group)
 
 
 def _awq(packed: Packed) -> Tensor:
-    inputs = packed.shape[1]
-    group = torch.arange(inputs, device=packed.device) // (inputs // len(packed.parts["scales"]))
     words = packed.parts["qweight"].T.contiguous()  # each holds one input of eight outputs
     shifts = 4 * words.new_tensor(_AWQ_ORDER)[:, None]
 
@@ -109,48 +211,24 @@ def _awq(packed: Packed) -> Tensor:
         return (words[rows.start // 8 : rows.stop // 8, None] >> shifts).bitwise_and_(15).flatten(0, 1)
 
     zeros = _fields(packed.parts["qzeros"], 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
-    return _from_integers(packed, integers, zeros=zeros.T, scales=packed.parts["scales"].T, group=group)
+    return _scaled(packed, integers, packed.parts["scales"].T, zeros=zeros.T)
 
 
-def _fp4(packed: Packed, values: Tensor, scales: Tensor) -> Tensor:
-    table = scales.new_tensor(_FP4)
-    rows, columns = len(values), 2 * values.shape[1]
-    return packed.matrix(rows, columns, lambda block: _scaled_groups(_looked_up(table, values[block]), scales[block]))
-
-
-def _scaled(packed: Packed) -> Tensor:
-    """FP8 by tensor, row or block, and ModelOpt's NVFP4."""
+def _int8_by_row(packed: Packed) -> Tensor:
+    """bitsandbytes' 8 bits."""
     parts = packed.parts
-    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"].float()
-    if "weight_scale_2" in parts:
-        return _fp4(packed, parts["weight"], scales * parts["weight_scale_2"].float())
-    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-    block = packed.quantization.fields.integers("weight_block_size") or [
-        math.ceil(size / count) for size, count in zip(packed.shape, scales.shape, strict=True)
-    ]
-    by_row, by_column = (
-        torch.arange(size, device=packed.device) // step for size, step in zip(packed.shape, block, strict=True)
-    )
-    if scales.shape[1] > 1:
-        scales = scales.index_select(1, by_column)
-    return packed.matrix(len(by_row), len(by_column), lambda rows: parts["weight"][rows].float() * scales[by_row[rows]])
+    if "weight_format" in parts and bool(parts["weight_format"]):
+        raise not_covered(f"{packed.module}, whose weight_format is tiled for one kind of GPU")
+    return _scaled(packed, lambda rows: parts["weight"][rows], parts["SCB"].float() / 127)
 
 
-def _mxfp4(packed: Packed) -> Tensor:
-    """gpt-oss's experts, as transformers holds them: [experts, inputs, outputs]."""
-    experts, inputs, outputs = packed.shape
-    scales = torch.exp2(packed.parts["scales"].float() - 127).flatten(0, 1)
-    values = packed.parts["blocks"].reshape(experts * outputs, inputs // 2)
-    return _fp4(packed, values, scales).view(experts, outputs, inputs).transpose(1, 2)
-
-
-def _bitsandbytes(packed: Packed) -> Tensor:
+def _table(packed: Packed) -> Tensor:
+    """bitsandbytes' 4 bits. Its blocks run on from one row into the next."""
     parts = packed.parts
-    if "SCB" in parts:
-        scales = parts["SCB"].float()[:, None] / 127
-        return packed.matrix(len(scales), packed.shape[1], lambda rows: parts["weight"][rows].float() * scales[rows])
     stored_state = next(part for name, part in parts.items() if ".quant_state." in name)
     state = json.loads(bytes(stored_state.tolist()))
+    if unknown := sorted(state.keys() - _BITSANDBYTES_STATE):
+        raise not_covered(f"{packed.module}, whose quant_state has {unknown[0]:.60}")
     scales = parts["weight.absmax"]
     if "weight.nested_absmax" in parts:  # the scales are quantized too
         outer = parts["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(scales)]
@@ -163,51 +241,18 @@ def _bitsandbytes(packed: Packed) -> Tensor:
     return packed.matrix(len(scales), state["blocksize"], compute).view(packed.shape)
 
 
-def _packed_integers(packed: Packed) -> Tensor:
-    """compressed-tensors' symmetric W4A16 and W8A16, its commonest formats, which the library unpacks slowly."""
-    words, scales = packed.parts["weight_packed"], packed.parts["weight_scale"].float()
-    bits = 32 * words.shape[1] // packed.shape[1]
-
-    def compute(rows: slice) -> Tensor:
-        return _scaled_groups(_fields(words[rows], bits).float().sub_(1 << bits - 1), scales[rows])
-
-    return packed.matrix(packed.shape[0], packed.shape[1], compute)
-
-
-def _compressed(packed: Packed) -> Tensor:
-    from compressed_tensors.compressors import BaseCompressor
-
-    parts, scheme = dict(packed.parts), compressed_scheme(packed.module, packed.quantization)
-    form = getattr(scheme.format, "value", scheme.format)
-    if form == "nvfp4-pack-quantized":  # the library would round to bfloat16
-        return _fp4(
-            packed, parts["weight_packed"], parts["weight_scale"].float() / parts["weight_global_scale"].float()
-        )
-    is_plain = parts.keys() == {"weight_packed", "weight_scale", "weight_shape"} and form == "pack-quantized"
-    is_grouped = scheme.weights.strategy in ("group", "channel") and not packed.shape[1] % (
-        scheme.weights.group_size or 8
-    )
-    if is_plain and is_grouped and scheme.weights.num_bits in (4, 8):
-        return _packed_integers(packed)
-    if parts["weight_scale"].is_floating_point():
-        parts["weight_scale"] = parts["weight_scale"].float()
-    weight: Tensor = BaseCompressor.get_value_from_registry(form).decompress(parts, scheme)["weight"]
-    return weight.to(packed.dtype)
-
-
-_DECODERS: dict[str, Callable[[Packed], Tensor]] = {
+_DECODERS: dict[Packing, Callable[[Packed], Tensor]] = {
+    "bytes": _bytes,
+    "fp4": _fp4,
+    "fp4 stack": _fp4_stack,
+    "words": _words,
+    "row pairs": _row_pairs,
     "gptq": _gptq,
     "awq": _awq,
-    "fp8": _scaled,
-    "modelopt": _scaled,
-    "mxfp4": _mxfp4,
-    "bitsandbytes": _bitsandbytes,
-    "compressed-tensors": _compressed,
+    "int8 by row": _int8_by_row,
+    "table": _table,
 }
 
 
 def unpack(packed: Packed) -> Tensor:
-    weight = _DECODERS[packed.quantization.method](packed)
-    if weight.shape != packed.shape:
-        raise ValueError("its parts disagree on the shape")
-    return weight
+    return _DECODERS[packed.layout.packing](packed)
