@@ -10,6 +10,7 @@ from eaglekit.conversion.transforms.biases import normalise_biases
 from eaglekit.conversion.transforms.blocks import (
     add_markov_head_if_needed,
     merge_mask_embedding,
+    reorder_pairs_if_needed,
     warn_of_replaced_weights,
 )
 from eaglekit.conversion.transforms.config import (
@@ -117,6 +118,7 @@ def _transform(builder: PlanBuilder, trained: Trained) -> None:
     describe_reading(builder, trained)
     raise_context(builder)
     normalise_rope(builder)
+    reorder_pairs_if_needed(builder)
     move_overrides_to_overlay(builder)
     name_image_token(builder)
     merge_mask_embedding(builder)

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from eaglekit.conversion.builder import PlanBuilder, Refusal
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts import write
 from eaglekit.drafters.layouts.canonical import canonical_values
-from eaglekit.drafters.layouts.gguf import TENSOR_NAMES, spell_gguf
+from eaglekit.drafters.layouts.gguf import spell_gguf, tensor_names
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.layouts.table import OUR_KEY
 from eaglekit.drafters.spec.drafter import Drafter, Spelling
@@ -14,6 +15,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import HEAD, MASK_EMBEDDING
 from eaglekit.engines.releases.faults import unshifted_aux_layers
 from eaglekit.engines.releases.release import DrafterClass, Release
+from eaglekit.engines.trtllm_blocks import open_window_fields
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.io import limits
 from eaglekit.io.fields import Fields
@@ -59,7 +61,13 @@ def _metadata(stored: Fields, target: Target) -> Json:
     return values
 
 
-def gguf_tokenizer(target: Target) -> Json:
+def _placeholders(vocab_size: int) -> Json:
+    tokens = [f"[PAD{index}]" for index in range(vocab_size)]
+    return {"model": "llama", "tokens": tokens, "token_type": [_UNUSED] * vocab_size}
+
+
+def gguf_tokenizer(target: Target, *, needs_tokens: bool) -> Json:
+    """llama.cpp takes a block drafter's mask token only from a file that has tokens, whose text it never uses."""
     values: Json = {"model": "none"}
     if target.source and "tokenizer.json" in target.source.files:
         path = target.source.fetch("tokenizer.json")
@@ -67,6 +75,8 @@ def gguf_tokenizer(target: Target) -> Json:
             values = _metadata(Fields(read_object(path, limits.DATA_BYTES), str(path)), target)
         except (AttributeError, LookupError, TypeError) as error:
             raise EaglekitError(Code.BAD_FILE, f"{path} is not a tokenizer.", "Download it again.") from error
+    elif needs_tokens:
+        values = _placeholders(target.vocab_size)
     return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
 
 
@@ -138,6 +148,9 @@ def _our_values(plan: PlanBuilder, trained: Trained) -> Json:
 def _config(plan: PlanBuilder, spelling: Spelling, trained: Trained) -> Json:
     drafter, target = plan.drafter, plan.target
     config = write.write_config(drafter, spelling, target) | dict(trained.token_fields)
+    readers = {release.engine for release in plan.releases if release.container != "gguf"}
+    if readers == {"trtllm"} and not spelling.layout:
+        config |= open_window_fields(drafter, config)
     if target.multimodal and target.image_token is not None:
         config["image_token_index"] = config["image_token_id"] = target.image_token
     if drafter.quantization and drafter.quantization.config:
@@ -149,10 +162,13 @@ def spell(plan: PlanBuilder, trained: Trained) -> Spelled:
     drafter = plan.drafter
     gguf = None
     if any(release.container == "gguf" for release in plan.classes()):
-        tokenizer = {} if plan.is_trial else gguf_tokenizer(plan.target)
-        gguf = spell_gguf(drafter, _our_values(plan, trained), tokenizer)
+        tokenizer = (
+            {} if plan.is_trial else gguf_tokenizer(plan.target, needs_tokens=isinstance(drafter.method, DFlash))
+        )
+        gguf = spell_gguf(drafter, plan.target, _our_values(plan, trained), tokenizer)
         if is_only_gguf(plan.releases, plan.options.layout):
-            return Spelled(gguf, {name: [TENSOR_NAMES.get(name, name)] for name in drafter.weights})
+            names = tensor_names(drafter)
+            return Spelled(gguf, {name: [names.get(name, name)] for name in drafter.weights})
 
     _refuse_inexpressible(plan)
     spelling = _spelling(plan)

@@ -1,9 +1,10 @@
-"""The drafter that TensorRT-LLM builds, and the command that serves it. Its auxiliary layers are a launch option."""
+"""The drafter that TensorRT-LLM builds, and the command that serves it. EAGLE-3's auxiliary layers are an option."""
 
 import json
 import shlex
 from dataclasses import replace
 
+from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import TOKEN_MAP
 from eaglekit.engines.deployment import Deployment
@@ -16,6 +17,7 @@ from eaglekit.engines.shared.building import build_layers
 from eaglekit.engines.shared.capture import capture, check_final_state, check_pipeline, without_skipped_fc
 from eaglekit.engines.shared.config import require_transformers_files, with_defaults
 from eaglekit.engines.shared.coverage import without_class
+from eaglekit.engines.trtllm_blocks import block_options, build_blocks, most_requests
 from eaglekit.findings import Code
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import Quantization, read_quantization
@@ -73,6 +75,8 @@ def build(loading: Loading) -> Drafter:
     if drafter_class is None:
         raise without_class(loading)
     require_transformers_files(loading)
+    if drafter_class.block:
+        return build_blocks(loading, drafter_class)
     if "speculators_model_type" in checkpoint.config:
         raise loading.stop(Code.ARCHITECTURE, "does not read the speculators layout.")
     config = with_defaults(loading, checkpoint.config, drafter_class)
@@ -91,22 +95,29 @@ def build(loading: Loading) -> Drafter:
     return weights.share_embedding_unless_narrow(loading, drafter)
 
 
+def _speculation(drafter: Drafter, deployment: Deployment, launch: Launch) -> Json:
+    method, common = drafter.method, {"speculative_model": launch.draft.name, "max_draft_len": deployment.k}
+    if isinstance(method, DFlash):
+        return block_options(drafter, deployment.k) | common
+    layers = [aux_layer - 1 for aux_layer in method.aux_layers] or [_FINAL_STATE]
+    return {"decoding_type": method.kind.capitalize(), **common, "eagle3_layers_to_capture": layers}
+
+
 def launch_command(_: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:
-    speculation = {
-        "decoding_type": drafter.method.kind.capitalize(),
-        "speculative_model": launch.draft.name,
-        "max_draft_len": deployment.k,
-        "eagle3_layers_to_capture": [aux_layer - 1 for aux_layer in drafter.method.aux_layers] or [_FINAL_STATE],
-    }
-    settings: Json = {"speculative_config": speculation}
+    is_block, file = isinstance(drafter.method, DFlash), f"{drafter.method.kind}.yaml"
+    settings: Json = {"speculative_config": _speculation(drafter, deployment, launch)}
     if deployment.overrides:
         settings["model_kwargs"] = deployment.overrides
     if cache_dtype := deployment.launch_cache_dtype:
         settings["kv_cache_config"] = {"dtype": cache_dtype}
+    if is_block:  # a reused prefix never reaches the drafter
+        settings.setdefault("kv_cache_config", {})["enable_block_reuse"] = False
     if launch.target.revision:
         settings["revision"] = launch.target.revision
     options = json.dumps(settings, ensure_ascii=False)  # JSON is YAML too
-    words = ["trtllm-serve", launch.target.name, "--extra_llm_api_options", "eagle3.yaml"]
+    words = ["trtllm-serve", launch.target.name, "--extra_llm_api_options", file]
+    if is_block:
+        words += ["--max_batch_size", str(most_requests(drafter, deployment))]
     if size := deployment.serving.tensor_parallel:
         words += ["--tp_size", str(size)]
     if deployment.pipeline_parallel:
@@ -115,4 +126,4 @@ def launch_command(_: Release, drafter: Drafter, deployment: Deployment, launch:
         words += ["--chat_template", deployment.chat_template]
     if deployment.trust_remote_code:
         words.append("--trust_remote_code")
-    return f"{shlex.join(['printf', '%s', options])} > eagle3.yaml && {shlex.join(words)}"
+    return f"{shlex.join(['printf', '%s', options])} > {file} && {shlex.join(words)}"

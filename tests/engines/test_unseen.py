@@ -169,7 +169,7 @@ def test_a_packed_block_drafter_is_unknown_until_it_is_converted(cli, target, tm
 
 @pytest.mark.parametrize("engine", ["trtllm", "llamacpp"])
 def test_an_engine_is_not_blamed_for_a_method_that_eaglekit_does_not_follow_there(cli, target, tmp_path, engine):
-    result = cli("check", save(tmp_path, *blocks.random_drafter()), "--target", target, "--engine", engine)
+    result = cli("check", save(tmp_path, *random_drafter("mla")), "--target", target, "--engine", engine)
     assert (result.code, "is not covered by eaglekit" in result.words, "no class" in result.words) == (2, True, False)
 
 

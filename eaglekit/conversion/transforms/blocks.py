@@ -1,4 +1,4 @@
-"""Safe transforms of a block drafter: its mask's embedding, and a Markov head of zeros for the anchor's row."""
+"""Safe transforms of a block drafter: its mask's embedding, RoPE's pairs, and a Markov head for the anchor's row."""
 
 from dataclasses import asdict
 from typing import Any
@@ -24,6 +24,20 @@ def merge_mask_embedding(plan: PlanBuilder) -> None:
     if MASK_EMBEDDING in plan.drafter.weights and not stays:
         plan.drafter = plan.drafter.with_mask_in_embedding(plan.target)
         plan.did("mask", f"wrote {MASK_FILE} into the mask token's row of the embedding", "few readers take that file")
+
+
+def with_pairs_in_halves(drafter: Drafter) -> Drafter:
+    if not drafter.options.get("adjacent_pairs"):
+        return drafter
+    reordered = {name: drafter.attention.with_usual_pairs(name, tensor) for name, tensor in drafter.weights.items()}
+    return drafter.with_weights(reordered).with_options(adjacent_pairs=False)
+
+
+def reorder_pairs_if_needed(plan: PlanBuilder) -> None:
+    unable = [release for release, each in plan.classes().items() if each.block and not each.block.half_split]
+    if unable and (reordered := with_pairs_in_halves(plan.drafter)) is not plan.drafter:
+        plan.drafter = reordered
+        plan.did("rope", "reordered the rotated rows into halves", f"{unable[0].name} cannot turn adjacent pairs")
 
 
 def lacks_markov_head(drafter: Drafter) -> bool:

@@ -118,6 +118,7 @@ class DSpark(DFlash):
         else:
             del fields[NESTED]["sample_from_anchor"]  # there, vLLM takes it for DFlash's, and stops
             fields["dspark_bonus_anchor"] = not self.sample_from_anchor  # earlier releases of vLLM read this
+            fields["shift_label"] = self.sample_from_anchor  # and TensorRT-LLM only this
         return fields
 
     def obstacles(self, drafter: Drafter, layout: str | None) -> dict[str, bool]:
