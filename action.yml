@@ -8,7 +8,7 @@ inputs:
     description: The drafter, as a folder or a Hub id.
     required: true
   engine:
-    description: Measure this engine's reading, such as vllm@0.35. Without it, the newest vLLM or SGLang must serve the files.
+    description: Measure this engine's reading, such as vllm@0.36. Without it, the newest vLLM or SGLang must serve the files.
     default: ""
   taps:
     description: More layer ids to record, for an engine that reads others than the drafter's; or `all`.

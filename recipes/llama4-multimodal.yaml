@@ -9,6 +9,6 @@ output: ../out/llama4-eagle
 serving:
   pipeline_parallel: true
 convert:
-  engines: [vllm@0.35]
+  engines: [vllm@0.36]
 gates:
   min_acceptance_length: 1.8

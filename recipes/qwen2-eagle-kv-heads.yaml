@@ -8,7 +8,7 @@ draft: ./drafters/qwen2-7b-eagle
 target: Qwen/Qwen2-7B-Instruct
 output: ../out/qwen2-eagle
 convert:
-  engines: [vllm@0.11, vllm@0.35]
+  engines: [vllm@0.11, vllm@0.36]
   kv_heads: target
   target_out: ../out/qwen2-target
 gates:

@@ -10,7 +10,7 @@ serving:
   hf_overrides:
     rope_scaling: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}
 convert:
-  engines: [vllm@0.11, vllm@0.35]
+  engines: [vllm@0.11, vllm@0.36]
   target_out: ../out/qwen2-gptq-target
 gates:
   min_acceptance_length: 1.8

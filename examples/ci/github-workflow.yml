@@ -18,7 +18,7 @@ jobs:
         with:
           target: HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
           draft: drafter
-          engine: vllm@0.35
+          engine: vllm@0.36
           min-acceptance-length: "1.4"
       - if: always()
         uses: actions/upload-artifact@v4

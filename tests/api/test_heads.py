@@ -42,9 +42,9 @@ def test_a_model_is_its_own_target(mimo, cli):
     run = cli("validate", mimo.model, "--prompts", mimo.prompts.file, "--max-new-tokens", 24, "--format", "json")
     assert run.json["passed"]
     assert run.json["acceptance"]["acceptance_length"] == mimo.validate().acceptance.acceptance_length
-    assert run.json["drafter"]["values"]["normed_input"] == {"value": False, "source": "as vllm@0.35 runs it"}
+    assert run.json["drafter"]["values"]["normed_input"] == {"value": False, "source": "as vllm@0.36 runs it"}
     assert '"method": "mtp"' in run.json["next_steps"][0]["command"]
-    assert run.json["notes"] == ["This is vllm@0.35's figure. --engine sglang runs the head otherwise."]
+    assert run.json["notes"] == ["This is vllm@0.36's figure. --engine sglang runs the head otherwise."]
     assert mimo.rewritten("renamed", architectures=["Qwen2ForCausalLM"]).validate().exit_code == 1
 
 
@@ -209,7 +209,7 @@ def test_an_assistant(tmp_path, mimo):
     gemma = tiny("gemma4", tmp_path / "gemma")
     assert eaglekit.inspect(gemma.draft).drafter.kind == "mtp"
     verdicts = {each.engine: each.verdict for each in eaglekit.check(gemma.draft, gemma.model).engines}
-    assert (verdicts["vllm@0.11"], verdicts["vllm@0.35"], verdicts["sglang@1.0"]) == ("will not start", "fine", "fine")
+    assert (verdicts["vllm@0.11"], verdicts["vllm@0.36"], verdicts["sglang@1.0"]) == ("will not start", "fine", "fine")
     assert eaglekit.estimate(gemma.draft, gemma.model, acceptance_length=2, k=3).passed
     assert gemma.diagnose().diagnosis.cause is None
     assert codes(eaglekit.check(gemma.draft, mimo.model)) == {Code.WRONG_TARGET}

@@ -26,7 +26,7 @@ def test_validate_fails_files_that_no_engine_serves_and_still_measures(cli, zoo,
     flags = ("validate", "--trace", zoo.trace(), "--draft", unservable[name], "--min-acceptance-length", 1.1)
     for gated in (cli(*flags), cli(*flags, "--require-engine")):
         assert (gated.code, f"error {NO_ENGINE}" in gated.out, "Acceptance length" in gated.out) == (1, True, True)
-        assert "vllm@0.35 will" in gated.words
+        assert "vllm@0.36 will" in gated.words
         assert "orth serving" not in gated.words
     unasked = cli(*flags, "--as-trained", "--format", "json")
     assert (unasked.code, "engines" in unasked.json) == (0, False)

@@ -108,8 +108,8 @@ def test_a_failed_gate_is_diagnosed_on_the_same_text(cli, typed, measured_on):
 
 
 def test_a_misread_drafter_is_sent_to_convert_and_blames_only_the_engine_that_was_asked(cli, zoo, unservable):
-    result = cli("validate", unservable["only an old release"], "--trace", zoo.trace(), "--engine", "vllm@0.35")
-    assert "Misread or refused by: vllm@0.35\n" in result.out
+    result = cli("validate", unservable["only an old release"], "--trace", zoo.trace(), "--engine", "vllm@0.36")
+    assert "Misread or refused by: vllm@0.36\n" in result.out
     assert "error EK601" in result.out
     assert result.out.splitlines()[-1].startswith("eaglekit convert ")
 

@@ -24,7 +24,7 @@ _REFUSED = {
     "vllm@0.11": "own-embedding full-vocabulary norm-before-fc fc-norm both-fc-norms norm-output two-layers other-taps "
     "one-tap four-taps final-state attention-bias fc-bias qk-norm mixed-windows mrope hass-norms",
     "vllm@0.32": "final-state mixed-windows fc-bias hass-norms",
-    "vllm@0.35": "fc-bias hass-norms",
+    "vllm@0.36": "fc-bias hass-norms",
     "sglang": "own-embedding norm-before-residual one-tap four-taps attention-bias mlp-bias qk-norm mixed-windows "
     "logit-scale llama4 hass-norms",
     "trtllm": f"{EAGLE1} own-embedding norm-before-residual both-fc-norms one-tap four-taps qk-norm window "
@@ -59,7 +59,7 @@ def test_every_drafter_to_every_reader_and_back(zoo, target, tmp_path, variant):
         assert_close(zoo.logits(out, engine), expected)
         assert convert(out, again, target, **options).passed
         assert contents(again, MANIFEST) == contents(out, MANIFEST), reader
-        if variant not in REFUSED["vllm@0.35"]:
+        if variant not in REFUSED["vllm@0.36"]:
             assert convert(out, back, target).passed
             assert_close(zoo.logits(back, "vllm"), expected)
         if reader != "llamacpp":  # what other tools see, without our key
@@ -229,7 +229,7 @@ def test_shards_papers_and_the_manifest(cli, zoo, target, tmp_path):
     assert_close(zoo.logits(tmp_path / "b"), zoo.logits(source))
     manifest = json.loads(written[MANIFEST])
     assert manifest["tensors"].keys() == load_file(source / "model.safetensors").keys()
-    assert shlex.split(manifest["launch"]["vllm@0.35"])[:3] == ["vllm", "serve", target.name]
+    assert shlex.split(manifest["launch"]["vllm@0.36"])[:3] == ["vllm", "serve", target.name]
     cli("convert", source, tmp_path / "c", "--target", target, "--max-shard-size", "20KB")
     assert contents(tmp_path / "c") == written
 

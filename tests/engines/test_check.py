@@ -39,7 +39,7 @@ def test_errors_that_no_engine_escapes(target, tmp_path, code):
     finding = next(finding for finding in report.findings if finding.code is code and not finding.engine)
     assert (report.exit_code, finding.severity) == (1, "error")
     assert finding.fix and finding.consequence and finding.found
-    assert verdicts(report)["vllm@0.35"] != FINE
+    assert verdicts(report)["vllm@0.36"] != FINE
 
 
 @pytest.mark.parametrize("code", WARNINGS, ids=lambda code: code.name)
@@ -77,7 +77,7 @@ def test_without_an_engine_an_error_that_one_escapes_is_a_warning(target, tmp_pa
 def test_a_prefix_stops_vllm_but_not_sglang(target, tmp_path):
     config, weights = random_drafter()
     report = eaglekit.check(save(tmp_path, config | PORTABLE, renamed(weights, ("layers.", "model.layers."))), target)
-    assert (verdicts(report)["vllm@0.35"], verdicts(report)["sglang"]) == (STOP, FINE)
+    assert (verdicts(report)["vllm@0.36"], verdicts(report)["sglang"]) == (STOP, FINE)
 
 
 @pytest.mark.parametrize("change", [{"hidden_size": 64}, {"vocab_size": 1000}])

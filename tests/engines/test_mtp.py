@@ -34,7 +34,7 @@ def test_a_sound_head_passes(tmp_path, family):
     model = mtp.save_model(tmp_path / "model", family)
     report = eaglekit.check(model, model)
     assert (report.passed, report.drafter.kind) == (True, "mtp")
-    assert '"method": "mtp"' in next(each.launch for each in report.engines if each.engine == "vllm@0.35")
+    assert '"method": "mtp"' in next(each.launch for each in report.engines if each.engine == "vllm@0.36")
     assert eaglekit.inspect(model).drafter.values["files"].value == [mtp.HEAD_SHARD]
 
 

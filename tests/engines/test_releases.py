@@ -27,7 +27,7 @@ def test_every_release_that_people_use_is_covered():
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        ("vllm", ["vllm@0.35"]),
+        ("vllm", ["vllm@0.36"]),
         ("vllm@0.11.0", ["vllm@0.11"]),
         ("vllm@v0.24.1", ["vllm@0.24"]),
         ("vllm@0.32", ["vllm@0.32+gpu", "vllm@0.32+cpu"]),
@@ -47,9 +47,9 @@ def test_names(name, chosen):
     ("name", "nearest"),
     [
         ("vllm@0.4.0", "vllm@0.11"),
-        ("vllm@0.99", "vllm@0.35"),
+        ("vllm@0.99", "vllm@0.36"),
         ("vllm@0.11.3", "vllm@0.11.2"),
-        ("vllm@0.35.1.dev7", "vllm@0.35"),
+        ("vllm@0.36.1.dev7", "vllm@0.36"),
         ("sglang@0.5.24", "sglang@0.5.23"),
         ("trtllm@1.4.0rc9", "trtllm@1.4.0rc1"),
     ],
@@ -77,7 +77,7 @@ def test_the_table_merges_releases_with_one_verdict(cli, target, tmp_path):
     rows = result.out.partition("\nEngine  ")[2].partition("\n\n")[0].splitlines()[1:]
     assert [row.split("  ")[0] for row in rows] == [
         "vllm@0.11",
-        "vllm@0.11.1 to 0.35",
+        "vllm@0.11.1 to 0.36",
         "sglang@0.5.5 to 1.0",
         "trtllm@1.4.0rc1",
         "llamacpp",

@@ -63,7 +63,7 @@ def test_a_last_id_equal_to_the_depth_shows_that_ids_count_inputs(tmp_path):
 
 def test_an_old_release_names_those_that_tap_the_target(tmp_path):
     fix = finding(checked(reported.kimi_target_not_known, tmp_path, "vllm@0.11"), Code.UNTAPPABLE).fix
-    assert fix.startswith("Serve it with vllm@0.35 or sglang@1.0.")
+    assert fix.startswith("Serve it with vllm@0.36 or sglang@1.0.")
 
 
 def test_the_ignore_list_misses_only_the_first_qkv(tmp_path):

@@ -49,7 +49,7 @@ def test_the_index_finds_what_a_search_does(tokens, shortest, more, takes_earlie
         assert index.drafts(tokens, known, 4) == searched(tokens[:known], lookup, 4, takes_earliest)
 
 
-@pytest.mark.parametrize("engine", ["vllm@0.31", "vllm@0.35"])
+@pytest.mark.parametrize("engine", ["vllm@0.31", "vllm@0.36"])
 def test_a_lookup_live_and_replayed(zoo, pair, engine):
     report = assert_live_equals_replay(zoo, replace(pair, draft="ngram"), options={"engine": engine}, **SHORT)
     acceptance = report.acceptance
@@ -174,7 +174,7 @@ def test_a_draft_model_must_have_the_targets_tokens(target, small, tmp_path):
     tokenizer = json.loads(file.read_text())
     tokenizer["added_tokens"][-1]["content"] = "<other>"
     file.write_text(json.dumps(tokenizer))
-    assert {"vllm@0.35": FINE, "sglang@1.0": STOP}.items() <= verdicts(file.parent, target)[1].items()
+    assert {"vllm@0.36": FINE, "sglang@1.0": STOP}.items() <= verdicts(file.parent, target)[1].items()
     tokenizer["model"]["vocab"] |= {"a": 7, "b": 6}
     file.write_text(json.dumps(tokenizer))
     assert verdicts(file.parent, target)[0] == {Code.WRONG_TARGET}

@@ -153,7 +153,7 @@ def test_an_upgrade_of_the_engine_is_gated_on_a_baseline(zoo, pair, tmp_path):
     before = eaglekit.validate(None, draft, trace=zoo.trace(many=True), engine="vllm@0.30")
     (tmp_path / "base.json").write_text(eaglekit.render(before, "json"))
     after = eaglekit.validate(
-        None, draft, trace=zoo.trace(many=True), engine="vllm@0.35", gates=Gates(baseline=tmp_path / "base.json")
+        None, draft, trace=zoo.trace(many=True), engine="vllm@0.36", gates=Gates(baseline=tmp_path / "base.json")
     )
     assert (after.passed, after.baseline.change) == (True, 0)
     assert json.loads((tmp_path / "base.json").read_text())["settings"]["engine"] == "vllm@0.30"

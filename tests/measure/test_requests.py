@@ -152,7 +152,7 @@ def test_each_release_counts_the_same_passes_under_a_grammar_in_its_own_way(zoo,
     prompts = log(tmp_path, [{"regex": REGEX}] * 6)
     every, valid, nonempty = (
         zoo.validate(pair, prompts=prompts, options={"engine": name}).acceptance
-        for name in ("vllm@0.35", "vllm@0.32", "vllm@0.32+cpu")
+        for name in ("vllm@0.36", "vllm@0.32", "vllm@0.32+cpu")
     )
     assert every.tokens_per_pass == valid.tokens_per_pass == nonempty.tokens_per_pass == every.acceptance_length
     assert 3 * every.drafts == every.draft_tokens > valid.draft_tokens == nonempty.draft_tokens

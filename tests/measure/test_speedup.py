@@ -91,7 +91,7 @@ def test_the_launch_commands_change_k_with_the_load(zoo, pair, as_if_large, tmp_
     assert schedule[-1] == [estimate.stops_paying_at, 256, 0]
     assert (
         f'"num_speculative_tokens": {most}, "num_speculative_tokens_per_batch_size": {schedule}'
-        in launches["vllm@0.35"]
+        in launches["vllm@0.36"]
     )
     assert f'"num_speculative_tokens": {estimate.best_k}}}' in launches["vllm@0.22"]
     writing, serving = map(shlex.split, launches["sglang@1.0"].split(" && "))
@@ -140,7 +140,7 @@ def test_run_publishes_no_slow_down_unless_told_to_and_launches_the_best_k(zoo, 
     assert speculation != '"num_speculative_tokens": 1, '
     assert speculation in published.next_steps[1].command
     assert speculation in (tmp_path / "fast" / "README.md").read_text()
-    assert speculation in json.loads((tmp_path / "fast" / MANIFEST).read_text())["launch"]["vllm@0.35"]
+    assert speculation in json.loads((tmp_path / "fast" / MANIFEST).read_text())["launch"]["vllm@0.36"]
 
 
 def test_when_nothing_pays_no_k_is_named(zoo, pair):

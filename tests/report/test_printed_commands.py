@@ -82,7 +82,7 @@ def test_a_block_drafter_has_its_trained_k_in_every_command(cli, zoo, tmp_path):
         ("run", recipe),
     ]:
         report = cli(*arguments, "--format", "json").json
-        launch = next(each["launch"] for each in report["engines"] if each["engine"] == "vllm@0.35")
+        launch = next(each["launch"] for each in report["engines"] if each["engine"] == "vllm@0.36")
         assert '"num_speculative_tokens": 4' in launch, arguments
         assert report.get("settings", {}).get("k", 4) == 4, arguments
 
@@ -106,7 +106,7 @@ def test_a_launch_has_the_half_precision_that_was_measured(zoo, pair, tmp_path, 
     eaglekit.convert(pair.draft, tmp_path / "out", pair.target, options=eaglekit.Conversion(engines=("vllm", "sglang")))
     converted = replace(pair, draft=tmp_path / "out")
     commands = launches(zoo.validate(converted, options={"runtime": runtime(dtype=dtype)}, max_new_tokens=6))
-    assert value_of("--dtype", commands["vllm@0.35"]) == launched
+    assert value_of("--dtype", commands["vllm@0.36"]) == launched
     assert value_of("--dtype", commands["sglang@1.0"]) == (launched or "float16")
 
 
@@ -122,7 +122,7 @@ def test_a_release_is_launched_as_its_trace_was_recorded(zoo, pair, tmp_path):
     models = {"draft": pair.draft, "target": pair.target, "trace": tmp_path / "trace"}
     released = eaglekit.run(write_recipe(tmp_path / "r.yaml", output=tmp_path / "out", **models))
     for report in (released, eaglekit.validate(None, pair.draft, trace=tmp_path / "trace")):
-        words = launches(report)["vllm@0.35"]
+        words = launches(report)["vllm@0.36"]
         assert json.loads(value_of("--hf-overrides", words)) == overrides
         assert json.loads(value_of("--override-generation-config", words)) == sampling
     assert "--override-generation-config" in (tmp_path / "out" / "README.md").read_text()

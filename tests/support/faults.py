@@ -45,7 +45,7 @@ WARNINGS = {
 }
 
 
-ALL_VLLM = ("vllm@0.11", "vllm@0.32+gpu", "vllm@0.32+cpu", "vllm@0.35")
+ALL_VLLM = ("vllm@0.11", "vllm@0.32+gpu", "vllm@0.32+cpu", "vllm@0.36")
 NESTED = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]}}
 SGLANG_EAGLE = {"architectures": ["LlamaForCausalLMEagle"]}
 PARAMETERS = {"rope_theta": ..., "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
@@ -94,7 +94,7 @@ BY_ENGINE = {
     "absolute map": (
         {"change": absolute},
         Code.ENGINE_MAP,
-        dict.fromkeys((*ALL_VLLM, "sglang", "trtllm"), CRASH) | dict.fromkeys(("vllm@0.32+gpu", "vllm@0.35"), STOP),
+        dict.fromkeys((*ALL_VLLM, "sglang", "trtllm"), CRASH) | dict.fromkeys(("vllm@0.32+gpu", "vllm@0.36"), STOP),
     ),
     "needless map": (
         {"variant": "shared-head", "change": lambda w: {"d2t": torch.zeros(64, dtype=torch.long)}},

@@ -32,7 +32,7 @@ TEXTS = [
     "go on",
 ]
 NEW_TOKENS = 24
-ENGINES = ("vllm@0.11", "vllm@0.32", "vllm@0.35", "sglang", "trtllm", "llamacpp")
+ENGINES = ("vllm@0.11", "vllm@0.32", "vllm@0.36", "sglang", "trtllm", "llamacpp")
 FINE, LOSS, CRASH, STOP = "fine", "will run with silent loss", "will crash on a request", "will not start"
 CPU = Placement(torch.device("cpu"), torch.float32)
 

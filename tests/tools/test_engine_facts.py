@@ -136,6 +136,35 @@ def test_a_release_whose_code_has_moved_is_left_out(tmp_path):
     assert (entries, "found no yarn-fields" in problem) == ({}, True)
 
 
+def test_the_loader_may_keep_the_embedding_for_every_family():
+    loader = {"vllm/model_executor/model_loader/utils.py": "def load(model): build_target_embed_for_drafter(model)"}
+    assert not vllm.facts(Package(dedented(VLLM)))[Fact.EMBEDDING_ON_LAST_STAGE]
+    kept = vllm.facts(Package(dedented(VLLM | loader)))[Fact.EMBEDDING_ON_LAST_STAGE]
+    assert kept == {"TappedForCausalLM", "AliasForCausalLM"}
+
+
+def _with_families(count, *, pipelined):
+    """So many targets, of which the first few can be pipelined."""
+    table = {f"Family{index}": ("tapped", "Tapped") if index < pipelined else ("plain", "Plain") for index in range(count)}
+    name = "vllm/model_executor/models/registry.py"
+    return VLLM | {name: dedent(VLLM[name]) + f"_MULTIMODAL_MODELS = {table}"}
+
+
+@pytest.mark.parametrize(
+    ("count", "pipelined", "stops"),
+    [(20, 0, True), (20, 20, True), (20, 7, False), (40, 10, False)],
+    ids=["lost", "gained", "a few", "new targets"],
+)
+def test_a_large_change_stops_the_command_until_it_is_accepted(tmp_path, count, pipelined, stops):
+    entries = {}
+    add_release("vllm", archive(tmp_path, _with_families(20, pipelined=10), "0.35.0"), entries)
+    later = archive(tmp_path, _with_families(count, pipelined=pipelined), "0.36.0")
+    problems = add_release("vllm", later, entries)
+    assert ("--accept pipelined" in " ".join(problems), "0.36" not in entries) == (stops, stops)
+    add_release("vllm", later, entries, accepted=list(Fact))
+    assert "0.36" in entries
+
+
 def test_a_faults_range_is_held_to_the_source(tmp_path):
     relapse = {"vllm/model_executor/models/llama.py": "if idx in self.aux_hidden_state_layers: ..."}
     said = "vllm 0.36.0 has this fault: It takes hidden states before each layer, so never after the last."

@@ -54,7 +54,7 @@ def facts(package: Package) -> dict[str, set[str]]:
         found[Fact.YARN_FIELDS] |= yarn_fields(package.tree(module))
     for model in _registered(package):
         label = model.module.removeprefix(f"{_MODELS}.")
-        if _DRAFTER.search(model.name):
+        if _DRAFTER.search(model.name) or label == "dflash":
             found[f"{Fact.DRAFTERS}.{label}"].add(model.name)
             if "eagle" in label:
                 found[f"{Fact.FIELDS}.{label}"] = fields_read(package.tree(model.module))

@@ -2,6 +2,7 @@
 
 import ast
 from collections import defaultdict
+from functools import lru_cache
 
 from eaglekit.engines.releases.release import Fact
 from tools.engine_facts.symbols import Class, Package, assigned, fields_read, functions, strings, yarn_fields
@@ -51,10 +52,21 @@ def _captures_across_stages(package: Package, target: Class) -> bool:
     return any(flag and ast.unparse(flag[1]) == "True" for flag in flags)
 
 
+def _names(*nodes: ast.AST) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+@lru_cache(maxsize=1)
+def _loader_builds_embedding(loader: ast.Module) -> bool:
+    return "build_target_embed_for_drafter" in _names(loader)
+
+
 def _keeps_embedding(package: Package, target: Class) -> bool:
-    classes = [ancestor for each in package.nesting(target) for ancestor in package.ancestors(each)]
-    names = (node.id for each in classes for node in ast.walk(each.node) if isinstance(node, ast.Name))
-    return "spec_decode_needs_target_embed" in names
+    """The loader builds it for every family, or else the family's own class does."""
+    if _loader_builds_embedding(package.tree("vllm.model_executor.model_loader.utils")):
+        return _shares_embedding(package, target)
+    classes = [ancestor.node for each in package.nesting(target) for ancestor in package.ancestors(each)]
+    return "spec_decode_needs_target_embed" in _names(*classes)
 
 
 def _target_facts(package: Package, target: Class) -> dict[str, bool]:

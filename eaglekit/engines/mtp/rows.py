@@ -30,6 +30,7 @@ CONDITIONS: dict[str, Callable[[Head, int], bool]] = {  # on a head and k
     "sliding-layers": lambda head, k: "sliding_attention" in head.model.layer_types,
     "stated-layer-types": lambda head, k: bool(head.model.text.texts("layer_types")),
     "own-embedding": lambda head, k: any(".embed_tokens." in name for name in head.tensors),
+    "clustered-vocabulary": lambda head, k: bool(head.model.text.flag("use_ordered_embeddings")),
     "depth-is-not-45": lambda head, k: head.model.num_layers != 45,
 }
 
