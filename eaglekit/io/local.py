@@ -101,5 +101,6 @@ def open_folder(path: Path) -> Folder:
 
 
 def model_folders(files: Iterable[str]) -> list[str]:
-    """The subfolders that hold a config."""
-    return [file.removesuffix("/config.json") for file in files if file.endswith("/config.json")]
+    """The subfolders that hold a config, or SpecForge's checkpoint, which needs none."""
+    marks = (file for file in files if file.endswith(("/config.json", "/training_state.pt")))
+    return list(dict.fromkeys(file.rpartition("/")[0] for file in marks))

@@ -57,6 +57,7 @@ def specforge(folder, config, weights):
 
 
 def specforge_checkpoint(folder, config, weights):
+    """One that records no provenance. tests/references/specforge has the real ones of SpecForge 0.2."""
     specforge(folder, config, weights)
     (folder / "model.safetensors").unlink()
     state = {"draft_state_dict": renamed(weights, ("layers.0", "midlayer")), "strategy": "eagle3", "global_step": 7}

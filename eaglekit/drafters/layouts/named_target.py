@@ -9,6 +9,7 @@ from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.card import read_card
 from eaglekit.io.formats.checkpoint import CARD_FILE, MANIFEST, optional_object
+from eaglekit.io.formats.specforge import record_in
 from eaglekit.io.source import ModelName, Source, open_source
 from eaglekit.io.text import read_object
 from eaglekit.options import Options
@@ -23,6 +24,11 @@ def _in_manifest(source: Source) -> str | None:
     target = Fields(optional_object(source, MANIFEST) or {}).section("target")
     name, revision = target.text("name"), target.text("revision")
     return f"{name}@{revision}" if name and revision else None
+
+
+def _in_training_state(source: Source) -> str | None:
+    record = record_in(source)
+    return record.target_name if record else None
 
 
 def _in_config(source: Source, config: Path | None) -> str | None:
@@ -40,7 +46,7 @@ def _in_card(source: Source) -> str | None:
 
 def target_named_by(source: Source, config: Path | None = None) -> str | None:
     """`config` takes the place of its own. A file that cannot be read names nothing."""
-    for read in (_in_manifest, lambda source: _in_config(source, config), _in_card):
+    for read in (_in_manifest, _in_training_state, lambda source: _in_config(source, config), _in_card):
         with suppress(EaglekitError):
             if name := read(source):
                 return name

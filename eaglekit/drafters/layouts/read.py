@@ -8,6 +8,7 @@ from eaglekit.drafters.layouts.canonical import FROM_GUESS, FROM_KEY, GUESSABLE,
 from eaglekit.drafters.layouts.describe import describe
 from eaglekit.drafters.layouts.names import add_tensors, reorder_pairs
 from eaglekit.drafters.layouts.overrides import apply_overrides
+from eaglekit.drafters.layouts.specforge import apply_run, open_run
 from eaglekit.drafters.layouts.table import OUR_KEY, Layout, choose_layout
 from eaglekit.drafters.layouts.token_map import read_token_map
 from eaglekit.drafters.layouts.unsupported import check_trainer, refuse_misfit, refuse_unknown_format
@@ -15,7 +16,7 @@ from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_USER, Stored
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import MASK_EMBEDDING
-from eaglekit.findings import Code, Finding
+from eaglekit.findings import Finding
 from eaglekit.io import limits
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.checkpoint import COMPANION_FILES, MASK_FILE, MISTRAL_FILE, Checkpoint
@@ -48,9 +49,16 @@ class Trained:
     losses: tuple[str, ...]  # what earlier conversions changed in what it computes
 
 
-def _with_stored_weights(drafter: Drafter, stored: Stored, quantization: Quantization | None) -> Drafter:
+def stores_adjacent_pairs(drafter: Drafter, layout: Layout) -> bool:
+    """Whether the rows of q and k are reordered into halves as they are read."""
+    return drafter.method.interleaves_rotation or layout.conventions.interleaves_rotation
+
+
+def _with_stored_weights(
+    drafter: Drafter, stored: Stored, quantization: Quantization | None, *, reorder: bool
+) -> Drafter:
     weights = stored.tensors
-    if drafter.method.interleaves_rotation or stored.conventions.interleaves_rotation:
+    if reorder:
         weights = reorder_pairs(weights, drafter.attention.head_dim, interleave=False)
     is_quantized = any(tensor.parts for tensor in weights.values())
     return replace(drafter, weights=weights, quantization=quantization if is_quantized else None)
@@ -79,19 +87,26 @@ def _token_fields(config: Fields) -> dict[str, object]:
 
 def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), target: Target | None = None) -> Trained:
     """With a target, unstated auxiliary layers become the default for its depth."""
-    layout = choose_layout(checkpoint, overrides.layout)
-    flat = layout.flatten(checkpoint)
+    run = open_run(checkpoint, target)
+    configured = replace(checkpoint, config=run.config) if run else checkpoint
+    layout = choose_layout(configured, overrides.layout)
+    flat = layout.flatten(configured)
     config = flat.config
     quantization = read_quantization(config, flat.modelopt)
     refuse_unknown_format(quantization)
     stored = Stored(config, layout.conventions, target)
     add_tensors(stored, fold_quantized(flat.tensors, quantization))
 
-    drafter, marked_ids = read_token_map(describe(stored), stored, source=checkpoint.source, overrides=overrides)
+    drafter = describe(stored)
+    if run:
+        drafter = apply_run(drafter, run, stored, overrides)
+    drafter, marked_ids = read_token_map(drafter, stored, source=checkpoint.source, overrides=overrides)
     if checkpoint.mask_file and isinstance(drafter.method, DFlash):
         stored.tensors[MASK_EMBEDDING] = checkpoint.mask_file.vector
         stored.stored_names[MASK_EMBEDDING] = MASK_FILE
-    drafter = _with_stored_weights(drafter, stored, quantization)
+    if reorder := stores_adjacent_pairs(drafter, layout) and overrides.adjacent_pairs is not False:
+        overrides = replace(overrides, adjacent_pairs=None)
+    drafter = _with_stored_weights(drafter, stored, quantization, reorder=reorder)
     if OUR_KEY in config:
         drafter, edits = apply_canonical(drafter, config.section(OUR_KEY))
         stored.findings += edits
@@ -101,12 +116,10 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
         missing = [weight.name for weight in drafter.missing_weights()]
         refuse_misfit(checkpoint, target, unknown=unknown, missing=missing)
     if not overrides.layout and drafter.method.architecture(drafter) not in config.texts("architectures"):
-        stored.findings += check_trainer(checkpoint, target, layout.name)
+        stored.findings += check_trainer(configured, target, layout.name)
 
-    if overrides.taps:  # they settle which of the config's ids apply
-        stored.findings = [
-            each for each in stored.findings if not (each.code is Code.CONFIG_CONTRADICTED and each.undecided)
-        ]
+    if overrides.taps:
+        stored.settle_aux_layers()
 
     held = drafter.weights.keys()
     drafter = _with_default_aux_layers(apply_overrides(drafter, overrides, target), target)

@@ -20,6 +20,7 @@ from eaglekit.io.fields import Fields
 from eaglekit.io.formats.checkpoint import (
     MISTRAL_FILE,
     MODELOPT_FILE,
+    STATE_FILE,
     Checkpoint,
     open_checkpoint,
     optional_object,
@@ -90,12 +91,12 @@ def _from_config(source: Source, chosen: str | None, target: Target) -> Drafter:
     return replace(drafter, quantization=read_quantization(flat.config, optional_object(source, MODELOPT_FILE)))
 
 
-def _has_quick_headers(source: Source, chosen: str | None) -> bool:
-    """A pickle would load torch. A GGUF file holds its own config, so its header is read wherever it lies."""
+def _reads_headers(source: Source, chosen: str | None) -> bool:
+    """A pickle would load torch. GGUF and SpecForge's checkpoint stand for a config, so they are read anywhere."""
     files = [chosen] if chosen else []
     with suppress(EaglekitError):  # a shard is missing, but the config will do
         files = files or weight_files(source)
-    if any(file.endswith(".gguf") for file in files):
+    if any(file.endswith((".gguf", STATE_FILE)) for file in files):
         return True
     return bool(files) and all(file.endswith(".safetensors") and source.on_disk(file) for file in files)
 
@@ -113,10 +114,7 @@ def _from_headers(name: ModelName, target: Target) -> Drafter:
 def configured_cost(name: ModelName, target: Target) -> DraftCost:
     """Of a drafter's folder, config file or Hub id. No weights are downloaded; those on disk outweigh the config."""
     source, chosen = open_source(name)
-    if _has_quick_headers(source, chosen):
-        drafter = _from_headers(name, target)
-    else:
-        drafter = _from_config(source, chosen, target)
+    drafter = _from_headers(name, target) if _reads_headers(source, chosen) else _from_config(source, chosen, target)
     if drafter.target_hidden_size != target.hidden_size:
         raise EaglekitError(
             Code.BAD_OPTION,

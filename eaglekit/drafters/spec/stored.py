@@ -95,6 +95,13 @@ class Stored:
         self.sources[name] = f"config field {key}" if stated or stated == present else FROM_TENSORS
         return present or bool(stated)
 
+    def settle_aux_layers(self) -> None:
+        """Something outweighs the config's lists of them, so it does not matter that those disagree."""
+        self.doubts.discard("taps")
+        self.findings = [
+            each for each in self.findings if not (each.code is Code.CONFIG_CONTRADICTED and each.undecided)
+        ]
+
     def has_bias(self, *modules: str) -> bool:
         return any(f"layers.0.{module}.bias" in self.tensors for module in modules)
 

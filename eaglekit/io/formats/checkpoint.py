@@ -25,9 +25,10 @@ MISTRAL_FILE = "params.json"  # in place of config.json
 MASK_FILE = "mask_embedding.pt"
 MANIFEST = "eaglekit-manifest.json"
 CARD_FILE = "README.md"
+STATE_FILE = "training_state.pt"  # SpecForge's
 _TRAINING_KEY = "draft_state_dict"
 _INDEX = ".index.json"
-_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", "training_state.pt")
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin", STATE_FILE)
 MAP_PICKLES = ("vocab_mapping.pt", "cache.pt")  # where SpecForge and the original trainer leave the token map
 MAP_ARRAYS = ("d2t.npy", "t2d.npy")  # and speculators
 NEMO_FILE = "eagle_meta.pt"  # and NeMo Automodel, as a list of ids
@@ -48,6 +49,7 @@ class Checkpoint:
     gguf: "Checkpoint | None" = None  # the copy for llama.cpp, in a folder written for several engines
     token_list: str | None = None  # the path of a file with the ids that it may draft
     mask_file: MaskFile | None = None
+    config_file: Path | None = None  # None without one, and for a checkpoint that is not yet written
 
     @property
     def is_mistrals(self) -> bool:
@@ -184,14 +186,15 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
             source.fetch(file)
     weights = read_weights(source, files)
     config_file = MISTRAL_FILE if MISTRAL_FILE in source.files and "config.json" not in source.files else "config.json"
-    values = read_object(Path(config)) if config else optional_object(source, config_file)
-    if values is None and weights.container != "gguf":
+    own_config = source.fetch(config_file) if config_file in source.files and not config else None
+    config_path = Path(config) if config else own_config
+    if not config_path and weights.container not in ("gguf", "training state"):
         raise EaglekitError(
             Code.BAD_FILE, f"{source.name} has no config.json.", "Give the drafter's config with --draft-config FILE."
         )
     companion = not chosen and weights.container != "gguf" and "model.gguf" in source.files
     return Checkpoint(
-        Fields(values or {}, str(config or f"{source.name}/{config_file}")),
+        Fields(read_object(config_path) if config_path else {}, str(config or f"{source.name}/{config_file}")),
         weights.tensors,
         weights.container,
         weights.metadata,
@@ -201,4 +204,5 @@ def open_checkpoint(name: str | os.PathLike[str], *, config: Path | None = None,
         read_weights(source, ["model.gguf"]) if companion else None,
         f"{source.name}/{TOKEN_LIST_FILE}" if TOKEN_LIST_FILE in source.files else None,
         read_mask_file(source.fetch(MASK_FILE)) if MASK_FILE in source.files else None,
+        config_path,
     )

@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from eaglekit.io.formats.safetensors import damaged
 from eaglekit.io.local import truncated
 from eaglekit.io.tensors import BY_NAME, DTYPES, NAMES, Array, Tensor
 from eaglekit.io.text import refuse_pointer
+
+_MOST_VALUES = 1_000_000  # items and characters, in all that is stored beside the weights
 
 
 def _wrap(array: Array, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -97,6 +100,26 @@ def plain_vector(path: Path, key: str, value: Any) -> Tensor:
     return from_torch(value.reshape(-1))
 
 
+def _plain_entries(stored: dict[Any, Any]) -> dict[Any, Any]:
+    """What JSON could not hold, such as an optimizer's state, is replaced by its type. So is what passes the limits:
+    a pickle's lists can contain themselves, or each other many times over."""
+    entries, count = {}, 0
+    for name, value in stored.items():
+        entries[name], level = type(value), [value]
+        for _ in range(limits.NESTING):
+            if not all(isinstance(each, str | int | float | list | tuple | dict | None) for each in level):
+                break
+            count += sum(len(each) for each in level if isinstance(each, Collection))
+            if count > _MOST_VALUES:
+                break
+            nested = [each.items() if isinstance(each, dict) else each for each in level if not isinstance(each, str)]
+            level = [child for each in nested if isinstance(each, Collection) for child in each]
+            if not level:
+                entries[name] = value
+                break
+    return entries
+
+
 def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, at the top or under the first of `keys` present, and the plain values stored beside them."""
     stored = unpickle(path)
@@ -106,5 +129,5 @@ def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], d
         raise damaged(path, f"it does not hold a dictionary of at most {limits.TENSORS} tensors")
     for name, value in state.items():
         _require_plain(path, name, value)
-    beside = {name: value for name, value in stored.items() if isinstance(value, str | int)} if key else {}
+    beside = _plain_entries({name: value for name, value in stored.items() if name != key}) if key else {}
     return {name: from_torch(value) for name, value in state.items()}, {**beside, "key": key}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from eaglekit.findings import EaglekitError
 from eaglekit.io.fields import Fields
-from eaglekit.io.formats.checkpoint import MISTRAL_FILE, weights_entry
+from eaglekit.io.formats.checkpoint import MISTRAL_FILE, STATE_FILE, read_weights, weights_entry
 from eaglekit.io.local import Folder
 from eaglekit.io.source import ModelName, Source, open_source
 from eaglekit.io.text import read_object
@@ -75,6 +75,9 @@ def _step(source: Source, folder: str, files: tuple[str, ...]) -> int | None:
         with suppress(EaglekitError):  # the name may still tell
             if step := Fields(read_object(source.fetch(f"{folder}/{file}"))).integer("global_step"):
                 return step
+    if STATE_FILE in files and not _STEP.search(folder):  # a pickle is slow to open, so only for a renamed folder
+        with suppress(EaglekitError):
+            return Fields(read_weights(source, [f"{folder}/{STATE_FILE}"]).metadata).integer("global_step")
     return _last_number(_STEP, folder)
 
 
