@@ -30,13 +30,15 @@ _MODULE_PARTS = {
 _ANY_PART = "|".join(_MODULE_PARTS.values())
 # A stack of experts is no module: the tensor `gate_up_proj` has `gate_up_proj_scale_inv` beside it.
 _STACK = re.compile(r"(?P<module>.*_proj)(_(?P<part>blocks|scales|scale_inv|(weight|input|activation)_scale))?")
+_RARE_PARTS = {"scale", "scale_inv", "activation_scale", "pre_quant_scale", "input_scale_ub"}
 _VALUES = {"weight", "weight_packed", "qweight", "blocks"}
 # Tensors of a module that have no bearing on its weight: a bias, and scales for a quantized cache.
-_BESIDE = re.compile(r"bias|e_score_correction_bias|_extra_state|([kvq]|kv|output)_(scale|zero_point)")
+_BESIDE = re.compile(r"(expert_|e_score_correction_)?bias|_extra_state|([kvq]|kv|output)_(scale|zero_point)")
 
 
 def _misfit(module: str, parts: Mapping[str, Tensor], quantization: Quantization) -> EaglekitError:
-    start = f"{module.rpartition('.')[2]}_" if any(len(part.shape) == 3 for part in parts.values()) else ""
+    is_stack = "blocks" in parts or ("weight" in parts and len(parts["weight"].shape) == 3)
+    start = f"{module.rpartition('.')[2]}_" if is_stack else ""
     stored = ", ".join(f"{start}{name} {part.dtype} {list(part.shape)}" for name, part in parts.items())
     settings = f"the {quantization.method} settings of {quantization.file}"
     return not_covered(f"{module} as it is stored ({stored}) under {settings}")
@@ -151,6 +153,11 @@ def fold_quantized(tensors: Mapping[str, Tensor], quantization: Quantization | N
         module = name.removesuffix(".weight")
         folded[name] = _folded(module, parts, strangers.get(module, ()), quantization)
     return folded
+
+
+def has_rare_parts(weight: Tensor) -> bool:
+    """Whether it has tensors that an engine takes only in some families' own classes, or under another config."""
+    return bool(weight.parts.keys() & _RARE_PARTS)
 
 
 def _stored_name(name: str, part: str) -> str:

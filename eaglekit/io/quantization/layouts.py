@@ -121,15 +121,14 @@ def _compressed_nvfp4(module: Module, group: int = _NVFP4_GROUP) -> Layout:
 
 
 def _fp8_blocks(module: Module) -> list[Block]:
-    """As stated; or else the usual size, or the one that the scales divide the weight into."""
+    """As stated; or else the usual size, or the square that the scales divide the weight into."""
     if stated := module.quantization.fields.integers("weight_block_size"):
         return [(stated[0], stated[1])]
     blocks = [(size, size) for size in (*module.sizes("group_size"), _USUAL_SIZE)]
-    scale, (rows, columns) = module.stored.get(module.scale_name), module.shape[-2:]
-    if scale and len(scale.shape) in (2, 4) and all(scale.shape):
-        down, across = scale.shape[:: len(scale.shape) // 2]
-        if not (rows % down or columns % across):
-            blocks.append((rows // down, columns // across))
+    scale = module.stored.get(module.scale_name)
+    if scale and len(scale.shape) in (2, 4) and scale.rows and not module.shape[-2] % scale.rows:
+        side = module.shape[-2] // scale.rows
+        blocks.append((side, side))
     return blocks
 
 
@@ -239,8 +238,8 @@ def _compressed_inputs(inputs: Fields) -> dict[str, Part]:
 
 def _compressed(module: Module) -> Iterator[Layout]:
     for group in module.quantization.groups_of(module.name):
-        inputs = group.section("input_activations")
-        if (weights := group.section("weights")).values:
+        weights, inputs = group.section("weights"), group.section("input_activations")
+        if weights.values and not module.shape[-1] % (inputs.integer("group_size") or 1):
             for layout in _compressed_weights(module, weights):
                 yield replace(layout, inputs=inputs).with_parts(_compressed_inputs(inputs))
 

@@ -55,8 +55,8 @@ _COMPRESSED = _harmless(
 }
 
 _ALGORITHM = (
-    "fp8(_per_channel_per_token|_pb_wo|_block_scales)?|mxfp8|(w4a16_)?(nv|mx)fp4|nvfp4_awq|w4a8_(nv|mx)fp4_fp8"
-    "|w4a16_awq|w8a16|w8a8_sq_per_channel"
+    "fp8|fp8_per_channel_per_token|fp8_pb_wo|fp8_block_scales|mxfp8|mxfp4|w4a16_mxfp4|w4a8_mxfp4_fp8"
+    "|nvfp4|w4a16_nvfp4|w4a8_nvfp4_fp8|nvfp4_awq|w4a16_awq|w8a16|w8a8_sq_per_channel"
 )
 _RECIPE = {"quant_algo": _ALGORITHM, "group_size": f"0|{_SIZE}", "has_zero_point": "false", "pre_quant_scale": _FLAG}
 _SYMMETRIC = {"symmetric": "true", "actorder": "false"}

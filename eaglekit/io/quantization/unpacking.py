@@ -231,7 +231,8 @@ def _table(packed: Packed) -> Tensor:
         raise not_covered(f"{packed.module}, whose quant_state has {unknown[0]:.60}")
     scales = parts["weight.absmax"]
     if "weight.nested_absmax" in parts:  # the scales are quantized too
-        outer = parts["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(scales)]
+        outer = parts["weight.nested_absmax"].view(-(-len(scales) // state["nested_blocksize"]))
+        outer = outer[torch.arange(len(scales), device=packed.device) // state["nested_blocksize"]]
         scales = parts["weight.nested_quant_map"][scales.int()] * outer + state["nested_offset"]
     values, table = parts["weight"].view(torch.uint8).view(len(scales), -1), parts["weight.quant_map"].float()
 
