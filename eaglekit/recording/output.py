@@ -23,7 +23,7 @@ Taps = Sequence[int] | Literal["all"] | None
 
 
 def every_layer_id(target: Target) -> tuple[int, ...]:
-    return (FINAL, *(stream_ids(target) or range(target.num_layers + 1)))
+    return (FINAL, *stream_ids(target), *range(target.num_layers + 1))
 
 
 def layers_to_record(target: Target, taps: Taps, read: Iterable[int], own: Iterable[int]) -> tuple[int, ...]:

@@ -94,7 +94,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """transformers' attention interface. A pass has one row, so the tensors are [1, heads, T, d]."""
     queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    return module.eaglekit_layer.attend(queries, keys, values, options)[None], None
+    return module.eaglekit_layer.attend(queries, keys, values, options)[None].contiguous(), None
 
 
 def register_attention() -> None:

@@ -37,7 +37,7 @@ def explained(what: str, fix: str, may_quote: Callable[[Exception], bool] = lamb
 
 
 @contextmanager
-def running(model_type: str) -> Iterator[None]:
+def own_pass(family: str) -> Iterator[None]:
     """Around a pass that is all transformers' own. Running out of memory is left to whoever can take less at once."""
     try:
         yield
@@ -45,5 +45,5 @@ def running(model_type: str) -> Iterator[None]:
         if isinstance(error, EaglekitError) or is_out_of_memory(error):
             raise
         reason = " ".join(str(error).split())[:400] or type(error).__name__
-        message = f"transformers' own forward pass fails on this {model_type} target: {reason}"
+        message = f"transformers' own forward pass fails on this {family} target: {reason}"
         raise EaglekitError(Code.UNSUPPORTED, message, "Upgrade transformers, or record through a server.") from error

@@ -1,35 +1,37 @@
 """Any transformers decoder, run on our caches. Its layers are its own, with our attention and some parts fused."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar, copy_context
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from eaglekit.drafters.spec.drafter import FINAL, stream_ids
+from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Segment
 from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.nn.prefixes import Span
+from eaglekit.target import taps
 from eaglekit.target.attention import ATTENTION, WHOLE_PASS, own_temperature, patch_attention
 from eaglekit.target.cache_rounding import round_cache, round_own_attention
 from eaglekit.target.encode.encoder import Request
+from eaglekit.target.errors import own_pass
 from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms, unfused
 from eaglekit.target.load.residency import place_weights, streaming_bytes
 
 _STATIC_CACHE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-_FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm")
+_FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm", "ln_f")
+_LOGIT_FACTORS = ("logit_scale", "output_multiplier", "lm_head_multiplier")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # transformers has renamed it
 
-_FOUND: ContextVar[dict[int, Tensor]] = ContextVar("found")  # passes that are paused each have their own
 
-
-class _Captured(Exception):
+class _Stopped(Exception):
     pass
 
 
@@ -43,14 +45,15 @@ class Prompt:
 def language_model(model: Any, target: Target) -> Any:
     """The module that holds the embedding and the layers, however deep it lies in a multimodal model."""
     for module in model.modules():
-        layers = getattr(module, "layers", None)
+        layers = getattr(module, "layers", None) or getattr(module, "h", None)
         hidden_size = getattr(getattr(module, "config", None), "hidden_size", None)
         has_layers = isinstance(layers, nn.ModuleList) and len(layers) == target.num_layers
         has_embedding = any(isinstance(each, nn.Embedding) for each in module.modules())
         if has_layers and has_embedding and hidden_size == target.hidden_size:
+            vars(module)["layers"] = layers  # GPT-2's descendants call them `h`
             return module
-    message = f"No decoder layers were found in this {target.model_type} target."
-    raise EaglekitError(Code.UNSUPPORTED, message, "Use a target whose language model keeps them in `layers`.")
+    message = f"No decoder layers were found in this {target.family} target."
+    raise EaglekitError(Code.UNSUPPORTED, message, "Use a target whose language model runs one list of layers.")
 
 
 def final_norm(model: Any, target: Target) -> Any:
@@ -60,12 +63,36 @@ def final_norm(model: Any, target: Target) -> Any:
 
 def scaled_logits(logits: Tensor, config: Any) -> Tensor:
     """What a family does to the head's output. `config` is the language model's."""
-    scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+    scale = math.prod(getattr(config, name, None) or 1 for name in _LOGIT_FACTORS)
+    scaling = getattr(config, "logits_scaling", None) or 1
+    scale *= scaling if config.model_type == "hyperclovax" else 1 / scaling
     if scale != 1:
         logits = logits * scale
     if cap := getattr(config, "final_logit_softcapping", None):
         logits = torch.tanh(logits / cap) * cap
     return logits
+
+
+def _lm_head(model: Any) -> Any:
+    """Some multimodal models leave it to one inside them."""
+    heads = (each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings"))
+    return next(head for head in heads if head is not None)
+
+
+def own_cache(output: Any) -> dict[str, Any]:
+    """That in a model's output, as its argument for the next pass."""
+    name = next(name for name in _CACHE_ARGUMENTS if name in output)
+    return {name: output[name]}
+
+
+class _OnlyStates(dict[str, Tensor]):
+    """In place of a language model's output."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self.get(name)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return super().__getitem__(key or "last_hidden_state")
 
 
 class TargetModel:
@@ -90,14 +117,15 @@ class TargetModel:
         self._text = language_model(model, target)
         self._config = self._text.config
         self._final_norm = final_norm(model, target)
-        self._head = model.get_output_embeddings()
+        self._head = _lm_head(model)
         self._segments: list[Segment] = []
         self._attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in self._text.layers]
         kinds = set(getattr(self._config, "layer_types", None) or ())
         self.has_static_cache = bool(
             not is_plain
             and kinds <= _STATIC_CACHE_LAYERS
-            and all(module and not getattr(module, "indexer", None) for module in self._attentions)  # sparse attention
+            and all(module and not isinstance(module, nn.ModuleList) for module in self._attentions)  # LongCat has two
+            and not any(getattr(module, "indexer", None) for module in self._attentions)  # sparse attention
             and getattr(self._text, "_supports_attention_backend", False)
             and not getattr(model, "_is_stateful", False)
         )
@@ -180,34 +208,8 @@ class TargetModel:
         """Of the KV cache, for one token."""
         return sum(map(self._kv_slot_size, self._attentions)) * self.placement.dtype.itemsize
 
-    @contextmanager
-    def capturing(self, layer_ids: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-        """Collects the residual stream, [B, T, size], at these layers of the next pass."""
-        found: dict[int, Tensor] = {}
-        entered: list[Any] = [*self._text.layers, self._final_norm]
-
-        def keep_input(layer_id: int, _: Any, args: Any, kwargs: Any) -> None:
-            _FOUND.get()[layer_id] = args[0] if args else kwargs["hidden_states"]
-
-        def keep_output(_: Any, __: Any, output: Any) -> None:
-            _FOUND.get()[FINAL] = output[0]
-
-        def keep_streams(_: Any, __: Any, output: Any) -> None:
-            _FOUND.get().update(zip(streams, output.unbind(2), strict=True))
-
-        streams = stream_ids(self.target)
-        if streams and max(layer_ids, default=FINAL) > FINAL:
-            message = f"A {self.target.model_type} target has several residual streams, so no one state at a layer."
-            raise EaglekitError(Code.UNSUPPORTED, message, "Measure its own MTP head.")
-        with ExitStack() as stack:
-            stack.callback(_FOUND.reset, _FOUND.set(found))
-            for layer_id in set(layer_ids) - {FINAL, *streams}:
-                hook = entered[layer_id].register_forward_pre_hook(partial(keep_input, layer_id), with_kwargs=True)
-                stack.enter_context(hook)
-            if streams:
-                stack.enter_context(self._text.layers[-1].register_forward_hook(keep_streams))
-            stack.enter_context(self._text.register_forward_hook(keep_output))
-            yield found
+    def capturing(self, layer_ids: Sequence[int]) -> AbstractContextManager[taps.Captured]:
+        return taps.capturing(self._text, self._final_norm, self.target, layer_ids)
 
     @contextmanager
     def attending(self, *, ours: bool, segments: Sequence[Segment] = ()) -> Iterator[None]:
@@ -228,10 +230,10 @@ class TargetModel:
             yield
 
     def _read(self, module: Any, inputs: Mapping[str, Any], spans: Sequence[Span]) -> tuple[Any, dict[int, Tensor]]:
-        found: dict[int, Tensor] = {}
+        found = taps.Captured()
 
         def run() -> Any:
-            _FOUND.set(found)
+            taps.FOUND.set(found)
             WHOLE_PASS.set([(self.placement.integers(span.places), span.own) for span in spans])
             return module(**inputs)
 
@@ -244,7 +246,8 @@ class TargetModel:
 
     def read_as_it_is(self, inputs: Mapping[str, Any]) -> tuple[Any, dict[int, Tensor]]:
         """One pass of the whole model, inside `capturing`. Gives its output too."""
-        return self._read(self.model, inputs, ())
+        with own_pass(self.target.family):
+            return self._read(self.model, inputs, ())
 
     def check_finite(self, states: Tensor) -> None:
         if not states.sum(dtype=torch.float32).isfinite():
@@ -277,7 +280,23 @@ class TargetModel:
             self._text(**{name: inputs[None]}, position_ids=positions.unsqueeze(-2), use_cache=False)
         return self.stack(found, layer_ids)
 
+    def own_logits(self, states: Tensor) -> Tensor:
+        """By the model's own forward, which is handed these final states, [T, size]."""
+        wrapper = vars(self._text).get("forward")
+        self._text.forward = lambda *_, **__: _OnlyStates(last_hidden_state=states[None])
+        try:
+            with own_pass(self.target.family):
+                output = self.model(input_ids=self.placement.integers([[0] * len(states)]), use_cache=False)
+        finally:
+            del self._text.forward
+            vars(self._text).update({"forward": wrapper} if wrapper else {})
+        logits: Tensor = output.logits[0].to(self.placement.device)
+        return logits
+
     def logits(self, states: Tensor) -> Tensor:
+        """For each step, where the model's own would cost more kernels."""
+        if not self.has_static_cache:
+            return self.own_logits(states)
         return scaled_logits(self._head(states).to(self.placement.device), self._config)
 
     def model_inputs(self, request: Request, tokens: Sequence[int] | None = None) -> dict[str, Any]:
@@ -312,10 +331,10 @@ class TargetModel:
             if not seen:
                 seen.update(kwargs)
             if stop:
-                raise _Captured
+                raise _Stopped
 
         self.forget_image_offset()
-        with self._text.register_forward_pre_hook(keep, with_kwargs=True), suppress(_Captured):
+        with self._text.register_forward_pre_hook(keep, with_kwargs=True), suppress(_Stopped):
             yield seen
 
     def prompt(self, request: Request) -> Prompt:

@@ -9,6 +9,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from eaglekit.drafters.spec.config_classes import config_class
 from eaglekit.findings import Code, EaglekitError, naming
 from eaglekit.io import limits
 from eaglekit.io.fields import Fields
@@ -16,7 +19,7 @@ from eaglekit.io.formats.checkpoint import MODELOPT_FILE, optional_object, read_
 from eaglekit.io.quantization.config import Quantization, read_quantization
 from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.io.source import Source, open_source, subfolder_remedy
-from eaglekit.io.tensors import Equality, Tensor, compare, with_rows
+from eaglekit.io.tensors import Equality, Tensor, compare, computed, with_rows
 from eaglekit.io.text import Json, read_object
 from eaglekit.sampling import generation_defaults
 
@@ -26,21 +29,14 @@ GENERATION = "generation_config.json"
 VocabWeight = Literal["embedding", "head"]
 
 _VOCAB_WEIGHTS: dict[VocabWeight, re.Pattern[str]] = {
-    "embedding": re.compile(r"(^|\.)(embed_tokens|wte|embeddings?|tok_embeddings)\.weight$|^embed\.weight$"),
-    "head": re.compile(r"(^|\.)(lm_head|embed_out)\.weight$|^head\.weight$"),
+    "embedding": re.compile(r"(^|\.)(embed(_tokens|_in)?|wte|(tok_|word_)?embeddings?)\.(weight|embedding)$"),
+    "head": re.compile(r"(^|\.)(lm_head|head|embed_out|unembed)\.weight$|^output\.weight$"),
 }
+_IN_A_LAYER = re.compile(r"(^|\.)(\d+|mtp\w*)\.")  # as an MTP head's own tables are
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2")
-# Gemma 3's published configs leave out whatever equals transformers' default.
-_FAMILY_DEFAULTS: dict[str, Json] = {
-    "gemma3_text": {
-        "vocab_size": 262208,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131072,
-    }
-}
+_REQUIRED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+_OPTIONAL = ("num_key_value_heads", "head_dim")
+_OTHER_SIZES = ("intermediate_size", "max_position_embeddings", "num_experts", "num_experts_per_tok")
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +108,7 @@ class Target:
 
     @property
     def multimodal(self) -> bool:
-        return bool(self.config.values.get("vision_config"))
+        return bool(self.config.values.get("vision_config") or self.config.values.get("vq_config"))
 
     @property
     def has_experts(self) -> bool:
@@ -162,19 +158,40 @@ class Target:
         for fields in (self.config, self.text):
             if (stated := fields.flag("tie_word_embeddings")) is not None:
                 return stated
-        return self.model_type.startswith(_TIED_BY_DEFAULT)
+        defaults = (config_class(each).defaults.get("tie_word_embeddings") for each in (self.family, self.model_type))
+        return next((bool(default) for default in defaults if default is not None), False)
+
+    def _whole_table(self, name: str) -> Tensor:
+        """Molmo stores its embedding in two parts, which may reach beyond the vocabulary."""
+        tensors = self.tensors()
+        first, second = tensors[name], tensors.get(name.replace("wte.embedding", "wte.new_embedding"))
+        if second is None or second is first or (first.dtype, first.shape[1:]) != (second.dtype, second.shape[1:]):
+            return first
+        both = (first.rows + second.rows, *first.shape[1:])
+        if not first.rows < self.vocab_size <= both[0]:
+            return with_rows(first, min(first.rows, self.vocab_size))
+        return with_rows(
+            computed(first.dtype, both, lambda: np.concatenate([first.array(), second.array()])), self.vocab_size
+        )
 
     def _stored_vocab_weight(self, which: VocabWeight) -> Tensor | None:
-        for name, tensor in sorted(self.tensors().items()):
-            if _VOCAB_WEIGHTS[which].search(name) and tensor.shape == (self.vocab_size, self.hidden_size):
-                return tensor
-        return None
+        """By its name. Failing that, it is the only table that is not named as the other one."""
+        shape = (self.vocab_size, self.hidden_size)
+        stored = {name: self._whole_table(name) for name in sorted(self.tensors())}
+        tables = {name: tensor for name, tensor in stored.items() if tensor.shape == shape}
+        own = [name for name in tables if not _IN_A_LAYER.search(name)]
+        if named := next((name for name in own if _VOCAB_WEIGHTS[which].search(name)), None):
+            return tables[named]
+        others = [name for name in own if not any(pattern.search(name) for pattern in _VOCAB_WEIGHTS.values())]
+        return tables[others[0]] if len(others) == 1 else None
 
     def vocab_weight(self, which: VocabWeight) -> Tensor | None:
         """The embedding, unscaled as engines share it, or the head. None when the weights are not at hand."""
-        if which == "head" and not self.ties_embeddings:
-            return self._stored_vocab_weight("head") or self._stored_vocab_weight("embedding")
-        return self._stored_vocab_weight("embedding")
+        if which == "embedding" or self.ties_embeddings:
+            return self._stored_vocab_weight("embedding")
+        is_stated = any("tie_word_embeddings" in fields for fields in (self.config, self.text))
+        may_be_tied = not is_stated and not config_class(self.family).defaults  # by code of its own
+        return self._stored_vocab_weight("head") or (self._stored_vocab_weight("embedding") if may_be_tied else None)
 
     def compare_vocab_weight(self, own: Tensor, which: VocabWeight, *, sample: bool) -> Equality | None:
         """Compare a drafter's embedding or head with this one's, padding aside. None when this one's is not at hand."""
@@ -201,9 +218,20 @@ class Target:
 
 
 def _text_section(config: Fields) -> Fields:
+    """With its sizes under their usual names. A nested one is published without whatever equals its defaults."""
     nested = next((config.section(key) for key in ("text_config", "llm_config") if config.values.get(key)), config)
-    defaults = _FAMILY_DEFAULTS.get(nested.text("model_type") or "", {})
-    return replace(nested, values={**defaults, **nested.values})
+    is_nested = nested is not config
+    implied_type = config_class(config.text("model_type") or "").text_type if is_nested else None
+    model_type = nested.text("model_type") or implied_type
+    known, values = config_class(model_type or ""), dict(nested.values)
+    with_defaults = (*_REQUIRED, *_OPTIONAL, "max_position_embeddings") if is_nested else _OPTIONAL
+    for name in (*_REQUIRED, *_OPTIONAL, *_OTHER_SIZES):
+        words = (name, *known.words_for(name))
+        is_absent = not any(word in nested for word in words)
+        source = known.defaults if is_absent and name in with_defaults else nested.values
+        if found := [source[word] for word in words if source.get(word) is not None]:
+            values[name] = found[0]
+    return replace(nested, values=values)
 
 
 @lru_cache(maxsize=1)
@@ -225,7 +253,9 @@ def _context(text: Fields) -> int | None:
 
 
 def _num_layers(text: Fields) -> int:
-    """Nemotron-H states only the kind of each layer."""
+    """Nemotron-H states only the kind of each layer. LongCat's have two attentions each, which transformers counts."""
+    if text.text("model_type") == "longcat_flash" and (count := text.size("num_layers", limits.LAYERS)):
+        return count
     if not text.values.get("num_hidden_layers"):
         kinds = text.texts("layers_block_type") or text.texts("layer_types") or text.text("hybrid_override_pattern")
         if 0 < len(kinds or ()) <= limits.LAYERS:
@@ -312,6 +342,12 @@ def open_target(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     return open_model(source, chosen, overrides)
 
 
+def _is_of_a_table(name: str) -> bool:
+    """Its weight, or one of the tensors that a quantized one is stored as."""
+    weight = f"{name.rpartition('.')[0]}.weight"
+    return any(pattern.search(weight) for pattern in _VOCAB_WEIGHTS.values())
+
+
 def open_model(source: Source, chosen: str | None, overrides: Mapping[str, Any] | None) -> Target:
     file = chosen if chosen and chosen.endswith(".json") else "config.json"
     if file not in source.files:
@@ -325,7 +361,7 @@ def open_model(source: Source, chosen: str | None, overrides: Mapping[str, Any] 
     @cache
     def tensors() -> Mapping[str, Tensor]:
         stored = read_weights(source, target.weight_files()).tensors
-        vocab_weights = {key: value for key, value in stored.items() if "lm_head." in key or "embed_tokens." in key}
+        vocab_weights = {key: value for key, value in stored.items() if _is_of_a_table(key)}
         rest = {key: value for key, value in stored.items() if key not in vocab_weights}
         return rest | fold_quantized(vocab_weights, target.quantization)
 

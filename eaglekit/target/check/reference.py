@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from eaglekit.target.encode.encoder import Request
-from eaglekit.target.errors import running
-from eaglekit.target.model import TargetModel
+from eaglekit.target.model import TargetModel, own_cache
 
 _MOST_PLACES = 256  # of an answer, at which the logits are kept
 _MOST_SAMPLED_PLACES = 32  # filters sort the vocabulary for each
@@ -50,7 +49,7 @@ def _jitter(model: TargetModel, size: float) -> Iterator[None]:
 
 
 def _before_media(model: TargetModel, output: Sequence[int]) -> Sequence[int]:
-    """In a whole pass, an image's token in the answer would be taken for one more image."""
+    """transformers takes an image's token in the answer for one more image, or blanks it. Engines embed it."""
     media = {getattr(model.model.config, name, None) for name in _MEDIA_TOKENS}
     return output[: next((index for index, token in enumerate(output) if token in media), None)]
 
@@ -66,7 +65,7 @@ class Reference:
         self.request = request
         self._layer_ids = layer_ids
         self._room = model.spare_bytes()
-        tokens = (*request.tokens, *(_before_media(model, output) if request.images else output))
+        tokens = (*request.tokens, *_before_media(model, output))
         self._chunk = self._most_at_once(len(tokens))
         self.tokens = tokens[: self._most_tokens(len(tokens))]
         self.is_cut = len(self.tokens) < len(tokens)
@@ -120,10 +119,9 @@ class Reference:
             places = [place - start for place in self.places if start <= place < start + len(chunk)]
             kept = model.placement.integers(places or [0])
             inputs = model.model_inputs(self.request, chunk) | cache
-            with running(model.target.model_type):
-                output, found = model.read_as_it_is({**inputs, "logits_to_keep": kept})
+            output, found = model.read_as_it_is({**inputs, "logits_to_keep": kept})
             if cache["use_cache"]:
-                cache["past_key_values"] = output.past_key_values
+                cache |= own_cache(output)
             own = output.logits[0] if output.logits.shape[1] == len(kept) else output.logits[0, kept]
             logits.append(own[: len(places)].float().cpu())
             hidden_states.append(model.stack(found, self._layer_ids)[1].cpu())

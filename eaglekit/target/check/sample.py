@@ -82,7 +82,7 @@ class SelfCheck:
             )
             name = f"prompt {request.conversation.index + 1}"
             if said := difference(reference, found):
-                target = f"this {self._model.target.model_type} target"
+                target = f"this {self._model.target.family} target"
                 raise Differs(f"On {name}, {target} differs from transformers' own forward pass: {said}.")
             if reference.is_cut:
                 message = f"Only the first {len(reference.tokens)} tokens of {name} were checked, for want of memory."

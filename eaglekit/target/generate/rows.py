@@ -14,11 +14,11 @@ from eaglekit.nn.buckets import filled_to_bucket
 from eaglekit.nn.device import ByDevice
 from eaglekit.nn.kv_cache import KVCache
 from eaglekit.target.encode.encoder import Request
+from eaglekit.target.errors import own_pass
 from eaglekit.target.generate.batching import BatchLimits
 from eaglekit.target.generate.prefill import prefill
-from eaglekit.target.model import TargetModel, multimodal_positions
+from eaglekit.target.model import TargetModel, multimodal_positions, own_cache
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # transformers has renamed it
 _PROMPT_TOKENS = ByDevice(cpu=2048, accelerator=65_536)  # a batch's prompts take one pass, padding and all
 _PROBE_TOKENS = 4
 _ROUNDING = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # as a share of a state's length
@@ -110,7 +110,7 @@ class OwnCacheRows:
 
     def _pass(self, inputs: Mapping[str, Any]) -> tuple[Any, dict[int, Tensor]]:
         """The model's output, and its states by layer, each [B, T, size]."""
-        with self._model.capturing(self._layer_ids) as found:
+        with self._model.capturing(self._layer_ids) as found, own_pass(self._model.target.family):
             return self._model.model(**inputs, use_cache=True, logits_to_keep=1), found
 
     @cached_property
@@ -157,8 +157,7 @@ class OwnCacheRows:
     def _read(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """The last logits, and the hidden states [B, T, layers, size]."""
         output, found = self._pass({**inputs, **self._cache})
-        name = next(name for name in _CACHE_ARGUMENTS if name in output)
-        self._cache = {name: output[name]}
+        self._cache = own_cache(output)
         _, hidden_states = self._model.stack(found, self._layer_ids)
         return output.logits[:, -1].to(self._model.placement.device), hidden_states.unflatten(0, (self._count, -1))
 

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io import tensors as lazy
 from eaglekit.io.limits import refuse_slow_patterns
+from eaglekit.io.quantization.config import not_covered
 from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.nn.device import Placement
 from eaglekit.nn.linear import input_rounding
@@ -56,6 +58,7 @@ def load_config(target: Target, folder: Path, *, trusted: bool) -> Any:
 
     values = _prepared(dict(target.config.values)) | {"name_or_path": str(folder)}
     if target.quantization and target.quantization.can_be_unpacked:
+        target.quantization.refuse_unknown_settings()
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
     stated = target.config.text("model_type") or ""
@@ -83,7 +86,8 @@ def _is_harmless(name: str, target: Target) -> bool:
 
 def _refuse_partial_load(target: Target, info: dict[str, Any]) -> None:
     if missing := sorted(info["missing_keys"]):
-        raise EaglekitError(Code.BAD_FILE, f"The target {target.name} lacks {listing(missing)}.", "Download it again.")
+        message = f"The target {target.name} lacks {listing(missing)}, which a {target.family} model has."
+        raise EaglekitError(Code.BAD_FILE, message, "Download it again.")
     if unused := sorted(name for name in info["unexpected_keys"] if not _is_harmless(name, target)):
         raise EaglekitError(
             Code.UNSUPPORTED,
@@ -108,7 +112,9 @@ def empty_model(target: Target, config: Any, *, trusted: bool) -> Any:
 def _auto_class(target: Target) -> Any:
     import transformers
 
-    has_tower = target.multimodal or target.family in _RUNS_INSIDE
+    known, seeing = transformers.CONFIG_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_only_causal = target.family in known and known[target.family] not in seeing  # as Phi-4-multimodal
+    has_tower = (target.multimodal and not is_only_causal) or target.family in _RUNS_INSIDE
     return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
 
@@ -144,11 +150,8 @@ def _refuse_unknown_format(target: Target) -> None:
     from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
     quantization = target.quantization
-    if not quantization or not quantization.unknown_format:
-        return
-    if quantization.unknown_format not in AUTO_QUANTIZER_MAPPING:
-        message = f"The target {target.name} is quantized as {quantization.unknown_format}, which eaglekit cannot run."
-        raise EaglekitError(Code.UNSUPPORTED, message, "Give the unquantized target, or use `record --server`.")
+    if quantization and quantization.method not in AUTO_QUANTIZER_MAPPING:
+        raise not_covered(f"the target {target.name}, which is quantized as {quantization.method}")
 
 
 def unread_weights(empty: Any, kept: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -158,13 +161,17 @@ def unread_weights(empty: Any, kept: torch.nn.Module) -> dict[str, torch.Tensor]
     return {name: deferred(name, lazy.filled(tuple(weight.shape), "F32", 0), None) for name, weight in others.items()}
 
 
+def _loading(target: Target) -> AbstractContextManager[None]:
+    what = f"transformers cannot load {target.name}, a {target.family} model"
+    return explained(what, "Check that its weights match its config.")
+
+
 def _from_pretrained(family: Any, target: Target, folder: Path | None, *, trusted: bool, **options: Any) -> Any:
     import transformers
 
     if not trusted:
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers would download code for some layers
-    loading = explained(f"transformers cannot load {target.name}", "Check that its weights match its config.")
-    with loading, torch.device("cpu"):
+    with _loading(target), torch.device("cpu"):
         generation = transformers.GenerationConfig()
         model, info = family.from_pretrained(folder, generation_config=generation, output_loading_info=True, **options)
         if hasattr(model, "ct_decompress_hook"):  # it would fire only on the outer model, which is never called
@@ -177,14 +184,27 @@ def _from_pretrained(family: Any, target: Target, folder: Path | None, *, truste
 def model_from_weights(
     target: Target, config: Any, weights: Mapping[str, torch.Tensor], placement: Placement, *, trusted: bool = False
 ) -> Any:
-    with explained(f"transformers cannot load {target.name}", "Check that its weights match its config."):
+    with _loading(target):
         family = _model_class(target, config, trusted=trusted)
     options = {"state_dict": weights, "config": config, "dtype": placement.dtype}
     return _from_pretrained(family, target, None, trusted=trusted, **options)
 
 
+def _refuse_unless_causal(target: Target, config: Any) -> None:
+    text = config.get_text_config()
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or hasattr(config, "canvas_length"):
+        why = "its tokens see later ones"
+    elif hasattr(config, "backbone_hidden_size"):
+        why = "it is a drafter, and runs only on its target's cache"
+    else:
+        return
+    message = f"eaglekit cannot run {target.name}, a {target.family} model, as a target: {why}."
+    raise EaglekitError(Code.UNSUPPORTED, message, "Give a causal language model.")
+
+
 def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
     """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
+    _refuse_unless_causal(target, config)
     quantization = target.quantization
     if not quantization or quantization.can_be_unpacked:
         return model_from_weights(target, config, _deferred_weights(target, config), placement, trusted=trusted)

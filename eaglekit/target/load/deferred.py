@@ -22,6 +22,7 @@ from eaglekit.io.tensors import NAMES
 
 _aten = torch.ops.aten
 _UNCHANGING = (_aten.detach.default, _aten.alias.default, _aten.clone.default)
+_VIEWS = (_aten.view.default, _aten._unsafe_view.default)  # a deferred tensor seems contiguous, whatever it comes to
 _HEAD_BLOCK = 1 << 24  # weights
 
 
@@ -78,7 +79,8 @@ class _Operation:
         args, kwargs = _computed(self.arguments, device)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": device}
-        result: Tensor = tree_leaves(self.function(*args, **kwargs))[self.output]
+        function = _aten.reshape.default if self.function in _VIEWS else self.function
+        result: Tensor = tree_leaves(function(*args, **kwargs))[self.output]
         return result
 
     def sources(self) -> list[InFile]:
@@ -185,6 +187,8 @@ class Deferred(Tensor):
 
 def deferred(name: str, stored: lazy.Tensor, quantization: Quantization | None) -> Tensor:
     """Norms, biases and the like are read at once."""
+    if stored.parts and stored.verify:
+        stored.verify()  # a format that is not known is refused before anything runs
     if len(stored.shape) < 2:
         return read_torch(stored)
     like = torch.empty(stored.shape, dtype=getattr(torch, NAMES[stored.dtype]), device="meta")

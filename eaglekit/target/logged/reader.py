@@ -150,4 +150,4 @@ class LoggedReader:
             else:
                 passes += [_Pass(reference.keep, model.unmodified) for reference in references]
                 _run_in_lockstep(passes, model.layers, lambda share: advanced(share * len(requests)))
-        return logged_recordings(self.encoder, scored, model.logits, self.lookahead)
+        return logged_recordings(self.encoder, scored, model.own_logits, self.lookahead)
