@@ -145,7 +145,9 @@ def test_the_loader_may_keep_the_embedding_for_every_family():
 
 def _with_families(count, *, pipelined):
     """So many targets, of which the first few can be pipelined."""
-    table = {f"Family{index}": ("tapped", "Tapped") if index < pipelined else ("plain", "Plain") for index in range(count)}
+    table = {
+        f"Family{index}": ("tapped", "Tapped") if index < pipelined else ("plain", "Plain") for index in range(count)
+    }
     name = "vllm/model_executor/models/registry.py"
     return VLLM | {name: dedent(VLLM[name]) + f"_MULTIMODAL_MODELS = {table}"}
 

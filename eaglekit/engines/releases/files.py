@@ -107,9 +107,7 @@ def _classes(described: Json, faults: list[KnownFault], facts: Facts) -> tuple[D
         described |= {label: _changed(described[label], changes) for label, changes in fault.classes.items()}
     classes = []
     for own in described.values():
-        values = described.get(own.get("like"), {}) | own
-        if "block" in own and "like" in own:
-            values["block"] = described[own["like"]]["block"] | own["block"]
+        values = _changed(described.get(own.get("like"), {}), own)
         values.pop("like", None)
         if "module" in values:
             values = _narrowed(values, facts)

@@ -61,9 +61,12 @@ class Fault(StrEnum):
     IGNORES_STORED_EMBEDDING = "ignores-stored-embedding"
     IGNORES_TOKENIZERS = "ignores-tokenizers"
     INDEXES_LAYER_TYPES = "indexes-layer-types"
+    KEEPS_BFLOAT16 = "keeps-bfloat16"
     LONG_FACTORS_THROUGHOUT = "long-factors-throughout"
     LOOSE_PENALTIES = "loose-penalties"
     LOWERS_CONTEXT = "lowers-context"
+    MAPS_EXCLUSIONS = "maps-exclusions"
+    MERGES_ROPE_FIELDS = "merges-rope-fields"
     MISSES_LAST_LAYER = "misses-last-layer"
     MTP_ADDS_ITS_FILE = "mtp-adds-its-file"
     MTP_FORWARDS_ROPE = "mtp-forwards-rope"
@@ -95,14 +98,19 @@ class Fault(StrEnum):
     ONLY_LIKELIEST_DRAFTS = "only-likeliest-drafts"
     OVERRIDES_REACH_DRAFTER = "overrides-reach-drafter"
     OVERRUNS_CONTEXT = "overruns-context"
+    READS_MUSE_AS_QWEN3 = "reads-muse-as-qwen3"
     REFUSES_ANCHOR_ROW = "refuses-anchor-row"
     REFUSES_MIN_P_AND_BIAS = "refuses-min-p-and-bias"
     SHARES_BY_SHAPE = "shares-by-shape"
     SHARES_FIRST_KEY_NORM = "shares-first-key-norm"
     SHARES_LATENT_SCALE = "shares-latent-scale"
+    SHIFTS_MUSE_IDS = "shifts-muse-ids"
     SKIPS_FIRST_TOKEN = "skips-first-token"
+    SLICES_QKV_WEIGHT = "slices-qkv-weight"
     STOPS_DRAFTING_AT_CONTEXT = "stops-drafting-at-context"
     STRETCHES_DYNAMIC_ROPE = "stretches-dynamic-rope"
+    TAKES_BLOCK_INPUTS = "takes-block-inputs"
+    TAKES_MUSE_INPUTS = "takes-muse-inputs"
     WAITS_FOR_EACH_STEP = "waits-for-each-step"
 
 
@@ -143,9 +151,12 @@ class Quantizable:
 
     owner: Literal["drafter", "target"] = "drafter"  # whose quantization config applies to them
     layer_prefix: str  # may hold {layer}, or {after_target} to count on from the target's layers
+    has_layers: bool = True  # if not, it builds them plain
+    in_layers: tuple[str, ...] = ()  # those of each layer, beside attention and the MLP
     bare: tuple[str, ...] = ()  # modules that are named without their parent
     mlp: str = "mlp"
     others: Mapping[str, str] = field(default_factory=dict)  # the weight of each module outside the layers
+    unless: tuple[str, ...] = ()  # with one of these fields on, it builds the drafter otherwise
 
     @property
     def follows_target_layers(self) -> bool:

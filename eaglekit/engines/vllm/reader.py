@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from eaglekit.drafters.dflash2.config import DFlash2
 from eaglekit.drafters.dspark.config import DSpark
 from eaglekit.drafters.layouts.names import reorder_pairs
-from eaglekit.drafters.layouts.table import flatten_wrapper
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.latent import LatentAttention, latent_scale
 from eaglekit.drafters.spec.weights import HEAD, TOKEN_MAP
@@ -19,9 +18,9 @@ from eaglekit.engines.shared.building import build_layers, stated_aux_layers
 from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class
 from eaglekit.engines.shared.config import require_transformers_files, translated, with_defaults
 from eaglekit.engines.shared.coverage import stop_at_undescribed_class
+from eaglekit.engines.vllm.config import flat_config
 from eaglekit.engines.vllm.serving import check_serving
 from eaglekit.engines.vllm.sharing import choose_embedding, choose_head
-from eaglekit.engines.vllm.speculators import from_speculators
 from eaglekit.findings import Code, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import read_quantization
@@ -58,15 +57,6 @@ def _translate_mistral(loading: Loading) -> None:
     if not any(fnmatchcase(file, "consolidated*.safetensors") for file in loading.checkpoint.files):
         raise loading.stop(Code.ENGINE_CONFIG, "reads params.json only beside consolidated.safetensors.")
     loading.checkpoint = translated(loading.checkpoint)
-
-
-def _flat_config(loading: Loading) -> Fields:
-    config = loading.checkpoint.config
-    if "speculators_model_type" in config:
-        return from_speculators(loading, config)
-    if config.text("model_type") == "eagle":
-        return flatten_wrapper(loading.checkpoint).config
-    return config
 
 
 def _find_class(loading: Loading, config: Fields) -> DrafterClass:
@@ -167,7 +157,7 @@ def build(loading: Loading) -> Drafter:
     require_transformers_files(loading)
     if loading.checkpoint.is_mistrals:
         _translate_mistral(loading)
-    config = _flat_config(loading)
+    config = flat_config(loading)
     drafter_class = _find_class(loading, config)
     config = with_defaults(loading, config, drafter_class)
     drafter = replace(
@@ -185,4 +175,4 @@ def build(loading: Loading) -> Drafter:
     drafter = choose_embedding(loading, drafter)
     drafter = choose_head(loading, drafter)
     weights.check_token_map(loading, drafter)
-    return check_serving(loading, drafter, drafter_class)
+    return check_serving(loading, config, drafter, drafter_class)

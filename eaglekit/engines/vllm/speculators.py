@@ -8,6 +8,19 @@ from eaglekit.io.fields import Fields
 from eaglekit.io.text import Json
 
 _DSPARK_FIELDS = ("mask_token_id", "markov_rank", "markov_head_type")
+_ALWAYS_REPLACED = ("norm_before_fc", "fc_norm", "norm_output")  # in the inner config, by the outer one's or by false
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")
+
+
+def is_translated(outer: Fields) -> bool:
+    model_type = outer.text("model_type")
+    return model_type == "speculators" or (model_type is None and outer.values.get("speculators_config") is not None)
+
+
+def _with_later_rope_key(inner: Fields) -> Fields:
+    """In transformers 5 the two are one attribute, which vLLM sets in the order of the file. A null counts too."""
+    earlier = [key for key in inner.values if key in _ROPE_KEYS][:-1]
+    return inner.with_values(dict.fromkeys(earlier))
 
 
 def _copied(outer: Fields, *keys: str) -> Json:
@@ -20,7 +33,8 @@ def _eagle3(loading: Loading, outer: Fields, model_type: str) -> Json:
     if not architectures:
         predicate = f"needs a {' or '.join(known)} layer in the speculators layout, not {model_type}."
         raise loading.stop(Code.ARCHITECTURE, predicate)
-    values = {key: outer.values[key] for key in loading.release.fact(Fact.SPECULATORS_FIELDS) if outer.values.get(key)}
+    taken = loading.release.fact(Fact.SPECULATORS_FIELDS)
+    values = {key: outer.values.get(key) for key in taken if outer.values.get(key) or key in _ALWAYS_REPLACED}
     return values | {
         "architectures": architectures[:1],
         "norm_before_residual": outer.values.get("norm_before_residual", True),
@@ -58,4 +72,7 @@ def from_speculators(loading: Loading, outer: Fields) -> Fields:
         values = _dspark(loading, outer) if kind == "dspark" else _dflash(loading, outer, kind)
         values["eagle_aux_hidden_state_layer_ids"] = outer.integers("aux_hidden_state_layer_ids")
         values |= _copied(outer, "target_hidden_size")
+    if loading.release.transformers >= 5:
+        inner = _with_later_rope_key(inner)
+    values |= _copied(outer, "quantization_config")
     return inner.with_values(values | {"model_type": model_type, "draft_vocab_size": outer.size("draft_vocab_size")})
