@@ -8,13 +8,14 @@ from eaglekit.drafters.dflash.config import DFlash
 from eaglekit.drafters.layouts import write
 from eaglekit.drafters.layouts.canonical import canonical_values
 from eaglekit.drafters.layouts.gguf import spell_gguf, tensor_names
+from eaglekit.drafters.layouts.muse import MUSE_CLASS, MUSE_TARGET
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.layouts.table import OUR_KEY
 from eaglekit.drafters.spec.drafter import Drafter, Spelling
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import HEAD, MASK_EMBEDDING
 from eaglekit.engines.releases.faults import unshifted_aux_layers
-from eaglekit.engines.releases.release import DrafterClass, Release
+from eaglekit.engines.releases.release import DrafterClass, Fault, Release
 from eaglekit.engines.trtllm_blocks import open_window_fields
 from eaglekit.findings import Code, EaglekitError, Finding, listing
 from eaglekit.io import limits
@@ -124,9 +125,12 @@ def _spelling(plan: PlanBuilder) -> Spelling:
         return Spelling(layout, names, target_name=_target_name(plan))
     if layout or not classes:
         return Spelling(layout, names)
+    if plan.target.family == MUSE_TARGET and plan.struck_by(Fault.TAKES_MUSE_INPUTS):
+        names += (MUSE_CLASS,)  # an engine builds the first that it registers
     return Spelling(
         layout,
         names,
+        states_input_ids=bool(plan.struck_by(Fault.TAKES_BLOCK_INPUTS)),
         own_head_field=max(_own_head_field(each, plan.drafter) for each in classes),
         later_norms=frozenset(each.later_norm for each in classes),
         nested_ids=max(unshifted_aux_layers(release, plan.drafter, plan.target) for release in plan.releases),

@@ -70,10 +70,11 @@ class DFlash(Method):
     @classmethod
     def _read_anchor(cls, stored: Stored) -> bool:
         home, key = own_fields(stored.config).first_stated(_ANCHOR_FIELDS)
-        is_in_doubt = stored.conventions.anchor_is_in_doubt and cls.sample_from_anchor
-        default = cls.sample_from_anchor and not is_in_doubt
+        default = cls.sample_from_anchor and not stored.conventions.anchor_is_in_doubt
         value = stored.choose("sample_from_anchor", key=key, stated=home.flag(key), default=default)
-        if is_in_doubt and stored.sources["sample_from_anchor"] == FROM_DEFAULT:
+        if (
+            cls.sample_from_anchor and stored.sources["sample_from_anchor"] == FROM_DEFAULT
+        ):  # DSpark is trained both ways
             stored.doubts.add("sample_from_anchor")
         return value
 
@@ -112,9 +113,12 @@ class DFlash(Method):
         size = sizes.hidden_size
         return [
             *linear(
-                "fc", inputs=self.num_aux_layers * sizes.target_hidden_size, outputs=size, aliases=("context_proj",)
+                "fc",
+                inputs=self.num_aux_layers * sizes.target_hidden_size,
+                outputs=size,
+                aliases=("context_proj", "encoder.fc"),
             ),
-            norm("hidden_norm", size, aliases=("context_norm",)),
+            norm("hidden_norm", size, aliases=("context_norm", "encoder.output_norm_enc")),
             norm("norm", size, aliases=("final_norm",)),
             Weight(MASK_EMBEDDING, (size,), Role.PER_TOKEN, optional=True),
             *(norm(f"layers.{layer}.input_layernorm", size) for layer in range(sizes.num_layers)),
@@ -135,7 +139,7 @@ class DFlash(Method):
         return spread_by_layer(self.num_aux_layers, target.num_layers)
 
     def searched_flags(self) -> tuple[str, ...]:
-        return ("sample_from_anchor", "adjacent_pairs")
+        return ("sample_from_anchor",)
 
     def architecture(self, drafter: Drafter) -> str:
         return self.class_name
@@ -176,6 +180,8 @@ class DFlash(Method):
             nested["causal"] = causal
         if self.target_layers:
             fields["num_target_layers"] = self.target_layers
+        if spelling.states_input_ids:
+            fields["eagle_aux_hidden_state_layer_ids"] = list(self.aux_layers)
         if spelling.own_head_field:
             fields[spelling.own_head_field] = True
         return fields | ids | {NESTED: nested}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from eaglekit.drafters.layouts.gguf import flatten_gguf
 from eaglekit.drafters.layouts.mistral import flatten_mistral
+from eaglekit.drafters.layouts.muse import MUSE_THETA, MUSE_TYPE, flatten_muse
 from eaglekit.drafters.layouts.unsupported import is_block_drafter, refuse_other_methods
 from eaglekit.drafters.spec.stored import Conventions
 from eaglekit.findings import Code, EaglekitError
@@ -159,6 +160,14 @@ LAYOUTS = (
         "TorchSpec",
         lambda checkpoint: checkpoint.config.text("model_type") == "dflash",
         conventions=Conventions(target_depth_field="target_num_hidden_layers"),
+        is_for_blocks=True,
+    ),
+    Layout(
+        "muse-glimmer",
+        "Muse Glimmer's assistant",
+        lambda checkpoint: checkpoint.config.text("model_type") == MUSE_TYPE,
+        flatten=flatten_muse,
+        conventions=Conventions(rope_theta=MUSE_THETA),
         is_for_blocks=True,
     ),
     Layout("modelopt", "ModelOpt export", _is_modelopt_block, is_for_blocks=True),

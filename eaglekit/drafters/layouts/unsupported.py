@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import cache
 
 from eaglekit.drafters.dflash.config import own_fields
+from eaglekit.drafters.layouts.muse import MUSE_CLASS, MUSE_TYPE
 from eaglekit.drafters.layouts.names import without_prefixes
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, Finding, listing
@@ -23,8 +24,8 @@ _FAMILY_CLASS = re.compile(r"(Eagle3?)?(?P<family>\w+)(ForCausalLM|ForConditiona
 _FAMILIAR_FAMILIES = re.compile(r"llama4?|mi[sx]tral|qwen(2|25|3)(moe|vl|vlmoe)?|phi3|gptoss|deepseekv[23]")
 _EAGLE_CLASSES = re.compile(r"(Llama|Qwen3)?(Eagle3?|EAGLE)(DraftModel|Model|Speculator)")
 _RELATIVES = ("Laguna", "Domino", "XPress", "DSpine", "LiLiCorr", "DFly")  # of DFlash
-_BLOCK_CLASSES = re.compile(r"(Qwen3|Qwen3Omni|Ling)?(DFlash2?|DSpark)(DraftModel|Model|Speculator)")
-_BLOCK_MODEL_TYPES = (None, "qwen3", "dflash")
+_BLOCK_CLASSES = re.compile(rf"(Qwen3|Qwen3Omni|Ling)?(DFlash2?|DSpark)(DraftModel|Model|Speculator)|{MUSE_CLASS}")
+_BLOCK_MODEL_TYPES = (None, "qwen3", "dflash", MUSE_TYPE)
 # Options of some block drafters, each with the value that leaves it off.
 _BLOCK_EXTRAS = {
     "attention_sink_bias": False,
@@ -66,7 +67,7 @@ def _joins_in_every_layer(checkpoint: Checkpoint) -> bool:
 
 def is_block_drafter(checkpoint: Checkpoint) -> bool:
     labels = _labels(checkpoint)
-    is_marked = "dflash" in labels or "dspark" in labels or "dflash_config" in checkpoint.config
+    is_marked = any(mark in labels for mark in ("dflash", "dspark", MUSE_TYPE)) or "dflash_config" in checkpoint.config
     return is_marked or "hidden_norm.weight" in map(without_prefixes, checkpoint.tensors)
 
 
@@ -101,8 +102,9 @@ def _other_method(checkpoint: Checkpoint) -> str | None:
     steps = config.section("eagle_config").integer("parallel_draft_step") or 1
     speculators_type = config.text("speculators_model_type")
     has_latents = config.values.get("kv_lora_rank") or "kv_a_proj" in names
+    is_assistant = "assistant" in labels and not is_block_drafter(checkpoint)
     marks = {
-        f"{listing(config.texts('architectures')) or config.text('model_type')} assistant": "assistant" in labels,
+        f"{listing(config.texts('architectures')) or config.text('model_type')} assistant": is_assistant,
         "Medusa": "medusa" in labels or "medusa_num_heads" in config or "medusa_head" in names,
         "parallel drafting (P-EAGLE)": "mask_hidden" in names or "peagle" in labels or steps > 1,
         "MTP (multi-token prediction)": "mtp" in labels or any(mark in names for mark in ("eh_proj", "mtp.", "hnorm")),

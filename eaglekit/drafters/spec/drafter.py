@@ -50,6 +50,7 @@ class Spelling:
     architectures: tuple[str, ...]
     target_name: str = ""  # for a layout that states it
     later_norms: frozenset[str] = frozenset({"input_layernorm"})  # names for the input norm after the first layer
+    states_input_ids: bool = False  # a reader would take a block drafter's usual ids for those of inputs
     own_head_field: str = ""  # must be true, or a reader drops the drafter's head
     nested_ids: tuple[int, ...] = ()  # the ids for `eagle_config`, if not those of the layers whose outputs are read
 
@@ -202,6 +203,11 @@ class Drafter:
     @property
     def num_layers(self) -> int:
         return len(self.attention.patterns)
+
+    @property
+    def rotates_adjacent_pairs(self) -> bool:
+        """Of its weights' rows as they stand. Only a block drafter's config has a field for it."""
+        return self.attention.rope_interleave or self.method.flags.get("adjacent_pairs", False)
 
     @cached_property
     def expected(self) -> dict[str, Weight]:

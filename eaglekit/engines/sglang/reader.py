@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from eaglekit.drafters.dflash.config import DFlash
+from eaglekit.drafters.dflash2.config import DFlash2
+from eaglekit.drafters.layouts.muse import MUSE_CLASS, MUSE_TARGET, MUSE_TYPE
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import overridden
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
@@ -18,7 +20,7 @@ from eaglekit.engines.shared.building import build_layers, stated_aux_layers
 from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class, without_skipped_fc
 from eaglekit.engines.shared.config import require_transformers_files, with_defaults
 from eaglekit.engines.shared.coverage import stop_at_undescribed_class
-from eaglekit.engines.shared.quantization import check_scope, note_unknown_scope, runtime_modules
+from eaglekit.engines.shared.quantization import as_quantized
 from eaglekit.findings import Code, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import read_quantization
@@ -30,6 +32,9 @@ from eaglekit.nn.patterns import AttentionPattern
 def flat_config(loading: Loading) -> Fields:
     """Of the speculators layout it translates only DSpark on Qwen3, with the whole vocabulary."""
     outer = loading.checkpoint.config
+    if outer.text("model_type") == MUSE_TYPE:
+        vocab_size = outer.size("vocab_size") or loading.target.vocab_size
+        return outer.with_values({"is_causal": outer.values.get("is_causal", False), "vocab_size": vocab_size})
     is_translated = outer.text("speculators_model_type") in loading.release.speculators_types
     if not is_translated or outer.texts("architectures") != ("DSparkDraftModel",):
         return outer
@@ -115,6 +120,13 @@ def _tensors(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) ->
     return tensors
 
 
+def _muse_shift(loading: Loading, config: Fields) -> int:
+    """Muse Glimmer's class takes the inputs of the layers that it is given. The runner makes up for that by name."""
+    is_muse = loading.target.family == MUSE_TARGET and loading.has(Fault.TAKES_MUSE_INPUTS)
+    is_named = bool({MUSE_CLASS, DFlash2.class_name}.intersection(config.texts("architectures")))
+    return (is_named and (is_muse or loading.has(Fault.SHIFTS_MUSE_IDS))) - is_muse
+
+
 def _asked_aux_layers(
     loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass
 ) -> tuple[int, ...]:
@@ -125,7 +137,7 @@ def _asked_aux_layers(
         return drafter.method.default_aux_layers(target)
     if drafter_class.block:
         check_layer_ids(loading, ids)
-        return stated_aux_layers(config, drafter_class.aux_layers)
+        return tuple(index + 1 + _muse_shift(loading, config) for index in ids)
     if family in release.fact(Fact.UNSHIFTED_AT_DEPTH) and max(ids) == target.num_layers:
         return ids
     if family in release.fact(Fact.SHIFTED_ONLY_FROM_ONE) and ids[0] != 1:
@@ -161,8 +173,4 @@ def build(loading: Loading) -> Drafter:
         drafter = share_vocab_weights(loading, config, drafter)
     check_context(loading, config)
     check_dtype(loading, config)
-    if drafter_class.is_quantization_known:
-        check_scope(loading, drafter, runtime_modules(drafter_class, drafter, loading.target), owner="drafter")
-    else:
-        note_unknown_scope(loading, drafter)
-    return drafter
+    return as_quantized(loading, config, drafter, drafter_class)
