@@ -161,12 +161,6 @@ def test_a_head_that_is_not_covered_is_neither_fine_nor_repaired(cli, tmp_path, 
     assert (cli("convert", *given, "--target-out", tmp_path / "out").code, (tmp_path / "out").exists()) == (2, False)
 
 
-def test_a_packed_block_drafter_is_unknown_until_it_is_converted(cli, target, tmp_path):
-    quantize.quantize(save(tmp_path / "plain", *blocks.random_drafter("dflash2")), tmp_path / "packed", "W4A16")
-    checked = cli("check", tmp_path / "packed", "--target", target, "--engine", "sglang", "--format", "json")
-    assert (checked.code, checked.json["engines"][0]["verdict"]) == (2, "unknown")
-
-
 @pytest.mark.parametrize("engine", ["trtllm", "llamacpp"])
 def test_an_engine_is_not_blamed_for_a_method_that_eaglekit_does_not_follow_there(cli, target, tmp_path, engine):
     result = cli("check", save(tmp_path, *random_drafter("mla")), "--target", target, "--engine", engine)

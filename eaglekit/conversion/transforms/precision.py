@@ -7,8 +7,9 @@ import numpy as np
 
 from eaglekit.conversion.builder import PlanBuilder, Refusal
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.engines.releases.release import Release, matches
-from eaglekit.engines.shared.quantization import runtime_modules
+from eaglekit.drafters.spec.weights import HEAD
+from eaglekit.engines.releases.release import Fault, Release, matches
+from eaglekit.engines.shared.quantization import has_quantized_qkv, quantized_modules, runtime_modules
 from eaglekit.findings import listing
 from eaglekit.io.tensors import BY_NAME, FLOATS, NAMES, Array, Tensor, cast, floats, is_finite, map_blocks
 
@@ -28,8 +29,13 @@ def _loads_as_it_is(plan: PlanBuilder, release: Release, method: str) -> bool:
         return False
     if drafter_class is None or drafter_class.quantizable is None:
         return True  # nothing more is known of it
-    quantizable = {module.weight for module in runtime_modules(drafter_class, drafter, plan.target)}
-    return all(name.startswith("layers.") or name in quantizable for name in quantized_weights(drafter))
+    if has_quantized_qkv(drafter) and release in plan.struck_by(Fault.SLICES_QKV_WEIGHT):
+        return False
+    if drafter_class.block and drafter_class.block.own_head_field and HEAD in drafter.weights:
+        return False  # with that field, it builds every module otherwise
+    modules, packed = runtime_modules(drafter_class, drafter, plan.target), set(quantized_modules(drafter))
+    plain_names = {module.name for module in modules if module.weight not in packed}  # layers may share their names
+    return packed <= {module.weight for module in modules if module.name not in plain_names}
 
 
 def _reason(plan: PlanBuilder, method: str, once_quantized: Collection[str]) -> str | None:

@@ -1,22 +1,25 @@
 """Which draft modules an engine quantizes, by each method's own matching rule, and how to exempt them."""
 
 import copy
+import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import DrafterClass, Quantizable
+from eaglekit.engines.shared.weights import noise
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import Quantization
+from eaglekit.io.tensors import Tensor
 
 LISTING_METHODS = ("compressed-tensors", "fp8", "awq", "gptq", "modelopt")  # those that have an ignore list
+_LATER_SHARD = re.compile(r"\.(k|v|up)_proj\.")
 _FUSED = {
     "self_attn.qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "self_attn.o_proj": ("o_proj",),
@@ -45,8 +48,9 @@ def _layer_modules(layer: int, prefix: str, naming: Quantizable) -> list[Module]
         runtime_parent = naming.mlp if parent == "mlp" else parent
         home = prefix if leaf in naming.bare else f"{prefix}.{runtime_parent}"
         weight = f"layers.{layer}.{parent}.{shards[0]}.weight"
-        modules.append(Module(f"{home}.{leaf}", weight, tuple(f"{home}.{shard}" for shard in shards)))
-    return modules
+        name, *names = (f"{home}.{each}".removeprefix(".") for each in (leaf, *shards))
+        modules.append(Module(name, weight, tuple(names)))
+    return modules + [Module(f"{prefix}.{name}", f"layers.{layer}.{name}.weight") for name in naming.in_layers]
 
 
 def runtime_modules(drafter_class: DrafterClass | None, drafter: Drafter, target: Target) -> list[Module]:
@@ -55,7 +59,7 @@ def runtime_modules(drafter_class: DrafterClass | None, drafter: Drafter, target
     if naming is None:
         return []
     modules = []
-    for layer in range(drafter.num_layers):
+    for layer in range(drafter.num_layers if naming.has_layers else 0):
         prefix = naming.layer_prefix.format(layer=layer, after_target=target.num_layers + layer)
         modules += _layer_modules(layer, prefix, naming)
     return modules + [Module(name, weight) for name, weight in naming.others.items()]
@@ -96,16 +100,16 @@ def refuse_slow_patterns(quantization: Quantization, modules: Iterable[Module]) 
 
 def quantizes(quantization: Quantization, name: str, stored: Sequence[str] | None = None) -> bool:
     """`stored` names the modules that the files hold quantized: vLLM infers GPTQ's allow-list from them."""
-    fields = quantization.fields
+    fields, is_output = quantization.fields, name == "lm_head" or name.endswith(".markov_w2")  # which is no `Linear`
     match quantization.method:
         case "compressed-tensors":
             groups = fields.section("config_groups")
             targets = [target for group in groups.values for target in groups.section(group).texts("targets")]
-            chosen = ("Linear" in targets and name != "lm_head") or any(is_named(name, item) for item in targets)
+            chosen = ("Linear" in targets and not is_output) or any(is_named(name, item) for item in targets)
             return chosen and not any(is_named(name, entry) for entry in fields.texts("ignore"))
         case "gptq":
-            return (name != "lm_head" or bool(fields.flag("lm_head"))) and _gptq_quantizes(fields, name, stored)
-        case "fp8" | "awq" if name == "lm_head":
+            return (not is_output or bool(fields.flag("lm_head"))) and _gptq_quantizes(fields, name, stored)
+        case "fp8" | "awq" if is_output:
             return False
         case "fp8":
             return name not in (fields.texts("ignored_layers") or fields.texts("modules_to_not_convert"))
@@ -136,58 +140,97 @@ def is_packed(quantization: Quantization) -> bool:
     return quantization.method in ("gptq", "awq") or "pack" in (quantization.fields.text("format") or "")
 
 
-def _check_packed_weights(
-    loading: Loading, drafter: Drafter, built: Collection[str], *, owner: str, same_config: bool
+def quantized_modules(drafter: Drafter) -> list[str]:
+    """By their weights. A fused module goes by its first."""
+    return [name for name, tensor in drafter.weights.items() if tensor.parts and not _LATER_SHARD.search(name)]
+
+
+def has_quantized_qkv(drafter: Drafter) -> bool:
+    return any(name.endswith(".q_proj.weight") for name in quantized_modules(drafter))
+
+
+def _skips(drafter_class: DrafterClass, name: str) -> bool:
+    return any(re.search(skip, name) for skip in drafter_class.skips)
+
+
+def _loads_in_silence(drafter_class: DrafterClass, name: str, tensor: Tensor) -> bool:
+    """Into a plain module: it skips the scales, and takes `weight` for floats if the shape fits."""
+    others = (name.removesuffix("weight") + part for part in tensor.parts if part != "weight")
+    return tensor.parts.get("weight", tensor).shape == tensor.shape and all(
+        _skips(drafter_class, each) for each in others
+    )
+
+
+def _loses_one_scale(drafter: Drafter, names: Sequence[str]) -> bool:
+    """A block drafter normalises fc's output, which undoes that unless it overflows."""
+    if list(names) != ["fc.weight"] or not drafter.method.drafts_in_one_pass:
+        return False
+    parts = drafter.weights["fc.weight"].parts
+    return "weight" in parts and all(math.prod(part.shape) == 1 for name, part in parts.items() if name != "weight")
+
+
+def _with_unread(
+    loading: Loading, drafter: Drafter, drafter_class: DrafterClass, names: Sequence[str], owner: str
+) -> Drafter:
+    """These weights are quantized in the files, and the engine does not build them so."""
+    if not names:
+        return drafter
+    predicate = f"does not build {listing(names)} in the quantized form that the files hold"
+    fix = f"Convert with --engine {loading.release.name}, which lists or dequantizes them."
+    if not all(_loads_in_silence(drafter_class, name, drafter.weights[name]) for name in names):
+        loading.fails_to_start(Code.QUANTIZATION_SCOPE, f"{predicate}; it follows the {owner}'s config.", fix=fix)
+    elif _loses_one_scale(drafter, names):
+        loading.is_not_covered(f"{predicate}, and drops its one scale.", fix, Code.QUANTIZATION_SCOPE)
+    else:
+        loading.loses_acceptance(Code.QUANTIZATION_SCOPE, f"{predicate}, and skips what it cannot place.", fix=fix)
+    unread = {name: drafter.weights[name] for name in names}
+    return drafter.with_weights({name: each.parts.get("weight") or noise(each.shape) for name, each in unread.items()})
+
+
+def _report_mangled(
+    loading: Loading, mangled: Sequence[Module], quantization: Quantization, drafter_class: DrafterClass, owner: str
 ) -> None:
-    """Weights that the files hold quantized must be built so. A fused module goes by its first weight."""
-    packed = [name for name, tensor in drafter.weights.items() if tensor.parts]
-    firsts = [name for name in packed if not re.search(r"\.(k|v|up)_proj\.", name)]
-    if unread := listing(name for name in firsts if name not in built or not same_config):
-        loading.fails_to_start(
-            Code.QUANTIZATION_SCOPE,
-            f"does not build {unread} in the quantized form that the files hold; it follows the {owner}'s config.",
-            fix=f"Convert with --engine {loading.release.name}, which lists or dequantizes them.",
-        )
-
-
-def _report_mangled(loading: Loading, mangled: Sequence[Module], quantization: Quantization, owner: str) -> None:
-    names = listing(module.name for module in mangled)
+    names = listing(dict.fromkeys(module.name for module in mangled))
     predicate = f"applies the {owner}'s {quantization.method} quantization to the drafter's plain {names}."
     details = {"expected": "these modules on the ignore list", "found": "not ignored"}
-    if is_packed(quantization):
+    if is_packed(quantization) and not all(_skips(drafter_class, module.weight) for module in mangled):
         loading.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, **details)
-    else:  # it takes the floats for integers
+    else:  # it takes the floats for integers, or skips them
         loading.loses_acceptance(Code.QUANTIZATION_SCOPE, predicate, **details)
 
 
-def check_scope(
-    loading: Loading,
-    drafter: Drafter,
-    modules: Sequence[Module],
-    *,
-    owner: Literal["drafter", "target"],
-    inferred: Sequence[str] | None = None,
-) -> list[Module]:
-    """Compare what the engine quantizes, by the `owner`'s config, with what the files hold. Gives the plain modules
-    that it would mangle. `inferred` is the allow-list that it draws from the files."""
-    quantization = drafter.quantization if owner == "drafter" else loading.target.quantization
-    if quantization is None:
-        _check_packed_weights(loading, drafter, (), owner=owner, same_config=False)
-        return []
-    refuse_slow_patterns(quantization, modules)
-    built = {module.weight: module for module in modules if _module_quantized(quantization, module, inferred)}
-    same_config = drafter.quantization is not None and quantization.config == drafter.quantization.config
-    _check_packed_weights(loading, drafter, built, owner=owner, same_config=same_config)
-    mangled = [module for name, module in built.items() if name in drafter.weights and not drafter.weights[name].parts]
-    if mangled:
-        _report_mangled(loading, mangled, quantization, owner)
-    return mangled
-
-
-def note_unknown_scope(loading: Loading, drafter: Drafter) -> None:
+def _note_unknown_scope(loading: Loading, drafter: Drafter) -> None:
     if drafter.quantization:
         subject = f"a {drafter.method.title} drafter that is quantized as {drafter.quantization.method}"
         loading.is_not_covered(f"is not covered by eaglekit with {subject}.")
+
+
+def as_quantized(
+    loading: Loading,
+    config: Fields,
+    drafter: Drafter,
+    drafter_class: DrafterClass,
+    *,
+    inferred: Sequence[str] | None = None,
+) -> Drafter:
+    """Compare what the engine quantizes with what the files hold. A weight that it misreads becomes noise, or its bare
+    codes. `inferred` is the allow-list that it draws from the drafter's files."""
+    naming, own = drafter_class.quantizable, drafter.quantization
+    if not naming or not drafter_class.is_quantization_known or any(map(config.flag, naming.unless)):
+        _note_unknown_scope(loading, drafter)
+        return drafter
+    quantization, stored = (own, inferred) if naming.owner == "drafter" else (loading.target.quantization, None)
+    modules, built = runtime_modules(drafter_class, drafter, loading.target), {}
+    if quantization:
+        refuse_slow_patterns(quantization, modules)
+        built = {module.weight: module for module in modules if _module_quantized(quantization, module, stored)}
+    mangled = [module for name, module in built.items() if name in drafter.weights and not drafter.weights[name].parts]
+    if quantization and mangled:
+        _report_mangled(loading, mangled, quantization, drafter_class, naming.owner)
+    is_own = own and quantization and quantization.config == own.config
+    unread = [name for name in quantized_modules(drafter) if name not in built or not is_own]
+    drafter = _with_unread(loading, drafter, drafter_class, unread, naming.owner)
+    return drafter.with_weights({module.weight: noise(drafter.weights[module.weight].shape) for module in mangled})
 
 
 def plain_modules(drafter: Drafter, modules: Iterable[Module]) -> list[Module]:

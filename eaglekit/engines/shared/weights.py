@@ -143,6 +143,9 @@ def check_token_map(loading: Loading, drafter: Drafter) -> None:
             expected=f"ids below {drafter.vocab_size}",
             found=f"ids from {ids.min()} to {ids.max()}",
         )
+    elif ids.max() >= math.ceil(loading.target.vocab_size / _PADDED_TO) * _PADDED_TO:
+        predicate = f"can draft token {ids.max()} through d2t, and the target's embedding has no such row."
+        loading.crashes(Code.ENGINE_MAP, predicate, expected=f"ids below {loading.target.vocab_size}")
 
 
 def with_mask_file(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:

@@ -1,14 +1,17 @@
 """vLLM beyond the drafter's weights: context, cache geometry, images, and the scope of quantization."""
 
+import re
 from pathlib import PurePath
 
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.faults import family_of, missing_image_field, needs_equal_pages
 from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
-from eaglekit.engines.shared.quantization import check_scope, note_unknown_scope, runtime_modules
-from eaglekit.engines.shared.weights import noise
+from eaglekit.engines.shared.quantization import Module, as_quantized, has_quantized_qkv, modelopt_entries, with_ignored
 from eaglekit.findings import Code
+from eaglekit.io.fields import Fields
+
+_OWN_LAYER = re.compile(r"^layers\.(\d{1,4})")
 
 
 def _rotated_positions(drafter: Drafter) -> int:
@@ -62,22 +65,28 @@ def _check_launch_options(loading: Loading, drafter: Drafter) -> None:
         loading.warn(Code.METHOD_GUESSED, predicate)
 
 
-def _apply_quantization(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
-    """A plain weight that it takes for a quantized one becomes noise."""
-    if not drafter_class.is_quantization_known:
-        note_unknown_scope(loading, drafter)
+def _with_mapped_exclusions(loading: Loading, drafter: Drafter) -> Drafter:
+    quantization = drafter.quantization
+    if not quantization or quantization.method != "modelopt" or not loading.has(Fault.MAPS_EXCLUSIONS):
         return drafter
-    modules = runtime_modules(drafter_class, drafter, loading.target)
-    if drafter_class.quantizable and drafter_class.quantizable.owner == "target":
-        mangled = check_scope(loading, drafter, modules, owner="target")
-    else:
-        packed = [name.removesuffix(".qweight") for name in loading.checkpoint.tensors if name.endswith(".qweight")]
-        mangled = check_scope(loading, drafter, modules, owner="drafter", inferred=packed or None)
-    return drafter.with_weights({module.weight: noise(drafter.weights[module.weight].shape) for module in mangled})
+    first = loading.target.num_layers
+    entries = modelopt_entries(quantization)
+    names = [_OWN_LAYER.sub(lambda found: f"model.layers.{first + int(found[1])}", entry) for entry in entries]
+    listed = with_ignored(quantization, [Module(name, "") for name in names])
+    return drafter.with_options(quantization=listed)
 
 
-def check_serving(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
+def _check_qkv_is_plain(loading: Loading, drafter: Drafter) -> None:
+    if loading.has(Fault.SLICES_QKV_WEIGHT) and has_quantized_qkv(drafter):
+        predicate = "cuts the context's k and v out of a plain matrix, and finds q, k and v quantized."
+        loading.fails_to_start(Code.QUANTIZATION_SCOPE, predicate)
+
+
+def check_serving(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
     _check_context(loading, drafter)
     _check_cache_pages(loading, drafter)
     _check_launch_options(loading, drafter)
-    return _apply_quantization(loading, drafter, drafter_class)
+    _check_qkv_is_plain(loading, drafter)
+    packed = [name.removesuffix(".qweight") for name in loading.checkpoint.tensors if name.endswith(".qweight")]
+    listed = _with_mapped_exclusions(loading, drafter)
+    return as_quantized(loading, config, listed, drafter_class, inferred=packed or None)
