@@ -113,6 +113,8 @@ def _measure_output(
     if staged.overlay and not origin.file:
         origin = Origin(open_target(staged.overlay.path, plan.deployment.settings.hf_overrides))
     engines = AS_TRAINED if plan.readings else engines_asked((), job)
+    if casting := [reading.release.name for reading in plan.readings if reading.dtype == "float16"]:
+        engines = choose_engines(casting[:1])
     deployment = replace(plan.deployment, target=origin.target, engines=engines)
     options = replace(job, overrides=Overrides(embedding="own" if job.overrides.embedding == "own" else None))
     source = origin.source(deployment, options, progress)

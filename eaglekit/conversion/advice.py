@@ -25,6 +25,7 @@ _NOT_ABOUT_THE_FILES = (
     Code.NO_PIPELINE,
     Code.NO_ADAPTER,
     Code.METHOD_GUESSED,
+    Code.FLOAT16,
 )
 
 

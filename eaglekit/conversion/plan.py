@@ -35,6 +35,7 @@ from eaglekit.engines.compare import read_as
 from eaglekit.engines.deployment import Deployment, EngineChoice, choose_engines
 from eaglekit.engines.reading import EngineReading
 from eaglekit.engines.releases.faults import without_unable_runners
+from eaglekit.engines.shared.precision import may_overflow, with_overflow_settled
 from eaglekit.findings import Code, Finding, errors, failures, listing, naming
 from eaglekit.io.formats.checkpoint import Checkpoint
 from eaglekit.options import Conversion, Options, Overrides
@@ -164,7 +165,9 @@ def plan_conversion(
             read_as(release, spelled.checkpoint, builder.drafter, deployment, sample=is_trial)
             for release in builder.releases
         ]
-    readings = selection.counted(readings)
+    if any(map(may_overflow, readings)) and not publication:  # what is published is measured first
+        deployment = replace(deployment, dtype="bfloat16")
+    readings = selection.counted(map(with_overflow_settled, readings))
     return Plan(
         trained=trained,
         target=target,
@@ -187,4 +190,4 @@ def read_back(plan: Plan, draft: Path, overlay: Path | None) -> list[Finding]:
     written, findings = open_drafter(draft, Overrides(), target)
     deployment = replace(plan.deployment, target=target)
     readings = [read_as(planned.release, written.checkpoint, written.drafter, deployment) for planned in plan.readings]
-    return failures(findings) + errors(_findings_of(readings))
+    return failures(findings) + errors(_findings_of(map(with_overflow_settled, readings)))

@@ -1,5 +1,6 @@
 """Fill a drafter's model with its weights, strictly: every parameter gets a tensor, and every tensor a parameter."""
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +23,7 @@ from eaglekit.io import tensors as lazy
 from eaglekit.io.formats.torch import to_torch
 from eaglekit.io.tensors import is_finite
 from eaglekit.nn.device import Placement
+from eaglekit.nn.float16 import Float16
 from eaglekit.nn.linear import PackedLinear, input_rounding
 
 # By the method's name.
@@ -78,11 +80,14 @@ class ModelLoader:
         return to_torch(tensor).to(self.placement.device)
 
     def _tensor(self, name: str, tensor: lazy.Tensor, drafter: Drafter) -> Tensor:
-        if name in (EMBEDDING, TOKEN_MAP):
-            if tensor not in self._tensors:
-                self._tensors[tensor] = self._as_stored(name, tensor, is_own=name in drafter.weights)
+        if tensor in self._tensors and not self.trainable:
             return self._tensors[tensor]
-        return self._cast(name, tensor)
+        if name in (EMBEDDING, TOKEN_MAP):
+            loaded = self._as_stored(name, tensor, is_own=name in drafter.weights)
+        else:
+            loaded = self._cast(name, tensor)
+        self._tensors[tensor] = loaded
+        return loaded
 
     def _pack(self, module: str, weight: lazy.Tensor, bias: lazy.Tensor | None) -> PackedLinear:
         if weight not in self._packed or self._packed[weight][0] is not bias:
@@ -124,10 +129,18 @@ class ModelLoader:
         return model.to(self.placement.device)
 
 
-def proposer_spec(drafter: Drafter, target: Target) -> ProposerSpec:
+def _load(drafter: Drafter, target: Target, dtype: str | None, placement: Placement) -> DraftModel:
+    model = ModelLoader(target, placement).load(drafter)
+    if dtype == "float16":
+        model.float16 = Float16(each for each in model.modules() if isinstance(each, PackedLinear | nn.RMSNorm))
+    return model
+
+
+def proposer_spec(drafter: Drafter, target: Target, dtype: str | None = None) -> ProposerSpec:
     is_causal = not any(pattern.bidirectional for pattern in drafter.attention.patterns)
     return ProposerSpec(
-        load=lambda placement: ModelLoader(target, placement).load(drafter),
+        load=partial(_load, drafter, target, dtype),
+        dtype=dtype,
         layer_ids=drafter.needed_layer_ids(target),
         cost=drafter_cost(drafter),
         one_replay_gives_every_k=is_causal and drafter.method.one_replay_gives_every_k,

@@ -6,13 +6,15 @@ can then *propose* tokens t + 2 onwards. The caller supplies the way to choose t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost
 from eaglekit.nn.device import Placement
+from eaglekit.nn.float16 import Float16
 from eaglekit.nn.mixing import Mix
 from eaglekit.nn.patterns import AttentionPattern
 
@@ -94,6 +96,12 @@ class ProposerSpec:
     cost: DraftCost = NO_WEIGHTS
     one_replay_gives_every_k: bool = True  # false if a draft depends on how many follow it
     trained_k: int | None = None  # of one that drafts a whole block
+    dtype: str | None = None  # what the engine runs it in, beside a float16 target
+
+    def placed(self, placement: Placement) -> Placement:
+        """It may keep bfloat16 where the target runs in float16."""
+        keeps_its_own = self.dtype == "bfloat16" and placement.dtype is torch.float16
+        return replace(placement, dtype=torch.bfloat16) if keeps_its_own else placement
 
 
 def propose_chain(
@@ -113,6 +121,7 @@ class Proposer(ABC):
     token_ids: Tensor  # the target's id for each column of the logits
     head_rows: Tensor  # the column for each target id; -1 outside the draft vocabulary
     patterns: Sequence[AttentionPattern] = ()  # of each layer that attends through the cache
+    float16: Float16 | None = None  # if it computes as in that type
     uses_mrope: bool = False  # it takes the target's multimodal positions
     image_token: int | None = None  # where it takes the target's image embeddings, from its last hidden state
 

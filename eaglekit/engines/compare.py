@@ -48,6 +48,7 @@ def computing_options(drafter: Drafter) -> dict[str, object]:
         "method": drafter.method.name,
         "layers": drafter.num_layers,
         **drafter.attention.values(),
+        "rope_interleave": drafter.attention.rope_interleave,
         "logit_scale": drafter.logit_scale,
         **drafter.method.flags,
         **drafter.method.settings,

@@ -22,6 +22,7 @@ from eaglekit.engines.readers import DRAFTING_TREES
 from eaglekit.engines.reading import Attempt, EngineReading, Verdict
 from eaglekit.engines.releases.faults import without_unable_runners
 from eaglekit.engines.releases.release import Release
+from eaglekit.engines.shared.precision import with_overflow_settled
 from eaglekit.engines.shared.requests import check_requests
 from eaglekit.findings import Code, EaglekitError, Finding, as_warning, errors, failures, listing
 from eaglekit.io.formats.checkpoint import Checkpoint
@@ -37,6 +38,11 @@ class Judgement:
     to_measure: Drafter | None = None
     limited: EngineReading | None = None  # one that the result rests on, and that drafts only for short requests
     release: Release | None = None  # the one that is measured, or else the first that passes the files
+
+    @property
+    def dtype(self) -> str | None:
+        """What that release runs the drafter in, beside a float16 target."""
+        return next((reading.dtype for reading in self.readings if reading.release == self.release), None)
 
 
 def _findings_of(readings: Sequence[EngineReading]) -> list[Finding]:
@@ -181,6 +187,8 @@ def judge_for_validate(trained: Trained, deployment: Deployment, general: list[F
             return Judgement(readings, general)
         measured = [reading for reading in readings if reading.release in engines.measured]
         worst = max(measured, key=lambda reading: reading.verdict.rank)
+        if worst.dtype == "float16":
+            readings = list(map(with_overflow_settled, readings))
         return Judgement(
             readings,
             general + _findings_of(readings),
@@ -192,7 +200,11 @@ def judge_for_validate(trained: Trained, deployment: Deployment, general: list[F
         return Judgement((), general)
     if not engines.is_asking:
         return Judgement((), general, drafter)
-    return _judged_by_gating(list(map(survey.lenient, RELEASES)), checkpoint.container, general, drafter)
+    readings = list(map(survey.lenient, RELEASES))
+    if not any(each.verdict is Verdict.FINE for each in _gating(readings, checkpoint.container)):
+        settled = list(map(with_overflow_settled, readings))  # the first that this makes fine is then measured
+        readings = settled if _best(_gating(settled, checkpoint.container)) is Verdict.FINE else readings
+    return _judged_by_gating(readings, checkpoint.container, general, drafter)
 
 
 def judge_alternative(alternative: Alternative, deployment: Deployment) -> Judgement:

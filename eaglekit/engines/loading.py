@@ -22,6 +22,7 @@ class Loading(Attempt):
     applicable: bool = True
     misread: list[str] = field(default_factory=list)
     longest_request: int | None = None
+    dtype: str | None = None
 
     @property
     def target(self) -> Target:
@@ -58,4 +59,5 @@ class Loading(Attempt):
             is_complete=drafter is not None,
             misread=tuple(self.misread),
             longest_request=self.longest_request,
+            dtype=self.dtype,
         )

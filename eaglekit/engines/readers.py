@@ -9,6 +9,7 @@ from eaglekit.engines.releases.release import Release
 from eaglekit.engines.sglang import launch as sglang_launch
 from eaglekit.engines.sglang import reader as sglang
 from eaglekit.engines.shared.coverage import check_adapter, check_target_is_covered
+from eaglekit.engines.shared.precision import choose_drafter_dtype
 from eaglekit.engines.shared.requests import check_requests
 from eaglekit.engines.vllm import launch as vllm_launch
 from eaglekit.engines.vllm import reader as vllm
@@ -28,7 +29,9 @@ def build_drafter(loading: Loading) -> Drafter:
     check_target_is_covered(loading, loading.target)
     check_adapter(loading)
     check_requests(loading, loading.deployment, loading.trained.method.name)
-    return _READERS[loading.release.engine](loading)
+    drafter = _READERS[loading.release.engine](loading)
+    choose_drafter_dtype(loading, drafter)
+    return drafter
 
 
 def launch_command(release: Release, drafter: Drafter, deployment: Deployment, launch: Launch) -> str:

@@ -46,6 +46,7 @@ class EngineReading:
     is_complete: bool = True  # False when the engine gave up before all could be said
     misread: tuple[str, ...] = ()  # the options that it takes otherwise than they were trained
     longest_request: int | None = None  # in tokens, where it drafts for less than the target's context
+    dtype: str | None = None  # the drafter's, beside a float16 target
 
 
 class Stop(Exception):

@@ -164,7 +164,7 @@ def check_candidate(opened: OpenedDrafter, deployment: Deployment, source: Trace
         findings=[*advised, *source.findings, *check_sampler(deployment), *unused_in_measuring(options)],
         trained=trained,
         judgement=judgement,
-        spec=proposer_spec(judgement.to_measure, deployment.target) if judgement.to_measure else None,
+        spec=proposer_spec(judgement.to_measure, deployment.target, judgement.dtype) if judgement.to_measure else None,
         fingerprints={"drafter": drafter_fingerprint(trained)},
     )
 

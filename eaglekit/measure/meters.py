@@ -8,6 +8,7 @@ from typing import Protocol
 from eaglekit.drafters.alternatives import Lookup, lookup_for
 from eaglekit.drafters.proposer import Proposer, ProposerSpec
 from eaglekit.engines.deployment import Deployment
+from eaglekit.findings import Code, Finding
 from eaglekit.measure.live.comparison import Comparer, live_measurement
 from eaglekit.measure.replay.replayer import replayer_for
 from eaglekit.measure.speedup import with_acceptance
@@ -22,8 +23,18 @@ from eaglekit.target.session import require_answers, unanswered
 Measurable = ProposerSpec | Lookup
 
 
+def _placed(spec: Measurable, placement: Placement) -> Placement:
+    return placement if isinstance(spec, Lookup) else spec.placed(placement)
+
+
 def _loaded(spec: Measurable, placement: Placement) -> Proposer | Lookup:
-    return spec if isinstance(spec, Lookup) else spec.load(placement)
+    return spec if isinstance(spec, Lookup) else spec.load(spec.placed(placement))
+
+
+def _check_overflow(model: Proposer | Lookup, workers: Workers) -> tuple[Finding, ...]:
+    if isinstance(model, Lookup) or not model.float16 or not any(workers.gather(model.float16.overflowed)):
+        return ()
+    return (Finding(Code.FLOAT16, "The drafter overflows float16, which it is served in beside this target."),)
 
 
 def _as_chain(deployment: Deployment) -> Deployment:
@@ -54,8 +65,10 @@ class ReplayMeter:
     def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
         trace = self.opened.trace
         replayer = replayer_for(trace, deployment, self.source)
+        replayer = replace(replayer, placement=_placed(spec, replayer.placement))
         trace.require(spec.layer_ids, deployment.max_k)
-        share = replayer.replay(_loaded(spec, replayer.placement), trace.recordings, self.progress)
+        model = _loaded(spec, replayer.placement)
+        share = replayer.replay(model, trace.recordings, self.progress)
         lookup = None
         if not isinstance(spec, Lookup):
             looked_up = replayer.look_up(lookup_for(self.source.options.decoding), trace.recordings)
@@ -63,7 +76,7 @@ class ReplayMeter:
         skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
         measurement = Measurement(
             tally=combined(self.workers.gather(share)),
-            findings=tuple(self.source.self_check_findings),
+            findings=(*self.source.self_check_findings, *_check_overflow(model, self.workers)),
             skipped=len(skipped),
             lookup=lookup,
         )
@@ -90,7 +103,8 @@ class LiveMeter:
 
     def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
         source = self._source
-        comparer = Comparer(source, self._session, _loaded(spec, source.placement), deployment)
+        model = _loaded(spec, source.placement)
+        comparer = Comparer(source, self._session, model, deployment)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)
         answers = [answer for each in shares for answer in each.tally.answers]
@@ -98,4 +112,5 @@ class LiveMeter:
         skipped = unanswered(source.conversations, answers)
         lookup = _of_lookup((each.lookup for each in shares), deployment)
         measurement = replace(live_measurement(shares, deployment.k), skipped=len(skipped), lookup=lookup)
+        measurement = replace(measurement, findings=measurement.findings + _check_overflow(model, self._workers))
         return with_acceptance(measurement, spec.cost, deployment)

@@ -116,7 +116,8 @@ def _embedding_findings(candidate: Candidate, own: Acceptance, meter: Meter) -> 
         return []
     if target.compare_vocab_weight(drafter.weights[EMBEDDING], "embedding", sample=True) != "different":
         return []
-    shared = meter.measure(proposer_spec(drafter.without(EMBEDDING), target), candidate.deployment).acceptance
+    spec = proposer_spec(drafter.without(EMBEDDING), target, candidate.judgement.dtype)
+    shared = meter.measure(spec, candidate.deployment).acceptance
     return list(check_embedding(own, shared)) if shared else []
 
 

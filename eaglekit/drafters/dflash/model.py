@@ -23,7 +23,7 @@ class DFlashModel(DraftModel):
         self.norm = RmsNorm(size, eps)
 
     def encode(self, hidden_states: Tensor) -> Tensor:
-        context: Tensor = self.hidden_norm(self.fc(hidden_states.flatten(1)))
+        context: Tensor = self.hidden_norm(self.fc(hidden_states.flatten(1).to(self.dtype)))
         return context
 
     def observe(self, observed: Observed, step: DraftStep) -> State:

@@ -33,8 +33,10 @@ def default_dtype(target: Target) -> str:
     return "float16" if target.dtype == "float32" and not target.family.startswith("gemma") else "bfloat16"
 
 
-def _dtype_words(deployment: Deployment) -> list[str]:
-    return ["--dtype", deployment.launch_dtype or default_dtype(deployment.target)]
+def _dtype_words(deployment: Deployment, drafter: Drafter | None = None) -> list[str]:
+    """A float32 target has no need of the float16 that it would get, and a bfloat16 drafter could overflow there."""
+    is_free = deployment.target.dtype == "float32" and drafter and drafter.dtype == "BF16"
+    return ["--dtype", deployment.launch_dtype or ("bfloat16" if is_free else default_dtype(deployment.target))]
 
 
 def _sampling_words(deployment: Deployment) -> list[str]:
@@ -84,7 +86,7 @@ def launch_command(release: Release, drafter: Drafter, deployment: Deployment, l
         words += ["--speculative-num-draft-tokens", str(k + 1)]
     else:
         words += _chain_words(deployment, _most_steps(schedule, k))
-    words += [*_schedule_words(schedule), *_dtype_words(deployment)]
+    words += [*_schedule_words(schedule), *_dtype_words(deployment, drafter)]
     if not drafter.quantization:
         words += _unquantized_words(release, method.name, target)
     if window := launch_window(release, drafter, target):
