@@ -57,6 +57,7 @@ def test_the_engine_bears_the_verdict_out(engine, name, tmp_path_factory):
     print(ours, without(answer, "answers"))
     verdict = STOP
     if answer["outcome"] == "ran":
-        verdict = FINE if sum(answer["accepted"]) / answer["drafts"] > 0.6 * (ours - 1) else LOSS
+        theirs = 1 + sum(answer["accepted"]) / answer["drafts"]
+        verdict = FINE if theirs == pytest.approx(ours, rel=0.1 if dtype == "bfloat16" else 1e-9) else LOSS
     assert verdict == quantized.verdicts[release]
     assert verdict != STOP or re.search("no attribute .weight|no module or parameter", answer["error"])
