@@ -19,7 +19,7 @@ from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.encode.tokenizer import load_tokenizer, loaded_fingerprint
 from eaglekit.target.generate.batching import BatchLimits, batch_limits, run_halving
 from eaglekit.target.generate.generator import Generator
-from eaglekit.target.load.build import apply_adapter, load_config, load_model
+from eaglekit.target.load.build import apply_adapter, load_config, load_model, refuse_unless_causal
 from eaglekit.target.load.files import ADAPTER_FOLDER, target_files
 from eaglekit.target.logged.reader import LoggedReader
 from eaglekit.target.model import TargetModel
@@ -91,6 +91,7 @@ def open_tokenizer(target: Target, *, trusted: bool) -> Any:
 def load_target(
     target: Target, files: OpenFiles, placement: Placement, *, trusted: bool, is_read_once: bool, is_plain: bool
 ) -> TargetModel:
+    refuse_unless_causal(target, files.config)
     model = load_model(target, files.folder, config=files.config, placement=placement, trusted=trusted)
     if target.adapter:
         apply_adapter(model, target, files.folder.with_name(ADAPTER_FOLDER))

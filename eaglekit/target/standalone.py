@@ -21,7 +21,7 @@ from eaglekit.target.check.difference import Found, difference
 from eaglekit.target.check.reference import Reference
 from eaglekit.target.check.sample import Differs
 from eaglekit.target.encode.encoder import Request
-from eaglekit.target.load.build import load_config, load_model
+from eaglekit.target.load.build import load_config, load_model, refuse_unless_causal
 from eaglekit.target.load.files import target_files
 from eaglekit.target.logged.passes import text_passes
 from eaglekit.target.model import TargetModel
@@ -39,6 +39,7 @@ class StandaloneModel(Proposer):
         self._links = tempfile.TemporaryDirectory(prefix="eaglekit-draft-")
         folder = target_files(model).link_into(Path(self._links.name), with_weights=True)
         config = load_config(model, folder, trusted=False)
+        refuse_unless_causal(model, config)
         loaded = load_model(model, folder, config=config, placement=placement, trusted=False)
         self._model = TargetModel(loaded, model, placement, is_read_once=True, cache_dtype=cache_dtype)
         self._checked_tokens = 0

@@ -151,12 +151,9 @@ def test_traces_baselines_and_diagnosis(zoo, pair, log, tmp_path):
     assert (counters(replayed), replayed.baseline.outcome) == (counters(direct), "passed")
     with pytest.raises(EaglekitError, match="answers"):
         measured(pair, Prompts(file=log.file), gates=gates)
-    wrong = eaglekit.Overrides(taps=(1, 3, 7))
-    assert eaglekit.diagnose(None, pair.draft, trace=tmp_path / "t", overrides=wrong).diagnosis.overrides["taps"] == (
-        2,
-        4,
-        5,
-    )
+    wrong = eaglekit.Overrides(norm_before_residual=True)
+    repair = eaglekit.diagnose(None, pair.draft, trace=tmp_path / "t", overrides=wrong).diagnosis.overrides
+    assert repair["norm_before_residual"] is False
 
 
 def test_a_changed_answer_is_recorded_anew(pair, tmp_path):

@@ -7,6 +7,7 @@ deep layers magnify it, and a router near a tie takes another expert. Only what 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -36,13 +37,12 @@ class Found:
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
     """[layers, T], as shares of the expected lengths."""
-
-    def of_block(ours: Tensor, theirs: Tensor) -> Tensor:
-        lengths: Tensor = theirs.float().norm(dim=-1).clamp(min=1e-20)
-        return (ours.float() - theirs.float()).norm(dim=-1) / lengths  # type: ignore[no-any-return]
-
-    by_layer = zip(found, expected, strict=True)
-    return torch.stack([torch.cat([*map(of_block, a.split(_BLOCK), b.split(_BLOCK))]) for a, b in by_layer])
+    errors = torch.empty(expected.shape[:2], device="cpu")
+    for layer, start in product(range(len(expected)), range(0, expected.shape[1], _BLOCK)):
+        block = layer, slice(start, start + _BLOCK)
+        ours, theirs = found[block].float(), expected[block].float()
+        errors[block] = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-20)
+    return errors
 
 
 def _is_coarse(reference: Reference) -> bool:

@@ -190,7 +190,7 @@ def model_from_weights(
     return _from_pretrained(family, target, None, trusted=trusted, **options)
 
 
-def _refuse_unless_causal(target: Target, config: Any) -> None:
+def refuse_unless_causal(target: Target, config: Any) -> None:
     text = config.get_text_config()
     if getattr(text, "use_bidirectional_attention", None) in (True, "all") or hasattr(config, "canvas_length"):
         why = "its tokens see later ones"
@@ -204,7 +204,6 @@ def _refuse_unless_causal(target: Target, config: Any) -> None:
 
 def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
     """A method of quantization that eaglekit cannot unpack is left to its own library, which loads all the weights."""
-    _refuse_unless_causal(target, config)
     quantization = target.quantization
     if not quantization or quantization.can_be_unpacked:
         return model_from_weights(target, config, _deferred_weights(target, config), placement, trusted=trusted)
