@@ -152,8 +152,8 @@ def _our_values(plan: PlanBuilder, trained: Trained) -> Json:
 def _config(plan: PlanBuilder, spelling: Spelling, trained: Trained) -> Json:
     drafter, target = plan.drafter, plan.target
     config = write.write_config(drafter, spelling, target) | dict(trained.token_fields)
-    readers = {release.engine for release in plan.releases if release.container != "gguf"}
-    if readers == {"trtllm"} and not spelling.layout:
+    blocks = [each.block for release, each in plan.classes().items() if release.container != "gguf"]
+    if blocks and all(block and block.open_windows_need_use_swa for block in blocks) and not spelling.layout:
         config |= open_window_fields(drafter, config)
     if target.multimodal and target.image_token is not None:
         config["image_token_index"] = config["image_token_id"] = target.image_token

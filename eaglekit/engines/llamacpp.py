@@ -39,16 +39,16 @@ def _flat_checkpoint(loading: Loading) -> Checkpoint:
 
 
 def _check_aux_layers(loading: Loading, drafter: Drafter) -> None:
-    """EAGLE-3 has a way of its own to the last layer's output."""
-    release, target, aux_layers = loading.release, loading.target, drafter.method.aux_layers
-    family = family_of(release, target)
-    misses_last = (
-        isinstance(drafter.method, DFlash) and family and family not in release.fact(Fact.CAPTURED_AFTER_LAST_LAYER)
-    )
-    last = target.num_layers - 1 if misses_last else target.num_layers
-    if not all(0 <= aux_layer <= last for aux_layer in aux_layers) or drafter.target_hidden_size != target.hidden_size:
+    target, aux_layers = loading.target, drafter.method.aux_layers
+    in_range = all(0 <= aux_layer <= target.num_layers for aux_layer in aux_layers)
+    if not in_range or drafter.target_hidden_size != target.hidden_size:
         predicate = f"cannot take layers {list(aux_layers)} of width {drafter.target_hidden_size} from it."
         loading.fails_to_start(Code.ENGINE_TAPS, predicate)
+    family = family_of(loading.release, target)
+    misses_last = family and family not in loading.release.fact(Fact.CAPTURED_AFTER_LAST_LAYER)
+    if misses_last and isinstance(drafter.method, DFlash) and target.num_layers in aux_layers:
+        predicate = f"cannot give a block drafter the output of the last layer of a {target.family} target."
+        loading.crashes(Code.ENGINE_TAPS, predicate)
 
 
 def _build_eagle3(loading: Loading, flat: Checkpoint, drafter_class: DrafterClass, num_aux_layers: int) -> Drafter:
@@ -69,6 +69,13 @@ def _check_block_size(loading: Loading, stated: Fields, method: DFlash) -> None:
     most = replace(method, block_size=rows or DEFAULT_BLOCK_SIZE).trained_k
     if most and k > most:
         loading.is_not_covered(f"would draft {most} tokens in a round, not {k}.", f"Pass -k {most}.")
+
+
+def _check_windows(loading: Loading, drafter: Drafter) -> None:
+    """Its window bounds only the earlier rows."""
+    rows = cast("DFlash", drafter.method).rows_for(loading.deployment.k)
+    if any(each.bidirectional and each.window and each.window < rows for each in drafter.attention.patterns):
+        loading.is_not_covered(f"lets a row see later rows past its window, in a block of {rows}.")
 
 
 def _check_heads(loading: Loading, drafter: Drafter) -> Drafter:
@@ -92,10 +99,11 @@ def _build_blocks(loading: Loading, flat: Checkpoint, drafter_class: DrafterClas
         raise loading.stop(Code.ENGINE_TAPS, "needs dflash.target_layers.")
     config = flat.config
     if config.integer("mask_token_id") is None or stated.text("tokenizer.ggml.model") in ("none", "no_vocab"):
-        loading.loses_acceptance(Code.MASK_TOKEN, "finds no mask token in the file's tokenizer, and drafts nothing.")
+        loading.crashes(Code.MASK_TOKEN, "finds no mask token in the file's tokenizer.")
         raise Stop
     drafter = build_layers(loading, config, drafter_class)
     _check_block_size(loading, stated, cast("DFlash", drafter.method))
+    _check_windows(loading, drafter)
     return _check_heads(loading, drafter)
 
 

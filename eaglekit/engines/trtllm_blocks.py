@@ -100,7 +100,7 @@ def open_window_fields(drafter: Drafter, config: Json) -> Json:
     """The only spelling in which it lets a row of DFlash or DSpark see later rows within a window. vLLM and SGLang do
     not start on it."""
     window = next((each.window for each in drafter.attention.patterns if each.window and each.bidirectional), None)
-    if not window or isinstance(drafter.method, DFlash2):
+    if not window:
         return {}
     return {"use_sliding_window": False, NESTED: config[NESTED] | {"use_swa": True, "swa_window_size": window}}
 
@@ -140,7 +140,7 @@ def _check_serving(loading: Loading, config: Fields, drafter: Drafter) -> None:
     if target.dtype and (others := dtypes - {target.dtype, None}):
         predicate = f"is not covered by eaglekit with a block drafter in {others.pop()} and a target in {target.dtype}."
         loading.is_not_covered(predicate, f"Convert it with --dtype {target.dtype}.")
-    predicate = "hides a reused prefix from the drafter, and reserves too many requests, but for the printed command."
+    predicate = "needs the printed command, which switches off prefix reuse and bounds the drafter's memory."
     loading.warn(Code.ENGINE_CONFIG, predicate, fix=AS_PRINTED)
     check_pipeline(loading, takes_aux_layers=True)
 

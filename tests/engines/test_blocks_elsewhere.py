@@ -19,7 +19,7 @@ from tests.support.zoo import CRASH, FINE, LOSS, STOP, assert_close, codes
 SELECTOR = blocks.DFLASH2["nested"] | {"selector_top_k": 5}  # as many as llama.cpp fits into a tiny drafter's width
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": blocks.BASE["rope_theta"]}}
 REFUSED = {
-    "llamacpp": ["dflash-mixed", "dflash-biased", "dspark-gated", "dspark-rnn", "dspark-top-k"],
+    "llamacpp": ["dflash-mixed", "dflash-open-window", "dflash-biased", "dspark-gated", "dspark-rnn", "dspark-top-k"],
     "trtllm": ["dflash-causal", "dflash-own-tables", "dspark-gated", "dspark-rnn", "dspark-top-k"],
 }
 
@@ -115,15 +115,17 @@ def test_a_confidence_head_is_padded_to_what_llamacpp_builds(target, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "tensors", "verdict"),
     [
-        ({"dflash.target_layers": [1, 3, 8]}, {}, STOP),
+        ({"dflash.target_layers": [1, 3, 8]}, {}, CRASH),
+        ({"dflash.attention.sliding_window": 4, "dflash.attention.sliding_window_pattern": [True] * 2}, {}, FINE),
+        ({"dflash.attention.sliding_window": 3, "dflash.attention.sliding_window_pattern": [True] * 2}, {}, "unknown"),
         ({"dflash.target_layers": None}, {}, STOP),
         ({"dflash.block_size": None}, {}, STOP),
-        ({"tokenizer.ggml.model": "none"}, {}, LOSS),
-        ({"tokenizer.ggml.mask_token_id": None}, {}, LOSS),
+        ({"tokenizer.ggml.model": "none"}, {}, CRASH),
+        ({"tokenizer.ggml.mask_token_id": None}, {}, CRASH),
         ({}, {"blk.1.attn_k_norm.weight": None}, STOP),
     ],
 )
-def test_what_llamacpp_fails_on(target, gguf, tmp_path, keys, tensors, verdict):
+def test_how_llamacpp_reads_an_edited_file(target, gguf, tmp_path, keys, tensors, verdict):
     assert reading(ggufs.edited(gguf, tmp_path / "a.gguf", keys, tensors), target, "llamacpp").verdict == verdict
 
 

@@ -175,6 +175,7 @@ class BlockFields:
     mask_token: tuple[str, ...] = ()
     draft_top_k: tuple[str, ...] = ()
     takes_use_swa: bool = False  # a window for all layers, though none is marked as sliding
+    open_windows_need_use_swa: bool = False  # any other window makes its layer causal
     keeps_embedding: bool = True
     takes_mask_file: bool = False
     is_strict_with_mask_file: bool = False  # it must lie in a local folder, and name its token

@@ -19,7 +19,7 @@ from tests.engines.real.running import LIMIT, NEW_TOKENS, ours, serving
 from tests.support import blocks, ggufs
 from tests.support.drafters import save
 from tests.support.paths import EXAMPLE, ROOT
-from tests.support.zoo import LOSS, STOP
+from tests.support.zoo import CRASH, STOP
 
 pytestmark = pytest.mark.engine
 
@@ -92,15 +92,14 @@ def test_we_read_its_gguf(smollm2, tmp_path):
     assert ours(smollm2, draft) == ours(smollm2, EXAMPLE)
 
 
-@pytest.mark.parametrize(
-    "variant", ["smollm2", "dflash-open-window", "dflash-adjacent-pairs", "dspark", "dspark-late", "dflash2"]
-)
+@pytest.mark.parametrize("variant", ["smollm2", "dspark", "dflash2"])
 def test_a_block_drafter_is_written_as_its_converter_writes_it(smollm2, tmp_path, variant):
     source = DFLASH
     if variant != "smollm2":
         sizes = {"hidden_size": 576, "vocab_size": 49152, "num_target_layers": 30}
-        pairs = {"rope_is_neox_style": False} if variant == "dflash-adjacent-pairs" else {}  # it reads no other name
-        source = save(tmp_path / "source", *blocks.random_drafter(variant, **sizes, **pairs))
+        options = blocks.SLIDING | {"is_causal": False, "rope_is_neox_style": False}
+        config, weights = blocks.random_drafter(variant, **sizes, **options)
+        source = save(tmp_path / "source", config, {name: each**3 for name, each in weights.items()})  # as if trained
     their_convert(source, tmp_path / "theirs.gguf", "--target-model-dir", smollm2)
     assert eaglekit.convert(source, tmp_path / "ours.gguf", smollm2, options=AS_GGUF).passed
     theirs, written = open_checkpoint(tmp_path / "theirs.gguf"), open_checkpoint(tmp_path / "ours.gguf")
@@ -145,7 +144,7 @@ def tiny(zoo, tmp_path_factory):
     [
         ("dflash-causal", {}),
         ("dflash-sliding", {}),
-        ("dflash-mixed", {"is_causal": False, "sliding_window": 3}),
+        ("dflash-mixed", {"is_causal": False, "sliding_window": 5}),
         ("dflash-anchor", {}),
         ("dflash-own-tables", {}),
         ("dflash-adjacent-pairs", {}),
@@ -165,7 +164,7 @@ def test_each_kind_of_block_drafter_takes_as_many_rounds(tiny, tmp_path, variant
 @pytest.fixture(scope="module")
 def sound(tiny, tmp_path_factory):
     """One that every key matters to."""
-    changes = blocks.SLIDING | {"is_causal": True, "sliding_window": 3, "draft_vocab_size": 56}
+    changes = blocks.SLIDING | {"is_causal": True, "sliding_window": 5, "draft_vocab_size": 56}
     return tiny.converted(tmp_path_factory.mktemp("sound"), "dspark-late", **changes)
 
 
@@ -177,7 +176,7 @@ def sound(tiny, tmp_path_factory):
         ({"dflash.target_layers": [0, 2, 5]}, {}),
         ({"dflash.sample_from_anchor": None}, {}),
         ({"tokenizer.ggml.mask_token_id": 9}, {}),
-        ({}, {"d2t": from_array(np.arange(56))}),
+        ({}, {"d2t": from_array(np.arange(8, 64))}),
     ],
     ids=["causality", "window", "layers", "anchor", "mask", "map"],
 )
@@ -201,18 +200,16 @@ def test_it_drafts_no_more_than_the_block_holds(tiny, sound):
 @pytest.mark.parametrize(
     ("keys", "verdict"),
     [
-        ({"dflash.target_layers": [1, 3, 8]}, STOP),
+        ({"dflash.target_layers": [1, 3, 8]}, CRASH),
         ({"dflash.block_size": None}, STOP),
-        ({"tokenizer.ggml.model": "none"}, LOSS),
+        ({"tokenizer.ggml.model": "none"}, CRASH),
+        ({"tokenizer.ggml.mask_token_id": None}, CRASH),
     ],
 )
 def test_it_fails_where_we_say(tiny, sound, tmp_path, keys, verdict):
     _, draft, command = sound
     edited = ggufs.edited(draft, tmp_path / "edited.gguf", keys)
     command = command.replace(str(draft), str(edited))
-    assert eaglekit.check(edited, tiny.folder).engines[0].verdict == verdict
-    if verdict == STOP:
-        with pytest.raises(AssertionError, match="the server stopped"):
-            tiny.theirs(command)
-    else:
-        assert tiny.theirs(command) == [len(each.output_ids()) - 1 for each in read_trace(tiny.trace).recordings]
+    assert eaglekit.check(edited, tiny.folder, engines=["llamacpp"]).engines[0].verdict == verdict
+    with pytest.raises(ConnectionError) if verdict == CRASH else pytest.raises(AssertionError, match="server stopped"):
+        tiny.theirs(command)
