@@ -20,6 +20,7 @@ from eaglekit.io.quantization.settings import SETTINGS
 from eaglekit.nn.linear import input_rounding
 from tests.references.quantized import MODULE, load, probe
 from tests.support.layouts import edit_config
+from tests.support.quantize import quantize
 from tests.support.zoo import assert_is_what_transformers_computes, recorded
 
 CASES = load()
@@ -311,3 +312,17 @@ def test_a_dtype_of_safetensors_that_eaglekit_lacks_is_no_damage(pair, tmp_path)
     (draft / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + bytes(2))
     with pytest.raises(EaglekitError, match="weight has the dtype F4, which eaglekit does not cover"):
         eaglekit.check(draft, pair.target)
+
+
+def test_a_drafter_with_scales_under_a_targets_name_is_converted_to_floats(pair, cli, tmp_path):
+    draft = tmp_path / "draft"
+    quantize(pair.draft, draft, "fp8")
+    assert cli("convert", draft, "--target", pair.target, "--out", tmp_path / "kept", "--engine", "vllm").code == 0
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "kept/model.safetensors").items()}
+    assert any(name.endswith("weight_scale_inv") for name in tensors)
+    shutil.copyfile(tmp_path / "kept/config.json", draft / "config.json")
+    renamed = {name.replace("weight_scale_inv", "scale"): tensor for name, tensor in tensors.items()}
+    save_file(renamed, draft / "model.safetensors")
+    assert cli("check", draft, "--target", pair.target, "--engine", "vllm").code == 1
+    assert cli("convert", draft, "--target", pair.target, "--out", tmp_path / "out", "--engine", "vllm").code == 0
+    assert not any("scale" in name for name in load_file(tmp_path / "out/model.safetensors"))
