@@ -82,7 +82,7 @@ class Overrides(Strict):
     """Whether a block's rows see only earlier ones; `sliding` if that holds just in layers with a window."""
     mask_token_id: int | None = None
     adjacent_pairs: bool | None = None
-    """Whether a block drafter's RoPE turns neighbouring channels together."""
+    """Whether RoPE turns neighbouring rows of q and k together, not each head's two halves."""
 
     def __post_init__(self) -> None:
         _within("mask_token_id", self.mask_token_id, 0)

@@ -1,6 +1,7 @@
 """The diagnose command."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,8 +42,8 @@ from eaglekit.version import versions
 _NARROW_TRACE = "Only the trace's layers were searched; `record --taps all` keeps every one."
 
 
-def _write_repair(output: Output, job: Job, repairs: list[Finding]) -> None:
-    status = repairs[0].message if repairs else "No reading is clearly better than the drafter's own."
+def _write_repair(output: Output, job: Job, verdicts: Sequence[Finding]) -> None:
+    status = verdicts[0].message if verdicts else "No reading is clearly better than the drafter's own."
     refuse_loss(output)  # again: the search may have taken hours
     write_file(output.path, repair_text(output.path, job, status).encode(errors="backslashreplace"))
 
@@ -87,7 +88,7 @@ def _diagnose_mtp(origin: Origin, given: Invocation, progress: Progress) -> Repo
         name=str(given.draft),
         findings=(*outcome.findings, *candidate.findings, *of_answers),
         diagnosis=diagnosis_summary(outcome, Overrides(), None),
-        next_steps=(replace(given, target=target.pinned_name).checking(),),
+        next_steps=() if outcome.is_undecided else (replace(given, target=target.pinned_name).checking(),),
         notes=(_NARROW_TRACE,) if opened.trace.lacking(layer_ids) else (),
         **described | measured,
     )
@@ -138,7 +139,9 @@ def diagnose(
     if recipe:
         target_name = os.fspath(chosen) if chosen else None
         job = Job(draft=os.fspath(draft), target=target_name, overrides=outcome.overrides, serving=serving)
-        _write_repair(Output(recipe, Kind.REPAIR, overwrite), job, repairs)
+        _write_repair(
+            Output(recipe, Kind.REPAIR, overwrite), job, outcome.findings if outcome.is_undecided else repairs
+        )
 
     unsettled = [each for each in once_measured(static) if each.undecided or each.code is not Code.VALUE_ASSUMED]
     is_narrow = opened.trace.lacking(layer_id for layer_id in layer_ids if layer_id >= 0)
@@ -152,7 +155,7 @@ def diagnose(
         name=str(draft),
         findings=(*causes, *unsettled, *of_answers),
         diagnosis=diagnosis,
-        next_steps=(next_step,),
+        next_steps=() if outcome.is_undecided else (next_step,),
         notes=(_NARROW_TRACE,) if is_narrow else (),
         **described | measured,
     )

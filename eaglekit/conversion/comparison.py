@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from eaglekit.conversion.transforms.biases import with_fc_bias_folded
-from eaglekit.conversion.transforms.blocks import lacks_markov_head, with_idle_markov_head
-from eaglekit.conversion.transforms.config import with_latent_pairs_adjacent
+from eaglekit.conversion.transforms.blocks import lacks_markov_head, with_idle_markov_head, with_pairs_in_halves
+from eaglekit.conversion.transforms.config import with_usual_pairs
 from eaglekit.conversion.transforms.kv_heads import with_kv_heads
 from eaglekit.conversion.transforms.vocabulary import with_vocabulary
 from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, compare_with_target
@@ -60,7 +60,7 @@ def _alike(source: Drafter, drafter: Drafter, target: Target) -> tuple[Drafter, 
 
     def brought(each: Drafter) -> Drafter:
         each = with_vocabulary(each.with_embedding_for(target).with_mask_in_embedding(target), target.vocab_size)
-        each = with_latent_pairs_adjacent(each)
+        each = with_pairs_in_halves(with_usual_pairs(each))
         if lacks_markov_head(each) and lacks_markov_head(source) != lacks_markov_head(drafter):
             each = with_idle_markov_head(each)
         if folds and "fc.bias" in each.weights and each.method.can_fold_fc_bias():

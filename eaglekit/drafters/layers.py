@@ -112,7 +112,7 @@ class SelfAttention(nn.Module):
         self.layer = layer
         self.head_dim = block.head_dim
         self.pattern = block.patterns[layer]
-        self.adjacent_pairs = drafter.method.flags.get("adjacent_pairs", False)
+        self.adjacent_pairs = drafter.rotates_adjacent_pairs
         self.eps = drafter.rms_norm_eps
         self.q_proj = Linear(inputs, query_size, bias=block.qkv_bias)
         self.k_proj = Linear(inputs, block.kv_size, bias=block.qkv_bias)

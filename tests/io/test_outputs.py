@@ -231,7 +231,8 @@ WRITERS = {
 @pytest.mark.parametrize("file", WRITERS)
 def test_only_an_unchanged_file_of_eaglekits_is_replaced_without_overwrite(cli, home, file):
     command, path = [*WRITERS[file].split(), file], Path(file)
-    assert [cli(*command).code for _ in range(2)] == [0, 0]
+    code = 2 if file == "r.yaml" else 0  # the trace has too few prompts to decide, which the recipe says
+    assert [("--overwrite" in each.err, each.code) for each in (cli(*command), cli(*command))] == [(False, code)] * 2
     written = path.read_bytes()
     middle = len(written) // 2
     for theirs in (written[:middle] + b"\7" + written[middle + 1 :], written + b"\n", b"notes\nvalidate: passed\n"):
@@ -239,7 +240,7 @@ def test_only_an_unchanged_file_of_eaglekits_is_replaced_without_overwrite(cli, 
         before = snapshot(home)
         result = cli(*command)
         assert (result.code, "--overwrite" in result.err, snapshot(home)) == (2, True, before)
-    assert (cli(*command, "--overwrite").code, path.read_bytes()) == (0, written)
+    assert (cli(*command, "--overwrite").code, path.read_bytes()) == (code, written)
 
 
 @pytest.mark.parametrize("suffix", ["json", "html", "md", "xml", "sarif", "txt"])

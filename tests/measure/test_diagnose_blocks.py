@@ -1,13 +1,11 @@
 """`diagnose`, `record` and `run` on block drafters."""
 
 import json
-from itertools import islice
 
 import pytest
 
 import eaglekit
 from eaglekit import Decoding, Prompts
-from eaglekit.measure.diagnosis.coordinates import Coordinates
 from tests.support.drafters import save
 from tests.support.recipes import write_recipe
 from tests.support.zoo import NEW_TOKENS, counters, runtime
@@ -24,10 +22,7 @@ from tests.support.zoo import NEW_TOKENS, counters, runtime
     ],
     ids=str,
 )
-def test_the_reading_that_was_trained_is_found(zoo, tmp_path, monkeypatch, variant, nested, repair):
-    """Only the first three coordinates are searched: so tiny a drafter hardly minds its taps."""
-    in_order = Coordinates.in_order
-    monkeypatch.setattr(Coordinates, "in_order", lambda *given, **named: islice(in_order(*given, **named), 3))
+def test_the_reading_that_was_trained_is_found(zoo, tmp_path, variant, nested, repair):
     pair = zoo.pair("llama", variant)
     draft = save(tmp_path, pair.config | {"dflash_config": pair.config["dflash_config"] | nested}, pair.weights)
     report = eaglekit.diagnose(None, draft, trace=zoo.trace(many=True), decoding=Decoding(k=4), runtime=runtime())

@@ -19,6 +19,7 @@ COMMANDS = {
 COUNTERS = ("drafts", "accepted", "accepted_per_position")
 CORRECTED = {(RELEASE, "diagnose")}  # the release reported --sample-drafts, but measured without it
 CORRECTED_CODES = {"check-failing": {"EK418"}}  # that vLLM runs no drafter under pipeline parallelism at all
+UNDECIDED = {"diagnose", "diagnose-tree"}  # six short answers cannot show that a drafter is sound
 OUTPUTS = {
     "record": "greedy.trace",
     "record-sampled": "sampled.trace",
@@ -90,11 +91,12 @@ def test_each_command_gives_the_same_exit_code_keys_and_counters(cli, release, s
     if name.startswith("cache"):
         cli(*shlex.split(COMMANDS[release]["validate-target"]["command"]))
     result = cli(*upgraded(release, name, released), "--format", "json", "--output", "scratch/output.json")
-    assert result.code == released["exit_code"], result.text
+    assert result.code == (2 if name in UNDECIDED else released["exit_code"]), result.text
     before, now = released["json"], json.loads((stored / "scratch" / "output.json").read_text())
-    assert key_paths(before) <= key_paths(now)
+    of_the_findings = (".diagnosis.overrides.", *[".next_steps[]"] * (name in UNDECIDED))
+    assert {path for path in key_paths(before) if not path.startswith(of_the_findings)} <= key_paths(now)
     assert (counters(now) == counters(before)) == ((release, name) not in CORRECTED)
-    assert error_codes(now) == CORRECTED_CODES.get(name, error_codes(before))
+    assert error_codes(now) == ({"EK604"} if name in UNDECIDED else CORRECTED_CODES.get(name, error_codes(before)))
     assert before.get("fingerprints", {}).get("target") == now.get("fingerprints", {}).get("target")
     if (release, name) != (RELEASE, "record-again"):  # it is recorded again, with its checksums
         assert before.get("trace", {}).get("reused") == now.get("trace", {}).get("reused")

@@ -91,17 +91,17 @@ def random_drafter(variant="dflash", seed=0, **changes):
 
 
 @functools.cache
-def _answers(model):
+def answers(model, count=1024, length=16):
     """The target's own continuations of random prompts. No drafter could tell a random token after the next."""
-    tokens = torch.randint(6, len(TOKENS), (1024, 12), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(6, len(TOKENS), (count, 12), generator=torch.Generator().manual_seed(0))
     tokens[:, [0, 1, 2, -3, -2, -1]] = torch.tensor([TOKENS.index(text) for text in ("<s>", *"u:\na:")])
     with torch.no_grad():
-        tokens = model.generate(tokens, max_new_tokens=16, min_new_tokens=16, do_sample=False, pad_token_id=0)
+        tokens = model.generate(tokens, max_new_tokens=length, min_new_tokens=length, do_sample=False, pad_token_id=0)
     return tokens, oracle.target_pass(model, tokens)[1]
 
 
-def train(model, config, weights, steps=200):
-    tokens, hidden = _answers(model)
+def train(model, config, weights, steps=200, answered=None, anneal=False):
+    tokens, hidden = answered or answers(model)
     k = config["block_size"] - (not block_oracle.anchor_drafts(config))
     ids = oracle.token_ids(weights, config.get("draft_vocab_size") or config["vocab_size"])
     rows = torch.full((config["vocab_size"],), -100).index_put((ids,), torch.arange(len(ids)))
@@ -111,7 +111,9 @@ def train(model, config, weights, steps=200):
     # DFlash2's rows must also do without the selector, which ranks only their best tokens.
     backbone = {name: weight for name, weight in weights.items() if "candidate_selector" not in name}
     for step in range(steps):
-        batch, anchor = slice(step % 16, None, 16), 12 + step % 11
+        optimiser.param_groups[0]["lr"] = 0.01 * (1 - anneal * step / steps)
+        stride = len(tokens) // 64
+        batch, anchor = slice(step % stride, None, stride), 12 + step % (tokens.shape[1] - 17)
         states, labels = [state[batch] for state in hidden], rows[tokens[batch, anchor + 1 : anchor + 1 + k]]
         used = backbone if step % 3 else weights
         logits = block_oracle.forced_logits(model, config, used, states, tokens[batch], anchor, k, all_tokens=True)

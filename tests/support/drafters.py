@@ -183,8 +183,8 @@ def random_weights(config, shapes, seed):
     return weights
 
 
-def train(model, config, weights, steps=100, tokens=None):
-    """Distil the target on 128 rows of tokens, random unless given, for two draft steps."""
+def train(model, config, weights, steps=100, tokens=None, anneal=False):
+    """Distil the target on rows of tokens, 128 random ones unless given, for two draft steps."""
     if tokens is None:
         tokens = torch.randint(6, config["vocab_size"], (128, 20), generator=torch.Generator().manual_seed(0))
     logits, hidden = oracle.target_pass(model, tokens)
@@ -193,7 +193,8 @@ def train(model, config, weights, steps=100, tokens=None):
     learnt = [weight.requires_grad_() for weight in weights.values() if weight.is_floating_point()]
     optimiser = torch.optim.Adam(learnt, 0.015, fused=True)
     for step in range(steps):
-        batch = slice(step % 8 * 16, step % 8 * 16 + 16)
+        optimiser.param_groups[0]["lr"] = 0.015 * (1 - anneal * step / steps)
+        batch = slice(step * 16 % len(tokens), step * 16 % len(tokens) + 16)
         states, loss = oracle.first_states(config, weights, [state[batch] for state in hidden]), 0
         for shift in (1, 2):
             embeds = weights.get("embed_tokens.weight", table)[tokens[batch, shift:]]

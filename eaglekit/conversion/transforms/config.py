@@ -7,7 +7,6 @@ from eaglekit.conversion.builder import PlanBuilder
 from eaglekit.drafters.checks.drafter import REPAIRED
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.spec.drafter import Drafter
-from eaglekit.drafters.spec.latent import LatentAttention
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, FROM_USER
 from eaglekit.engines.releases.faults import missing_image_field
 from eaglekit.engines.releases.release import Fault
@@ -92,18 +91,19 @@ def _state_longrope(plan: PlanBuilder, scaling: Json, gain: float, why: str) -> 
         )
 
 
-def with_latent_pairs_adjacent(drafter: Drafter) -> Drafter:
+def with_usual_pairs(drafter: Drafter) -> Drafter:
     attention = drafter.attention
-    if not isinstance(attention, LatentAttention) or attention.rope_interleave:
+    if attention.rope_interleave == attention.usual_interleave:
         return drafter
-    reordered = {name: attention.with_adjacent_pairs(name, tensor) for name, tensor in drafter.weights.items()}
-    return drafter.with_weights(reordered).with_options(rope_interleave=True)
+    reordered = {name: attention.with_usual_pairs(name, tensor) for name, tensor in drafter.weights.items()}
+    return drafter.with_weights(reordered).with_options(rope_interleave=attention.usual_interleave)
 
 
 def normalise_rope(plan: PlanBuilder) -> None:
-    if (reordered := with_latent_pairs_adjacent(plan.drafter)) is not plan.drafter:
+    if (reordered := with_usual_pairs(plan.drafter)) is not plan.drafter:
         plan.drafter = reordered
-        plan.did(_NAME, "reordered the rotated rows into adjacent pairs", "vLLM does not read rope_interleave")
+        pairs = "adjacent pairs" if reordered.attention.rope_interleave else "halves"
+        plan.did(_NAME, f"reordered the rotated rows into {pairs}", "vLLM does not read rope_interleave")
     rope, head_dim = plan.drafter.attention.rope, plan.drafter.attention.head_dim
     applied = {release: rope_as_applied(release, plan.drafter, plan.target) for release in plan.releases}
     unable = [release for release, theirs in applied.items() if not same_rotation(theirs, rope, head_dim)]

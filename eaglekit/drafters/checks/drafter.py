@@ -66,6 +66,7 @@ def _check_config(trained: Trained) -> Iterator[Finding]:
 
 def _check_guesses(trained: Trained) -> Iterator[Finding]:
     drafter = trained.drafter
+    anchor, other_anchor = ("true", "false") if drafter.method.flags.get("sample_from_anchor") else ("false", "true")
     # For each: how it is named, the value in use, and the option that states it.
     values = {
         "taps": (
@@ -76,7 +77,7 @@ def _check_guesses(trained: Trained) -> Iterator[Finding]:
         "rope": ("rope_theta is", f"{drafter.attention.rope.theta:g}", "--rope-theta"),
         "eps": ("rms_norm_eps is", f"{drafter.rms_norm_eps:g}", "--draft-config"),
         "norm_before_residual": ("norm_before_residual is", "false", "--set norm_before_residual=true"),
-        "sample_from_anchor": ("sample_from_anchor is", "false", "--set sample_from_anchor=true"),
+        "sample_from_anchor": ("sample_from_anchor is", anchor, f"--set sample_from_anchor={other_anchor}"),
         "token_map": ("What d2t holds is", "offsets", "--set token_map=absolute"),
     }
     for name in trained.guesses:

@@ -20,7 +20,7 @@ _FIX = "Leave the override out unless the files are wrong; compare the two with 
 
 def _changed_values(stated: Drafter, given: Drafter) -> Iterator[tuple[str, object, object]]:
     for name, value in stated.method.flags.items():
-        if value != given.method.flags[name]:
+        if name != "adjacent_pairs" and value != given.method.flags[name]:
             yield name, str(value).lower(), str(not value).lower()
     if stated.attention.patterns != given.attention.patterns:
         yield "attention", shown_causality(stated.attention.patterns), shown_causality(given.attention.patterns)
@@ -34,11 +34,14 @@ def _changed_values(stated: Drafter, given: Drafter) -> Iterator[tuple[str, obje
 
 def _contradictions(stated: Trained, given: Drafter, overrides: Overrides, target: Target | None) -> Iterator[str]:
     drafter = stated.drafter
+    is_reordered = drafter.method.interleaves_rotation or stated.layout.conventions.interleaves_rotation
     for name, theirs, ours in _changed_values(drafter, given):
         if drafter.sources.get(name) not in (FROM_DEFAULT, FROM_GUESS) and name not in stated.guesses:
             yield f"{name} is set to {ours}, though the files state {theirs}."
     if overrides.fc_order and list(overrides.fc_order) != sorted(overrides.fc_order):
         yield "fc_order moves the columns of fc from where the files hold them."
+    if overrides.adjacent_pairs not in (None, drafter.rotates_adjacent_pairs or is_reordered):
+        yield f"adjacent_pairs is set to {str(overrides.adjacent_pairs).lower()}, though the files pair otherwise."
     for which, name in VOCAB_WEIGHTS.items():
         if getattr(overrides, which) == "target" and name in drafter.weights:
             equality = target and compare_with_target(drafter, which, target, sample=True)

@@ -72,9 +72,8 @@ class DFlash(Method):
         home, key = own_fields(stored.config).first_stated(_ANCHOR_FIELDS)
         default = cls.sample_from_anchor and not stored.conventions.anchor_is_in_doubt
         value = stored.choose("sample_from_anchor", key=key, stated=home.flag(key), default=default)
-        if (
-            cls.sample_from_anchor and stored.sources["sample_from_anchor"] == FROM_DEFAULT
-        ):  # DSpark is trained both ways
+        is_unstated = stored.sources["sample_from_anchor"] == FROM_DEFAULT
+        if is_unstated and cls.sample_from_anchor:  # DSpark is trained both ways
             stored.doubts.add("sample_from_anchor")
         return value
 

@@ -18,10 +18,14 @@ def _changed_options(drafter: Drafter, overrides: Overrides) -> dict[str, Any]:
     method, rope = drafter.method, drafter.attention.rope
     changes: dict[str, Any] = {}
     for name, value in asdict(overrides).items():
-        if isinstance(value, bool) and name != "causal":
+        if isinstance(value, bool) and name not in ("causal", "adjacent_pairs"):
             require(name in method.flags or not value, f"{name} is not an option of {method.title}.")
             if name in method.flags:
                 changes[name] = value
+    if overrides.adjacent_pairs not in (None, drafter.rotates_adjacent_pairs):
+        changes["rope_interleave"] = overrides.adjacent_pairs
+        if method.flags.get("adjacent_pairs"):
+            changes["adjacent_pairs"] = False
     if overrides.causal is not None:
         require(isinstance(method, DFlash), f"causal is not an option of {method.title}.")
         changes["patterns"] = with_causality(drafter.attention.patterns, overrides.causal)

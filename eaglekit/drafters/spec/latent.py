@@ -32,7 +32,9 @@ class LatentAttention(GroupedQueryAttention):
     v_head_dim: int
     kv_lora_rank: int
     q_lora_rank: int | None
-    rope_interleave: bool = True  # RoPE turns neighbouring channels together
+    rope_interleave: bool = True
+
+    usual_interleave = True
 
     @property
     def query_dim(self) -> int:
@@ -74,7 +76,7 @@ class LatentAttention(GroupedQueryAttention):
         heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), self.num_heads)
         return {"model_type": "kimi_k2", **heads, **self._own_fields(), **rope_fields(self.rope)}
 
-    def with_adjacent_pairs(self, name: str, tensor: Tensor) -> Tensor:
+    def with_usual_pairs(self, name: str, tensor: Tensor) -> Tensor:
         """One of its weights, reordered from half-split pairs. The rows that rotate are the last of each head."""
         is_query = name.endswith((".q_proj.weight", ".q_b_proj.weight"))
         if not is_query and not name.endswith(f"{LATENT_MODULE}.weight"):

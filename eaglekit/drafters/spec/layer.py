@@ -1,16 +1,21 @@
 """The parts of a drafter's layer, with their config fields and weights: grouped-query attention and a gated MLP."""
 
+import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from eaglekit.drafters.spec.stored import FROM_DEFAULT, Stored
 from eaglekit.drafters.spec.weights import Weight, linear, norm
+from eaglekit.io.tensors import Tensor, take_rows
 from eaglekit.io.text import Json
 from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.nn.rope import Rope, read_rope, rope_fields
 
 QKV_MODULES = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 OUTPUT_MODULE = "self_attn.o_proj"
+_BY_ROTATED_CHANNEL = re.compile(r"\.self_attn\.[qk]_(proj|norm)\.(weight|bias)$")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +28,9 @@ class GroupedQueryAttention:
     qk_norm: bool = False
     qkv_bias: bool = False
     o_bias: bool = False
+    rope_interleave: bool = False  # RoPE turns neighbouring channels together
+
+    usual_interleave: ClassVar[bool] = False  # what every engine takes
 
     @property
     def kv_size(self) -> int:
@@ -43,6 +51,15 @@ class GroupedQueryAttention:
         if self.qk_norm:
             weights += [norm("self_attn.q_norm", self.head_dim), norm("self_attn.k_norm", self.head_dim)]
         return weights
+
+    def with_usual_pairs(self, name: str, tensor: Tensor) -> Tensor:
+        """One of its weights, reordered from adjacent pairs. The rows that rotate are the first of each head."""
+        if not _BY_ROTATED_CHANNEL.search(name):
+            return tensor
+        rotated = int(self.head_dim * self.rope.partial)
+        rows = np.arange(tensor.rows).reshape(-1, self.head_dim)
+        rows[:, :rotated] = np.concatenate([rows[:, :rotated:2], rows[:, 1:rotated:2]], axis=1)
+        return take_rows(tensor, rows.reshape(-1))
 
     def values(self) -> dict[str, Any]:
         """Under the names that reports use."""

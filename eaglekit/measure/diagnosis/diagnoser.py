@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from eaglekit.drafters.checks.drafter import spread_aux_layers, unmeasurable
 from eaglekit.drafters.checks.noise import random_weights
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.load import ModelLoader, proposer_spec
+from eaglekit.drafters.model import DraftModel
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
+from eaglekit.drafters.spec.weights import HEAD
 from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, EaglekitError, Finding
-from eaglekit.measure.diagnosis.coordinates import Coordinates
-from eaglekit.measure.diagnosis.evidence import Cause, Evidence, Outcome, explain_evidence, likeliest_cause
-from eaglekit.measure.diagnosis.halves import MOST_SLOTS, Trial, confirmed_gain, halves, slot_count, trial
+from eaglekit.measure.diagnosis.coordinates import Coordinates, switched_norms
+from eaglekit.measure.diagnosis.evidence import Cause, Evidence, Outcome, likeliest_cause
+from eaglekit.measure.diagnosis.guesses import gather_evidence
+from eaglekit.measure.diagnosis.halves import Halves, Trial
 from eaglekit.measure.diagnosis.hypotheses import Hypotheses, Hypothesis
-from eaglekit.measure.diagnosis.likelihood import Slots, gather_evidence, sample_slots
+from eaglekit.measure.diagnosis.outcome import Confirmed, confirm, outcome_of
 from eaglekit.measure.diagnosis.search import Search
 from eaglekit.measure.meters import replay_meter
 from eaglekit.measure.metrics import length_of
@@ -26,12 +30,13 @@ from eaglekit.recording.local import LocalTarget
 from eaglekit.recording.output import every_layer_id
 from eaglekit.recording.source import TraceSource
 from eaglekit.recording.workers import Workers
-from eaglekit.trace.records import Recording, Trace
+from eaglekit.trace.records import Trace
 
 Control = Callable[[Drafter], float | None]  # its acceptance length on everyday text
 
 _SEARCHABLE = (Code.TAPS_INVALID, Code.HEAD_MISSING, Code.MASK_TOKEN)
 
+_SHORTLIST = 1024  # tokens
 _PROMPTS = 10
 _NEW_TOKENS = 48
 
@@ -65,11 +70,9 @@ def _starting_point(drafter: Drafter, trace: Trace, static: Sequence[Finding]) -
     return start
 
 
-def _sample_sizes(slots: int) -> list[int]:
-    first = min(192, max(96, slots // 8))
-    if slots > 1536:
-        return [first, 768, MOST_SLOTS]
-    return [first, MOST_SLOTS]
+def _shortlist(halves: Halves) -> list[int]:
+    """The answers' own tokens, filled up with the lowest ids, which are a tokenizer's commonest."""
+    return list(dict.fromkeys([*halves.commonest_tokens(2 * _SHORTLIST), *range(_SHORTLIST)]))[: 2 * _SHORTLIST]
 
 
 class Diagnoser:
@@ -77,93 +80,65 @@ class Diagnoser:
         self, trained: Trained, trace: Trace, deployment: Deployment, source: TraceSource, progress: Progress
     ) -> None:
         options, placement = source.options, source.replay_placement
-        if not options.decoding.max_k and deployment.draft_cost is None:
-            deployment = replace(deployment, max_k=deployment.k)  # longer chains are replayed only when asked about
+        only_k = not options.decoding.max_k and deployment.draft_cost is None  # other chains only when asked about
+        if only_k:
+            deployment = replace(deployment, max_k=deployment.k)
+        self._trace, self._progress = trace, progress
+        self._has_own_k = not (options.decoding.k or deployment.tree)
+        self._replayer = replace(replayer_for(trace, deployment, source), only_k=only_k)
+        self._halves = Halves(trace, placement)
+        self._hypotheses = Hypotheses(trained, trace.target, options.overrides, _shortlist(self._halves))
+        self._loader = ModelLoader(trace.target, placement)
 
-        def sample(recordings: Sequence[Recording], count: int) -> Slots:
-            return sample_slots(recordings, count, layer_ids=trace.layer_ids, placement=placement)
+    def _model(self, hypothesis: Hypothesis, *, is_quick: bool = False) -> DraftModel:
+        return self._loader.load(self._hypotheses.drafter(hypothesis, is_quick=is_quick))
 
-        self._trace = trace
-        self._hypotheses = Hypotheses(trained, trace.target, options.overrides)
-        self._replayer = replayer_for(trace, deployment, source)
-        self._picking, held_out = halves(trace)
-        self._held_out_keys = {recording.answer.key for recording in held_out}
-        self._held_out = sample(held_out, MOST_SLOTS)
-        self._search = Search(
-            coordinates=Coordinates(self._hypotheses, trace.layer_ids),
-            loader=ModelLoader(trace.target, placement),
-            samples=[sample(self._picking, size) for size in _sample_sizes(slot_count(self._picking))],
-            steps=min(2, trace.max_k),
-            progress=progress,
-        )
-
-    def _measure(self, hypothesis: Hypothesis, recordings: Sequence[Recording]) -> Trial:
-        return trial(self._replayer, self._search.model(hypothesis), recordings, self._held_out_keys)
-
-    def _picking_length(self, hypothesis: Hypothesis) -> float:
-        return self._measure(hypothesis, self._picking).length
+    def _trial(self, hypothesis: Hypothesis) -> Trial:
+        """The anchor's row changes how many tokens a block drafts, and so the k at which `validate` will measure it."""
+        model, replayer = self._model(hypothesis), self._replayer
+        if "sample_from_anchor" in hypothesis and self._has_own_k and model.spec.trained_k:
+            k = min(model.spec.trained_k, self._trace.max_k)
+            replayer = replace(replayer, deployment=replace(replayer.deployment, k=k, max_k=k), only_k=True)
+        return self._halves.trial(replayer, model, self._progress)
 
     def _evidence(self, hypothesis: Hypothesis) -> Evidence:
-        model = self._search.model(hypothesis)
-        return gather_evidence(model, self._search.samples[-1], self._held_out, random_weights(model.drafter))
+        model = self._model(hypothesis)
+        return gather_evidence(model, self._halves, random_weights(model.drafter))
 
-    def _pick(self, start: Hypothesis) -> tuple[Hypothesis, Evidence]:
-        """Also gives the evidence under the best token map."""
-        search, coordinates = self._search, self._search.coordinates
-        required = {**start, **coordinates.without_missing_norms()}
-        best = search.race(coordinates.token_map(), required)
-        evidence = self._evidence(best)
-        # The target's head would hide a stale map without restoring the drafter.
-        best = search.climb(list(coordinates.in_order(keep_head=evidence.stale_map)), best)
-        best = search.polished(best)
-        best = search.settled(best, self._picking_length)
-        best = search.with_settled_mask(best, self._picking_length)
-        return search.pruned(best, required), evidence
+    def _search(self, start: Hypothesis) -> Search:
+        hypotheses, drafter = self._hypotheses, self._hypotheses.trained.drafter
+        required = {**start, **{option: False for option, is_held in switched_norms(drafter).items() if not is_held}}
+        keeps_head = HEAD in drafter.weights and self._evidence(required).stale_map
+        return Search(
+            space=Coordinates(hypotheses, self._trace.layer_ids, keeps_head),
+            load=partial(self._model, is_quick=True),
+            halves=self._halves,
+            required=required,
+            steps=min(2, self._trace.max_k),
+            progress=self._progress,
+        )
 
-    def _confirmed_gain(self, best: Hypothesis, start: Hypothesis) -> float | None:
-        search = self._search
-        return confirmed_gain(search.model(best), search.model(start), self._held_out, search.steps)
-
-    def _with_control(self, evidence: Evidence, best: Hypothesis, length: float, control: Control) -> Evidence:
+    def _with_control(self, evidence: Evidence, found: Confirmed, control: Control) -> Evidence:
         """It is run only where it can change the verdict."""
         if self._trace.details.get("prompts") == BUILT_IN:
             return replace(evidence, is_everyday_text=True)
-        if likeliest_cause(evidence, length) in (None, Cause.UNTRAINED, Cause.STALE_MAP):
+        if likeliest_cause(evidence, found.after.length) in (None, Cause.UNTRAINED, Cause.STALE_MAP):
             return evidence
-        return replace(evidence, everyday_length=control(self._hypotheses.drafter(best)))
+        return replace(evidence, everyday_length=control(self._hypotheses.drafter(found.best)))
 
     def diagnose(self, static: Sequence[Finding], control: Control) -> Outcome:
         start = _starting_point(self._hypotheses.trained.drafter, self._trace, static)
         layer_ids = self._hypotheses.drafter(start).needed_layer_ids(self._trace.target)
         self._trace.require(layer_ids, self._replayer.deployment.max_k)
-        best, evidence = self._pick(start)
-
-        before = after = self._measure(start, self._trace.recordings)
-        likelihood_gain = None if best == start else self._confirmed_gain(best, start)
-        if likelihood_gain:
-            after = self._measure(best, self._trace.recordings)
-        if after.improves_on(before):
-            evidence = self._evidence(best)
+        found = confirm(self._search(start), start, self._trial)
+        outcome = outcome_of(found, self._with_control(self._evidence(found.best), found, control))
+        if outcome.is_undecided or not found.best:
+            outcome = replace(outcome, overrides=self._hypotheses.given)
         else:
-            best, after, likelihood_gain = start, before, None
-        evidence = self._with_control(evidence, best, after.length, control)
-
-        # The least change that lets a drafter run is not the cause if it then stays useless.
-        cause = likeliest_cause(evidence, after.length)
-        is_misread = bool(best) and (likelihood_gain is not None or cause is None)
-        return Outcome(
-            cause=Cause.MISREAD if is_misread else cause,
-            is_repair=bool(best),
-            overrides=self._hypotheses.overrides(best),
-            before=None if start else before.acceptance,
-            after=after.acceptance,
-            held_out_before=None if start else before.held_out_length,
-            held_out_after=after.held_out_length,
-            likelihood_gain=likelihood_gain,
-            hypotheses_tried=len(self._search.tried),
-            evidence=evidence,
-            findings=tuple(explain_evidence(evidence, after.length)),
-        )
+            # The least change that lets a drafter run is not the cause if it then stays useless.
+            cause, overrides = outcome.cause or Cause.MISREAD, self._hypotheses.overrides(found.best)
+            outcome = replace(outcome, cause=cause, is_repair=True, overrides=overrides)
+        return replace(outcome, before=None, held_out_before=None) if start else outcome
 
 
 def everyday_length(source: TraceSource, drafter: Drafter, progress: Progress) -> float | None:

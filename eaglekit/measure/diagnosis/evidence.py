@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from eaglekit.findings import Code, Finding, Severity, listing
+from eaglekit.findings import Code, Finding, Severity, as_warning, listing
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.options import Overrides
 
@@ -141,6 +141,15 @@ def explain_evidence(evidence: Evidence, length: float) -> Iterator[Finding]:
         yield _outside_vocabulary(evidence, severity if cause in (Cause.UNFAMILIAR_TEXT, None) else "warning")
 
 
+def too_few_prompts(changes: str, prompts: int, *, beside_a_repair: bool) -> Finding:
+    """A repair stands whatever else may be wrong, so beside one it is a warning."""
+    also = "also " if beside_a_repair else ""
+    message = f"There are too few prompts: these {prompts} neither show nor rule out a fault {also}in {changes}."
+    fix = f"Diagnose it again on {max(32, 4 * prompts)} prompts or more, or with longer answers."
+    finding = Finding(Code.UNDECIDED, message, fix=fix, undecided=True)
+    return as_warning(finding) if beside_a_repair else finding
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
     cause: Cause | None
@@ -154,3 +163,4 @@ class Outcome:
     hypotheses_tried: int
     evidence: Evidence
     findings: tuple[Finding, ...]
+    is_undecided: bool  # the prompts are too few to show or to rule out some reading

@@ -1,8 +1,8 @@
 """Why is an MTP head's acceptance low? Its files have one reading, but it may have been trained by other maths."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, replace
-from functools import cache
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from eaglekit.drafters.checks.noise import is_noise
 from eaglekit.drafters.mtp.head import Head
@@ -13,28 +13,57 @@ from eaglekit.engines.mtp.maths import served_maths
 from eaglekit.findings import Code, Finding, listing
 from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.measure.candidates import Candidate
-from eaglekit.measure.diagnosis.evidence import Cause, Outcome, explain_evidence, likeliest_cause
-from eaglekit.measure.diagnosis.halves import MOST_SLOTS, confirmed_gain, halves, trial
-from eaglekit.measure.diagnosis.likelihood import gather_evidence, log_likelihoods, sample_slots
+from eaglekit.measure.diagnosis.evidence import Outcome
+from eaglekit.measure.diagnosis.guesses import gather_evidence
+from eaglekit.measure.diagnosis.halves import Halves
+from eaglekit.measure.diagnosis.hypotheses import Hypothesis, without
+from eaglekit.measure.diagnosis.outcome import confirm, outcome_of
+from eaglekit.measure.diagnosis.search import Coordinate, Search
 from eaglekit.measure.heads import spec_of
 from eaglekit.measure.replay.replayer import replayer_for
-from eaglekit.options import BUILT_IN, Overrides
+from eaglekit.options import BUILT_IN
 from eaglekit.progress import Progress
 from eaglekit.recording.source import TraceSource
-from eaglekit.target.mtp.model import head_layer_ids
+from eaglekit.target.mtp.model import HeadModel, head_layer_ids
 from eaglekit.trace.records import Trace
 
 _OPEN_FLAGS = ("normed_input", "state_first", "zero_first", "last_norm", "normed_feedback")
-_LEAST_GAIN = 0.01  # nats for each token, that a change must earn on the prompts that pick it
-_PICKING_SLOTS = 768
 
 
-def _neighbours(maths: Maths, head: Head, trace: Trace, k: int) -> Iterator[Maths]:
-    """With one flag flipped, and as any release runs it."""
-    flipped = [replace(maths, **{flag: not getattr(maths, flag)}) for flag in _OPEN_FLAGS]
-    for other in (*flipped, *(served_maths(release, head, k) for release in RELEASES)):
-        if other and not trace.lacking(head_layer_ids(trace.target, other)):
-            yield other
+@dataclass(frozen=True, slots=True)
+class _OtherMaths:
+    """A hypothesis holds the flags that differ from the head's own."""
+
+    own: Maths | None
+    served: tuple[Maths | None, ...]  # by each release
+    trace: Trace
+
+    def _runnable(self, every: Iterable[Maths | None]) -> list[Hypothesis]:
+        assert self.own
+        held = [each for each in every if each and not self.trace.lacking(head_layer_ids(self.trace.target, each))]
+        return [dict(sorted(asdict(each).items() - asdict(self.own).items())) for each in dict.fromkeys(held)]
+
+    def _flipped(self, hypothesis: Hypothesis, *, flag: str) -> list[Hypothesis]:
+        assert self.own
+        maths = replace(self.own, **hypothesis)
+        return self._runnable([replace(maths, **{flag: not getattr(maths, flag)})])
+
+    def coordinates(self) -> list[Coordinate]:
+        if not self.own:
+            return []
+        return [*(partial(self._flipped, flag=flag) for flag in _OPEN_FLAGS), lambda _: self._runnable(self.served)]
+
+    def simpler(self, hypothesis: Hypothesis) -> list[Hypothesis]:
+        """A release's maths are one change."""
+        if hypothesis and hypothesis in self._runnable(self.served):
+            return [{}, *(other for other in self._runnable(self.served) if other.items() < hypothesis.items())]
+        return [without(hypothesis, flag) for flag in hypothesis]
+
+    def usual(self, hypothesis: Hypothesis) -> list[Coordinate]:
+        return []
+
+    def subjects(self, hypothesis: Hypothesis) -> set[str]:
+        return set(hypothesis)
 
 
 def _random_weights(head: Head) -> tuple[str, ...]:
@@ -61,47 +90,32 @@ def diagnose_mtp(candidate: Candidate, trace: Trace, source: TraceSource, progre
     head, deployment, placement = candidate.head, candidate.deployment, source.replay_placement
     assert candidate.spec
     trace.require(candidate.spec.layer_ids, deployment.max_k)
-    replayer, steps = replayer_for(trace, deployment, source), min(2, deployment.max_k)
-    first_half, second_half = halves(trace)
-    picking = sample_slots(first_half, _PICKING_SLOTS, layer_ids=trace.layer_ids, placement=placement)
-    held_out = sample_slots(second_half, MOST_SLOTS, layer_ids=trace.layer_ids, placement=placement)
-    held_out_keys = {recording.answer.key for recording in second_half}
+    halves, spec, own = Halves(trace, placement), candidate.spec, head.maths if head else None
+    model = spec.load(placement)
 
-    def load(maths: Maths | None) -> Proposer:
-        spec = spec_of(head.named, maths, deployment, source) if head and maths else candidate.spec
-        return spec.load(placement)  # type: ignore[union-attr]
+    def load(hypothesis: Hypothesis) -> Proposer:
+        if not (hypothesis and head and own):
+            return model
+        maths = replace(own, **hypothesis)
+        other = spec_of(head.named, maths, deployment, source)
+        if isinstance(model, HeadModel) and hypothesis.keys() <= set(_OPEN_FLAGS):
+            return model.running(other, maths)
+        return other.load(placement)
 
-    @cache
-    def score(maths: Maths) -> float:
-        progress("Trying other maths", score.cache_info().currsize, score.cache_info().currsize + len(_OPEN_FLAGS))
-        return float(log_likelihoods(load(maths), picking, steps).mean())
-
-    best = start = head.maths if head else None
-    while head and best:
-        rival = max(_neighbours(best, head.named, trace, deployment.k), key=score)
-        if score(rival) < score(best) + _LEAST_GAIN:
-            break
-        best = rival
-
-    model = load(start)
-    before = after = trial(replayer, model, trace.recordings, held_out_keys)
-    better = model if best == start else load(best)
-    likelihood_gain = None if best == start else confirmed_gain(better, model, held_out, steps)
-    if likelihood_gain and (other := trial(replayer, better, trace.recordings, held_out_keys)).improves_on(before):
-        model, after = better, other
-    evidence = gather_evidence(model, picking, held_out, _random_weights(head.named) if head else ())
-    evidence = replace(evidence, is_everyday_text=trace.details.get("prompts") == BUILT_IN)
-    misread = [_other_maths(candidate, best, before.length, after.length)] if best and after is not before else []
-    return Outcome(
-        cause=Cause.MISREAD if misread else likeliest_cause(evidence, after.length),
-        is_repair=False,
-        overrides=Overrides(),
-        before=before.acceptance,
-        after=after.acceptance,
-        held_out_before=before.held_out_length,
-        held_out_after=after.held_out_length,
-        likelihood_gain=likelihood_gain if misread else None,
-        hypotheses_tried=max(1, score.cache_info().currsize),
-        evidence=evidence,
-        findings=(*misread, *explain_evidence(evidence, after.length)),
+    served = tuple(served_maths(release, head.named, deployment.k) for release in RELEASES) if head else ()
+    search = Search(
+        space=_OtherMaths(own, served, trace),
+        load=load,
+        halves=halves,
+        required={},
+        steps=min(2, deployment.max_k),
+        progress=progress,
     )
+    replayer = replayer_for(trace, deployment, source)
+    found = confirm(search, {}, lambda hypothesis: halves.trial(replayer, load(hypothesis), progress))
+    evidence = gather_evidence(load(found.best), halves, _random_weights(head.named) if head else ())
+    outcome = outcome_of(found, replace(evidence, is_everyday_text=trace.details.get("prompts") == BUILT_IN))
+    if not (found.best and own):
+        return outcome
+    misread = _other_maths(candidate, replace(own, **found.best), found.before.length, found.after.length)
+    return replace(outcome, findings=(misread, *outcome.findings))

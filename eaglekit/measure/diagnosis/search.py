@@ -1,123 +1,173 @@
-"""Coordinate search for the likeliest hypothesis. Rivals race on growing samples, and losers drop out early."""
+"""Search for the likeliest hypothesis, and cut it down to what the data supports.
+
+Rivals race on growing samples of half of the prompts, and losers drop out early. Both halves judge the finalists."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
-from eaglekit.drafters.load import ModelLoader
-from eaglekit.drafters.model import DraftModel
-from eaglekit.io.tensors import Array
-from eaglekit.measure.diagnosis.coordinates import Coordinate, Coordinates
-from eaglekit.measure.diagnosis.hypotheses import Hypothesis, without
-from eaglekit.measure.diagnosis.likelihood import Slots, gain, log_likelihoods
+from eaglekit.drafters.proposer import Proposer
+from eaglekit.measure.diagnosis.halves import Halves
+from eaglekit.measure.diagnosis.hypotheses import Hypothesis
+from eaglekit.measure.diagnosis.scores import Comparison, Scores, Slots, compare, joined, score
 from eaglekit.progress import Progress
 
-_MOST_SWEEPS = 5
-_LEAST_GAIN = 0.004  # nats for each token; and a gain must also be twice its standard error
-_NEARLY = 0.1  # nats for each token
-_CROWD = 6  # a race of more is first thinned on the first draft step alone
-_FINALISTS = 2
-_LEAST_RISE = 1.01  # of the acceptance length
+Coordinate = Callable[[Hypothesis], list[Hypothesis]]  # gives the rivals of a hypothesis that differ in one thing
+Rivals = dict[Coordinate, list[Hypothesis]]
+
+_MOST_RACES = 24
+_FINALISTS = 2  # of one coordinate
+_THINNING = 5  # a heat leaves one in so many
+
+
+class Space(Protocol):
+    """The hypotheses that are searched."""
+
+    def coordinates(self) -> Sequence[Coordinate]: ...
+
+    def simpler(self, hypothesis: Hypothesis) -> Iterable[Hypothesis]:
+        """With one of its changes undone."""
+
+    def usual(self, hypothesis: Hypothesis) -> Iterable[Coordinate]:
+        """For each change, what trainers mostly use in its place."""
+
+    def subjects(self, hypothesis: Hypothesis) -> set[str]:
+        """The things that it changes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    repair: Hypothesis
+    undecided: Hypothesis | None = None  # one that these prompts neither show nor rule out
+
+
+def _name(hypothesis: Hypothesis) -> str:
+    return repr(sorted(hypothesis.items()))
 
 
 @dataclass(slots=True, kw_only=True)
 class Search:
-    coordinates: Coordinates
-    loader: ModelLoader
-    samples: Sequence[Slots]  # each larger than the last
+    space: Space
+    load: Callable[[Hypothesis], Proposer]
+    halves: Halves
+    required: Hypothesis  # the search starts from these changes, and may alter but never undo them
     steps: int
     progress: Progress
-    tried: set[str] = field(default_factory=set)
-    _known: dict[tuple[str, int, int], Array] = field(default_factory=dict)
+    tried: dict[str, dict[Slots, Scores]] = field(default_factory=dict)  # by name, and then by sample
+    _finalists: dict[str, Hypothesis] = field(default_factory=dict)
 
-    def model(self, hypothesis: Hypothesis) -> DraftModel:
-        return self.loader.load(self.coordinates.hypotheses.drafter(hypothesis))
+    def _scores(self, hypothesis: Hypothesis, slots: Slots, *, held_out: bool = False) -> Scores:
+        known = self.tried.setdefault(_name(hypothesis), {})
+        if slots not in known:
+            known[slots] = score(self.load(hypothesis), slots, self.steps, held_out=held_out)
+        return known[slots]
 
-    def _scores(self, hypothesis: Hypothesis, sample: int, steps: int) -> Array:
-        name = repr(sorted(hypothesis.items()))
-        if (name, sample, steps) not in self._known:
-            self.tried.add(name)
-            self._known[name, sample, steps] = log_likelihoods(self.model(hypothesis), self.samples[sample], steps)
-        return self._known[name, sample, steps]
+    def _allowed(self, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
+        return [hypothesis for hypothesis in hypotheses if self.required.keys() <= hypothesis.keys()]
 
-    def _final_scores(self, hypothesis: Hypothesis) -> Array:
-        return self._scores(hypothesis, len(self.samples) - 1, self.steps)
+    def _on_both_halves(self, hypothesis: Hypothesis, parts: int) -> Scores:
+        self._finalists[_name(hypothesis)] = hypothesis
+        picking = [self._scores(hypothesis, slots) for slots in self.halves.picking[:parts]]
+        held_out = [self._scores(hypothesis, slots, held_out=True) for slots in self.halves.held_out[:parts]]
+        return joined(picking + held_out)
 
     def _likelihood(self, hypothesis: Hypothesis) -> float:
-        return float(self._final_scores(hypothesis).mean())
+        return float(self._on_both_halves(hypothesis, 1).likelihood.mean())
 
-    def _beats(self, challenger: Hypothesis, holder: Hypothesis) -> bool:
-        found = gain(self._final_scores(challenger), self._final_scores(holder))
-        return found.mean > max(_LEAST_GAIN, 2 * found.error)
-
-    def _heat(self, rivals: list[Hypothesis], holder: Hypothesis, *, sample: int, steps: int) -> list[Hypothesis]:
-        """The best few, if they may yet beat the holder."""
-        is_last = sample == len(self.samples) - 2
-        count = _FINALISTS if is_last else max(3, math.ceil(len(rivals) / 5))
-        gains = [gain(self._scores(rival, sample, steps), self._scores(holder, sample, steps)) for rival in rivals]
-        ranked = sorted(zip(gains, rivals, strict=True), key=lambda entry: -entry[0].mean)
-        return [rival for found, rival in ranked[:count] if found.mean + 2 * found.error > _LEAST_GAIN]
-
-    def race(self, coordinate: Coordinate, holder: Hypothesis) -> Hypothesis:
-        rivals = coordinate(holder)
-        steps = 1 if len(rivals) > _CROWD else self.steps
-        for sample in range(len(self.samples) - 1):
-            rivals = self._heat(rivals, holder, sample=sample, steps=steps)
-        if not rivals:
-            return holder
-        best = max(rivals, key=self._likelihood)
-        return best if self._beats(best, holder) else holder
-
-    def climb(self, coordinates: Sequence[Coordinate], start: Hypothesis) -> Hypothesis:
-        """Until no coordinate improves. Going round again undoes a change that only made up for another fault."""
-        current = start
-        settled = 0
-        for turn in range(_MOST_SWEEPS * len(coordinates)):
-            self.progress("Searching", settled, len(coordinates))
-            winner = self.race(coordinates[turn % len(coordinates)], current)
-            settled = settled + 1 if winner is current else 1
-            current = winner
-            if settled == len(coordinates):
+    def compared(self, challenger: Hypothesis, holder: Hypothesis) -> Comparison:
+        """On no more slots than it takes."""
+        for parts in range(1, self.halves.part_count + 1):
+            found = compare(self._on_both_halves(challenger, parts), self._on_both_halves(holder, parts))
+            if found.is_shown or not found.may_matter:
                 break
-        self.progress("Searching", 1, 1)
+        return found
+
+    def _heat(self, rivals: Rivals, holder: Hypothesis, slots: Slots, advanced: Callable[[float], None]) -> Rivals:
+        """The best few of each coordinate, if they may yet beat the holder, and a leader that is known to."""
+        entered, scores = [rival for each in rivals.values() for rival in each], {}
+        for done, rival in enumerate(entered):
+            advanced(done / len(entered))
+            scores[_name(rival)] = self._scores(rival, slots)
+        own = self._scores(holder, slots)
+        leader = max(entered, key=lambda rival: scores[_name(rival)].likelihood.mean(), default=holder)
+        best = self._scores(leader, slots)
+        will_win = compare(best, own).is_clear and self.compared(leader, holder).is_clear
+
+        def is_hopeful(rival: Hypothesis) -> bool:
+            theirs = scores[_name(rival)]
+            if will_win:
+                return rival is leader or (compare(theirs, own).may_help and not compare(best, theirs).is_clear)
+            return compare(theirs, own).may_help
+
+        left = {}
+        for coordinate, each in rivals.items():
+            ranked = sorted(each, key=lambda rival: -scores[_name(rival)].likelihood.mean())
+            left[coordinate] = list(filter(is_hopeful, ranked[: max(_FINALISTS, math.ceil(len(each) / _THINNING))]))
+        return left
+
+    def _race(self, coordinates: Sequence[Coordinate], holder: Hypothesis, label: str) -> dict[Coordinate, Hypothesis]:
+        """The best rival of each coordinate that has a finalist."""
+        rivals = {coordinate: self._allowed(coordinate(holder)) for coordinate in coordinates}
+        heats = self.halves.heats
+
+        def advanced(heat: int, share: float) -> None:
+            self.progress(label, heat + share, len(heats))
+
+        for heat, slots in enumerate(heats):
+            rivals = self._heat(rivals, holder, slots, partial(advanced, heat))
+        best = {coordinate: max(each[:_FINALISTS], key=self._likelihood) for coordinate, each in rivals.items() if each}
+        self.progress(label, len(heats), len(heats))
+        return best
+
+    def _climb(self) -> Hypothesis:
+        """The best change first, so that no other makes up for its fault. Then the coordinates that came close to it
+        race again; and when none of those helps, all do."""
+        current, every = self.required, self.space.coordinates()
+        racing, rounds = every, 1
+        for _ in range(_MOST_RACES):
+            best = self._race(racing, current, f"Searching, round {rounds}")
+            better = [rival for rival in best.values() if self.compared(rival, current).is_clear]
+            if better:
+                current, racing = self._usual(max(better, key=self._likelihood)), list(best)
+            elif racing is every:
+                break
+            else:
+                racing, rounds = every, rounds + 1
         return current
 
-    def _usual_unless_worse(self, hypothesis: Hypothesis, usual: Coordinate) -> Hypothesis:
-        return next((other for other in usual(hypothesis) if not self._beats(hypothesis, other)), hypothesis)
-
-    def polished(self, hypothesis: Hypothesis) -> Hypothesis:
-        """Among near neighbours the early heats are noise, so a value that was changed anyway is settled on the whole
-        sample. A usual value wins unless it is clearly worse: a fine difference here may be a large one in use."""
-        for neighbours in self.coordinates.near_aux_layers(hypothesis):
-            hypothesis = max([hypothesis, *neighbours(hypothesis)], key=self._likelihood)
-        hypothesis = self._usual_unless_worse(hypothesis, self.coordinates.usual_aux_layers)
-        return self._usual_unless_worse(hypothesis, self.coordinates.usual_thetas)
-
-    def settled(self, hypothesis: Hypothesis, acceptance_length: Callable[[Hypothesis], float]) -> Hypothesis:
-        """Likelihood also rewards auxiliary layers that only make the drafter less sure, so acceptance has the last
-        word between them and usual auxiliary layers that are nearly as likely."""
-        bar = self._likelihood(hypothesis) - _NEARLY
-        rivals = [other for other in self.coordinates.usual_aux_layers(hypothesis) if self._likelihood(other) > bar]
-        if not rivals:
-            return hypothesis
-        return max([hypothesis, *rivals], key=acceptance_length)
-
-    def with_settled_mask(self, hypothesis: Hypothesis, acceptance_length: Callable[[Hypothesis], float]) -> Hypothesis:
-        """A wrong mask token, too, can be likelier only by making the drafter less sure."""
-        if "mask_token_id" not in hypothesis:
-            return hypothesis
-        own = without(hypothesis, "mask_token_id")
-        rivals = [other for other in self.coordinates.mask_tokens()(hypothesis) if other != own]
-        likeliest = sorted(rivals, key=lambda other: -self._scores(other, 0, 1).mean())[:_CROWD]
-        best = max([hypothesis, *likeliest], key=acceptance_length)
-        if not self.coordinates.has_valid_mask:
-            return best
-        return best if acceptance_length(best) > acceptance_length(own) * _LEAST_RISE else own
-
-    def pruned(self, hypothesis: Hypothesis, required: Hypothesis) -> Hypothesis:
-        """Without the changes that earn nothing now that the others are made."""
-        for name in without(hypothesis, *required):
-            rest = without(hypothesis, name)
-            if not self._beats(hypothesis, rest):
-                hypothesis = rest
+    def _usual(self, hypothesis: Hypothesis) -> Hypothesis:
+        """A usual value wins unless it is clearly worse: a fine difference here may be a large one in use."""
+        for coordinate in self.space.usual(hypothesis):
+            others = self._allowed(coordinate(hypothesis))
+            as_good = [other for other in others if not self.compared(hypothesis, other).is_clear]
+            hypothesis = max(as_good, key=self._likelihood, default=hypothesis)
         return hypothesis
+
+    def _pruned(self, hypothesis: Hypothesis) -> Hypothesis:
+        """Each change must earn its place against the repair without it. The one that earns least goes first."""
+        simpler = self._allowed(self.space.simpler(hypothesis))
+        as_good = [other for other in simpler if not self.compared(hypothesis, other).is_shown]
+        return self._pruned(max(as_good, key=self._likelihood)) if as_good else hypothesis
+
+    def _contests(self, other: Hypothesis, repair: Hypothesis) -> bool:
+        """Whether it may be the right repair instead: by another value, or by changing no more, but other things."""
+        ours, theirs = self.space.subjects(repair), self.space.subjects(other)
+        if not ours <= theirs:
+            return len(theirs) <= len(ours) and not self.compared(repair, other).is_clear
+        return not all(other.get(name) == value for name, value in repair.items()) and self._is_open(other, repair)
+
+    def _is_open(self, other: Hypothesis, repair: Hypothesis) -> bool:
+        return self.compared(other, repair).may_matter
+
+    def verdict(self) -> Verdict:
+        """A change that another hypothesis contests is withheld."""
+        best = self._pruned(self._climb())
+        others = sorted(self._finalists.values(), key=self._likelihood, reverse=True)
+        rivals = [other for other in others if other != best and self._contests(other, best)]
+        agreed = {name: value for name, value in best.items() if all(other.get(name) == value for other in rivals)}
+        if agreed != best:
+            can_run = self.required.keys() <= agreed.keys()
+            return Verdict(self._pruned(agreed) if can_run else self.required, undecided=best)
+        return Verdict(best, min((other for other in others if self._is_open(other, best)), key=len, default=None))

@@ -42,11 +42,12 @@ class Replayer:
     deployment: Deployment
     placement: Placement
     batch_size: int | None = None
+    only_k: bool = False  # no shorter chain, where each would take a replay of its own
 
     def _depths(self, model: Proposer) -> Sequence[int]:
         if self.deployment.tree:
             return [self.deployment.tree.steps]
-        if model.spec.one_replay_gives_every_k:
+        if model.spec.one_replay_gives_every_k or self.only_k:
             return [self.deployment.max_k]
         return range(1, self.deployment.max_k + 1)
 

@@ -155,9 +155,11 @@ def served_by(engines: Sequence[EngineVerdict] | None) -> list[str]:
     return spans([each.engine for each in engines or () if each.verdict == Verdict.FINE])
 
 
-def _diagnosis_line(diagnosis: Diagnosis) -> Line:
+def _diagnosis_line(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Line:
     if diagnosis.cause:
         return Line(f"Most likely cause: {_CAUSES[diagnosis.cause]}.", strong=True)
+    if any(finding.code is Code.UNDECIDED for finding in errors(findings)):
+        return Line("No cause is named: the prompts are too few to tell.", strong=True)
     return Line(f"No fault found: none of {diagnosis.readings_tried} readings is clearly better than its own.", True)
 
 
@@ -171,7 +173,7 @@ def _conversion_lines(conversion: ConversionSummary) -> Iterator[Line]:
 
 def _result_lines(report: Report) -> Iterator[Line]:
     if report.diagnosis:
-        yield _diagnosis_line(report.diagnosis)
+        yield _diagnosis_line(report.diagnosis, report.findings)
     if report.conversion:
         yield from _conversion_lines(report.conversion)
     if (trace := report.trace) and report.command == "record":
