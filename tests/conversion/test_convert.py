@@ -26,7 +26,7 @@ _REFUSED = {
     "vllm@0.32": "final-state mixed-windows fc-bias hass-norms",
     "vllm@0.36": "fc-bias hass-norms",
     "sglang": "own-embedding norm-before-residual one-tap four-taps attention-bias mlp-bias qk-norm mixed-windows "
-    "logit-scale llama4 hass-norms",
+    "llama4 hass-norms",
     "trtllm": f"{EAGLE1} own-embedding norm-before-residual both-fc-norms one-tap four-taps qk-norm window "
     "mixed-windows logit-scale mrope",
     "llamacpp": f"{EAGLE1} fc-norm both-fc-norms norm-output two-layers one-tap four-taps final-state attention-bias "

@@ -120,10 +120,13 @@ def test_pipeline_parallelism_needs_the_embedding_where_the_last_stage_lacks_it(
     theirs = target_config(tmp_path / "target", target, architectures=["GraniteForCausalLM"], model_type="granite")
     draft, serving = broken(tmp_path / "a", "eagle1"), Serving(pipeline_parallel=True)
     assert eaglekit.check(draft, target, engines=["vllm"], serving=serving).passed
-    assert codes(eaglekit.check(draft, theirs, engines=["vllm"], serving=serving)) == {Code.EMBEDDING_MISSING}
+    assert eaglekit.check(draft, theirs, engines=["vllm@0.36"], serving=serving).passed  # its loader builds one
+    assert codes(eaglekit.check(draft, theirs, engines=["vllm@0.35"], serving=serving)) == {Code.EMBEDDING_MISSING}
     shutil.copy(target / "model.safetensors", theirs)
-    assert eaglekit.convert(draft, tmp_path / "b", theirs, serving=serving).passed
-    assert eaglekit.check(tmp_path / "b", theirs, engines=["vllm"], serving=serving).passed
+    assert eaglekit.convert(
+        draft, tmp_path / "b", theirs, options=eaglekit.Conversion(engines=("vllm@0.35",)), serving=serving
+    ).passed
+    assert eaglekit.check(tmp_path / "b", theirs, engines=["vllm@0.35"], serving=serving).passed
 
 
 @pytest.mark.parametrize("edit", [{"norm_before_residual": True}, {"rope_parameters": {"rope_theta": 7.0}}])

@@ -103,7 +103,11 @@ def test_a_head_has_one_class_and_never_loses_it(head_of):
 
 
 def test_every_rule_fits_some_head_that_its_release_has_a_class_for(head_of):
-    variants = [{}, SHARING | SLIDING | {"tensors": OWN_EMBEDDING}, {"num_hidden_layers": 2}]
+    variants = [
+        {},
+        SHARING | SLIDING | {"tensors": OWN_EMBEDDING},
+        {"num_hidden_layers": 2, "use_ordered_embeddings": True},
+    ]
     heads = [
         head_of(model_type, modules, **fields)
         for family, modules, fields in product(FAMILIES, (1, 2), variants)

@@ -115,3 +115,11 @@ def test_taps_that_can_be_served(target, tmp_path, names, taps, nested):
     report = eaglekit.check(tmp_path / "b", theirs, engines=["sglang"])
     assert (report.passed, report.drafter.values["taps"].value) == (True, taps)
     assert Code.CONFIG_CONTRADICTED not in codes(report, "warning")
+
+
+def test_an_ignored_logit_scale_is_a_loss_only_in_a_tree(target, tmp_path):
+    draft = save(tmp_path / "draft", *random_drafter("logit-scale"))
+    prompts, tree = eaglekit.Prompts(limit=1), eaglekit.Decoding(tree=eaglekit.Tree(2, 2, 4), max_new_tokens=4)
+    assert eaglekit.check(draft, target, engines=["sglang"]).engines[0].verdict == "fine"
+    report = eaglekit.validate(target, draft, engine="sglang", prompts=prompts, decoding=tree)
+    assert report.engines[0].verdict == "will run with silent loss"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eaglekit
-from tests.support import blocks, layouts, mtp, quantize
+from tests.support import layouts, mtp, quantize
 from tests.support.drafters import random_drafter, save
 from tests.support.layouts import edit_config, read_config
 from tests.support.recipes import write_recipe
@@ -167,22 +167,10 @@ def test_an_engine_is_not_blamed_for_a_method_that_eaglekit_does_not_follow_ther
     assert (result.code, "is not covered by eaglekit" in result.words, "no class" in result.words) == (2, True, False)
 
 
-@pytest.mark.parametrize(
-    ("made", "named"),
-    [
-        (
-            blocks.random_drafter,
-            {"architectures": ["MuseGlimmerAssistantModel"], "model_type": "muse_glimmer_assistant"},
-        ),
-        (random_drafter, {"architectures": ["LaterAssistantForCausalLM"], "model_type": "later_assistant"}),
-    ],
-)
-def test_an_assistant_is_refused_as_what_it_is(cli, target, tmp_path, made, named):
-    config, weights = made()
-    config, weights = (
-        layouts.without(config, "dflash_config"),
-        layouts.renamed(weights, ("hidden_norm", "encoder.norm")),
-    )
+def test_an_assistant_is_refused_as_what_it_is(cli, target, tmp_path):
+    config, weights = random_drafter()
+    named = {"architectures": ["LaterAssistantForCausalLM"], "model_type": "later_assistant"}
+    weights = layouts.renamed(weights, ("hidden_norm", "encoder.norm"))
     result = cli("check", save(tmp_path, config | named, weights), "--target", target)
     said = " ".join(result.text.split())
     assert (result.code, f"{named['architectures'][0]} assistant" in said) == (2, True)

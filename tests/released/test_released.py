@@ -170,7 +170,8 @@ def test_a_manifest_keeps_its_keys(cli, release, stored):
     manifest = stored / "converted" / "eaglekit-manifest.json"
     released = json.loads(manifest.read_text())
     shutil.rmtree(manifest.parent)
-    assert cli(*shlex.split(COMMANDS[release]["convert"]["command"])).code == 0
+    engines = [f"--engine={name}" for name in released["launch"]]  # which were the newest then
+    assert cli(*shlex.split(COMMANDS[release]["convert"]["command"]), *engines).code == 0
     assert key_paths(released) <= key_paths(json.loads(manifest.read_text()))
 
 

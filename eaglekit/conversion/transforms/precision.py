@@ -11,6 +11,7 @@ from eaglekit.drafters.spec.weights import HEAD
 from eaglekit.engines.releases.release import Fault, Release, matches
 from eaglekit.engines.shared.quantization import has_quantized_qkv, quantized_modules, runtime_modules
 from eaglekit.findings import listing
+from eaglekit.io.quantization.folding import has_rare_parts
 from eaglekit.io.tensors import BY_NAME, FLOATS, NAMES, Array, Tensor, cast, floats, is_finite, map_blocks
 
 _NAME = "dtype"
@@ -23,7 +24,7 @@ def quantized_weights(drafter: Drafter) -> set[str]:
 def _loads_as_it_is(plan: PlanBuilder, release: Release, method: str) -> bool:
     drafter = plan.drafter
     drafter_class = release.class_for(drafter)
-    if not matches(method, release.loads_quantized):
+    if not matches(method, release.loads_quantized) or any(map(has_rare_parts, drafter.weights.values())):
         return False
     if drafter_class and not drafter_class.is_quantization_known:
         return False

@@ -18,7 +18,7 @@ from eaglekit.engines.sglang.sharing import share_vocab_weights
 from eaglekit.engines.shared import weights
 from eaglekit.engines.shared.building import build_layers, stated_aux_layers
 from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class, without_skipped_fc
-from eaglekit.engines.shared.config import require_transformers_files, with_defaults
+from eaglekit.engines.shared.config import check_model_type, require_transformers_files, with_defaults
 from eaglekit.engines.shared.coverage import stop_at_undescribed_class
 from eaglekit.engines.shared.quantization import as_quantized
 from eaglekit.findings import Code, listing
@@ -82,6 +82,7 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
             # EAGLE-3 asks more of its class than an ordinary model has.
             if classes and not method.has_draft_vocabulary and name in loading.release.fact(Fact.SHARING):
                 return _as_ordinary_model(loading, name, classes[0])
+    check_model_type(loading, config)
     found = listing(names) or "no architectures"
     predicate = f"registers no {method.kind} drafter under {found}."
     if method.kind == "dspark" and "DFlashDraftModel" in names:
@@ -107,6 +108,15 @@ def _with_attention(loading: Loading, config: Fields, drafter: Drafter) -> Draft
     if isinstance(drafter.method, DFlash):
         return drafter.with_options(rope=rope)
     return drafter.with_options(rope=rope, patterns=(AttentionPattern(window),) * drafter.num_layers)
+
+
+def _with_harmless_scale(loading: Loading, drafter: Drafter) -> Drafter:
+    """It applies no logit_scale, but a chain of the likeliest tokens is the same at any scale."""
+    scale, deployment = loading.trained.logit_scale, loading.deployment
+    if scale == 1 or deployment.tree or deployment.is_drawing or isinstance(drafter.method, DFlash):
+        return drafter
+    loading.warn(Code.ENGINE_OPTION, f"ignores logit_scale {scale:g}, which would change a tree or sampled drafts.")
+    return replace(drafter, logit_scale=scale)
 
 
 def _tensors(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> dict[str, Tensor]:
@@ -164,6 +174,7 @@ def build(loading: Loading) -> Drafter:
     config = _config(loading, config, drafter_class)
     drafter = _with_attention(loading, config, build_layers(loading, config, drafter_class))
     drafter = replace(drafter, quantization=read_quantization(config, loading.checkpoint.modelopt))
+    drafter = _with_harmless_scale(loading, drafter)
     if drafter_class.block:  # it reads neither of these
         drafter = replace(drafter, draft_vocab_size=drafter.vocab_size, target_hidden_size=drafter.hidden_size)
     drafter = weights.load_weights(loading, drafter, _tensors(loading, drafter, drafter_class), drafter_class)

@@ -47,6 +47,8 @@ _DEFAULTS: dict[str, Json] = {
     "llama4_text": {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072},
     "gpt_oss": {"num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": True},
 }
+_NO_MODEL_TYPE = "cannot load a config without model_type."
+_UNKNOWN_MODEL_TYPE = "cannot load a config of model_type {}, which transformers does not know."
 _THETAS = {"mixtral": 1e6, "llama4_text": 5e5, "gpt_oss": 1.5e5}
 
 
@@ -82,15 +84,25 @@ def reads_model_type(release: Release, model_type: str) -> bool:
     return model_type in CONFIG_MAPPING_NAMES
 
 
+def check_model_type(loading: Loading, config: Fields) -> None:
+    """For a config whose class is not found. The engine stops on this before it looks for one."""
+    model_type = config.text("model_type")
+    own = (name for each in loading.release.classes_of(loading.trained.method.kind) for name in each.model_types)
+    if not model_type:
+        loading.fails_to_start(Code.ENGINE_CONFIG, _NO_MODEL_TYPE)
+    elif model_type not in own and not reads_model_type(loading.release, model_type):
+        loading.fails_to_start(Code.ENGINE_CONFIG, _UNKNOWN_MODEL_TYPE.format(model_type), found=model_type)
+
+
 def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Fields:
     model_type = config.text("model_type")
     if not model_type:
-        raise loading.stop(Code.ENGINE_CONFIG, "cannot load a config without model_type.")
+        raise loading.stop(Code.ENGINE_CONFIG, _NO_MODEL_TYPE)
     if model_type in drafter_class.refused_model_types:
         predicate = f"takes a drafter of model_type {model_type} for an MTP head."
         raise loading.stop(Code.ENGINE_CONFIG, predicate, expected=drafter_class.model_types[0], found=model_type)
     if model_type not in drafter_class.model_types and not reads_model_type(loading.release, model_type):
-        predicate = f"cannot load a config of model_type {model_type}, which transformers does not know."
+        predicate = _UNKNOWN_MODEL_TYPE.format(model_type)
         raise loading.stop(Code.ENGINE_CONFIG, predicate, expected="llama", found=model_type)
     config = Fields(_LLAMA | _DEFAULTS.get(model_type, {}) | dict(config.values), config.name, config.prefix)
     hidden_size = config.required_size("hidden_size")

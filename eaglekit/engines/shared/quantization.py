@@ -16,6 +16,7 @@ from eaglekit.engines.shared.weights import noise
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import Quantization
+from eaglekit.io.quantization.folding import has_rare_parts
 from eaglekit.io.tensors import Tensor
 
 LISTING_METHODS = ("compressed-tensors", "fp8", "awq", "gptq", "modelopt")  # those that have an ignore list
@@ -228,7 +229,10 @@ def as_quantized(
     if quantization and mangled:
         _report_mangled(loading, mangled, quantization, drafter_class, naming.owner)
     is_own = own and quantization and quantization.config == own.config
-    unread = [name for name in quantized_modules(drafter) if name not in built or not is_own]
+    readable = {
+        name for name in built if is_own and name in drafter.weights and not has_rare_parts(drafter.weights[name])
+    }
+    unread = [name for name in quantized_modules(drafter) if name not in readable]
     drafter = _with_unread(loading, drafter, drafter_class, unread, naming.owner)
     return drafter.with_weights({module.weight: noise(drafter.weights[module.weight].shape) for module in mangled})
 

@@ -16,7 +16,7 @@ from eaglekit.engines.releases.release import DrafterClass, Fact, Fault
 from eaglekit.engines.shared import weights
 from eaglekit.engines.shared.building import build_layers, stated_aux_layers
 from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class
-from eaglekit.engines.shared.config import require_transformers_files, translated, with_defaults
+from eaglekit.engines.shared.config import check_model_type, require_transformers_files, translated, with_defaults
 from eaglekit.engines.shared.coverage import stop_at_undescribed_class
 from eaglekit.engines.vllm.config import flat_config
 from eaglekit.engines.vllm.serving import check_serving
@@ -72,6 +72,7 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
             return registered[name]
         stop_at_undescribed_class(loading, name)
         sought.append(name)
+    check_model_type(loading, config)
     found = listing(sought) or "no architectures"
     predicate = f"looks for {found}, which it does not register."
     trained = loading.trained
