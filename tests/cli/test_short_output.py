@@ -25,7 +25,7 @@ PASSING = [
     "validate {run} --trace {trace}",
     "validate {draft} --trace {trace} --tree 2,2,4 --tree 3,1,4 --tree 5,4,8",
     f"record {{draft}} --target {{target}} --out trace.safetensors {FEW}",
-    "diagnose {draft} --trace {trace}",
+    "diagnose {draft} --trace {many} --rope-theta 1e8 --set norm_output=true",  # what it is best with
     "run {recipe} {draft}",
     "inspect {mtp}",
     "check {mtp}",
@@ -43,7 +43,7 @@ def typed(cli, zoo, pair, run, mtp_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("COLUMNS", raising=False)
     names = {"draft": pair.draft, "target": pair.target, "prompts": zoo.prompts, "trace": zoo.trace()}
-    names |= {"mtp": mtp_model, "run": run}
+    names |= {"mtp": mtp_model, "run": run, "many": zoo.trace(many=True)}
     names["recipe"] = write_recipe(tmp_path / "recipe.yaml", target=pair.target, output="out", trace=zoo.trace())
     return lambda line: cli(*(word.format(**names) for word in line.split()))
 

@@ -47,8 +47,7 @@ FAULTS = {
 CASES = [
     ("far taps", "norm_before_residual"),
     ("random embedding", "fc order"),
-    ("RoPE base", "norm_before_fc"),
-    ("taps past the end",),
+    ("RoPE base", "norm_before_fc", "taps past the end"),
 ]
 
 
@@ -205,3 +204,11 @@ def test_what_muon_has_trained_is_not_noise():
 def test_too_few_prompts(zoo, pair):
     with pytest.raises(eaglekit.EaglekitError, match="too few prompts"):
         eaglekit.diagnose(None, pair.draft, trace=zoo.trace(), prompts=Prompts(limit=2))
+
+
+def test_prompts_that_settle_nothing_are_no_pass(cli, zoo, pair, tmp_path):
+    result = cli("diagnose", pair.draft, "--trace", zoo.trace(), "--write-recipe", tmp_path / "repair.yaml")
+    assert (result.code, "No fault found" in result.out, "Next, " in result.out) == (2, False, False)
+    assert "There are too few prompts: these 6" in result.words
+    assert "too few prompts" in (tmp_path / "repair.yaml").read_text()
+    assert ("Searching, round 1..." in result.err, "Replaying..." in result.err) == (True, True)

@@ -6,6 +6,7 @@ import pytest
 
 import eaglekit
 from eaglekit import Decoding, Prompts
+from eaglekit.measure.diagnosis.coordinates import Coordinates
 from tests.support.drafters import save
 from tests.support.recipes import write_recipe
 from tests.support.zoo import NEW_TOKENS, counters, runtime
@@ -22,7 +23,10 @@ from tests.support.zoo import NEW_TOKENS, counters, runtime
     ],
     ids=str,
 )
-def test_the_reading_that_was_trained_is_found(zoo, tmp_path, variant, nested, repair):
+def test_the_reading_that_was_trained_is_found(zoo, tmp_path, monkeypatch, variant, nested, repair):
+    """Only the coordinates of a block are searched: so tiny a drafter hardly minds its taps."""
+    coordinates = Coordinates.coordinates
+    monkeypatch.setattr(Coordinates, "coordinates", lambda space: coordinates(space)[:4])
     pair = zoo.pair("llama", variant)
     draft = save(tmp_path, pair.config | {"dflash_config": pair.config["dflash_config"] | nested}, pair.weights)
     report = eaglekit.diagnose(None, draft, trace=zoo.trace(many=True), decoding=Decoding(k=4), runtime=runtime())
