@@ -7,7 +7,7 @@ from functools import partial
 from eaglekit.drafters.checks.noise import is_noise
 from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.mtp.maths import Maths
-from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.proposer import Proposer, ProposerSpec
 from eaglekit.engines.catalogue import RELEASES, spans
 from eaglekit.engines.mtp.maths import served_maths
 from eaglekit.findings import Code, Finding, listing
@@ -88,7 +88,7 @@ def _other_maths(candidate: Candidate, best: Maths, before: float, after: float)
 def diagnose_mtp(candidate: Candidate, trace: Trace, source: TraceSource, progress: Progress) -> Outcome:
     """Gemma 4's assistant has only one way to run, so only the evidence is gathered."""
     head, deployment, placement = candidate.head, candidate.deployment, source.replay_placement
-    assert candidate.spec
+    assert isinstance(candidate.spec, ProposerSpec)
     trace.require(candidate.spec.layer_ids, deployment.max_k)
     halves, spec, own = Halves(trace, placement), candidate.spec, head.maths if head else None
     model = spec.load(placement)
