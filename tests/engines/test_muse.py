@@ -72,6 +72,7 @@ def test_the_releases_that_have_its_class_serve_it(assistant, muse):
     assert "vocab_size" not in read_config(draft)
     assert verdicts(draft, muse, "vllm@0.28", "vllm@0.35", "vllm", "sglang@0.5.18", "sglang") == [FINE] * 5
     assert eaglekit.check(draft, muse).passed
+    assert eaglekit.inspect(draft).passed
 
 
 def test_earlier_releases_need_it_converted(zoo, assistant, target, tmp_path):

@@ -1,5 +1,6 @@
-"""Where reading SGLang's source misled us. Real SGLang has run each case here, and its outcome is stored."""
+"""Where reading SGLang's source misled us. Real SGLang has run the named cases, and their outcomes are stored."""
 
+import json
 import shlex
 
 import pytest
@@ -9,8 +10,9 @@ from eaglekit import Code, Conversion, Serving
 from tests.references.generated.cases import Case
 from tests.references.generated.comparison import OUTCOMES
 from tests.references.generated.outcomes import read_outcomes
+from tests.support import blocks
 from tests.support.drafters import random_drafter, save
-from tests.support.layouts import read_config, target_config
+from tests.support.layouts import edit_config, read_config, target_config, without
 from tests.support.zoo import FINE, LOSS, STOP, codes
 
 RUNS = read_outcomes("sglang@1.0")
@@ -118,8 +120,22 @@ def test_taps_that_can_be_served(target, tmp_path, names, taps, nested):
 
 
 def test_an_ignored_logit_scale_is_a_loss_only_in_a_tree(target, tmp_path):
-    draft = save(tmp_path / "draft", *random_drafter("logit-scale"))
+    draft = save(tmp_path / "draft", *random_drafter("logit-scale", architectures=["LlamaForCausalLMEagle3"]))
     prompts, tree = eaglekit.Prompts(limit=1), eaglekit.Decoding(tree=eaglekit.Tree(2, 2, 4), max_new_tokens=4)
     assert eaglekit.check(draft, target, engines=["sglang"]).engines[0].verdict == "fine"
     report = eaglekit.validate(target, draft, engine="sglang", prompts=prompts, decoding=tree)
     assert report.engines[0].verdict == "will run with silent loss"
+
+
+def test_a_null_target_width_stops_only_the_classes_that_use_it(target, tmp_path):
+    """speculators writes one. Its DSpark drafter then starts, and loses only by the anchor's row."""
+    draft = blocks.speculators(tmp_path / "dspark", *blocks.random_drafter("dspark-late"))
+    stated = without(read_config(draft), "sample_from_anchor") | {"target_hidden_size": None}
+    (draft / "config.json").write_text(json.dumps(stated))
+    report = eaglekit.check(draft, target, engines=["sglang"])
+    assert (report.engines[0].verdict, codes(report)) == (LOSS, {Code.ENGINE_OPTION})
+
+    draft = save(tmp_path / "dflash", *blocks.random_drafter())
+    edit_config(draft, target_hidden_size=None)
+    report = eaglekit.check(draft, target, engines=["vllm@0.26", "vllm@0.27", "sglang"])
+    assert [each.verdict for each in report.engines] == [STOP, FINE, FINE]

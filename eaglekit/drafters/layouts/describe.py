@@ -65,7 +65,7 @@ def _read_method(stored: Stored) -> Method:
 
 def _read_vocab_size(stored: Stored) -> int:
     seen = stored.axis(EMBEDDING, 0) or stored.axis("t2d", 0)
-    default = stored.target.vocab_size if stored.target else None
+    default = stored.target.vocab_size if stored.target else stored.conventions.vocab_size
     return stored.size("vocabulary", "vocab_size", seen=seen, default=default)
 
 

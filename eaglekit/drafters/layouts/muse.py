@@ -11,6 +11,7 @@ MUSE_TYPE = "muse_glimmer_assistant"
 MUSE_CLASS = "MuseGlimmerAssistantModel"
 MUSE_TARGET = "muse_glimmer"
 MUSE_THETA = 500000.0
+MUSE_VOCAB_SIZE = 202048
 _DEFAULTS: Json = {
     "hidden_size": 6656,
     "intermediate_size": 19968,

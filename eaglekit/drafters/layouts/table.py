@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from eaglekit.drafters.layouts.gguf import flatten_gguf
 from eaglekit.drafters.layouts.mistral import flatten_mistral
-from eaglekit.drafters.layouts.muse import MUSE_THETA, MUSE_TYPE, flatten_muse
+from eaglekit.drafters.layouts.muse import MUSE_THETA, MUSE_TYPE, MUSE_VOCAB_SIZE, flatten_muse
 from eaglekit.drafters.layouts.unsupported import is_block_drafter, refuse_other_methods
 from eaglekit.drafters.spec.stored import Conventions
 from eaglekit.findings import Code, EaglekitError
@@ -167,7 +167,7 @@ LAYOUTS = (
         "Muse Glimmer's assistant",
         lambda checkpoint: checkpoint.config.text("model_type") == MUSE_TYPE,
         flatten=flatten_muse,
-        conventions=Conventions(rope_theta=MUSE_THETA),
+        conventions=Conventions(rope_theta=MUSE_THETA, vocab_size=MUSE_VOCAB_SIZE),
         is_for_blocks=True,
     ),
     Layout("modelopt", "ModelOpt export", _is_modelopt_block, is_for_blocks=True),

@@ -31,6 +31,7 @@ class Conventions:
     anchor_is_in_doubt: bool = False  # when unstated, since it has meant both
     windows_start_at_anchor: bool = False  # for all of a block's rows
     rope_theta: float = DEFAULT_THETA  # when the config states none
+    vocab_size: int | None = None  # when the config states none, and no target is given
     default_theta_under: tuple[str, ...] = ()  # scalings for which its code forgets the stated base
     applies_windows: bool = True
     fc_bias_field: str = "bias"

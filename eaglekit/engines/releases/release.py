@@ -199,6 +199,7 @@ class DrafterClass:
     stands_for: str | None = None  # the method's own name, which `convert` replaces with its first architecture
     chosen_when: Mapping[str, bool] = field(default_factory=dict)  # among several classes for one method
     required_fields: tuple[str, ...] = ()
+    takes_null_width: bool = False  # or else `target_hidden_size: null` stops it
     always: Mapping[str, bool] = field(default_factory=dict)  # options that it builds whatever the config says
     reads_patterns: bool = False  # windows, or the method's own patterns of attention
     max_layers: int | None = None  # it builds no more, whatever the config says

@@ -110,7 +110,7 @@ def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass)
     if loading.release.transformers >= 5 and model_type == "llama" and hidden_size % num_heads:
         predicate = f"refuses a Llama config whose {num_heads} heads do not divide its width, {hidden_size}."
         loading.fails_to_start(Code.ENGINE_CONFIG, predicate)
-    if "target_hidden_size" in config and config.size("target_hidden_size") is None:
+    if config.values.get("target_hidden_size", 0) is None and not drafter_class.takes_null_width:
         predicate = "fails on target_hidden_size: null."
         loading.fails_to_start(Code.ENGINE_CONFIG, predicate, expected="a number or no field")
     return _with_qwen_windows(config) if model_type in ("qwen2", "qwen3") else config

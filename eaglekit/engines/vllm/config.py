@@ -1,6 +1,6 @@
 """The flat config that vLLM makes of a drafter's files."""
 
-from eaglekit.drafters.layouts.muse import MUSE_THETA, MUSE_TYPE, with_muse_defaults
+from eaglekit.drafters.layouts.muse import MUSE_THETA, MUSE_TYPE, MUSE_VOCAB_SIZE, with_muse_defaults
 from eaglekit.drafters.layouts.table import flatten_wrapper
 from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import Fault
@@ -8,12 +8,10 @@ from eaglekit.engines.vllm.speculators import from_speculators, is_translated
 from eaglekit.findings import Code
 from eaglekit.io.fields import Fields
 
-_MUSE_VOCAB_SIZE = 202048
-
 
 def _from_muse(loading: Loading, config: Fields) -> Fields:
     nested = {"causal": False, **config.section("dflash_config").values}
-    config = config.with_values({"dflash_config": nested, "vocab_size": config.size("vocab_size") or _MUSE_VOCAB_SIZE})
+    config = config.with_values({"dflash_config": nested, "vocab_size": config.size("vocab_size") or MUSE_VOCAB_SIZE})
     if loading.has(Fault.READS_MUSE_AS_QWEN3):
         return config.with_values({"model_type": "qwen3", "use_sliding_window": True})
     return with_muse_defaults(config).with_values({"rope_theta": config.positive("rope_theta") or MUSE_THETA})

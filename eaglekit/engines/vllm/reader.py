@@ -65,13 +65,12 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
     prefix, classes = _PREFIXES.get(kind, ""), loading.release.classes_of(kind)
     registered = {name: each for each in classes for name in (*each.architectures, *each.other_names)}
     sought = []
-    for name in config.texts("architectures"):
-        if name not in registered and not name.startswith(prefix):
-            name = prefix + name
+    for stated in config.texts("architectures"):
+        name = stated if stated in registered or stated.startswith(prefix) else prefix + stated
         if name in registered:
             return registered[name]
         stop_at_undescribed_class(loading, name)
-        sought.append(name)
+        sought.append(name if stated in loading.release.fact(Fact.TARGETS) else stated)  # it resolves that first
     check_model_type(loading, config)
     found = listing(sought) or "no architectures"
     predicate = f"looks for {found}, which it does not register."
