@@ -50,7 +50,7 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     rotated_first, rotated_second = rotated.chunk(2, dim=-1)
     rotated_first.addcmul_(second, first_sin, value=-1)
     rotated_second.addcmul_(first, second_sin)
-    return rotated
+    return rotated.to(heads.dtype)  # OLMo rotates in float32
 
 
 def _fused_attention(

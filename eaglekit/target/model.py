@@ -1,10 +1,11 @@
 """Any transformers decoder, run on our caches. Its layers are its own, with our attention and some parts fused."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -131,6 +132,11 @@ class TargetModel:
         )
         if getattr(self._config, "attn_logit_softcapping", None):  # which sdpa would leave out
             self._config._attn_implementation = "eager"
+        if target.family == "cohere2_vision" and "logit_scale" not in inspect.getsource(type(model)):
+            # transformers forgets its language model's scale, which vLLM applies
+            model.register_forward_hook(
+                lambda _, __, output: replace(output, logits=scaled_logits(output.logits, self._config))
+            )
         if cache_dtype:
             round_cache(self._text, target, cache_dtype)
             round_own_attention(self._text, target, cache_dtype)

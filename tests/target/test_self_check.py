@@ -241,3 +241,9 @@ def test_a_logged_request_whose_cache_would_not_fit_is_checked_in_part_and_says_
     sizes = passes_of(monkeypatch, 200_000)
     said, _ = record(zoo.target("mistral")[1], tmp_path, prompts_of(tmp_path, (150,), logged=True))
     assert (said, sum(sizes)) == ("Only the first 97 tokens of prompt 1 were checked, for want of memory.", 97)
+
+
+def test_a_family_that_rotates_in_float32_runs_in_bfloat16(tmp_path):
+    tiny_model("olmo", tmp_path / "target")
+    said, _ = record(tmp_path / "target", tmp_path, prompts_of(tmp_path, (5,)), 2, runtime=runtime(dtype="bfloat16"))
+    assert said == ""

@@ -1,24 +1,28 @@
 """Every family that an engine can draft for is recorded as transformers generates, or is refused by name."""
 
+import re
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import eaglekit
 from eaglekit import Code, Decoding, EaglekitError, Prompts
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.io.formats.torch import to_torch
+from eaglekit.recording.recorder import Recorder
 from eaglekit.trace.format import read_trace
 from tests.support.families.listed import draftable_families
 from tests.support.families.shrinking import REACH, tiny_config, tiny_model
+from tests.support.paths import ROOT
 from tests.support.targets import save_tokenizer
 from tests.support.zoo import STREAMED, codes, runtime, write_prompts
 
 FAMILIES = draftable_families()
-NEW_TOKENS = 5
+NEW_TOKENS = REACH + 3
 DECODING = Decoding(max_new_tokens=NEW_TOKENS - 1, k=2, max_k=2)  # one more is recorded, for the last round
 # They begin alike, as chats do. Padding the second to the first moves it by no whole block.
 PROMPTS = [[0, 7, *(6 + (5 * index * length) % 41 for index in range(length))] for length in (3 * REACH, 2 * REACH + 3)]
@@ -31,6 +35,7 @@ REFUSED = {
     "hrm_text": "No decoder layers",  # it has two stacks, and runs each many times
     "paligemma": "see later ones",
     "shieldgemma2": "lacks",  # a classifier, which transformers cannot load again as a language model
+    "unlimited_ocr": "spares the prompt",
 }
 NEEDS = {"gemma3n": "timm", "inkling_mm_model": "scipy"}  # for transformers to build their towers
 REFUSED |= {family: package for family, package in NEEDS.items() if not find_spec(package)}
@@ -71,7 +76,10 @@ def generated(model, prompt):
         return_dict_in_generate=True,
     )
     states = torch.cat([tapped(model, step) for step in output.hidden_states], dim=1)
-    return Answer(output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1), states)
+    logits = torch.cat(output.logits)
+    if model.config.model_type == "cohere2_vision":  # as in vLLM; transformers leaves it out
+        logits *= model.config.text_config.logit_scale
+    return Answer(output.sequences[0, len(prompt) :].tolist(), logits.log_softmax(-1), states)
 
 
 @torch.no_grad()
@@ -110,6 +118,20 @@ def assert_is_described(target, model):
     )
 
 
+def assert_prompts_outreach(config):
+    """A new family may have a new word for its window."""
+    names = [name for name in vars(config) if re.search("window|chunk|topk|budget|local_att|extent", name)]
+    too_far = {name for name in names if isinstance(vars(config)[name], int) and vars(config)[name] > REACH}
+    assert too_far <= {"max_window_layers"}, "add it to shrinking.py"
+
+
+@pytest.fixture(autouse=True)
+def _quicker(monkeypatch):
+    """transformers spells out each config for its log, and a tokenizer's fingerprint loads it once more."""
+    monkeypatch.setattr(transformers.PreTrainedConfig, "__repr__", object.__repr__)
+    monkeypatch.setattr(Recorder, "loaded_tokenizer", None)
+
+
 def cases():
     families = [family for family in FAMILIES if family not in REFUSED]
     return [pytest.param(family, marks=() if family in IN_EVERY_RUN else pytest.mark.slow) for family in families]
@@ -118,6 +140,7 @@ def cases():
 @pytest.mark.parametrize("family", cases())
 def test_generated_logged_and_streamed_recordings_are_what_transformers_generates(family, tmp_path):
     model = tiny_model(family, tmp_path / "target")
+    assert_prompts_outreach(model.config.get_text_config())
     answers = [generated(model, prompt) for prompt in PROMPTS]
     assert_depends_on_its_context(model, PROMPTS[0], answers[0].states)
 
@@ -155,3 +178,11 @@ def test_the_others_are_refused_by_name(family, tmp_path):
         eaglekit.record(target, tmp_path / "trace", prompts=prompts, decoding=DECODING, runtime=runtime())
     assert f" {family} " in str(raised.value)
     assert not (tmp_path / "trace").exists()
+
+
+def test_the_docs_give_the_count():
+    page = " ".join((ROOT / "docs/targets.md").read_text().split())
+    if f"transformers {transformers.__version__}" not in page:
+        pytest.skip("the count is that of another transformers")
+    assert f"there are {len(FAMILIES)} families" in page
+    assert all(f"`{family}`" in page for family in REFUSED)

@@ -18,6 +18,7 @@ from eaglekit.target.check.reference import Reference
 
 # Shares of a state's length, or of the logits' range.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_OWN_CACHE_TOLERANCE = 1e-3  # a recurrent layer's steps and its scan are two algorithms; Zamba2 clamps only in one
 _JITTER = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _MARGIN = 3  # over what the jitter does
 # Where values are rounded coarsely, any one token may be far off by chance. Then runs of tokens are judged.
@@ -45,10 +46,20 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
     return errors
 
 
-def _is_coarse(reference: Reference) -> bool:
+def _precision(reference: Reference) -> torch.dtype:
+    """A cache or activations in 8 bits turn the last bit of a sum into a whole step, so float32 gains nothing there."""
     model = reference.model
-    rounds_activations = bool(model.target.quantization and model.target.quantization.rounds_activations)
-    return model.placement.dtype != torch.float32 or bool(model.cache_dtype) or rounds_activations
+    is_rounded = model.cache_dtype or (model.target.quantization and model.target.quantization.rounds_activations)
+    return torch.float16 if is_rounded and model.placement.dtype == torch.float32 else model.placement.dtype
+
+
+def _tolerance(reference: Reference) -> float:
+    least = 0 if reference.model.has_static_cache else _OWN_CACHE_TOLERANCE
+    return max(_TOLERANCE[_precision(reference)], least)
+
+
+def _is_coarse(reference: Reference) -> bool:
+    return _precision(reference) != torch.float32
 
 
 def _state_difference(reference: Reference, errors: Tensor, noise: Tensor) -> str | None:
@@ -56,7 +67,7 @@ def _state_difference(reference: Reference, errors: Tensor, noise: Tensor) -> st
         return None
     run = min(_RUN if _is_coarse(reference) else 1, errors.shape[1])
     typical = errors.unfold(1, run, 1).median(-1).values
-    allowed = _TOLERANCE[reference.model.placement.dtype] + _MARGIN * noise.unfold(1, run, 1).mean(-1)
+    allowed = _tolerance(reference) + _MARGIN * noise.unfold(1, run, 1).mean(-1)
     is_beyond = ~(typical <= allowed)
     if not is_beyond.any():
         return None
@@ -91,7 +102,7 @@ def _token_difference(reference: Reference, found: Found, logits: Tensor, noise:
     if not len(logits):
         return None
     spread = (logits.amax(-1) - logits.mean(-1)).maximum(logits.amax(-1).abs())
-    slack = _TOLERANCE[reference.model.placement.dtype] * spread / 2 + _MARGIN * noise
+    slack = _tolerance(reference) * spread / 2 + _MARGIN * noise
     unlikely = _are_unlikely(reference, found, logits, slack).nonzero()[:, 0]
     if len(unlikely) <= (max(1, _MOST_UNLIKELY * len(logits)) if _is_coarse(reference) else 0):
         return None
@@ -109,7 +120,7 @@ def difference(reference: Reference, found: Found) -> str | None:
     state_noise, logit_noise = torch.zeros_like(errors), logits.new_zeros(len(logits))
     for sign in (0, 1, -1):
         if sign:
-            moved = reference.outputs(jitter=sign * _JITTER[reference.model.placement.dtype])
+            moved = reference.outputs(jitter=sign * _JITTER[_precision(reference)])
             state_noise = state_noise.maximum(_errors(moved.hidden_states[:, :length], states))
             logit_noise = logit_noise.maximum((moved.logits[: len(logits)] - logits).nan_to_num().abs().amax(-1))
         said = _state_difference(reference, errors, state_noise)

@@ -194,12 +194,14 @@ def refuse_unless_causal(target: Target, config: Any) -> None:
     text = config.get_text_config()
     if getattr(text, "use_bidirectional_attention", None) in (True, "all") or hasattr(config, "canvas_length"):
         why = "its tokens see later ones"
+    elif "reference_sliding_attention" in (getattr(text, "layer_types", None) or ()):
+        why = "its window spares the prompt, which a whole pass cannot tell from the answer"
     elif hasattr(config, "backbone_hidden_size"):
         why = "it is a drafter, and runs only on its target's cache"
     else:
         return
     message = f"eaglekit cannot run {target.name}, a {target.family} model, as a target: {why}."
-    raise EaglekitError(Code.UNSUPPORTED, message, "Give a causal language model.")
+    raise EaglekitError(Code.UNSUPPORTED, message, "Give a plain causal language model.")
 
 
 def load_model(target: Target, folder: Path, *, config: Any, placement: Placement, trusted: bool) -> Any:
