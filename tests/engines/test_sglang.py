@@ -139,3 +139,11 @@ def test_a_null_target_width_stops_only_the_classes_that_use_it(target, tmp_path
     edit_config(draft, target_hidden_size=None)
     report = eaglekit.check(draft, target, engines=["vllm@0.26", "vllm@0.27", "sglang"])
     assert [each.verdict for each in report.engines] == [STOP, FINE, FINE]
+
+
+@pytest.mark.parametrize(("variant", "newest"), [("dflash", FINE), ("dspark", LOSS)])
+def test_a_block_drafter_may_get_gemmas_scaled_embedding(zoo, tmp_path, variant, newest):
+    gemma = zoo.target("gemma4")[1]
+    draft = save(tmp_path, *blocks.random_drafter(variant))
+    report = eaglekit.check(draft, gemma, engines=["sglang@0.5.23", "sglang", "vllm"])
+    assert ([each.verdict for each in report.engines], codes(report)) == ([LOSS, newest, FINE], {Code.TABLE_REPLACED})

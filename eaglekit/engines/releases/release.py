@@ -101,6 +101,7 @@ class Fault(StrEnum):
     READS_MUSE_AS_QWEN3 = "reads-muse-as-qwen3"
     REFUSES_ANCHOR_ROW = "refuses-anchor-row"
     REFUSES_MIN_P_AND_BIAS = "refuses-min-p-and-bias"
+    SCALES_GEMMA_EMBEDDING = "scales-gemma-embedding"
     SHARES_BY_SHAPE = "shares-by-shape"
     SHARES_FIRST_KEY_NORM = "shares-first-key-norm"
     SHARES_LATENT_SCALE = "shares-latent-scale"

@@ -14,7 +14,7 @@ from eaglekit.engines.releases.faults import family_of
 from eaglekit.engines.releases.release import BlockFields, DrafterClass, Fact, Fault
 from eaglekit.engines.sglang.launch import launch_window
 from eaglekit.engines.sglang.serving import check_context, check_dtype, choose_format
-from eaglekit.engines.sglang.sharing import share_vocab_weights
+from eaglekit.engines.sglang.sharing import embed_blocks, share_vocab_weights
 from eaglekit.engines.shared import weights
 from eaglekit.engines.shared.building import build_layers, stated_aux_layers
 from eaglekit.engines.shared.capture import capture, check_final_state, check_target_class, without_skipped_fc
@@ -180,8 +180,7 @@ def build(loading: Loading) -> Drafter:
     drafter = weights.load_weights(loading, drafter, _tensors(loading, drafter, drafter_class), drafter_class)
     drafter = weights.with_mask_file(loading, drafter, drafter_class)
     drafter = _take_hidden_states(loading, config, drafter, drafter_class)
-    if not drafter_class.block:
-        drafter = share_vocab_weights(loading, config, drafter)
+    drafter = embed_blocks(loading, drafter) if drafter_class.block else share_vocab_weights(loading, config, drafter)
     check_context(loading, config)
     check_dtype(loading, config)
     return as_quantized(loading, config, drafter, drafter_class)

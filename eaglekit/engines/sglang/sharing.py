@@ -1,13 +1,16 @@
 """When SGLang puts the target's embedding or head in place of the drafter's."""
 
+import math
+
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 from eaglekit.engines.loading import Loading
 from eaglekit.engines.reading import AS_PRINTED
+from eaglekit.engines.releases.release import Fault
 from eaglekit.engines.shared import weights
 from eaglekit.findings import Code
 from eaglekit.io.fields import Fields
-from eaglekit.io.tensors import with_rows
+from eaglekit.io.tensors import floats, map_blocks, with_rows
 
 
 def _with_token_list(loading: Loading, drafter: Drafter) -> Drafter:
@@ -54,3 +57,17 @@ def share_vocab_weights(loading: Loading, config: Fields, drafter: Drafter) -> D
     drafter = _choose_head(loading, config, weights.share_embedding_unless_narrow(loading, drafter))
     weights.check_token_map(loading, drafter)
     return drafter
+
+
+def embed_blocks(loading: Loading, drafter: Drafter) -> Drafter:
+    """It calls the target's own module, and Gemma's scales what it looks up."""
+    if not loading.target.family.startswith("gemma") or not loading.has(Fault.SCALES_GEMMA_EMBEDDING):
+        return drafter
+    scale = math.sqrt(loading.target.hidden_size)
+    loading.loses_acceptance(
+        Code.TABLE_REPLACED, f"gives the drafter Gemma's embedding times {scale:.3g}.", fix="Serve it with vLLM."
+    )
+    table = loading.target.vocab_weight("embedding")
+    return drafter.with_weights(
+        {EMBEDDING: map_blocks(table, lambda rows: scale * floats(rows), "F32")} if table else {}
+    )
