@@ -103,7 +103,7 @@ def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tu
     candidate = result.candidate
     deployment, saved = candidate.deployment, candidate.saved
     if candidate.head and errors(result.findings):
-        given = replace(given, draft=saved.name, options=options_for(deployment, None, given.options))
+        given = replace(given, draft=saved.name, options=options_for(deployment, candidate.head.named, given.options))
         of_engine = candidate.judgement.limited.findings if candidate.judgement.limited else ()
         return after_head_failure(
             [*result.findings, *of_engine], given, engines, candidate.head.named, deployment.target

@@ -158,7 +158,7 @@ class Deployment:
         return replace(self, tree=tree, k=tree.steps)
 
 
-def _trained_k(drafter: Drafter | Head) -> int | None:
+def trained_k(drafter: Drafter | Head) -> int | None:
     """vLLM takes no k between one multiple of a head's modules and the next."""
     if isinstance(drafter, Head):
         return drafter.layer_count if 1 < drafter.layer_count < DEFAULT_K else None
@@ -167,7 +167,7 @@ def _trained_k(drafter: Drafter | Head) -> int | None:
 
 def _default_k(drafters: Iterable[Drafter | Head], trace: Trace | None) -> int:
     """The one that all these drafters were trained for, as far as the trace was recorded."""
-    trained = set(map(_trained_k, drafters))
+    trained = set(map(trained_k, drafters))
     shared = trained.pop() if len(trained) == 1 else None
     if not shared:
         return DEFAULT_K

@@ -14,7 +14,7 @@ from eaglekit.drafters.mtp.head import Head
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.catalogue import GATING_ENGINES
-from eaglekit.engines.deployment import Deployment
+from eaglekit.engines.deployment import Deployment, trained_k
 from eaglekit.engines.model_refs import local
 from eaglekit.engines.readers import DRAFTING_TREES
 from eaglekit.findings import Code, Finding, Remedy, errors
@@ -199,9 +199,9 @@ def _inherited_sampling(deployment: Deployment, stated: Options) -> Json:
     return {name: getattr(ours, name) for name in names if getattr(ours, name) != getattr(unaided, name)}
 
 
-def options_for(deployment: Deployment, drafter: Drafter | None, stated: Options) -> Options:
+def options_for(deployment: Deployment, drafter: Drafter | Head, stated: Options) -> Options:
     """Those with which a later command arrives at the same deployment, even without the baseline or the trace."""
-    is_implied = deployment.tree or deployment.k == ((drafter and drafter.method.trained_k) or DEFAULT_K)
+    is_implied = deployment.tree or deployment.k == (trained_k(drafter) or DEFAULT_K)
     decoding = replace(stated.decoding, k=None if is_implied else deployment.k, tree=deployment.tree)
     if stated.gates.baseline:
         decoding = replace(decoding, **_inherited_sampling(deployment, stated))

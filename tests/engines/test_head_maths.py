@@ -21,6 +21,7 @@ from eaglekit.engines.mtp.maths import check_maths, has_assistant, has_class, ne
 from eaglekit.engines.mtp.rows import ASSISTANT_FAMILY, CONDITIONS, fitting_rows, rows_of
 from eaglekit.engines.reading import Attempt, Verdict
 from eaglekit.options import Decoding, Options, Serving, Tree
+from eaglekit.report.next_steps import options_for
 from tests.support.heads import save_model
 
 ENGINES = ("vllm", "sglang")
@@ -340,3 +341,10 @@ def test_some_releases_lose_the_layer_types_of_steps_head(head_of):
     head = head_of("step3p5", 1, layer_types=["full_attention"] * 46)
     verdicts = [checked(name, head, 1).verdict for name in ("vllm@0.18", "vllm@0.19", "vllm@0.32+gpu", "vllm@0.33")]
     assert verdicts == [Verdict.FINE, Verdict.NO_START, Verdict.NO_START, Verdict.FINE]
+
+
+@pytest.mark.parametrize(("k", "printed"), [(2, None), (3, 3)])
+def test_a_printed_command_states_any_k_but_the_heads_own(head_of, k, printed):
+    head, options = head_of("glm4_moe", 2), Options(decoding=Decoding(k=k))
+    deployment = resolve_deployment(options, head.model, [head], is_measured=False)
+    assert options_for(deployment, head, options).decoding.k == printed
