@@ -113,6 +113,7 @@ class Fault(StrEnum):
     TAKES_BLOCK_INPUTS = "takes-block-inputs"
     TAKES_MUSE_INPUTS = "takes-muse-inputs"
     WAITS_FOR_EACH_STEP = "waits-for-each-step"
+    ZEROES_BIASES = "zeroes-biases"
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, MASK_EMBEDDING, TOKEN_MAP, Role
 from eaglekit.engines.loading import Loading
-from eaglekit.engines.releases.release import DrafterClass
+from eaglekit.engines.releases.release import DrafterClass, Fault
 from eaglekit.findings import Code, listing
 from eaglekit.io.formats.checkpoint import MASK_FILE
 from eaglekit.io.tensors import Array, Tensor, filled, with_rows
@@ -32,13 +32,16 @@ def noise(shape: tuple[int, ...]) -> Tensor:
 
 def leave_uninitialised(loading: Loading, drafter: Drafter, names: Iterable[str]) -> Drafter:
     """Of these, the ones that the files lack. Norms start as ones; the rest is whatever memory held."""
-    left = {}
+    left, zeroed = {}, {}
     for weight in (drafter.expected[name] for name in names if name not in drafter.weights):
-        left[weight.name] = filled(weight.shape, "F32", 1) if weight.role is Role.NORM else noise(weight.shape)
+        if weight.role is Role.BIAS and weight.name.startswith("layers.") and loading.has(Fault.ZEROES_BIASES):
+            zeroed[weight.name] = filled(weight.shape, "F32", 0)
+        else:
+            left[weight.name] = filled(weight.shape, "F32", 1) if weight.role is Role.NORM else noise(weight.shape)
     if left:
         predicate = f"builds {listing(left)}, finds no such tensor, and does not complain."
         loading.loses_acceptance(Code.UNINITIALISED, predicate)
-    return drafter.with_weights(left)
+    return drafter.with_weights(left | zeroed)
 
 
 def renamed(tensors: Mapping[str, Tensor], drafter_class: DrafterClass) -> dict[str, Tensor]:
