@@ -148,7 +148,8 @@ def write_log(path, trace):
 def recorded(target, path, prompts, **options):
     """Of every layer."""
     options = {"decoding": eaglekit.Decoding(max_new_tokens=NEW_TOKENS), "runtime": runtime()} | options
-    eaglekit.record(target, path, taps="all", prompts=prompts, overwrite=True, **options)
+    report = eaglekit.record(target, path, taps="all", prompts=prompts, overwrite=True, **options)
+    assert eaglekit.Code.SELF_CHECK not in codes(report, "warning")  # or a fall-back would hide the fault
     return read_trace(path)
 
 

@@ -52,6 +52,7 @@ def test_images_live_in_replay_and_by_the_oracle(zoo, tmp_path, monkeypatch, fam
         on_gpu = {"runtime": runtime(device="cuda", dtype="float32")}
         few = zoo.validate(pair, prompts=replace(prompts, limit=3), live=variant != "eagle3", options=on_gpu)
     assert set(counters(few)) <= set(counters(replayed))
+    assert Code.SELF_CHECK not in codes(replayed, "warning")
     assert_mixed(replayed.acceptance)
     assert set(replayed.acceptance.by_images) == {"with images", "without images"}
 

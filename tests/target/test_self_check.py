@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import eaglekit
@@ -12,10 +13,12 @@ from eaglekit.nn import attention, kv_cache
 from eaglekit.recording.workers import Workers
 from eaglekit.target import fusion, model
 from eaglekit.target.check import difference
+from eaglekit.target.encode.encoder import Encoder
 from eaglekit.target.generate.rows import OwnCacheRows
 from eaglekit.trace.format import read_trace
 from tests.support import targets
 from tests.support.families.shrinking import tiny_model
+from tests.support.images import TinyProcessor, picture
 from tests.support.zoo import (
     STREAMED,
     assert_is_what_transformers_computes,
@@ -139,6 +142,26 @@ def test_wrong_logits_beside_right_hidden_states(target, tmp_path, monkeypatch, 
     monkeypatch.setattr(model, "scaled_logits", lambda logits, _: scale * logits)
     said, _ = record(target, tmp_path, prompts_of(tmp_path, (3, 12), **fields))
     assert "tokens are not what its logits give" in said
+
+
+def test_a_request_with_images_is_checked_whatever_its_length(zoo, tmp_path, monkeypatch):
+    target = zoo.target("qwen2.5-vl")[1]
+    processor = TinyProcessor("qwen2.5-vl", transformers.AutoTokenizer.from_pretrained(target))
+    monkeypatch.setattr(Encoder, "_processor", processor)
+    records = [{"prompt": "a"}, {"prompt": "see", "image": picture(tmp_path / "a.png")}, {"prompt": "a" * 40}]
+    prompts = Prompts(file=write_prompts(tmp_path / "p.jsonl", records))
+    assert record(target, tmp_path, prompts, 6, runtime=runtime(dtype="bfloat16"))[0] == ""
+    monkeypatch.setattr("eaglekit.target.generate.prefill._position_shift", lambda _: 0)
+    assert "On prompt 2" in record(target, tmp_path, prompts, 6, overwrite=True)[0]
+
+
+@pytest.mark.slow
+def test_a_rope_that_changes_with_the_longest_row_of_a_batch(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    own = targets.make_target("phi3", tmp_path / "target", rope_parameters=rope, original_max_position_embeddings=16)
+    said, trace = record(tmp_path / "target", tmp_path, prompts_of(tmp_path, (3, 30)), new_tokens=4)
+    assert "recorded again" in said
+    assert_is_what_transformers_computes(trace, own)
 
 
 def test_a_difference_on_the_plain_path_too_stops_the_run_and_leaves_nothing(zoo, pair, tmp_path, monkeypatch):

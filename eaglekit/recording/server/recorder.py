@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaglekit.drafters.spec.drafter import FINAL, stream_ids
+from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment
 from eaglekit.engines.vllm.launch import extraction_command
@@ -41,7 +41,7 @@ _REQUESTS_AT_ONCE = 64
 
 def _layers_to_save(layer_ids: Sequence[int], target: Target) -> list[int]:
     """The final state is the last layer's output after the final norm, which is applied here."""
-    if "hc_mult" in target.text and (FINAL in layer_ids or set(layer_ids) & set(stream_ids(target))):  # only their mean
+    if "hc_mult" in target.text:  # it saves their mean, from which no final state follows
         message = f"A server does not give the several residual streams of a {target.model_type} target."
         raise EaglekitError(Code.UNSUPPORTED, message, "Record without --server.")
     return sorted({target.num_layers if layer_id == FINAL else layer_id for layer_id in layer_ids})

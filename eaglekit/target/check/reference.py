@@ -60,11 +60,14 @@ class Reference:
     What does not fit in memory at once is read in chunks, through transformers' own cache. If that cannot be done
     either, the end is left out."""
 
-    def __init__(self, model: TargetModel, request: Request, output: Sequence[int], layer_ids: Sequence[int]) -> None:
+    def __init__(
+        self, model: TargetModel, request: Request, output: Sequence[int], layer_ids: Sequence[int], *, among: int = 1
+    ) -> None:
+        """It shares the memory `among` so many that run at once."""
         self.model = model
         self.request = request
         self._layer_ids = layer_ids
-        self._room = model.spare_bytes()
+        self._room = model.spare_bytes() // among
         tokens = (*request.tokens, *_before_media(model, output))
         self._chunk = self._most_at_once(len(tokens))
         self.tokens = tokens[: self._most_tokens(len(tokens))]

@@ -61,7 +61,10 @@ class SelfCheck:
         return list({request.key: request for request in chosen}.values())
 
     def logged_references(self, requests: Sequence[Request]) -> list[Reference]:
-        return [Reference(self._model, each, each.logged, self._layer_ids) for each in self.sample(requests)]
+        """Where layers are not held, these all run at once."""
+        sample = self.sample(requests)
+        among = 1 if self._model.is_held else len(sample)
+        return [Reference(self._model, each, each.logged, self._layer_ids, among=among) for each in sample]
 
     def check_generated(self, requests: Sequence[Request], recordings: Sequence[Recording]) -> None:
         tokens = {recording.answer.key: recording.tokens for recording in recordings}
