@@ -29,10 +29,13 @@ from eaglekit.io.quantization.folding import fold_quantized
 _PREFIXES = {"eagle": "Eagle", "eagle3": "Eagle3", "dflash": "DFlash"}
 
 
-def _check_runner(loading: Loading, config: Fields) -> None:
+def _check_runner(loading: Loading) -> None:
     trained = loading.trained
     if loading.has(Fault.NEEDS_NEWER_RUNNER) and runs_older_runner(loading.release, trained, loading.target):
         loading.fails_to_start(Code.ENGINE_OPTION, f"runs {trained.method.title} only with the runner that GPUs use.")
+
+
+def _check_anchor_row(loading: Loading, config: Fields) -> None:
     if loading.has(Fault.REFUSES_ANCHOR_ROW) and config.section("dflash_config").flag("sample_from_anchor"):
         loading.fails_to_start(Code.ENGINE_OPTION, "refuses sample_from_anchor: true under dflash_config.")
 
@@ -44,7 +47,7 @@ def _check_key_norms(loading: Loading, drafter: Drafter) -> None:
 
 
 def check_block_drafter(loading: Loading, config: Fields, drafter: Drafter) -> Drafter:
-    _check_runner(loading, config)
+    _check_anchor_row(loading, config)
     _check_key_norms(loading, drafter)
     if isinstance(drafter.method, DFlash2):  # its selector takes the head's rows for token ids
         return drafter.without(TOKEN_MAP)
@@ -157,6 +160,7 @@ def build(loading: Loading) -> Drafter:
     require_transformers_files(loading)
     if loading.checkpoint.is_mistrals:
         _translate_mistral(loading)
+    _check_runner(loading)
     config = flat_config(loading)
     drafter_class = _find_class(loading, config)
     config = with_defaults(loading, config, drafter_class)
