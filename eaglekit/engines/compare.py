@@ -15,7 +15,7 @@ from eaglekit.engines.reading import EngineReading, Stop
 from eaglekit.engines.releases.release import Release
 from eaglekit.findings import Code, Finding, failures, listing, naming
 from eaglekit.io.formats.checkpoint import MASK_FILE, Checkpoint
-from eaglekit.io.tensors import is_zero
+from eaglekit.io.tensors import compare, is_zero
 from eaglekit.nn.patterns import shown_causality, with_causality
 from eaglekit.nn.rope import same_rotation
 
@@ -104,6 +104,16 @@ def _compare_biases(loading: Loading, trained: Drafter, read: Drafter) -> None:
         )
 
 
+def _compare_later_norms(loading: Loading, trained: Drafter, read: Drafter) -> None:
+    """Files can hold two norms for a later layer's input, and trainers and engines differ in which they apply."""
+    names = (f"layers.{layer}.input_layernorm.weight" for layer in range(1, trained.num_layers))
+    both = [name for name in names if name in trained.weights and name in read.weights]
+    if any(finding.code is Code.UNINITIALISED for finding in loading.findings):  # that says it already
+        return
+    if others := listing(name for name in both if compare(trained.weights[name], read.weights[name]) == "different"):
+        loading.loses_acceptance(Code.ENGINE_OPTION, f"takes another of the files' norms for {others}.")
+
+
 def _compare_token_maps(loading: Loading, trained: Drafter, read: Drafter) -> None:
     if trained.has_token_list and TOKEN_MAP not in read.weights:
         loading.misread.append("token list")
@@ -141,6 +151,7 @@ def _compare_vocab_weight(loading: Loading, read: Drafter, which: VocabWeight, *
 
 def _compare_weights(loading: Loading, trained: Drafter, read: Drafter, *, sample: bool) -> None:
     _compare_biases(loading, trained, read)
+    _compare_later_norms(loading, trained, read)
     _compare_token_maps(loading, trained, read)
     if MASK_EMBEDDING in trained.weights and MASK_EMBEDDING not in read.weights:
         loading.loses_acceptance(

@@ -72,6 +72,9 @@ def _find_class(loading: Loading, config: Fields) -> DrafterClass:
         name = stated if stated in registered or stated.startswith(prefix) else prefix + stated
         if name in registered:
             return registered[name]
+        if classes and (kind, name) == ("dspark", "DSparkDraftModel"):
+            predicate = f"takes {name} for DeepSeek-V4's drafter, whose fields this config lacks."
+            raise loading.stop(Code.ARCHITECTURE, predicate, expected="Qwen3DSparkModel", found=name)
         stop_at_undescribed_class(loading, name)
         sought.append(name if stated in loading.release.fact(Fact.TARGETS) else stated)  # it resolves that first
     check_model_type(loading, config)
