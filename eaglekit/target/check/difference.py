@@ -19,7 +19,7 @@ from eaglekit.target.check.reference import Reference
 # Shares of a state's length, or of the logits' range.
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _OWN_CACHE_TOLERANCE = 1e-3  # a recurrent layer's steps and its scan are two algorithms; Zamba2 clamps only in one
-_JITTER = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_JITTER = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
 _MARGIN = 3  # over what the jitter does
 # Where values are rounded coarsely, any one token may be far off by chance. Then runs of tokens are judged.
 _RUN = 9
@@ -67,7 +67,7 @@ def _state_difference(reference: Reference, errors: Tensor, noise: Tensor) -> st
         return None
     run = min(_RUN if _is_coarse(reference) else 1, errors.shape[1])
     typical = errors.unfold(1, run, 1).median(-1).values
-    allowed = _tolerance(reference) + _MARGIN * noise.unfold(1, run, 1).mean(-1)
+    allowed = (_MARGIN * noise.unfold(1, run, 1).mean(-1)).clamp(min=_tolerance(reference))
     is_beyond = ~(typical <= allowed)
     if not is_beyond.any():
         return None
