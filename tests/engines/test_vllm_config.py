@@ -93,3 +93,10 @@ def test_dflash_can_be_converted_for_the_first_releases_that_have_it(zoo, target
     options = eaglekit.Conversion(engines=("vllm@0.20", "vllm", "sglang"))
     assert eaglekit.convert(draft, tmp_path / "out", target, options=options).passed
     assert_close(zoo.logits(tmp_path / "out", "vllm@0.20"), zoo.logits(draft))
+
+
+def test_that_layout_gets_none_of_its_familys_defaults(speculators, target):
+    draft = speculators(rope_theta=500.0)
+    outer = read_config(draft)
+    rewrite(draft, outer | {"transformer_layer_config": without(outer["transformer_layer_config"], "hidden_act")})
+    assert verdicts(draft, target, "vllm") == [STOP]

@@ -8,7 +8,7 @@ from eaglekit.drafters.layouts.unsupported import FAMILIAR_MODEL_TYPES
 from eaglekit.drafters.spec.weights import HEAD
 from eaglekit.engines.loading import Loading
 from eaglekit.engines.releases.release import DrafterClass, Fact, Release
-from eaglekit.findings import Code
+from eaglekit.findings import Code, listing
 from eaglekit.io import limits
 from eaglekit.io.fields import Fields
 from eaglekit.io.formats.checkpoint import Checkpoint
@@ -94,7 +94,8 @@ def check_model_type(loading: Loading, config: Fields) -> None:
         loading.fails_to_start(Code.ENGINE_CONFIG, _UNKNOWN_MODEL_TYPE.format(model_type), found=model_type)
 
 
-def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass) -> Fields:
+def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass, *, is_bare: bool = False) -> Fields:
+    """A bare config is not built as its family's class, and so has none of that family's defaults and checks."""
     model_type = config.text("model_type")
     if not model_type:
         raise loading.stop(Code.ENGINE_CONFIG, _NO_MODEL_TYPE)
@@ -104,16 +105,19 @@ def with_defaults(loading: Loading, config: Fields, drafter_class: DrafterClass)
     if model_type not in drafter_class.model_types and not reads_model_type(loading.release, model_type):
         predicate = _UNKNOWN_MODEL_TYPE.format(model_type)
         raise loading.stop(Code.ENGINE_CONFIG, predicate, expected="llama", found=model_type)
-    config = Fields(_LLAMA | _DEFAULTS.get(model_type, {}) | dict(config.values), config.name, config.prefix)
+    family = "" if is_bare else model_type
+    if is_bare and (absent := listing(key for key in _LLAMA if key not in config and key != "max_position_embeddings")):
+        loading.fails_to_start(Code.ENGINE_CONFIG, f"has no default for {absent} in this layout.")
+    config = Fields(_LLAMA | _DEFAULTS.get(family, {}) | dict(config.values), config.name, config.prefix)
     hidden_size = config.required_size("hidden_size")
     num_heads = config.required_size("num_attention_heads")
-    if loading.release.transformers >= 5 and model_type == "llama" and hidden_size % num_heads:
+    if loading.release.transformers >= 5 and family == "llama" and hidden_size % num_heads:
         predicate = f"refuses a Llama config whose {num_heads} heads do not divide its width, {hidden_size}."
         loading.fails_to_start(Code.ENGINE_CONFIG, predicate)
     if config.values.get("target_hidden_size", 0) is None and not drafter_class.takes_null_width:
         predicate = "fails on target_hidden_size: null."
         loading.fails_to_start(Code.ENGINE_CONFIG, predicate, expected="a number or no field")
-    return _with_qwen_windows(config) if model_type in ("qwen2", "qwen3") else config
+    return _with_qwen_windows(config) if family in ("qwen2", "qwen3") else config
 
 
 def translated(checkpoint: Checkpoint) -> Checkpoint:

@@ -21,6 +21,7 @@ from eaglekit.engines.shared.coverage import stop_at_undescribed_class
 from eaglekit.engines.vllm.config import flat_config
 from eaglekit.engines.vllm.serving import check_serving
 from eaglekit.engines.vllm.sharing import choose_embedding, choose_head
+from eaglekit.engines.vllm.speculators import is_translated
 from eaglekit.findings import Code, listing
 from eaglekit.io.fields import Fields
 from eaglekit.io.quantization.config import read_quantization
@@ -166,7 +167,7 @@ def build(loading: Loading) -> Drafter:
     _check_runner(loading)
     config = flat_config(loading)
     drafter_class = _find_class(loading, config)
-    config = with_defaults(loading, config, drafter_class)
+    config = with_defaults(loading, config, drafter_class, is_bare=is_translated(loading.checkpoint.config))
     drafter = replace(
         build_layers(loading, config, drafter_class),
         logit_scale=config.positive("logit_scale") or 1.0,
