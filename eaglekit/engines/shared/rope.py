@@ -59,7 +59,8 @@ def rope_as_applied(release: Release, drafter: Drafter, target: Target) -> Rope:
         return _stretched(rope, head_dim)
     if rope.kind == "longrope":
         is_fixed = strikes(Fault.LONG_FACTORS_THROUGHOUT, release, drafter, target)
-        return _longrope(
-            rope, context_length=drafter.context_length, long_from=target.context_length if is_fixed else None
-        )
+        context_length = drafter.context_length
+        if strikes(Fault.RAISES_CONTEXT, release, drafter, target):
+            context_length = max(context_length, target.context_length or 0)
+        return _longrope(rope, context_length=context_length, long_from=target.context_length if is_fixed else None)
     return rope

@@ -132,6 +132,10 @@ def _load(loading: Loading, drafter: Drafter, drafter_class: DrafterClass) -> Dr
     layers = {name.split(".")[1] for name in tensors if name.startswith("layers.")}
     if unbuilt := listing(sorted(layers - set(map(str, range(drafter.num_layers))))):
         loading.fails_to_start(Code.ENGINE_TENSOR, f"builds no layer {unbuilt}, for which the files hold tensors.")
+    for name in (f"layers.{layer}.hidden_norm.weight" for layer in range(1, drafter.num_layers)):  # loaded, but idle
+        if name in tensors and tensors[name].shape != (drafter.hidden_size,):
+            predicate = f"builds {name} as {[drafter.hidden_size]}, not {list(tensors[name].shape)}."
+            loading.fails_to_start(Code.ENGINE_TENSOR, predicate)
     return weights.load_weights(loading, drafter, tensors, drafter_class)
 
 
