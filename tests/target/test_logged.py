@@ -151,9 +151,10 @@ def test_traces_baselines_and_diagnosis(zoo, pair, log, tmp_path):
     assert (counters(replayed), replayed.baseline.outcome) == (counters(direct), "passed")
     with pytest.raises(EaglekitError, match="answers"):
         measured(pair, Prompts(file=log.file), gates=gates)
-    wrong = eaglekit.Overrides(norm_before_residual=True)
-    repair = eaglekit.diagnose(None, pair.draft, trace=tmp_path / "t", overrides=wrong).diagnosis.overrides
-    assert repair["norm_before_residual"] is False
+    wrong = eaglekit.Overrides(rope_theta=3.0)
+    diagnosis = eaglekit.diagnose(None, pair.draft, trace=tmp_path / "t", overrides=wrong).diagnosis
+    assert diagnosis.overrides["rope_theta"] >= 500  # as trained
+    assert diagnosis.acceptance_length_after >= direct.acceptance.acceptance_length
 
 
 def test_a_changed_answer_is_recorded_anew(pair, tmp_path):

@@ -77,7 +77,8 @@ def _text_type(definition: ast.ClassDef, classes: Mapping[str, ast.ClassDef]) ->
                 return _literals(classes[node.id]).get("model_type")
             if isinstance(node, ast.keyword) and node.arg == "model_type":
                 return getattr(node.value, "value", None)
-    return None
+    found = re.search(r"text_config\.get\('model_type', '(\w+)'\)", ast.unparse(definition))  # in earlier releases
+    return found[1] if found else None
 
 
 @lru_cache(maxsize=64)
