@@ -82,7 +82,10 @@ def _lm_head(model: Any) -> Any:
 
 def own_cache(output: Any) -> dict[str, Any]:
     """That in a model's output, as its argument for the next pass."""
-    name = next(name for name in _CACHE_ARGUMENTS if name in output)
+    name = next((name for name in _CACHE_ARGUMENTS if name in output), None)
+    if name is None:
+        message = "transformers' model of this target returns no cache to decode with."
+        raise EaglekitError(Code.UNSUPPORTED, message, "Upgrade transformers.")
     return {name: output[name]}
 
 

@@ -214,7 +214,7 @@ REQUESTS = [
     ("family", "dtype", "cache_dtype", "fields"),
     [
         (family, dtype, cache_dtype, REQUESTS[index % 4])
-        for index, family in enumerate(["llama", "qwen3-moe", "deepseek", "gpt-oss", "llama4", "nemotron-h"])
+        for index, family in enumerate(["llama", "qwen3-moe", "deepseek", "nemotron-h", "llama4", "gpt-oss"])
         for dtype, cache_dtype in [("bfloat16", None), ("float16", None), ("float32", "fp8")]
     ],
     ids=str,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import save_file
 
 import eaglekit
@@ -39,7 +40,8 @@ REFUSED = {
 }
 NEEDS = {"gemma3n": "timm", "inkling_mm_model": "scipy"}  # for transformers to build their towers
 REFUSED |= {family: package for family, package in NEEDS.items() if not find_spec(package)}
-IN_EVERY_RUN = {"deepseek_v4", "kimi_k25", "minimax_m3_vl_text"}
+IS_RECENT = Version(transformers.__version__) >= Version("5.27")  # 5.10's DeepSeek-V4 returns no cache
+IN_EVERY_RUN = {"deepseek_v4", "kimi_k25", "minimax_m3_vl_text"} if IS_RECENT else {"llama"}
 
 
 class Answer(NamedTuple):
