@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.engines.real.engines import ENGINES
+from tests.engines.real.engines import HEAD_ENGINES
 from tests.references.generated.heads import HeadCase, head_claims, head_disagreement
 from tests.references.generated.outcomes import case_names, read_outcomes
 from tests.support.repackaging import DAMAGES
 from tests.support.zoo import LOSS
 
-RUNS = {engine: read_outcomes(f"heads-{engine}") for engine in ENGINES}
+RUNS = {engine: read_outcomes(f"heads-{engine}") for engine in HEAD_ENGINES}
 
 
 @pytest.mark.quick(16)
@@ -21,7 +21,7 @@ def test_the_engine_bore_us_out(tmp_path, engine, name):
     assert [head_disagreement(claim, runs[claim.key]) for claim in found] == [None] * len(runs)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", HEAD_ENGINES)
 def test_each_engine_has_met_every_damage_and_quantized_models(engine):
     cases = list(map(HeadCase.named, case_names(RUNS[engine])))
     assert {case.damage for case in cases} >= DAMAGES.keys()

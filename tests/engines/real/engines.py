@@ -56,7 +56,7 @@ class Engine:
     def imported(self, python, logs):
         """Gives a function that runs one command, greedily, and answers as programs/forks.py describes."""
         reading, writing = os.pipe()
-        environment = os.environ | self.environment | {"OMP_NUM_THREADS": "1"}
+        environment = os.environ | self.environment | {"OMP_NUM_THREADS": "1", "VLLM_CONFIGURE_LOGGING": "0"}
         arguments = [python, PROGRAMS / self.program, str(writing)]
         with (
             subprocess.Popen(
@@ -66,10 +66,10 @@ class Engine:
         ):
             os.close(writing)
 
-            def run(command, prompts, new_tokens, *, dtype=None, label="last", requests=None):
+            def run(command, prompts, new_tokens, *, dtype=None, label="last", requests=None, flags=()):
                 words, log = self.words(command, dtype=dtype), str(Path(logs, f"{label}.log"))
                 request = {
-                    "words": words,
+                    "words": [*words, *flags],
                     "prompts": prompts,
                     "new_tokens": new_tokens,
                     "log": log,
@@ -81,12 +81,16 @@ class Engine:
             yield run
 
 
-def _vllm(runner):
-    environment = _VLLM | {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "gpu"))}
-    return Engine(f"vllm@0.32+{runner}", "EAGLEKIT_VLLM_PYTHON", "serve_vllm.py", environment, _VLLM_FLAGS)
+def _vllm(name, variable, **environment):
+    if name.endswith("+gpu"):
+        environment["TRITON_INTERPRET"] = "1"
+    return Engine(name, variable, "serve_vllm.py", _VLLM | environment, _VLLM_FLAGS)
 
 
-VLLM_CPU = _vllm("cpu")
-VLLM_GPU = _vllm("gpu")
+VLLM_CPU = _vllm("vllm@0.32+cpu", "EAGLEKIT_VLLM_PYTHON", VLLM_USE_V2_MODEL_RUNNER="0")
+VLLM_GPU = _vllm("vllm@0.32+gpu", "EAGLEKIT_VLLM_PYTHON", VLLM_USE_V2_MODEL_RUNNER="1")
+# Given Triton, 0.27 chooses its runner as on a GPU: the older one for a target with experts.
+_OLDER_VLLM = [_vllm(f"vllm@0.27+{runner}", "EAGLEKIT_VLLM_027_PYTHON") for runner in ("cpu", "gpu")]
 SGLANG = Engine("sglang@1.0", "EAGLEKIT_SGLANG_PYTHON", "serve_sglang.py", _SGLANG, _SGLANG_FLAGS)
-ENGINES = {engine.name: engine for engine in (VLLM_CPU, VLLM_GPU, SGLANG)}
+HEAD_ENGINES = {engine.name: engine for engine in (VLLM_CPU, VLLM_GPU, SGLANG)}  # those that run MTP heads
+ENGINES = HEAD_ENGINES | {engine.name: engine for engine in _OLDER_VLLM}

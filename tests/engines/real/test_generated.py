@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.real.engines import ENGINES
+from tests.engines.real.engines import ENGINES, HEAD_ENGINES
 from tests.engines.real.running import interpreter
 from tests.references.generated.cases import Case
 from tests.references.generated.comparison import claims, disagreement, run_claim
@@ -21,7 +21,7 @@ def test_every_twentieth_case(engine, tmp_path_factory):
                 assert disagreement(claim, run_claim(run_command, claim)) is None, claim.key
 
 
-@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+@pytest.mark.parametrize("engine", HEAD_ENGINES.values(), ids=HEAD_ENGINES)
 def test_every_tenth_case_of_a_head(engine, tmp_path_factory):
     root = tmp_path_factory.mktemp("cases")
     with engine.imported(interpreter(engine.variable), root) as run_command:

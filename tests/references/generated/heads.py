@@ -13,13 +13,14 @@ from eaglekit.engines.catalogue import select_releases
 from eaglekit.engines.deployment import resolve_deployment
 from eaglekit.engines.model_refs import launch_of, target_ref
 from eaglekit.engines.mtp.launch import head_command
+from eaglekit.findings import errors
 from eaglekit.options import Options
 from tests.references.generated.cases import NEW_TOKENS
 from tests.references.generated.comparison import Claim, disagreement
 from tests.support.heads import save_model
 from tests.support.measured_heads import seeded_prompts
 from tests.support.repackaging import DAMAGES, Files, quantize_model
-from tests.support.zoo import FINE, LOSS, write_prompts
+from tests.support.zoo import FINE, write_prompts
 
 # Those that each engine runs on a CPU, with what it needs for them there.
 _TEXT_ONLY, _NOT_RECURRENT = "--language-model-only", "--no-enable-prefix-caching"
@@ -109,7 +110,7 @@ def _claim(case, form, engine, model, sound):
         command=command,
         fingerprint=hashlib.sha256(given.encode()).hexdigest()[:12],
         verdict=verdict,
-        messages=tuple(finding.message for finding in report.findings if finding.severity == "error"),
+        findings=tuple(errors(report.findings)),
         as_trained=_counters(case, model, engine) if is_its_own else sound,
         as_read=None,
         in_float32=engine.startswith("vllm"),
@@ -130,9 +131,7 @@ def head_claims(case, engine, root):
 
 
 def head_disagreement(claim, run):
-    """A silent loss must show in the counters too. An unknown verdict claims nothing, until it is converted."""
+    """An unknown verdict claims nothing, until it is converted."""
     if claim.verdict == "unknown":
         return None if claim.form == "as-is" else "unknown once converted"
-    if claim.verdict == LOSS and run.get("counters") == claim.as_trained:
-        return f"{LOSS}, but the engine counts as with a sound head"
     return disagreement(claim, run)

@@ -25,15 +25,15 @@ def case_names(runs):
 
 
 def tried_traits(runs):
-    """A trait has not been tried where another one may have stopped the engine first."""
+    """A trait has not been tried where another one may have stopped the engine first, or blurred its counters."""
     tried = set()
     for run in runs.values():
-        names = Case.named(run["case"]).trait_names
-        if run["outcome"] == "ran" or len(names) == 1:
-            tried.update(names)
+        case = Case.named(run["case"])
+        if len(case.trait_names) == 1 or (case.is_exact and (run["form"], run["outcome"]) == ("as-is", "ran")):
+            tried.update(case.trait_names)
     return tried
 
 
 def untried_traits(engine, runs):
     tried = tried_traits(runs)
-    return [name for name, trait in TRAITS.items() if engine.startswith(trait.only) and name not in tried]
+    return [name for name, trait in TRAITS.items() if trait.suits(engine) and name not in tried]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 import torch
 
@@ -10,6 +11,7 @@ from tests.references.generated.models import CONTEXT, HIDDEN_SIZE, VOCAB_SIZE, 
 ABSENT = object()  # as a field's value, removes the field
 EAGLE1, EAGLE3 = ("eagle",), ("eagle3",)
 BLOCKS, DSPARK, MLA, MISTRAL = ("dflash", "dspark", "dflash2"), ("dspark",), ("mla",), ("mistral",)
+WITH_LATENTS = ("vllm@0.32*", "sglang*")  # on a CPU, vLLM 0.27 runs no target with latent attention
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,25 @@ class Trait:
     has: tuple[str, ...] = ()  # weights that no field shows
     stated: dict = field(default_factory=dict)  # fields that are changed once it is built
     tensors: Callable[[dict], object] | None = None  # changes its tensors in place
+    is_damage: bool = False  # as trained, the drafter is without those two changes
     target: dict = field(default_factory=dict)
     serving: dict = field(default_factory=dict)
+    last_token: int | None = None  # of every prompt
     folder: str = ""
-    only: str | tuple[str, ...] = ""  # the engines that can run it on a CPU, if the others cannot
+    layout: str = ""  # the only one that can have it
+    conversion: dict = field(default_factory=dict)  # options of `convert`
+    only: tuple[str, ...] = ("*",)  # the engines that can run it on a CPU
+
+    def suits(self, engine):
+        return any(fnmatchcase(engine, pattern) for pattern in self.only)
+
+    @property
+    def touched(self):
+        """Two traits that touch the same thing would undo each other."""
+        fields = {*self.trained, *self.stated, *(f"target {key}" for key in self.target), *self.serving}
+        fields |= {"draft_vocab_size"} if self.tensors else set()
+        fields |= {"vocab_size"} & self.target.keys()
+        return {"rope" if "rope_" in key and "target" not in key else key for key in fields} | set(self.has)
 
 
 def _taps(*layer_ids):
@@ -71,6 +88,15 @@ def _changed_map(change):
     return Trait(EAGLE3, tensors=lambda tensors: "d2t" in tensors and tensors.update(d2t=change(tensors["d2t"])))
 
 
+def _map_padding(tensors):
+    """Adds a row that drafts the first token past the target's, where that would be next."""
+    rows, width = tensors["lm_head.weight"].shape
+    row = table("lm_head", VOCAB_SIZE + 1)[-1:, :width]
+    tensors["lm_head.weight"] = torch.cat([tensors["lm_head.weight"], row])
+    tensors["d2t"] = torch.cat([tensors["d2t"], torch.tensor([VOCAB_SIZE - rows])])
+    tensors["t2d"][VOCAB_SIZE] = True
+
+
 def _copy_of(name):
     return lambda tensors: tensors.setdefault(f"{name}.weight", table(name, VOCAB_SIZE))
 
@@ -81,13 +107,21 @@ def _family(model_type, **fields):
 
 def _block(kinds=BLOCKS, **stages):
     """vLLM's older runner has only DFlash."""
-    return Trait(kinds, only="" if "dflash" in kinds else ("vllm@0.32+gpu", "sglang"), **stages)
+    return Trait(kinds, only=("*",) if "dflash" in kinds else ("*+gpu", "sglang*"), **stages)
 
 
 def _sliding_block(*layer_types, **fields):
     return _block(
         trained={"sliding_window": 12, "use_sliding_window": True, "layer_types": list(layer_types), **fields}
     )
+
+
+def _latent(only=WITH_LATENTS, **stages):
+    return Trait(MLA, only=only, **stages)
+
+
+def _in_speculators(kinds=EAGLE3, **stages):
+    return Trait(kinds, layout="speculators", **stages)
 
 
 def _nested(**fields):
@@ -101,6 +135,8 @@ _LONG = {"short_factor": [1.0] * 16, "long_factor": [1.0 + pair / 4 for pair in 
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": CONTEXT}
 _ONLY_PARAMETERS = {"rope_theta": ABSENT, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+_PLAIN_PARAMETERS = {"rope_parameters": _ONLY_PARAMETERS["rope_parameters"]}
+_LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 
 TRAITS = {
     # Tables and vocabulary sizes
@@ -118,6 +154,14 @@ TRAITS = {
     # Maps
     "identity-map": Trait(EAGLE3, trained=_FULL, tensors=lambda t: t.setdefault("d2t", torch.zeros(VOCAB_SIZE).long())),
     "absolute-map": _changed_map(lambda d2t: d2t + torch.arange(len(d2t))),
+    "mapped-padding": Trait(
+        EAGLE3,
+        trained={"vocab_size": VOCAB_SIZE + 4},
+        stated={"draft_vocab_size": 113},
+        tensors=_map_padding,
+        last_token=VOCAB_SIZE - 2,
+        is_damage=True,
+    ),
     "int32-map": _changed_map(torch.Tensor.int),
     "no-d2t": Trait(EAGLE3, tensors=_without("d2t")),
     "no-t2d": Trait(EAGLE3, tensors=_without("t2d")),
@@ -165,6 +209,7 @@ TRAITS = {
     "no-theta": Trait(stated={"rope_theta": ABSENT}),
     "rope-parameters": Trait(stated=_ONLY_PARAMETERS),
     "two-thetas": Trait(stated=_ONLY_PARAMETERS | {"rope_theta": 20.0}),
+    "two-rope-fields": Trait(stated=_PLAIN_PARAMETERS | _LINEAR),
     "partial-rope": Trait(trained={"partial_rotary_factor": 0.5}),
     "linear-rope": _scaling("linear", factor=4.0),
     "typed-linear-rope": Trait(trained={"rope_scaling": {"type": "linear", "factor": 2.0}}),
@@ -194,11 +239,11 @@ TRAITS = {
     "mistral-path": Trait(folder="Mistral-7B-EAGLE"),
     "null-target-size": Trait(EAGLE3, stated={"target_hidden_size": None}),
     # Missing and extra tensors
-    "no-head": Trait(EAGLE3, tensors=_without("lm_head.weight")),
-    "no-v-proj": Trait(tensors=_without("v_proj.weight")),
-    "no-mlp-norm": Trait(tensors=_without("post_attention_layernorm.weight")),
-    "stray-tensor": Trait(tensors=_with("layers.0.stray.weight", 4)),
-    "stray-top-tensor": Trait(tensors=_with("stray.weight", 4)),
+    "no-head": Trait(EAGLE3, tensors=_without("lm_head.weight"), is_damage=True),
+    "no-v-proj": Trait(tensors=_without("v_proj.weight"), is_damage=True),
+    "no-mlp-norm": Trait(tensors=_without("post_attention_layernorm.weight"), is_damage=True),
+    "stray-tensor": Trait(tensors=_with("layers.0.stray.weight", 4), is_damage=True),
+    "stray-top-tensor": Trait(tensors=_with("stray.weight", 4), is_damage=True),
     "rotary-cache": Trait(tensors=_with("layers.0.self_attn.rotary_emb.inv_freq", 16)),
     "second-hidden-norm": Trait(
         EAGLE3, trained={"num_hidden_layers": 2}, tensors=_with("layers.1.hidden_norm.weight", HIDDEN_SIZE)
@@ -210,14 +255,18 @@ TRAITS = {
     "float16-target": Trait(target={"dtype": "float16"}),
     "bfloat16-target": Trait(target={"dtype": "bfloat16"}),
     # Targets
-    "tied-target": Trait(target={"tie_word_embeddings": True}),
+    "tied-target": _family("llama", tie_word_embeddings=True),
     "qwen2-target": _family("qwen2", **_QWEN2_HEADS),
     "qwen3-target": _family("qwen3"),
     "mistral-target": _family("mistral", sliding_window=None),
     "granite-target": _family("granite", attention_multiplier=0.125),
     "mixtral-target": _family("mixtral", sliding_window=None, num_local_experts=2, num_experts_per_tok=1),
     "gemma2-target": _family(
-        "gemma2", tie_word_embeddings=True, attn_logit_softcapping=None, final_logit_softcapping=None
+        "gemma2",
+        hidden_act="gelu_pytorch_tanh",
+        tie_word_embeddings=True,
+        attn_logit_softcapping=None,
+        final_logit_softcapping=None,
     ),
     "phi3-target": _family("phi3", head_dim=ABSENT, num_attention_heads=2),
     "linear-target": Trait(target={"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
@@ -248,14 +297,14 @@ TRAITS = {
     "markov-top-k": _block(DSPARK, trained={"dspark_draft_topk": 48}),
     "confidence": _block(DSPARK, trained={"enable_confidence_head": True, "confidence_head_with_markov": True}),
     # Latent attention
-    "latent-yarn": Trait(MLA, trained=_yarn(mscale=0.5, mscale_all_dim=1.0).trained),
+    "latent-yarn": _latent(trained=_yarn(mscale=0.5, mscale_all_dim=1.0).trained),
     # With the newer runner the fault `shares-latent-scale` strikes, and on a CPU in every round.
-    "latent-plain-rope": Trait(MLA, trained={"rope_scaling": ABSENT}, only="vllm@0.32+cpu"),
-    "latent-halves": Trait(MLA, trained={"rope_interleave": False}),
-    "latent-norms": Trait(MLA, trained={"fc_norm": True, "norm_output": True}),
-    "latent-residual": Trait(MLA, trained={"norm_before_residual": True}),
-    "plain-queries": Trait(MLA, trained={"q_lora_rank": None}),
-    "deepseek-model-type": Trait(MLA, stated={"model_type": "deepseek_v3"}),
+    "latent-plain-rope": _latent(trained={"rope_scaling": ABSENT}, only=("vllm@0.32+cpu",)),
+    "latent-halves": _latent(trained={"rope_interleave": False}),
+    "latent-norms": _latent(trained={"fc_norm": True, "norm_output": True}),
+    "latent-residual": _latent(trained={"norm_before_residual": True}),
+    "plain-queries": _latent(trained={"q_lora_rank": None}),
+    "deepseek-model-type": _latent(stated={"model_type": "deepseek_v3"}),
     # Mistral's format
     "mistral-yarn": Trait(MISTRAL, trained=_yarn().trained),
     "mistral-plain-yarn": Trait(MISTRAL, trained=_yarn(attention_factor=1.0).trained),
@@ -264,8 +313,20 @@ TRAITS = {
     ),
     "mistral-window": Trait(MISTRAL, trained={"sliding_window": 4}),
     "mistral-elsewhere": Trait(MISTRAL, folder="source"),
+    # The speculators layout
+    "no-speculators-config": _in_speculators(EAGLE3 + BLOCKS, stated={"speculators_config": ABSENT}),
+    "inner-fc-norm": _in_speculators(
+        trained={"fc_norm": True}, stated={"fc_norm": ABSENT, "transformer_layer_config": {"fc_norm": True}}
+    ),
+    "parameters-then-scaling": _in_speculators(stated=_PLAIN_PARAMETERS | _LINEAR),
+    "scaling-then-parameters": _in_speculators(stated=_LINEAR | _PLAIN_PARAMETERS),
+    "unstated-residual": _in_speculators(
+        trained={"norm_before_residual": True}, stated={"norm_before_residual": ABSENT}
+    ),
+    "inner-no-eps": _in_speculators(stated={"rms_norm_eps": ABSENT}),
+    "to-speculators": Trait(EAGLE3 + BLOCKS, conversion={"layout": "speculators"}, only=("vllm*",)),
     # Serving
     "yarn-override": Trait(serving={"hf_overrides": {"rope_scaling": _YARN}}),
     "context-override": Trait(serving={"hf_overrides": {"max_position_embeddings": 2 * CONTEXT}}),
-    "pipeline": Trait(serving={"pipeline_parallel": True}, only="sglang"),
+    "pipeline": Trait(serving={"pipeline_parallel": True}, only=("sglang*",)),
 }

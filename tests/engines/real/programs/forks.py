@@ -2,9 +2,11 @@
 
 A request is a JSON line with `words`, `prompts` (token ids), `new_tokens`, `log`, and `requests` with each prompt's own
 settings, or null for greedy ones. The answer is a JSON line whose
-`outcome` is `refused` if the engine did not start, `crashed`, `hung` or `ran`.
+`outcome` is `refused` if the engine did not start, `crashed`, `hung` or `ran`. After a failure, `error` is the first
+exception in the log, and `at` the engine's function that raised it.
 """
 
+import gc
 import json
 import os
 import re
@@ -16,7 +18,9 @@ import traceback
 from pathlib import Path
 
 MOST_SECONDS = 600
-_ERROR = re.compile(r"^[\w.]*(Error|Exception)\b.*", re.MULTILINE)
+# pydantic gives the reason on an indented line below.
+_ERROR = re.compile(r"^(?:pydantic.*\n(?:\w.*\n)?  .*|[\w.]*(?:Error|Exception)(?::.*|$))", re.MULTILINE)
+_FRAME = re.compile(r'File ".*/site-packages/(?:vllm|sglang)/.*?(\w+)\.py", line \d+, in (\S+)')
 
 
 def _in_child(start, decode, request, result):
@@ -46,6 +50,13 @@ def _ends_in_time(child):
     return True
 
 
+def _first_exception(log):
+    if not (error := _ERROR.search(log)):
+        return {}
+    frames = _FRAME.findall(log[: error.start()])
+    return {"error": " ".join(error[0].split()), "at": ".".join(frames[-1]) if frames else ""}
+
+
 def _run(start, decode, request):
     log = Path(request["log"])
     log.write_text("")
@@ -59,13 +70,12 @@ def _run(start, decode, request):
         if not _ends_in_time(child):
             return {"outcome": "hung"}
         answer = json.loads(result.read_text())
-    if answer["outcome"] != "ran" and (error := _ERROR.search(log.read_text(errors="replace"))):
-        answer["error"] = error[0]
-    return answer
+    return answer if answer["outcome"] == "ran" else answer | _first_exception(log.read_text(errors="replace"))
 
 
 def serve(start, decode):
     """`start` takes a command's words and gives the engine. `decode` gives its counters."""
     answers = os.fdopen(int(sys.argv[1]), "w")  # engines print to standard output
+    gc.freeze()  # engines collect many times as they start, which would be half of a run
     for line in sys.stdin:
         print(json.dumps(_run(start, decode, json.loads(line))), file=answers, flush=True)

@@ -11,6 +11,7 @@ import sglang.srt.models.registry
 import sglang.srt.speculative.eagle_worker_v2  # noqa: F401
 import sglang_heads  # noqa: F401
 import torch
+import used_memory  # noqa: F401
 from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding

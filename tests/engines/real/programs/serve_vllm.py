@@ -7,18 +7,21 @@ from unittest.mock import MagicMock
 
 import forks
 
-if os.environ["VLLM_USE_V2_MODEL_RUNNER"] == "1":
+if os.environ.get("TRITON_INTERPRET"):
     import vllm_gpu_runner  # noqa: F401
 
 import torch
+import used_memory  # noqa: F401
 import vllm
+import vllm.compilation.backends
+import vllm.model_executor.layers.quantization.compressed_tensors.utils
 import vllm.model_executor.layers.utils
 import vllm.model_executor.models.llama_eagle3
 import vllm.model_executor.models.registry
+import vllm.v1.attention.backends.cpu_attn
+import vllm.v1.core.sched.scheduler
 import vllm.v1.engine.core
 import vllm.v1.worker.cpu_worker
-import vllm_experts  # noqa: F401
-from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -28,6 +31,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.spec_decode.gemma4 import Gemma4Proposer
 
+if vllm.__version__.startswith("0.27"):  # it runs no MTP heads here
+    from vllm.entrypoints.openai.cli_args import make_arg_parser
+else:
+    import vllm_experts  # noqa: F401
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+
+assert vllm.triton_utils.HAS_TRITON or not os.environ.get("TRITON_INTERPRET"), "it would take the older runner"
 # --enforce-eager makes only the CPU's worker skip the trial run, which on a GPU is part of every start.
 vllm.v1.worker.cpu_worker.CPUWorker._should_warm_up_model = lambda _: True
 _rotate = RotaryEmbedding.forward_cpu
