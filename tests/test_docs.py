@@ -25,7 +25,7 @@ COMMAND = re.compile(r"^\s*(! )?(?:.*bin/)?eaglekit (.*?)(?: &&)?$", re.MULTILIN
 FIGURE = re.compile(r"\d+\.\d+|\d+%")
 NOT_OURS = {
     *("--help", "--accept", "--save-path", "--override-generation-config", "--preferred-sampling-params"),
-    *("--speculative-adaptive", "--max-running-requests", "--disable-radix-cache"),
+    *("--speculative-adaptive", "--max-running-requests", "--disable-radix-cache", "--max_batch_size", "--max_seq_len"),
 }
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -148,7 +148,7 @@ def test_only_a_command_that_needs_a_server_is_left_unrun():
 def test_the_flags_codes_and_files_that_a_page_names_exist(page):
     text = page.read_text()
     flags = {flag for its_flags in interface.flags().values() for flag in its_flags}
-    assert set(re.findall(r"(?<=`)--[a-z][a-z-]+", text)) - flags - NOT_OURS == set()
+    assert set(re.findall(r"(?<=`)--[a-z][a-z_-]+", text)) - flags - NOT_OURS == set()
     assert set(re.findall(r"EK\d{3}", text)) <= set(eaglekit.Code)
     for name in re.findall(r"`([\w./]+/\w+\.(?:py|toml))`", text):
         assert any((ROOT / home / name).exists() for home in ("", "eaglekit", "tests")), name

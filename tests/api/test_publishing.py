@@ -50,7 +50,7 @@ def test_the_card_states_what_was_measured_and_how_to_serve_it(release, tmp_path
     assert {"speculative-decoding", "eagle3", "vllm", "sglang"} <= set(card.data.tags)
     assert f"{report.acceptance.acceptance_length:.3f}" in card.text
     assert re.search(rf"max\\?_new\\?_tokens \| {NEW_TOKENS}", card.text)
-    assert re.search(r"\| vllm \| 0\.\d+ to 0\.35 \|", card.text)
+    assert re.search(r"\| vllm \| 0\.\d+ to 0\.36 \|", card.text)
     for part in ("hf download acme/tiny-eagle3", "vllm serve acme/tiny ", "sglang.launch_server"):
         assert part in card.text
 

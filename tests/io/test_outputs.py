@@ -258,7 +258,8 @@ def test_a_run_that_measured_nothing_keeps_a_measurement(cli, home, suffix):
 
 def test_one_kind_of_output_does_not_replace_another(cli, home):
     for file in ("r.yaml", "r.gguf", "r.trace"):
-        assert cli(*WRITERS[file].split(), file).code == 0
+        cli(*WRITERS[file].split(), file)  # `diagnose` is undecided on so few prompts, and still writes
+        assert Path(file).is_file()
         before = snapshot(home)
         result = cli("validate", "eagle3", "--trace", "greedy.trace", "--output", file)
         assert (result.code, "another kind" in result.err, snapshot(home)) == (2, True, before)
