@@ -45,7 +45,7 @@ def _without_head(loading: Loading, drafter: Drafter) -> Drafter:
     if drafter.method.keeps_head:
         return weights.leave_uninitialised(loading, drafter, [HEAD])
     predicate = f"finds no head to give the drafter in its class for a {loading.target.family} target."
-    loading.fails_to_start(Code.NO_SHARED_TABLES, predicate)
+    loading.fails_to_draft(Code.NO_SHARED_TABLES, predicate)
     return drafter
 
 
