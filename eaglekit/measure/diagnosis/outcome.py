@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from eaglekit.findings import Code
 from eaglekit.measure.diagnosis.evidence import (
     LOW_LENGTH,
     Cause,
@@ -53,13 +54,13 @@ def confirm(search: Search, start: Hypothesis, measure: Callable[[Hypothesis], T
 
 
 def outcome_of(found: Confirmed, evidence: Evidence) -> Outcome:
-    """Without the repair. While a reading is in doubt, only a cause that lies in the weights is named."""
+    """Without the repair. While a reading is in doubt, only what lies in the weights or the vocabulary is said."""
     cause, findings = likeliest_cause(evidence, found.after.length), [*explain_evidence(evidence, found.after.length)]
     is_misread = found.likelihood_gain is not None
     is_in_doubt = found.is_withheld or (bool(found.in_doubt) and cause not in (Cause.UNTRAINED, Cause.STALE_MAP))
     if is_in_doubt:
         doubt = too_few_prompts(" or ".join(found.in_doubt), found.search.halves.prompts, beside_a_repair=is_misread)
-        cause, findings = None, [doubt]
+        cause, findings = None, [doubt, *(each for each in findings if each.code is Code.OUTSIDE_VOCABULARY)]
     return Outcome(
         cause=Cause.MISREAD if is_misread else cause,
         is_repair=False,

@@ -5,7 +5,7 @@ hypothesis best, since one that only makes the drafter less sure of itself chang
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ class Scores:
 
 
 def joined(parts: Sequence[Scores]) -> Scores:
-    return Scores(*(np.concatenate([getattr(part, name) for part in parts]) for name in Scores.__annotations__))
+    return Scores(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(Scores)))
 
 
 def follow_the_truth(model: Proposer, batch: ReplayBatch, steps: int, see: Callable[[Tensor, Tensor], None]) -> None:
