@@ -40,10 +40,23 @@ def _check_context(loading: Loading, drafter: Drafter) -> None:
         loading.longest_request = ours
 
 
+def _is_dealt_into_groups(loading: Loading, drafter: Drafter) -> bool:
+    """Its layers join the target's full ones, which are split once they are 1.5 times as many as the sliding ones."""
+    attention, target = drafter.attention, loading.target
+    is_alike = (attention.num_kv_heads, attention.head_dim) == (target.num_kv_heads, target.head_dim)
+    joins = is_alike and not any(attention.windows)
+    sliding = target.text.texts("layer_types").count("sliding_attention")
+    if not sliding and target.model_type in ("gemma2", "gpt_oss"):  # they alternate
+        sliding = target.num_layers // 2
+    return joins and drafter.num_layers > 1 and 0 < 1.5 * sliding <= target.num_layers - sliding + drafter.num_layers
+
+
 def _check_cache_pages(loading: Loading, drafter: Drafter) -> None:
     attention, target = drafter.attention, loading.target
     if len(set(attention.windows)) > 1 and loading.has(Fault.ONE_CACHE_GROUP):
         loading.fails_to_start(Code.ENGINE_OPTION, "cannot run draft layers with different windows.")
+    elif loading.has(Fault.ONE_CACHE_GROUP) and _is_dealt_into_groups(loading, drafter):
+        loading.fails_to_start(Code.KV_GEOMETRY, "deals the draft layers into several cache groups, and needs one.")
     if attention.kv_size == target.kv_size or not needs_equal_pages(loading.release, drafter, target):
         return
     ours = f"{attention.num_kv_heads} kv heads of {attention.head_dim}"
