@@ -17,6 +17,8 @@ ONCE_WRONG = [
     ("vllm@0.32+cpu", "eagle3/flat/mapped-padding/1104"),
     ("vllm@0.32+cpu", "eagle/flat/sglang-name/1119"),
     ("vllm@0.32+cpu", "eagle3/flat/own-embedding+tied+phi3-target+second-hidden-norm/1144"),
+    ("vllm@0.32+cpu", "eagle/flat/gemma2-target/3200"),
+    ("vllm@0.32+cpu", "eagle/original/gemma2-target+miscounted-layers/5002"),
     ("vllm@0.32+gpu", "dspark/speculators/nested-bonus-anchor+unused-window/3018"),
     ("vllm@0.32+gpu", "eagle3/speculators/odd-heads/3200"),
     ("vllm@0.27+gpu", "eagle3/speculators/longrope+context-override/3002"),

@@ -32,4 +32,4 @@ def test_a_loss_that_does_not_show_is_a_disagreement(tmp_path):
     claim = head_claims(HeadCase.named("mimo/plain/dropped"), "sglang@1.0", tmp_path)[0]
     assert claim.verdict == LOSS
     assert head_disagreement(claim, {"outcome": "ran", "counters": [124, 0, 0, 0]}) is None
-    assert "as with a sound head" in head_disagreement(claim, {"outcome": "ran", "counters": claim.as_trained})
+    assert "as trained" in head_disagreement(claim, {"outcome": "ran", "counters": claim.as_trained})

@@ -33,6 +33,7 @@ _CONFIGS = [
     (r"Unsupported activation: (\w+)", Code.ENGINE_OPTION, "hidden_act {0}"),
     (r"out of bounds for layer_types", Code.ENGINE_CONFIG, "indexes layer_types"),
     (r"should belong to the same kv cache group|mixed sliding/full", Code.ENGINE_OPTION, "different windows"),
+    (r"should belong to the same kv cache group", Code.KV_GEOMETRY, "several cache groups"),
     (r"Runner V1 does not support: (dspark|DFlash candidate-head)", Code.ENGINE_OPTION, "only with the runner"),
     (r"Runner V2 requires Triton", Code.ENGINE_OPTION, "only with the runner|different windows"),
     (r"sliding.attention .*(a window size|sliding_window)", Code.ENGINE_CONFIG, "finds no window"),
