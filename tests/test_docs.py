@@ -24,7 +24,7 @@ BROKEN = ROOT / "examples" / "broken-eagle3"
 COMMAND = re.compile(r"^\s*(! )?(?:.*bin/)?eaglekit (.*?)(?: &&)?$", re.MULTILINE)
 FIGURE = re.compile(r"\d+\.\d+|\d+%")
 NOT_OURS = {
-    *("--help", "--accept", "--save-path", "--override-generation-config", "--preferred-sampling-params"),
+    *("--help", "--accept", "--untried", "--save-path", "--override-generation-config", "--preferred-sampling-params"),
     *("--speculative-adaptive", "--max-running-requests", "--disable-radix-cache", "--max_batch_size", "--max_seq_len"),
 }
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
