@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,9 +72,12 @@ def _isolated(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
+    """EAGLEKIT_TRAINED names a folder in which several runs of the same tests share their drafters."""
     own = tmp_path_factory.getbasetemp()
     of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-    return Zoo(tmp_path_factory.mktemp("zoo"), trained=of_all_workers / "trained")
+    return Zoo(
+        tmp_path_factory.mktemp("zoo"), trained=Path(os.environ.get("EAGLEKIT_TRAINED", of_all_workers / "trained"))
+    )
 
 
 @pytest.fixture(scope="session")

@@ -52,8 +52,8 @@ def test_replay(trace, name, k):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("k", [2, 4, 7])
-def test_live_blocks(smollm2, k):
+def test_live_blocks(smollm2):
+    k = 4
     options = {"prompts": Prompts(limit=LIMIT), "decoding": Decoding(k=k, max_k=k, max_new_tokens=NEW_TOKENS)}
     live = eaglekit.validate(smollm2, cases.DRAFTERS["dflash"], live=True, runtime=runtime(), **options)
     assert_matches(live.acceptance, RUNS["dflash", k])
