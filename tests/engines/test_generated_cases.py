@@ -25,6 +25,8 @@ ONCE_WRONG = [
     ("vllm@0.27+gpu", "dspark/specforge//3200"),
     ("vllm@0.27+cpu", "dspark/modelopt/outer-layers+to-speculators+adjacent-pairs/2006"),
     ("vllm@0.27+cpu", "eagle3/angelslim/second-hidden-norm+gemma2-target+narrow/3012"),
+    ("vllm@0.27+cpu", "eagle/flat/all-kv-heads+qwen2-target/7004"),
+    ("vllm@0.27+gpu", "dspark/deepspec/no-markov+gated-markov/7011"),
     ("sglang@1.0", "eagle3/flat/logit-scale/2015"),
     ("sglang@1.0", "eagle/sglang/qwen2-name+copied-head/1033"),
     ("sglang@1.0", "eagle3/speculators/no-speculators-config/1070"),

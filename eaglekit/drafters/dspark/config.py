@@ -100,7 +100,7 @@ class DSpark(DFlash):
 
     @property
     def settings(self) -> dict[str, object]:
-        own = {"markov_rank": self.markov_rank, "markov_head_type": self.markov_head_type}
+        own = {"markov_rank": self.markov_rank, "markov_head_type": self.markov_head_type if self.markov_rank else None}
         return super().settings | own | {"dspark_draft_topk": self.draft_top_k}
 
     def config_fields(self, drafter: Drafter, spelling: Spelling) -> Json:

@@ -99,6 +99,7 @@ class Fault(StrEnum):
     OVERRIDES_REACH_DRAFTER = "overrides-reach-drafter"
     OVERRUNS_CONTEXT = "overruns-context"
     READS_MUSE_AS_QWEN3 = "reads-muse-as-qwen3"
+    PLANS_WITH_TARGETS_HEADS = "plans-with-targets-heads"
     RAISES_CONTEXT = "raises-context"
     REFUSES_ANCHOR_ROW = "refuses-anchor-row"
     REFUSES_MIN_P_AND_BIAS = "refuses-min-p-and-bias"

@@ -66,6 +66,12 @@ def _check_cache_pages(loading: Loading, drafter: Drafter) -> None:
     loading.fails_to_start(Code.KV_GEOMETRY, predicate, expected=theirs, found=ours, fix=fix)
 
 
+def _check_cpu_heads(loading: Loading, drafter: Drafter) -> None:
+    ours, theirs = drafter.attention.num_kv_heads, loading.target.num_heads
+    if loading.release.runner == "cpu" and loading.has(Fault.PLANS_WITH_TARGETS_HEADS) and ours > theirs:
+        loading.crashes(Code.KV_GEOMETRY, f"divides the target's {theirs} heads among the drafter's {ours} kv heads.")
+
+
 def _check_launch_options(loading: Loading, drafter: Drafter) -> None:
     field = missing_image_field(loading.release, loading.target)
     knows_it = family_of(loading.release, loading.target) in loading.release.fact(Fact.OWN_IMAGE_TOKEN)
@@ -98,6 +104,7 @@ def _check_qkv_is_plain(loading: Loading, drafter: Drafter) -> None:
 def check_serving(loading: Loading, config: Fields, drafter: Drafter, drafter_class: DrafterClass) -> Drafter:
     _check_context(loading, drafter)
     _check_cache_pages(loading, drafter)
+    _check_cpu_heads(loading, drafter)
     _check_launch_options(loading, drafter)
     _check_qkv_is_plain(loading, drafter)
     packed = [name.removesuffix(".qweight") for name in loading.checkpoint.tensors if name.endswith(".qweight")]

@@ -30,6 +30,7 @@ _CONFIGS = [
     (r"for \*: 'NoneType' and 'int' \[\w+eagle3\.__init__", Code.ENGINE_CONFIG, "target_hidden_size: null"),
     (r"Config' object has no attribute '(\w+)'", Code.ENGINE_CONFIG, "needs {0} in the config"),
     (r"'SpeculatorsConfig' object has no attribute '(\w+)'", Code.ENGINE_CONFIG, "no default for {0}"),
+    (r"Fatal Python error: Floating point exception", Code.KV_GEOMETRY, "divides the target"),
     (r"Unsupported activation: (\w+)", Code.ENGINE_OPTION, "hidden_act {0}"),
     (r"out of bounds for layer_types", Code.ENGINE_CONFIG, "indexes layer_types"),
     (r"should belong to the same kv cache group|mixed sliding/full", Code.ENGINE_OPTION, "different windows"),

@@ -6,6 +6,7 @@ settings, or null for greedy ones. The answer is a JSON line whose
 exception in the log, and `at` the engine's function that raised it.
 """
 
+import faulthandler
 import gc
 import json
 import os
@@ -19,7 +20,9 @@ from pathlib import Path
 
 MOST_SECONDS = 600
 # pydantic gives the reason on an indented line below.
-_ERROR = re.compile(r"^(?:pydantic.*\n(?:\w.*\n)?  .*|[\w.]*(?:Error|Exception)(?::.*|$))", re.MULTILINE)
+_ERROR = re.compile(
+    r"^(?:Fatal Python error.*|pydantic.*\n(?:\w.*\n)?  .*|[\w.]*(?:Error|Exception)(?::.*|$))", re.MULTILINE
+)
 _FRAME = re.compile(r'File ".*/site-packages/(?:vllm|sglang)/.*?(\w+)\.py", line \d+, in (\S+)')
 
 
@@ -27,6 +30,7 @@ def _in_child(start, decode, request, result):
     os.setsid()
     for stream in (1, 2):
         os.dup2(os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    faulthandler.enable()  # a kernel may end the process without an exception
     try:
         engine = start(request["words"])
         result.write_text(json.dumps({"outcome": "crashed"}))
