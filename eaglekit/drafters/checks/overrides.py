@@ -6,7 +6,7 @@ import numpy as np
 
 from eaglekit.drafters.checks.tensors import VOCAB_WEIGHTS, compare_with_target
 from eaglekit.drafters.layouts.canonical import FROM_GUESS
-from eaglekit.drafters.layouts.read import Trained, read_drafter
+from eaglekit.drafters.layouts.read import Trained, read_drafter, stores_adjacent_pairs
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.stored import FROM_DEFAULT
 from eaglekit.drafters.spec.target import Target
@@ -34,7 +34,7 @@ def _changed_values(stated: Drafter, given: Drafter) -> Iterator[tuple[str, obje
 
 def _contradictions(stated: Trained, given: Drafter, overrides: Overrides, target: Target | None) -> Iterator[str]:
     drafter = stated.drafter
-    is_reordered = drafter.method.interleaves_rotation or stated.layout.conventions.interleaves_rotation
+    is_reordered = stores_adjacent_pairs(drafter, stated.layout)
     for name, theirs, ours in _changed_values(drafter, given):
         if drafter.sources.get(name) not in (FROM_DEFAULT, FROM_GUESS) and name not in stated.guesses:
             yield f"{name} is set to {ours}, though the files state {theirs}."

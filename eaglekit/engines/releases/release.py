@@ -1,5 +1,6 @@
 """One release of an engine, as its data files describe it. The fields here are those files' keys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -229,6 +230,9 @@ class DrafterClass:
     @property
     def all_reads(self) -> dict[str, tuple[str, ...]]:
         return {**self.layer_reads, **self.reads}
+
+    def ignores(self, tensor: str) -> bool:
+        return any(re.search(skip, tensor) for skip in self.skips)
 
     def can_build(self, option: str) -> bool:
         return option in self.all_reads or self.always.get(option, False)

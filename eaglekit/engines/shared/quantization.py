@@ -150,15 +150,11 @@ def has_quantized_qkv(drafter: Drafter) -> bool:
     return any(name.endswith(".q_proj.weight") for name in quantized_modules(drafter))
 
 
-def _skips(drafter_class: DrafterClass, name: str) -> bool:
-    return any(re.search(skip, name) for skip in drafter_class.skips)
-
-
 def _loads_in_silence(drafter_class: DrafterClass, name: str, tensor: Tensor) -> bool:
     """Into a plain module: it skips the scales, and takes `weight` for floats if the shape fits."""
     others = (name.removesuffix("weight") + part for part in tensor.parts if part != "weight")
     return tensor.parts.get("weight", tensor).shape == tensor.shape and all(
-        _skips(drafter_class, each) for each in others
+        drafter_class.ignores(each) for each in others
     )
 
 
@@ -194,7 +190,7 @@ def _report_mangled(
     names = listing(dict.fromkeys(module.name for module in mangled))
     predicate = f"applies the {owner}'s {quantization.method} quantization to the drafter's plain {names}."
     details = {"expected": "these modules on the ignore list", "found": "not ignored"}
-    if is_packed(quantization) and not all(_skips(drafter_class, module.weight) for module in mangled):
+    if is_packed(quantization) and not all(drafter_class.ignores(module.weight) for module in mangled):
         loading.fails_to_start(Code.QUANTIZATION_SCOPE, predicate, **details)
     else:  # it takes the floats for integers, or skips them
         loading.loses_acceptance(Code.QUANTIZATION_SCOPE, predicate, **details)

@@ -21,6 +21,10 @@ _MOST_SHAPES_NAMED = 3
 _PADDED_TO = 64  # rows
 
 
+def _padded(rows: int) -> int:
+    return math.ceil(rows / _PADDED_TO) * _PADDED_TO
+
+
 def noise(shape: tuple[int, ...]) -> Tensor:
     """Stands for memory that was never written. Zeros would flatter it: a layer of zeros changes nothing."""
 
@@ -64,8 +68,7 @@ def load_weights(
 ) -> Drafter:
     """Fill the parameters that the engine built. An unknown tensor stops it, unless the class skips that name."""
     expected = drafter.expected
-    unknown = [name for name in tensors if name not in expected]
-    if unknown := [name for name in unknown if not any(re.search(skip, name) for skip in drafter_class.skips)]:
+    if unknown := [name for name in tensors if name not in expected and not drafter_class.ignores(name)]:
         loading.fails_to_start(Code.ENGINE_TENSOR, f"has no parameter for {listing(unknown)}.", found=listing(unknown))
     weights = {name: tensor for name, tensor in tensors.items() if name in expected}
     misshapen = [name for name, tensor in weights.items() if tensor.shape != expected[name].shape]
@@ -119,7 +122,7 @@ def keep_embedding(loading: Loading, drafter: Drafter) -> Drafter:
         return drafter
     tokens = min(target.token_count() or target.vocab_size, target.vocab_size)
     sizes = {"expected": f"{tokens} rows", "found": f"{drafter.vocab_size} rows"}
-    if tokens > math.ceil(drafter.vocab_size / _PADDED_TO) * _PADDED_TO:
+    if tokens > _padded(drafter.vocab_size):
         predicate = f"looks the target's {tokens} tokens up in the drafter's embedding of {drafter.vocab_size}."
         loading.crashes(Code.ENGINE_VOCABULARY, predicate, **sizes)
     elif tokens > drafter.vocab_size:
@@ -146,7 +149,7 @@ def check_token_map(loading: Loading, drafter: Drafter) -> None:
             expected=f"ids below {drafter.vocab_size}",
             found=f"ids from {ids.min()} to {ids.max()}",
         )
-    elif ids.max() >= math.ceil(loading.target.vocab_size / _PADDED_TO) * _PADDED_TO:
+    elif ids.max() >= _padded(loading.target.vocab_size):
         predicate = f"can draft token {ids.max()} through d2t, and the target's embedding has no such row."
         loading.crashes(Code.ENGINE_MAP, predicate, expected=f"ids below {loading.target.vocab_size}")
 
