@@ -257,11 +257,14 @@ class Runtime(Strict):
     """The most requests at once; by default as many as free memory allows."""
     max_memory: dict[str, str] = field(default_factory=dict)
     """Limits by device, such as `{"0": 70GiB, cpu: 200GiB}`. What does not fit is read from its files as needed."""
+    features: Literal["exact", "int8"] = "exact"
+    """How a trace stores the hidden states. `int8` takes under a third of float32's room."""
     cache: bool = True
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         _within("batch_size", self.batch_size, 1)
+        require(self.features in ("exact", "int8"), "features must be exact or int8.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -280,6 +283,10 @@ class Gates(Strict):
     """The drop from the baseline's acceptance length that is allowed, as a share of it."""
     require_engine: bool = False
     """Both model runners of the chosen engine must serve the files, and a training run's best checkpoint too."""
+    stop_early: bool = False
+    """Draw the prompts in a shuffled order, and end once the floors and the baseline are decided."""
+    precision: float | None = None
+    """Draw them so, and end once the interval is within this share of the acceptance length."""
 
     def __post_init__(self) -> None:
         require(self.baseline is None or str(self.baseline).strip() not in ("", "."), "baseline is blank.")
@@ -289,6 +296,11 @@ class Gates(Strict):
             _within("A floor on a position's rate", rate, 0, 1)
         _within("min_speedup", self.min_speedup, 0)
         _within("tolerance", self.tolerance, 0, 1)
+        _within("precision", self.precision, 0.0001, 0.5)
+
+    @property
+    def may_stop(self) -> bool:
+        return self.stop_early or self.precision is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,6 +36,7 @@ CastDtype = StrEnum("CastDtype", ["float32", "bfloat16", "float16"])
 Layout = StrEnum("Layout", ["speculators", "original"])
 Answers = StrEnum("Answers", ["generated", "logged"])
 GenerationConfig = StrEnum("GenerationConfig", ["auto", "none"])
+Features = StrEnum("Features", ["exact", "int8"])
 Embeddings = StrEnum("Embeddings", ["tie", "copy"])
 
 
@@ -344,22 +345,26 @@ def runtime(
         list[str] | None,
         flag(help="The most to take, as in 0=70GiB or cpu=16GiB.", panel=_RUNTIME, metavar="DEVICE=SIZE"),
     ] = None,
+    features: Annotated[Features, flag(help="int8: a smaller trace. Default: exact.", panel=_RUNTIME)] = Features.exact,
     no_cache: Annotated[bool, flag("--no-cache", help="Neither read nor write cached traces.", panel=_RUNTIME)] = False,
     trust_remote_code: Trust = False,
 ) -> Runtime:
-    chosen: Any = dtype.value
+    chosen: dict[str, Any] = {"dtype": dtype.value, "features": features.value}
     limits = _pairs(max_memory, "--max-memory")
     return Runtime(
         device=device,
-        dtype=chosen,
         batch_size=batch_size,
         max_memory=limits,
         cache=not no_cache,
         trust_remote_code=trust_remote_code,
+        **chosen,
     )
 
 
 MinSpeedup = Annotated[float | None, flag(help="A floor on the estimated speed-up.", panel=_GATES)]
+Precision = Annotated[
+    float | None, flag(help="End once the interval is within this share of the figure.", panel=_GATES)
+]
 
 
 def gates(
@@ -379,6 +384,8 @@ def gates(
         bool,
         flag("--require-engine", help="Ask both model runners, and for a training run too.", panel=_GATES),
     ] = False,
+    stop_early: Annotated[bool, flag("--stop-early", help="End once every gate is decided.", panel=_GATES)] = False,
+    precision: Precision = None,
 ) -> Gates:
     rates = numbers(min_position_rates or "", "--min-position-rates", float)
     require(rates or min_position_rates is None, "--min-position-rates is blank.")
@@ -394,4 +401,6 @@ def gates(
         baseline=baseline,
         tolerance=tolerance,
         require_engine=require_engine,
+        stop_early=stop_early,
+        precision=precision,
     )
