@@ -163,7 +163,7 @@ def validate(
     as_trained: Annotated[bool, flag("--as-trained", help="Do not ask whether an engine serves the files.")] = False,
     live: Annotated[bool, flag("--live", help="Really decode, with and without the drafter.")] = False,
     trace: Annotated[
-        list[Path] | None, flag(help="Replay this trace; needs no target. Repeat it to compare.", metavar="FILE")
+        list[str] | None, flag(help="Replay this trace; needs no target. Repeat it to compare.", metavar="FILE")
     ] = None,
     trees: Annotated[list[str] | None, options.tree_flag("Repeat it to compare.")] = None,
     server: Annotated[str | None, flag(help="Compare with a running vLLM or SGLang.", metavar="URL")] = None,
@@ -241,6 +241,8 @@ def record(
     ] = None,
     engine: Annotated[str | None, flag("--engine", help="Sample as it does. Default: vllm.", metavar="ENGINE")] = None,
     baseline: Annotated[Path | None, flag(help="Take the sampling of this JSON report.", metavar="REPORT")] = None,
+    precision: options.Precision = None,
+    dry_run: Annotated[bool, flag("--dry-run", help="Print the trace's size and the memory needed.")] = False,
     overwrite: Overwrite = False,
 ) -> "Report":
     """Record the target once, for any number of replays without it. It keeps what the drafters read."""
@@ -253,6 +255,8 @@ def record(
         server=server,
         engine=engine,
         baseline=baseline,
+        precision=precision,
+        dry_run=dry_run,
         overrides=overrides,
         serving=serving,
         prompts=prompts,
@@ -273,7 +277,7 @@ def diagnose(
     draft: Draft = None,
     draft_flag: DraftFlag = None,
     target: Target = None,
-    trace: Annotated[Path | None, flag(help="Replay this trace; needs no target.", metavar="FILE")] = None,
+    trace: Annotated[str | None, flag(help="Replay this trace; needs no target.", metavar="FILE")] = None,
     tree: OneTree = None,
     write_recipe: Annotated[Path | None, flag(help="Write the repair, for convert --recipe.", metavar="FILE")] = None,
     overwrite: Overwrite = False,
