@@ -36,8 +36,9 @@ def earlier_values(lag: int) -> Mix:
 
 
 def softmax_mix(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None = None) -> Tensor:
-    """The queries, [B, Q, heads, d], are scaled already. `visible` is [B, kv heads or 1, Q, L]."""
-    scores = torch.einsum("bqkgd,bkld->bkgql", queries.unflatten(2, (keys.shape[1], -1)), keys).float()
+    """The queries, [B, Q, heads, d], are scaled already. `visible` is [B, kv heads or 1, Q, L]. The scores are
+    float32, as in fused kernels."""
+    scores = torch.einsum("bqkgd,bkld->bkgql", queries.unflatten(2, (keys.shape[1], -1)).float(), keys.float())
     scores = scores.masked_fill_(~visible[:, :, None], -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:

@@ -137,11 +137,11 @@ def observe_batch(model: Proposer, batch: ReplayBatch, cache_dtype: str | None =
 
 def _attend_block(block: _Block, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The mixed values, and the logarithm of the total weight behind them."""
-    scores = (block.queries @ keys.transpose(2, 3)).add_(block.mask)
+    scores = (block.queries @ keys.float().transpose(2, 3)).add_(block.mask)
     peak = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)  # a window may hide every key
     weights = scores.sub_(peak).exp_()
-    total = weights.sum(-1, keepdim=True, dtype=torch.float32)
-    mixed = weights @ values / total.clamp(min=1)
+    total = weights.sum(-1, keepdim=True)
+    mixed = weights.to(values.dtype) @ values / total.clamp(min=1)
     return block.unpad(mixed), block.unpad(total.log() + peak)
 
 
@@ -213,16 +213,17 @@ class ReplayCache:
         visible = within_pattern(
             lineage, pattern, queries=index + reach.levels[:, None], keys=index + reach.node_levels
         )
-        scores = torch.einsum("swkgd,snkd->swkgn", queries, keys).float()
+        scores = torch.einsum("swkgd,snkd->swkgn", queries, keys.float())
         scores = scores + additive_mask(visible, torch.float32)[:, :, None, None]
         mixed = torch.einsum("swkgn,snkd->swkgd", scores.softmax(-1).to(values.dtype), values)
         return mixed, scores.logsumexp(-1, keepdim=True)
 
     def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, *, reach: _Reach) -> Tensor:
-        """In two parts, over the slot's own nodes and over the observed keys, joined by their total weights."""
+        """In two parts, over the slot's own nodes and over the observed keys, joined by their total weights. The
+        scores are float32, as in fused kernels: near 20, bfloat16 would move a weight by 3%."""
         self._store(layer, rounded(keys, self.observed.cache_dtype), rounded(values, self.observed.cache_dtype))
         indices = reach.past(self.observed.batch.index[self.slots])
-        queries = tempered_queries(queries, indices, self.observed.patterns[layer]) * queries.shape[-1] ** -0.5
+        queries = tempered_queries(queries, indices, self.observed.patterns[layer]).float() * queries.shape[-1] ** -0.5
         grouped = queries.unflatten(1, (keys.shape[1], -1)).unflatten(0, reach.lineage.shape[:2])
         mixed, own_total = self._attend_own(layer, grouped, reach)
         for block in self.observed.blocks(self.slots, grouped, layer=layer, levels=reach.levels):

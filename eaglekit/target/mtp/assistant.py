@@ -88,7 +88,7 @@ class _BorrowingAttention:
         assert self.drafting
         step, mix = self.drafting.step, partial(self._mix, level=self.drafting.level)
         keys, values = rounded(keys, self.cache_dtype), rounded(values, self.cache_dtype)
-        return step.mix(self.layer, queries * options["scaling"], keys, values, mix)
+        return step.mix(self.layer, queries.float() * options["scaling"], keys, values, mix)
 
 
 def _load(model: Target, placement: Placement) -> Any:

@@ -69,7 +69,7 @@ class HeadAttention:
         step, level = self.drafting.step, self.drafting.level
         if not (self._layer or self._indexer) and sinks is None:
             return step.attend(self._layer, queries * (scale * queries.shape[-1] ** 0.5), keys, values)
-        packed = (queries * scale).flatten(1)
+        packed = (queries.float() * scale).flatten(1)
         if indexer := self._indexer:
             asking = recall(step, -1, indexer.queries, level) if self._shares_indices else indexer.queries
             packed = torch.cat([packed, asking.flatten(1)], dim=-1)
