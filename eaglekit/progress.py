@@ -8,3 +8,12 @@ Advanced = Callable[[float], None]  # hears how many requests' worth of work is 
 
 def silent(_label: str, _done: float, _total: float) -> None:
     """The default progress callback."""
+
+
+def announce(progress: Progress, sentence: str) -> None:
+    """What the user should know before the work. It goes as a step that is already done."""
+    progress(sentence, 1, 1)
+
+
+def is_announcement(label: str) -> bool:
+    return label.endswith(".")

@@ -4,10 +4,11 @@ import copy
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from types import GenericAlias, NoneType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
@@ -16,7 +17,9 @@ import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from eaglekit.cli.options import Overwrite, flag
+from eaglekit.cli.progress import shown_progress
 from eaglekit.findings import Code, EaglekitError, explained_failures, listing
+from eaglekit.progress import silent
 
 if TYPE_CHECKING:
     from eaglekit.report.record import Report
@@ -37,35 +40,6 @@ def _output_options(
     overwrite: Overwrite = False,
 ) -> None:
     """Only its signature is used."""
-
-
-@contextmanager
-def _progress(*, silent: bool) -> Iterator[Callable[[str, float, float], None]]:
-    """Bars on a terminal; in a log, one line as each stage begins."""
-    with ExitStack() as stack:
-        bars: list[Any] = []
-        tasks: dict[str, Any] = {}
-
-        def update(label: str, done: float, total: float) -> None:
-            if silent:
-                return
-            if not sys.stderr.isatty():
-                if label not in tasks:
-                    tasks[label] = None
-                    print(f"{label}...", file=sys.stderr, flush=True)
-                return
-            if not bars:
-                from rich.console import Console
-                from rich.progress import Progress
-
-                bars.append(
-                    stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
-                )
-            if label not in tasks:
-                tasks[label] = bars[0].add_task(label)
-            bars[0].update(tasks[label], completed=done, total=total)
-
-        yield update
 
 
 def _print(report: "Report", format: str, *, to_file: bool, verbose: bool) -> None:
@@ -109,18 +83,18 @@ def run_reporting(name: str, arguments: dict[str, list[Any]], call: Callable[[An
     from eaglekit.cli.destinations import Destinations, plan_destinations
     from eaglekit.report.record import Report
 
-    silent = name in _SHARED_AMONG_WORKERS and _is_later_worker()
+    is_silent = name in _SHARED_AMONG_WORKERS and _is_later_worker()
     destinations = Destinations()
     try:
-        with explained_failures(), _progress(silent=silent) as progress:
-            destinations = destinations if silent else plan_destinations(name, arguments)
+        with explained_failures(), nullcontext(silent) if is_silent else shown_progress() as progress:
+            destinations = destinations if is_silent else plan_destinations(name, arguments)
             if destinations.refusals:
                 raise destinations.refusals[0]
             report = call(progress)
     except EaglekitError as error:
         fail(error)
         report = Report(command=name, findings=(error.finding,))
-    if not silent:
+    if not is_silent:
         format = next((each.value for each in arguments.get("format", ())), "text")
         try:
             for refusal in destinations.write(report):
@@ -163,21 +137,29 @@ def _only_value(parameter: inspect.Parameter, given: list[Any], context: typer.C
     return given[0] if given else parameter.default
 
 
-def reporting(**groups: Callable[..., object]) -> Callable[[Callable[..., "Report"]], Callable[..., None]]:
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    """A command that has not run yet. It is what parsing gives when the context's object is this class."""
+
+    arguments: dict[str, list[Any]]
+    bind: Callable[[Any], "partial[Report]"]  # given `progress`, builds the option records
+
+
+def reporting(**groups: Callable[..., object]) -> Callable[[Callable[..., "Report"]], Callable[..., Any]]:
     """Make a command of a function that returns a report. Each parameter named in `groups` is replaced on the command
     line by that function's parameters, and `progress` is supplied."""
 
-    def decorate(function: Callable[..., "Report"]) -> Callable[..., None]:
+    def decorate(function: Callable[..., "Report"]) -> Callable[..., Any]:
         own = {name: each for name, each in _parameters(function).items() if name not in (*groups, "progress")}
         declared = dict(own)
         for group in (*groups.values(), _output_options):
             declared |= _parameters(group)
         shown = {name: _collecting(parameter) for name, parameter in declared.items()}
 
-        def command(context: typer.Context, **parsed: Any) -> None:
+        def command(context: typer.Context, **parsed: Any) -> Parsed:
             arguments = {name: _as_list(value) for name, value in parsed.items()}
 
-            def call(progress: object) -> "Report":
+            def bind(progress: object) -> "partial[Report]":
                 collected = [name for name in declared if shown[name] is not declared[name]]
                 values = parsed | {name: _only_value(declared[name], arguments[name], context) for name in collected}
                 built = {
@@ -185,9 +167,11 @@ def reporting(**groups: Callable[..., object]) -> Callable[[Callable[..., "Repor
                 }
                 if "progress" in _parameters(function):
                     built["progress"] = progress
-                return function(**{name: values[name] for name in own}, **built)
+                return partial(function, **{name: values[name] for name in own}, **built)
 
-            raise typer.Exit(run_reporting(function.__name__, arguments, call).exit_code)
+            if context.obj is Parsed:
+                return Parsed(arguments, bind)
+            raise typer.Exit(run_reporting(function.__name__, arguments, lambda progress: bind(progress)()).exit_code)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [inspect.Parameter("context", keyword, annotation=typer.Context)]
