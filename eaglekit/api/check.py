@@ -1,6 +1,9 @@
 """The check command. It reads only configs, headers and a few rows."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 from eaglekit.conversion.advice import Adviser
 from eaglekit.drafters.alternatives import Alternative, find_alternative
@@ -10,14 +13,17 @@ from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.layouts.read import Trained
 from eaglekit.drafters.mtp.head import find_head, open_head
 from eaglekit.drafters.spec.target import Target, open_target
+from eaglekit.engines.catalogue import Selection, select_releases
 from eaglekit.engines.deployment import Deployment, EngineChoice, choose_engines, resolve_deployment
 from eaglekit.engines.judge import Judgement, judge_alternative, judge_for_check, judge_head
 from eaglekit.engines.model_refs import launch_as_given, target_ref
-from eaglekit.findings import Code, EaglekitError, Finding, errors, failures
+from eaglekit.findings import Code, EaglekitError, Finding, errors, explained_failures, failures
 from eaglekit.io.source import ModelName
-from eaglekit.options import Decoding, Options, Overrides, Serving
+from eaglekit.options import Decoding, Options, Overrides, Serving, require
+from eaglekit.report.formats.blocks import merged
 from eaglekit.report.next_steps import Invocation, after_failure, serving_steps
 from eaglekit.report.record import Report, Sections
+from eaglekit.report.sections.fleet import findings_by_name
 from eaglekit.report.sections.inputs import (
     alternative_summary,
     alternative_verdicts,
@@ -27,6 +33,7 @@ from eaglekit.report.sections.inputs import (
     head_verdicts,
     target_summary,
 )
+from eaglekit.report.sections.upgrades import built_alternative, built_head, upgrades
 from eaglekit.version import versions
 
 
@@ -66,6 +73,7 @@ def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> R
         command="check",
         name=head.model.name,
         findings=tuple(judgement.findings),
+        upgrades=upgrades(engines.named, judgement.readings, verdicts, partial(built_head, head, deployment.k)),
         next_steps=None if errors(judgement.findings) else serving_steps(verdicts),
         **head_sections(head) | Sections(engines=verdicts),
     )
@@ -74,6 +82,7 @@ def _check_head(target: ModelName, options: Options, engines: EngineChoice) -> R
 def _check_alternative(alternative: Alternative, deployment: Deployment, given: Invocation) -> Report:
     judgement = judge_alternative(alternative, deployment)
     verdicts = alternative_verdicts(judgement.readings, alternative, deployment)
+    built = partial(built_alternative, alternative, deployment)
     return Report(
         command="check",
         name=str(given.draft),
@@ -81,34 +90,27 @@ def _check_alternative(alternative: Alternative, deployment: Deployment, given: 
         drafter=alternative_summary(alternative),
         target=target_summary(deployment.target),
         engines=verdicts or None,
+        upgrades=upgrades(deployment.engines.named, judgement.readings, verdicts, built),
         next_steps=None if errors(judgement.findings) else (given.measuring(), *serving_steps(verdicts)[:1]),
         versions=versions(),
     )
 
 
-def check(
+def _check_one(
     draft: ModelName,
     target: ModelName | None,
     *,
-    engines: Sequence[str] = (),
-    overrides: Overrides = Overrides(),
-    serving: Serving = Serving(),
-    source: ModelName | None = None,
-    k: int | None = None,
+    opener: Callable[[ModelName], Target],
+    engines: Sequence[str],
+    options: Options,
+    source: ModelName | None,
 ) -> Report:
-    """Compare the drafter as trained with each engine's reading. Without `engines`, every one is shown, and the
-    newest vLLM or SGLang must be fine; for a GGUF, llama.cpp.
-
-    A `target` of None is the one that the drafter names. `source` is the drafter that this one was made from.
-    The two are compared, and `overrides` then describe it. `k` is the number of drafts in a round that it is to be
-    served with; by default a block drafter's own, or 3."""
-    engines = [engines] if isinstance(engines, str) else engines
-    choice = choose_engines(engines)
-    options = Options(overrides=Overrides() if source else overrides, serving=serving, decoding=Decoding(k=k))
+    choice, overrides = choose_engines(engines), options.overrides
+    options = replace(options, overrides=Overrides()) if source else options
     given = Invocation(draft, target, options)
     if target is None:
-        target = default_target([draft], Options(overrides=overrides))
-    opened = open_target(target, serving.hf_overrides)
+        target = default_target([draft], Options(overrides=overrides), opener=opener)
+    opened = opener(target)
     if alternative := find_alternative(draft, options.decoding, opened):
         return _check_alternative(
             alternative, resolve_deployment(options, opened, engines=choice, is_measured=False), given
@@ -139,7 +141,52 @@ def check(
         drafter=drafter_summary(trained, draft),
         target=target_summary(opened),
         engines=verdicts,
+        upgrades=upgrades(choice.named, judgement.readings, verdicts),
         next_steps=next_steps or None,
         notes=tuple(notes),
         versions=versions(),
     )
+
+
+def _fleet_report(drafts: Sequence[ModelName], check_one: Callable[[ModelName], Report], named: Selection) -> Report:
+    """Its own findings are the drafters' errors. Their warnings, many for each release, stay in their own reports."""
+    reports = []
+    for draft in drafts:
+        try:
+            with explained_failures():
+                reports.append(replace(check_one(draft), name=str(draft)))
+        except EaglekitError as error:
+            reports.append(
+                Report(command="check", name=str(draft), findings=(error.finding,), upgrades=upgrades(named))
+            )
+    briefly = [replace(report, findings=tuple(merged(errors(report.findings)))) for report in reports]
+    return Report(command="check", findings=findings_by_name(briefly), reports=tuple(reports), versions=versions())
+
+
+def check(
+    draft: ModelName | Sequence[ModelName],
+    target: ModelName | None = None,
+    *,
+    engines: Sequence[str] = (),
+    overrides: Overrides = Overrides(),
+    serving: Serving = Serving(),
+    source: ModelName | None = None,
+    k: int | None = None,
+) -> Report:
+    """Compare the drafter as trained with each engine's reading. Without `engines`, every one is shown, and the
+    newest vLLM or SGLang must be fine; for a GGUF, llama.cpp. With two releases of one engine, the report's `upgrades`
+    say what changes from the older to the newer. Several drafters give one report, with a child for each.
+
+    A `target` of None is the one that each drafter names. `source` is the drafter that this one was made from.
+    The two are compared, and `overrides` then describe it. `k` is the number of drafts in a round that it is to be
+    served with; by default a block drafter's own, or 3."""
+    drafts = [draft] if isinstance(draft, str | os.PathLike) else list(dict.fromkeys(draft))
+    require(drafts, "Give at least one drafter.")
+    engines = [engines] if isinstance(engines, str) else engines
+    named = select_releases(engines)
+    options = Options(overrides=overrides, serving=serving, decoding=Decoding(k=k))
+    opener = cache(partial(open_target, overrides=serving.hf_overrides))
+    if target is not None:
+        opener(target)  # what is wrong with it is no drafter's fault
+    check_one = partial(_check_one, target=target, opener=opener, engines=engines, options=options, source=source)
+    return check_one(drafts[0]) if len(drafts) == 1 else _fleet_report(drafts, check_one, named)

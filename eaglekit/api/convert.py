@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eaglekit.api.convert_head import convert_head
+from eaglekit.api.isolation import isolated
 from eaglekit.conversion.advice import Adviser
 from eaglekit.conversion.builder import Publication, Refusal
 from eaglekit.conversion.plan import Plan, conversion_engines, outlasting, plan_conversion
@@ -176,6 +177,7 @@ def _convert_drafter(
     )
 
 
+@isolated()
 def convert(
     draft: ModelName,
     out: str | os.PathLike[str] | None,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from eaglekit.api.isolation import isolated
 from eaglekit.drafters.checks.drafter import once_measured, open_drafter
 from eaglekit.drafters.dflash.checks import refuse_tree_of_blocks
 from eaglekit.drafters.layouts.named_target import default_target, target_named_by
@@ -94,6 +95,7 @@ def _diagnose_mtp(origin: Origin, given: Invocation, progress: Progress) -> Repo
     )
 
 
+@isolated()
 def diagnose(
     target: ModelName | None,
     draft: ModelName,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from eaglekit.api.convert import permit_conversion, refuse_assistant, staged_conversion
 from eaglekit.api.convert_head import convert_head
+from eaglekit.api.isolation import isolated
 from eaglekit.api.validate import as_trained_notes, engines_asked
 from eaglekit.conversion.builder import Publication
 from eaglekit.conversion.plan import Plan, conversion_engines
@@ -36,8 +37,9 @@ from eaglekit.report.next_steps import Invocation, after_failure, after_low_acce
 from eaglekit.report.publishing import add_card_and_report, base_model_of, upload_step
 from eaglekit.report.record import NextStep, Report, Sections
 from eaglekit.report.sections.conversion import conversion_summary, plan_verdicts
+from eaglekit.report.sections.fleet import findings_by_name
 from eaglekit.report.sections.inputs import drafter_summary, target_summary
-from eaglekit.report.sections.validation import findings_by_name, result_sections, result_verdicts
+from eaglekit.report.sections.validation import result_sections, result_verdicts
 from eaglekit.version import versions
 
 _REPEATED = (Code.VALUE_ASSUMED, Code.LOSSY, Code.UNTRAINED)  # an output repeats these warnings on its source
@@ -80,7 +82,8 @@ def _measure_as_given(
     if opened.head and candidates[0].spec:
         others = [as_run_by(release, candidates[0], source) for release in engines.measured]
         candidates += [each for each in others if each.head != candidates[0].head]
-    results = Validation(source=source, progress=progress, baseline=baseline).run(candidates)
+    must_pay = is_to_be_served and job.gates.min_speedup is None
+    results = Validation(source=source, progress=progress, baseline=baseline, must_pay=must_pay).run(candidates)
     return min(results, key=lambda result: (not errors(result.findings), length_of(result.acceptance) or 0))
 
 
@@ -95,7 +98,7 @@ def _gate_as_given(job: Job, draft: str, target: str, progress: Progress) -> Rep
         findings.append(unused(f"The recipe has no output, so these are not used: {ignored}."))
     steps: tuple[NextStep, ...] = ()
     if trained:
-        given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
+        given = Invocation(draft, target, options_for(deployment, trained.drafter, result.as_limited(job)), job.trace)
         steps = after_failure(findings, given, names)
     return _report(job, findings, result_sections(result), steps, as_trained_notes(job))
 
@@ -119,7 +122,8 @@ def _measure_output(
     options = replace(job, overrides=Overrides(embedding="own" if job.overrides.embedding == "own" else None))
     source = origin.source(deployment, options, progress)
     share_prompts(given, source)
-    return validate_alone(staged.drafter.path, source, deployment, progress, baseline)
+    must_pay = job.gates.min_speedup is None
+    return validate_alone(staged.drafter.path, source, deployment, progress, baseline, must_pay=must_pay)
 
 
 def _slowdown(result: Result, job: Job) -> list[Finding]:
@@ -164,7 +168,9 @@ def _release(job: Job, draft: str, target: str, output: Path, progress: Progress
         findings += [] if errors(findings) else _slowdown(result, job)
         sections = result_sections(result) | sections
         if errors(findings) or not result.acceptance:
-            given = Invocation(draft, target, options_for(deployment, trained.drafter, job), job.trace)
+            given = Invocation(
+                draft, target, options_for(deployment, trained.drafter, result.as_limited(job)), job.trace
+            )
             sections["engines"] = None
             return _report(job, findings, sections, after_low_acceptance(findings, given), converted.notes)
 
@@ -212,7 +218,7 @@ def _run_job(job: Job, progress: Progress) -> Report:
     return _gate_as_given(job, draft, target, progress)
 
 
-def _with_models(jobs: list[Job], draft: ModelName | None, target: ModelName | None) -> list[Job]:
+def with_models(jobs: list[Job], draft: ModelName | None, target: ModelName | None) -> list[Job]:
     if draft is not None:
         require(len(jobs) == 1, "A fleet names its own drafters, so it takes none beside the recipe.")
         jobs = [replace(job, draft=os.fspath(draft)) for job in jobs]
@@ -221,6 +227,7 @@ def _with_models(jobs: list[Job], draft: ModelName | None, target: ModelName | N
     return jobs
 
 
+@isolated()
 def run(
     recipe: str | os.PathLike[str],
     *,
@@ -235,7 +242,16 @@ def run(
 
     `draft` and `target` take the place of the recipe's. An earlier output is replaced only by one that passes."""
     path = Path(recipe)
-    jobs = _with_models(read_recipe(path), draft, target)
+    jobs = with_models(read_recipe(path), draft, target)
+    return run_jobs(
+        path, jobs, trust_remote_code=trust_remote_code, samples=samples, overwrite=overwrite, progress=progress
+    )
+
+
+def run_jobs(
+    path: Path, jobs: list[Job], *, trust_remote_code: bool, samples: bool, overwrite: bool, progress: Progress
+) -> Report:
+    """Those of the recipe at `path`."""
     refuse_conflicts(recipe_access(path, jobs))
     reports = []
     for job in jobs:

@@ -1,12 +1,17 @@
 """The validate command. It measures one drafter, or compares several drafters, checkpoints, targets or trees."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, replace
 from functools import cache, partial
 from itertools import zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from torch import nn
+
+from eaglekit.api.isolation import isolated
 from eaglekit.drafters.alternatives import head_named_by
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.mtp.head import find_head
@@ -14,9 +19,11 @@ from eaglekit.engines.catalogue import GATING_ENGINES, releases_of
 from eaglekit.engines.deployment import AS_TRAINED, EngineChoice, choose_engines, resolve_deployment
 from eaglekit.engines.mtp.maths import served_maths
 from eaglekit.engines.readers import DRAFTING_TREES
-from eaglekit.findings import Code, Finding, errors
+from eaglekit.findings import Code, Finding, errors, listing
+from eaglekit.io.formats.memory import InMemory, checkpoint_in_memory, device_of
 from eaglekit.io.formats.training_run import FoundDrafter, checkpoints_under, drafters_in
 from eaglekit.io.source import ModelName
+from eaglekit.io.text import read_object
 from eaglekit.measure.candidates import Candidate, check_candidates, drafters_of, open_drafters
 from eaglekit.measure.gates.baseline import Baseline
 from eaglekit.measure.validation import Result, Validation, read_baseline_of
@@ -36,9 +43,48 @@ from eaglekit.report.next_steps import (
 from eaglekit.report.record import Compared, NextStep, Report
 from eaglekit.report.sections.validation import comparison_report, reference_of, result_report, result_verdicts
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def _listed(names: ModelName | Sequence[ModelName] | None) -> list[ModelName]:
-    return [names] if isinstance(names, str | os.PathLike) else list(names or ())
+T = TypeVar("T")
+Draft = ModelName | InMemory
+
+_PLACEHOLDER = "DRAFT"  # in reports and commands, for a drafter in memory
+
+
+def _listed(given: T | Sequence[T] | None) -> list[T]:
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping | nn.Module):
+        return list(given)
+    return [] if given is None else [cast("T", given)]
+
+
+def _found(drafts: Sequence[Draft], config: object, overrides: Overrides) -> list[FoundDrafter]:
+    count = sum(not isinstance(each, str | os.PathLike) for each in drafts)
+    require(count or config is None, "config is for a drafter in memory. For files, give Overrides(config=FILE).")
+    if count and overrides.config:
+        config = read_object(Path(overrides.config))
+    found = []
+    for place, draft in enumerate(drafts, 1):
+        if isinstance(draft, str | os.PathLike):
+            found += drafters_in(draft)
+        else:
+            name = _PLACEHOLDER if len(drafts) == 1 else f"{_PLACEHOLDER}{place}"
+            found.append(FoundDrafter(name, in_memory=checkpoint_in_memory(draft, config, name)))
+    return found
+
+
+def _names_a_head(saved: FoundDrafter) -> bool:
+    return not (saved.run or saved.in_memory) and bool(head_named_by(saved.name))
+
+
+def _default_target(saved: Sequence[FoundDrafter], options: Options) -> ModelName:
+    names = [each.name for each in saved if not each.in_memory]
+    return default_target(names, options, in_memory=[each.in_memory for each in saved if each.in_memory])
+
+
+def _where_it_lies(runtime: Runtime, saved: Sequence[FoundDrafter]) -> Runtime:
+    held = next((each.in_memory for each in saved if each.in_memory), None)
+    return replace(runtime, device=device_of(held)) if held and runtime.device == "auto" else runtime
 
 
 def engines_asked(names: Sequence[str], options: Options) -> EngineChoice:
@@ -50,16 +96,22 @@ def as_trained_notes(options: Options) -> tuple[str, ...]:
     return ("No engine was asked whether it serves these files.",) if options.as_trained else ()
 
 
+def _memory_notes(saved: Iterable[FoundDrafter]) -> tuple[str, ...]:
+    names = listing(dict.fromkeys(each.name for each in saved if each.in_memory))
+    return (f"In memory: {names}. Save the weights and the config, and give commands that folder.",) if names else ()
+
+
 def _subfolder_notes(saved: FoundDrafter) -> tuple[str, ...]:
     """transformers' Trainer saves its last model in the run's own folder."""
-    count = len(checkpoints_under(saved.name)) if not saved.run and os.path.isdir(saved.name) else 0
+    is_folder = not (saved.run or saved.in_memory) and os.path.isdir(saved.name)
+    count = len(checkpoints_under(saved.name)) if is_folder else 0
     note = f"{saved.name} is a drafter itself. To compare the {count} in its subfolders too, name each of them."
     return (note,) if count else ()
 
 
 def _drafts_for(origin: Origin, saved: Sequence[FoundDrafter], origins: Sequence[Origin]) -> Sequence[FoundDrafter]:
     """A model that is one of several targets stands for the MTP head of each, unless that one has lost its own."""
-    if len(origins) == 1 or not (named := head_named_by(saved[0].name)):
+    if len(origins) == 1 or saved[0].in_memory or not (named := head_named_by(saved[0].name)):
         return saved
     own = find_head(origin.target.pinned_name) if origin.target.source else None
     is_a_target = any(each.target.name == named.model.name for each in origins)
@@ -102,6 +154,7 @@ def _next_steps(result: Result, given: Invocation, engines: Sequence[str]) -> tu
     """`given` is as the user stated it."""
     candidate = result.candidate
     deployment, saved = candidate.deployment, candidate.saved
+    given = replace(given, options=result.as_limited(given.options))
     if candidate.head and errors(result.findings):
         given = replace(given, draft=saved.name, options=options_for(deployment, candidate.head.named, given.options))
         of_engine = candidate.judgement.limited.findings if candidate.judgement.limited else ()
@@ -138,7 +191,8 @@ def _maths_notes(candidate: Candidate) -> tuple[str, ...]:
 
 
 def _report_of_one_target(results: Sequence[Result], given: Invocation, engines: Sequence[str]) -> Report:
-    saved, notes = [result.candidate.saved for result in results], as_trained_notes(given.options)
+    saved = [result.candidate.saved for result in results]
+    notes = as_trained_notes(given.options) + _memory_notes(saved)
     trees = [astuple(tree) for result in results if (tree := result.candidate.deployment.tree)]
     names, runs = [str(each.name) for each in saved], {each.run for each in saved}
     if len(results) == 1:
@@ -180,15 +234,17 @@ def _report_of_targets(
         list(zip(names, results, strict=True)),
         "targets",
         findings=findings,
-        notes=as_trained_notes(givens[0].options),
+        notes=as_trained_notes(givens[0].options) + _memory_notes([first.candidate.saved]),
         next_steps=_next_steps(results[to_act_on], givens[to_act_on], engines),
     )
 
 
+@isolated()
 def validate(
     target: ModelName | Sequence[ModelName] | None,
-    draft: ModelName | Sequence[ModelName],
+    draft: Draft | Sequence[Draft],
     *,
+    config: "Mapping[str, Any] | PreTrainedConfig | None" = None,
     engine: str | None = None,
     as_trained: bool = False,
     live: bool = False,
@@ -202,22 +258,29 @@ def validate(
     decoding: Decoding = Decoding(),
     runtime: Runtime = Runtime(),
     gates: Gates = Gates(),
+    distribute: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Check the drafter, measure its acceptance, and apply the gates. It passes only if `engine` serves the files as
     they are, or without one the newest vLLM or SGLang. With `as_trained`, and for a training run, no engine is asked.
 
     A `target` of None is the trace's, or else the one that the drafter names. Several drafters, a training run's
-    folder, several targets or traces, or several `trees` give one report that compares them."""
-    targets, traces = _listed(target), _listed(trace)
+    folder, several targets or traces, or several `trees` give one report that compares them.
+
+    A drafter may be a state dict with its `config`, or a module, whose own config is the default. It is judged as its
+    saved folder would be, and measured on its device. With `distribute`, the processes that torchrun started share the
+    prompts, and each must make this call."""
+    targets: list[ModelName] = _listed(target)
+    traces: list[ModelName] = _listed(trace)
+    drafts: list[Draft] = _listed(draft)
     trees = list(dict.fromkeys(filter(None, (decoding.tree, *trees))))
-    require(_listed(draft), "Give at least one drafter.")
+    require(drafts, "Give at least one drafter.")
     require(
         not live or not (traces or server), "--live runs the target itself, so it takes neither --trace nor --server."
     )
     require(not (live and prompts.is_logged), "--live generates the answers, so it does not take --answers logged.")
-    saved = [each for name in _listed(draft) for each in drafters_in(name)]
-    if len(saved) > 1 and not (targets or traces) and all(not each.run and head_named_by(each.name) for each in saved):
+    saved = _found(drafts, config, overrides)
+    if len(saved) > 1 and not (targets or traces) and all(map(_names_a_head, saved)):
         targets, saved = [each.name for each in saved], saved[:1]  # each head on its own model
     several = [count > 1 for count in (len(saved), len(traces or targets), len(trees))]
     require(sum(several) <= 1, "Compare one thing at a time: several drafters, several targets or several trees.")
@@ -229,20 +292,20 @@ def validate(
         serving=serving,
         prompts=prompts,
         decoding=deepest,
-        runtime=runtime,
+        runtime=_where_it_lies(runtime, saved),
         gates=gates,
         as_trained=as_trained,
         samples=samples,
     )
     names = [] if engine is None else [engine]
     engines, baseline = engines_asked(names, options), read_baseline_of(gates)
-    chosen = targets if targets or traces else [default_target([each.name for each in saved], options)]
+    chosen = targets if targets or traces else [_default_target(saved, options)]
     origins = [open_origin(its_target, its_trace, options) for its_target, its_trace in zip_longest(chosen, traces)]
     by_source = _candidates(saved, origins, trees, options, engines=engines, baseline=baseline, progress=progress)
 
     results = []
     with ExitStack() as stack:
-        workers = cache(lambda: stack.enter_context(join_workers()))
+        workers = cache(lambda: stack.enter_context(join_workers(distribute)))
         for source, candidates in by_source:
             validation = Validation(
                 source=source,
@@ -255,8 +318,9 @@ def validate(
             )
             results += validation.run(candidates)
 
+    stated = replace(options, runtime=runtime)
     givens = [
-        Invocation("", its_target or (origin.target.pinned_name if its_trace else None), options, its_trace)
+        Invocation("", its_target or (origin.target.pinned_name if its_trace else None), stated, its_trace)
         for origin, its_target, its_trace in zip_longest(origins, targets, traces)
     ]
     if len(origins) == 1:

@@ -82,16 +82,18 @@ def inspect(overrides: Overrides, draft: Draft = None, draft_flag: DraftFlag = N
 def check(
     overrides: Overrides,
     serving: Serving,
-    draft: Draft = None,
-    draft_flag: DraftFlag = None,
+    drafts: Annotated[
+        list[str] | None, typer.Argument(help=f"{_MODEL} Or several.", metavar="DRAFT", show_default=False)
+    ] = None,
+    draft_flags: DraftFlags = None,
     target: Target = None,
     engines: Engines = None,
     source: Annotated[str | None, flag(help="The drafter that it was made from, to compare.", metavar="DRAFT")] = None,
     k: Annotated[int | None, flag("-k", help=options.K_HELP)] = None,
 ) -> "Report":
-    """Say what each engine would get wrong, from configs and tensor headers."""
+    """Say what each engine would get wrong, or an upgrade would change, from configs and headers."""
     return eaglekit.check(
-        _drafter(draft, draft_flag),
+        [*(drafts or ()), *(draft_flags or ())] or _drafter(None, None),
         target,
         engines=engines or (),
         overrides=overrides,
@@ -186,6 +188,7 @@ def validate(
         decoding=decoding,
         runtime=runtime,
         gates=gates,
+        distribute=True,
         progress=progress,
     )
 
@@ -257,6 +260,7 @@ def record(
         baseline=baseline,
         precision=precision,
         dry_run=dry_run,
+        distribute=True,
         overrides=overrides,
         serving=serving,
         prompts=prompts,

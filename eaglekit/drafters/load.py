@@ -21,7 +21,6 @@ from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io import tensors as lazy
 from eaglekit.io.formats.torch import to_torch
-from eaglekit.io.tensors import is_finite
 from eaglekit.nn.device import Placement
 from eaglekit.nn.float16 import Float16
 from eaglekit.nn.linear import PackedLinear, input_rounding
@@ -75,7 +74,7 @@ class ModelLoader:
 
     def _as_stored(self, name: str, tensor: lazy.Tensor, *, is_own: bool) -> Tensor:
         """In its stored dtype, and on a CPU only mapped: few of an embedding's rows are ever used."""
-        if is_own and not all(map(is_finite, tensor.blocks())):
+        if is_own and not tensor.is_finite():
             raise EaglekitError(Code.NOT_FINITE, f"{name} holds NaN or infinite values.")
         return to_torch(tensor).to(self.placement.device)
 

@@ -89,6 +89,7 @@ class Tensor:
     location: tuple[Path, str] | None = None  # a local safetensors file that holds it as it is, and its name there
     parts: Mapping[str, "Tensor"] = field(default_factory=dict)
     verify: Callable[[], None] | None = None  # to be called before `location` or `parts` is used without `read`
+    resident: Callable[[], Any] | None = None  # gives it as a torch tensor, on the device where a trainer holds it
 
     @property
     def rows(self) -> int:
@@ -117,6 +118,11 @@ class Tensor:
     def blocks(self, *, sample: bool = False) -> Iterator[Array]:
         return (self.read(start, stop) for start, stop in self.spans(sample=sample))
 
+    def is_finite(self, *, sample: bool = False) -> bool:
+        if self.resident and self.dtype in FLOATS and self.nbytes:
+            return all(bound.isfinite() for bound in self.resident().aminmax())
+        return all(map(is_finite, self.blocks(sample=sample)))
+
 
 def from_array(array: Array) -> Tensor:
     rows = np.atleast_1d(array)
@@ -143,6 +149,20 @@ def map_blocks(
     )
 
 
+def _on_device(tensor: Tensor, change: Callable[[Any], Any]) -> Callable[[], Any] | None:
+    """The same change to a resident tensor, where it lies."""
+    resident = tensor.resident
+    return (lambda: change(resident())) if resident else None
+
+
+def _overwritten(value: Any, rows: int, start: int, block: Array) -> Any:
+    """A copy of a torch tensor, padded with zeros to `rows`, that holds `block` from the row `start`."""
+    copy = value.new_zeros((rows, *value.shape[1:]))
+    copy[: len(value)] = value[:rows]
+    copy[start : start + len(block)] = value.new_tensor(floats(block))
+    return copy
+
+
 def take_rows(tensor: Tensor, index: Array) -> Tensor:
     """Row i is the tensor's row `index[i]`. Suits an index that is close to ascending."""
     step = tensor.spans()[0][1]
@@ -156,7 +176,8 @@ def take_rows(tensor: Tensor, index: Array) -> Tensor:
             rows[here] = tensor.read(low, high + 1)[wanted[here] - low]
         return rows
 
-    return Tensor(tensor.dtype, (len(index), *tensor.shape[1:]), read, tensor.remote)
+    resident = _on_device(tensor, lambda value: value[index])
+    return Tensor(tensor.dtype, (len(index), *tensor.shape[1:]), read, tensor.remote, resident=resident)
 
 
 def with_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -170,7 +191,8 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
             block[: tensor.rows - start] = tensor.read(start, min(stop, tensor.rows))
         return block
 
-    return Tensor(tensor.dtype, (rows, *tensor.shape[1:]), read, tensor.remote)
+    resident = _on_device(tensor, lambda value: _overwritten(value, rows, 0, np.empty((0, *tensor.shape[1:]))))
+    return Tensor(tensor.dtype, (rows, *tensor.shape[1:]), read, tensor.remote, resident=resident)
 
 
 def with_row(tensor: Tensor, index: int, row: Tensor) -> Tensor:
@@ -181,7 +203,8 @@ def with_row(tensor: Tensor, index: int, row: Tensor) -> Tensor:
             block[index - start] = cast(row.array(), tensor.dtype)
         return block
 
-    return Tensor(tensor.dtype, tensor.shape, read, tensor.remote)
+    resident = _on_device(tensor, lambda value: _overwritten(value, tensor.rows, index, read(index, index + 1)))
+    return Tensor(tensor.dtype, tensor.shape, read, tensor.remote, resident=resident)
 
 
 def extended(tensor: Tensor, longer: Tensor) -> Tensor:
@@ -194,7 +217,9 @@ def extended(tensor: Tensor, longer: Tensor) -> Tensor:
             block[first - start :] = cast(longer.read(first, stop), tensor.dtype)
         return block
 
-    return Tensor(tensor.dtype, (longer.rows, *tensor.shape[1:]), read, tensor.remote)
+    own, whole = tensor.rows, longer.rows
+    resident = _on_device(tensor, lambda value: _overwritten(value, whole, own, read(own, whole)))
+    return Tensor(tensor.dtype, (whole, *tensor.shape[1:]), read, tensor.remote, resident=resident)
 
 
 def computed(dtype: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:

@@ -6,7 +6,7 @@ from itertools import product
 
 from eaglekit.conversion.advice import Adviser
 from eaglekit.drafters.alternatives import Alternative, Lookup, find_alternative
-from eaglekit.drafters.checks.drafter import open_drafter
+from eaglekit.drafters.checks.drafter import examine, open_drafter
 from eaglekit.drafters.dflash.checks import check_k, refuse_tree_of_blocks
 from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
 from eaglekit.drafters.load import proposer_spec
@@ -47,6 +47,8 @@ class OpenedDrafter:
 
 
 def _opened(saved: FoundDrafter, options: Options, target: Target, *, download: bool) -> OpenedDrafter:
+    if saved.in_memory:
+        return OpenedDrafter(saved, *examine(saved.in_memory, options.overrides, target))
     if head := named_head(saved.name, target):
         return OpenedDrafter(saved, None, check_named_head(head, target), head=head)
     if not saved.run and (alternative := find_alternative(saved.name, options.decoding, target)):

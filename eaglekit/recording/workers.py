@@ -41,6 +41,7 @@ def _together() -> Iterator[None]:
 class Workers:
     rank: int = 0
     size: int = 1
+    group: distributed.ProcessGroup | None = None
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
@@ -51,7 +52,7 @@ class Workers:
             return [value]
         values: list[Any] = [None] * self.size
         with _together():
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, self.group)
         return values
 
     def agree(self, what: str, value: object) -> None:
@@ -65,11 +66,11 @@ class Workers:
         with _together():
             if self.rank:
                 for file in files:
-                    _send(file)
+                    _send(file, self.group)
                 return
             for rank, listed in enumerate(listings[1:], 1):
                 for name, size in listed:
-                    _receive(folder / name, size, rank)
+                    _receive(folder / name, size, rank, self.group)
 
 
 def _chunks(size: int) -> Iterator[torch.Tensor]:
@@ -77,31 +78,33 @@ def _chunks(size: int) -> Iterator[torch.Tensor]:
         yield torch.empty(min(_CHUNK_BYTES, size - start), dtype=torch.uint8, device="cpu")
 
 
-def _send(path: Path) -> None:
+def _send(path: Path, group: distributed.ProcessGroup | None) -> None:
     with path.open("rb") as file:
         for chunk in _chunks(path.stat().st_size):
             file.readinto(chunk.numpy().data)
-            distributed.send(chunk, 0)
+            distributed.send(chunk, 0, group)
 
 
-def _receive(path: Path, size: int, sender: int) -> None:
+def _receive(path: Path, size: int, sender: int, group: distributed.ProcessGroup | None) -> None:
     with path.open("wb") as file:
         for chunk in _chunks(size):
-            distributed.recv(chunk, sender)
+            distributed.recv(chunk, sender, group)
             file.write(chunk.numpy().data)
 
 
 @contextmanager
-def join_workers() -> Iterator[Workers]:
-    if worker_rank() is None:
+def join_workers(distribute: bool = True) -> Iterator[Workers]:
+    """Only if asked: a trainer's other ranks make no such call, and would be waited for."""
+    if not distribute or worker_rank() is None:
         yield Workers()
         return
-    ours = not distributed.is_initialized()
-    if ours:
-        with _together():
+    with _together():
+        if distributed.is_initialized():  # the caller's group may take only tensors on a GPU
+            group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        else:
             distributed.init_process_group("gloo", timeout=_PATIENCE)
+            group = None
     try:
-        yield Workers(distributed.get_rank(), distributed.get_world_size())
+        yield Workers(distributed.get_rank(), distributed.get_world_size(), group)
     finally:
-        if ours:
-            distributed.destroy_process_group()
+        distributed.destroy_process_group(group)

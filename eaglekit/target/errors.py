@@ -9,17 +9,21 @@ from eaglekit.nn.device import is_out_of_memory
 
 @contextmanager
 def quiet() -> Iterator[None]:
+    """transformers' switch for progress bars also resets those of the Hub's library."""
+    from huggingface_hub.utils.tqdm import progress_bar_states
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level, bars, hub_bars = logging.get_logger().level, logging.is_progress_bar_enabled(), dict(progress_bar_states)
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
+        progress_bar_states.clear()
+        progress_bar_states.update(hub_bars)
 
 
 @contextmanager

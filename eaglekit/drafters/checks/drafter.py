@@ -15,7 +15,7 @@ from eaglekit.drafters.spec.stored import FROM_DEFAULT
 from eaglekit.drafters.spec.target import Target, VocabWeight
 from eaglekit.drafters.spec.weights import HEAD
 from eaglekit.findings import Code, Finding, as_warning, errors, failures, listing, naming
-from eaglekit.io.formats.checkpoint import open_checkpoint, rival_files, whole_file_beside_index
+from eaglekit.io.formats.checkpoint import Checkpoint, open_checkpoint, rival_files, whole_file_beside_index
 from eaglekit.io.source import Source
 from eaglekit.options import Overrides
 
@@ -198,11 +198,14 @@ def check_drafter(trained: Trained, target: Target | None, overrides: Overrides)
     return findings
 
 
-def open_drafter(
-    name: str | os.PathLike[str], overrides: Overrides, target: Target | None, *, download: bool = False
-) -> tuple[Trained, list[Finding]]:
+def examine(checkpoint: Checkpoint, overrides: Overrides, target: Target | None) -> tuple[Trained, list[Finding]]:
     """The drafter as trained, and the findings that hold whatever the engine."""
-    checkpoint = open_checkpoint(name, config=overrides.config, download=download)
     with naming(checkpoint.name, overrides.config, target and target.name):
         trained = read_drafter(checkpoint, overrides, target)
         return trained, check_drafter(trained, target, overrides) + check_overrides(trained, overrides, target)
+
+
+def open_drafter(
+    name: str | os.PathLike[str], overrides: Overrides, target: Target | None, *, download: bool = False
+) -> tuple[Trained, list[Finding]]:
+    return examine(open_checkpoint(name, config=overrides.config, download=download), overrides, target)

@@ -9,7 +9,7 @@ from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target, VocabWeight
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP, Role, Weight
 from eaglekit.findings import Code, Finding, listing
-from eaglekit.io.tensors import FLOATS, Equality, Tensor, is_finite
+from eaglekit.io.tensors import FLOATS, Equality, Tensor
 
 _SMALL_BYTES = 64 << 10  # what is read of a remote checkpoint
 
@@ -64,7 +64,7 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.remote and (tensor.nbytes > _SMALL_BYTES or tensor.parts):
         return True
     stored = tensor.parts.values() if tensor.parts else [tensor]
-    return all(is_finite(block) for part in stored for block in part.blocks(sample=True))
+    return all(part.is_finite(sample=True) for part in stored)
 
 
 def check_values(trained: Trained) -> Iterator[Finding]:

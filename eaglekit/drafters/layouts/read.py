@@ -145,7 +145,7 @@ def read_drafter(checkpoint: Checkpoint, overrides: Overrides = Overrides(), tar
 def drafter_fingerprint(trained: Trained) -> str:
     source, checkpoint = trained.checkpoint.source, trained.checkpoint
     if source is None:
-        return digest([checkpoint.config.values, None])
+        return digest([checkpoint.config.values, checkpoint.checksum])
     companions = [
         file for file in COMPANION_FILES if file in source.files and file not in ("config.json", MISTRAL_FILE)
     ]

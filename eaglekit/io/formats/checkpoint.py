@@ -44,12 +44,14 @@ class Checkpoint:
     container: Container = "safetensors"
     metadata: Mapping[str, Any] = field(default_factory=dict)  # GGUF's keys, or what a pickle holds beside weights
     modelopt: Json | None = None  # hf_quant_config.json
-    source: Source | None = None  # None for one that is planned but not yet written
+    source: Source | None = None  # None for one in memory, or planned but not yet written
     files: tuple[str, ...] = ()
     gguf: "Checkpoint | None" = None  # the copy for llama.cpp, in a folder written for several engines
     token_list: str | None = None  # the path of a file with the ids that it may draft
     mask_file: MaskFile | None = None
     config_file: Path | None = None  # None without one, and for a checkpoint that is not yet written
+    label: str = "The converted drafter"  # the name of one without a source
+    checksum: str | None = None  # of the weights of one in memory
 
     @property
     def is_mistrals(self) -> bool:
@@ -57,7 +59,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return self.source.name if self.source else "The converted drafter"
+        return self.source.name if self.source else self.label
 
 
 def _weight_map(source: Source, index: str) -> dict[str, str]:

@@ -37,7 +37,11 @@ def read_torch(tensor: Tensor) -> torch.Tensor:
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:
-    """On the CPU. The library maps a file rather than reading it, so that rows never used cost no memory."""
+    """On the CPU, unless it is resident: that one is a trainer's own memory, never to be written to. The library maps
+    a file rather than reading it, so that rows never used cost no memory."""
+    if tensor.resident:
+        held: torch.Tensor = tensor.resident()
+        return held
     if not tensor.location:
         return read_torch(tensor)
     if tensor.verify:
@@ -70,9 +74,11 @@ def unpickle(path: Path) -> Any:
     archive = start.startswith(b"PK")
     if not start or (archive and not zipfile.is_zipfile(path)):
         raise truncated(path)
+    # Trainers store their arguments beside the weights, and a namespace only holds attributes. Leaving the block takes
+    # it off torch's list, even if the caller had put it there.
+    allowed: list[Any] = [] if argparse.Namespace in torch.serialization.get_safe_globals() else [argparse.Namespace]
     try:
-        # Trainers store their arguments beside the weights, and a namespace only holds attributes.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))

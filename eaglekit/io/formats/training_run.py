@@ -7,12 +7,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from eaglekit.findings import EaglekitError
 from eaglekit.io.fields import Fields
-from eaglekit.io.formats.checkpoint import MISTRAL_FILE, STATE_FILE, read_weights, weights_entry
+from eaglekit.io.formats.checkpoint import MISTRAL_FILE, STATE_FILE, Checkpoint, read_weights, weights_entry
 from eaglekit.io.local import Folder
 from eaglekit.io.source import ModelName, Source, open_source
 from eaglekit.io.text import read_object
@@ -29,6 +29,7 @@ class FoundDrafter:
     name: ModelName
     run: str | None = None  # the folder that it was found under
     step: int | None = None
+    in_memory: Checkpoint | None = field(default=None, compare=False)  # then `name` is no path
 
 
 def _holds_checkpoint(files: tuple[str, ...]) -> bool:

@@ -8,6 +8,7 @@ from eaglekit.engines.reading import Verdict
 from eaglekit.findings import Code, Finding, errors, listing
 from eaglekit.report.formats.blocks import Block, Line, Table, merged, shown
 from eaglekit.report.formats.children import children_table
+from eaglekit.report.formats.fleet import upgrade_blocks
 from eaglekit.report.formats.sentences import (
     engine_table,
     rates_line,
@@ -78,7 +79,8 @@ def _table(report: Report) -> Iterator[Block]:
         yield load_overview(estimate)
     if report.reports:
         yield children_table(report, _MOST_CHILDREN)
-    if (left_out := len(report.reports or ()) - _MOST_CHILDREN) > 0:
+    yield from upgrade_blocks(report)
+    if report.command != "check" and (left_out := len(report.reports or ()) - _MOST_CHILDREN) > 0:
         yield Line(f"The other {left_out} are lower.")
     if report.conversion and report.command == "convert":
         yield from (Line(f"- {step.transform}: {step.what}") for step in report.conversion.steps if step.applied)

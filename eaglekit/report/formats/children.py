@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from eaglekit.findings import listing
 from eaglekit.measure.metrics import length_of
 from eaglekit.report.formats.blocks import Line, Table, change_text, number
+from eaglekit.report.formats.fleet import fleet_table
 from eaglekit.report.record import Comparison, Report
 
 _SUBJECTS = {"drafters": "Drafter", "checkpoints": "Checkpoint", "targets": "Target", "trees": "Tree"}
@@ -100,7 +101,9 @@ def _foremost(children: Sequence[Report], count: int) -> list[Report]:
 
 
 def children_table(report: Report, most_rows: int | None = None) -> Table:
-    """With `most_rows`, of the best."""
+    """With `most_rows`, of the best. `check` ranks nothing, and gives them all."""
+    if report.command == "check":
+        return fleet_table(report)
     children = report.reports or ()
     rows = [_cells(child, report) for child in _foremost(children, most_rows or len(children))]
     headers = max(rows, key=lambda row: "Relative speed" in row)

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from eaglekit.findings import Finding, errors
 from eaglekit.report.formats.blocks import finding_details, visible
+from eaglekit.report.formats.fleet import upgrade_lines, upgrade_name
 from eaglekit.report.record import Report
 from eaglekit.rules import rules
 from eaglekit.version import __version__
@@ -27,7 +28,15 @@ def _described(finding: Finding) -> str:
 
 def _provenance(report: Report) -> dict[str, object]:
     measured = {"acceptance_length": report.acceptance.acceptance_length} if report.acceptance else {}
-    sections = {"settings": report.settings, "fingerprints": report.fingerprints, "versions": report.versions}
+    upgrades = {
+        upgrade_name(each): " ".join(line.text for line in upgrade_lines(each)) for each in report.upgrades or ()
+    }
+    sections = {
+        "upgrades": upgrades,
+        "settings": report.settings,
+        "fingerprints": report.fingerprints,
+        "versions": report.versions,
+    }
     return measured | {f"{title}.{key}": value for title, values in sections.items() for key, value in values.items()}
 
 

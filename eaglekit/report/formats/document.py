@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from eaglekit.findings import errors
 from eaglekit.report.formats.blocks import Block, Command, Heading, Line, Table, merged, number, shown
 from eaglekit.report.formats.children import children_table
+from eaglekit.report.formats.fleet import upgrade_blocks
 from eaglekit.report.formats.sentences import (
     acceptance_details,
     engine_table,
@@ -94,6 +95,9 @@ def details(report: Report) -> Iterator[Block]:
         yield from merged(others)
     if report.engines:
         yield from _engines(report)
+    if report.upgrades:
+        yield Heading("Upgrade")
+        yield from upgrade_blocks(report)
     yield from map(Line, report.notes)
     yield from _provenance(report)
     if report.next_steps:

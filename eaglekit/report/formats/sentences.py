@@ -11,7 +11,7 @@ from eaglekit.findings import Code, Finding, errors
 from eaglekit.measure.answers import AnswersSummary
 from eaglekit.measure.diagnosis.evidence import Cause
 from eaglekit.measure.metrics import Acceptance
-from eaglekit.measure.tally import LiveSummary
+from eaglekit.measure.tally import LiveSummary, Stopping
 from eaglekit.options import BUILT_IN
 from eaglekit.report.formats.blocks import Block, Command, Line, Table, change_text, number
 from eaglekit.report.formats.children import comparison_lines
@@ -21,6 +21,11 @@ from eaglekit.sampling import described
 
 _OF_SPEED = (Code.SLOWER, Code.BELOW_FLOOR)  # beside any other error, a speed-up would mislead
 _TITLES = {each.name: each.title for each in (Lookup, Standalone, Assistant)}
+_STOPPED = {
+    "decided": "every gate is decided",
+    "precise": "the interval is narrow enough",
+    "repeats": "further ones only repeat them",
+}
 _CAUSES = {
     Cause.MISREAD: "the files do not say how the drafter was trained",
     Cause.STALE_MAP: "the token map, d2t, is not the one that it was trained with",
@@ -40,6 +45,12 @@ def length_line(report: Report, acceptance: Acceptance) -> Line:
         f"{len(acceptance.requests)} requests.",
         strong=True,
     )
+
+
+def stopping_line(stopping: Stopping) -> Line:
+    if stopping.reason == "exhausted":
+        return Line(f"It did not stop early: all {stopping.available} prompts were used.")
+    return Line(f"Stopped after {stopping.prompts} of {stopping.available} prompts: {_STOPPED[stopping.reason]}.")
 
 
 def sampling_line(report: Report) -> Line:
@@ -183,10 +194,15 @@ def _result_lines(report: Report) -> Iterator[Line]:
     if report.comparison:
         yield from comparison_lines(report, report.comparison)
     if report.comparison and report.comparison.of == "targets":
+        for child in report.reports or ():
+            if child.stopping:
+                yield Line(f"On {child.name}. {stopping_line(child.stopping).text}")
         yield from _sampling_of_targets(report)
         return
     if report.acceptance:
         yield length_line(report, report.acceptance)
+    if report.stopping:
+        yield stopping_line(report.stopping)
     if report.acceptance or (report.trace and report.command == "record"):
         yield sampling_line(report)
     if report.acceptance and report.acceptance.passes != report.acceptance.drafts:

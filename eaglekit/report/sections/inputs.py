@@ -49,8 +49,7 @@ def _owner(drafter: Drafter, table: str) -> str:
     return "own" if table in drafter.weights else "the target's"
 
 
-def drafter_summary(trained: Trained, name: ModelName, named_target: str | None = None) -> DrafterSummary:
-    drafter, source = trained.drafter, trained.checkpoint.source
+def drafter_values(drafter: Drafter) -> dict[str, object]:
     values = drafter.values() | {
         "taps": _aux_layers(drafter),
         "rope": str(drafter.attention.rope),
@@ -63,6 +62,12 @@ def drafter_summary(trained: Trained, name: ModelName, named_target: str | None 
     }
     if isinstance(drafter.method, DFlash):
         values["block_size"] = drafter.method.block_size
+    return values
+
+
+def drafter_summary(trained: Trained, name: ModelName, named_target: str | None = None) -> DrafterSummary:
+    drafter, source = trained.drafter, trained.checkpoint.source
+    values = drafter_values(drafter)
     return DrafterSummary(
         name=os.fspath(name),
         revision=source.revision if source else None,
