@@ -51,7 +51,7 @@ def _mix(queries: Tensor, stores: Sequence[Tensor], mask: Tensor, how: LayerAtte
     keys, values = stores
     scale = how.scale or queries.shape[-1] ** -0.5
     if how.sinks is not None or how.softcap is not None:
-        scores = (queries @ keys.transpose(2, 3)).float() * scale
+        scores = (queries.float() @ keys.float().transpose(2, 3)) * scale
         return _capped_or_sunk(scores, mask, how).to(values.dtype) @ values
     return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 

@@ -16,12 +16,22 @@ from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.target.cache_rounding import CacheRounding
 
 Attend = Callable[..., Tensor]  # takes `queries`, `keys` and `values`, each [T, heads, d]
+AttendInCache = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # takes a layer's index before those
 
 ATTENTION = "eaglekit"  # its name in transformers
 # Passes that are paused each have their own.
 WHOLE_PASS: ContextVar[Sequence[tuple[Tensor, slice]]] = ContextVar("spans")
-# For a model that drafts: it attends through the drafter's cache, with a layer's index, queries, keys and values.
-DRAFT_CACHE: ContextVar[Callable[[int, Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("draft", default=None)
+_OTHER_CACHE: ContextVar[AttendInCache | None] = ContextVar("other_cache", default=None)
+
+
+@contextmanager
+def attending_by(attend_in_cache: AttendInCache) -> Iterator[None]:
+    """Through a cache that has no segments: a drafter's, or a paged one."""
+    earlier = _OTHER_CACHE.set(attend_in_cache)
+    try:
+        yield
+    finally:
+        _OTHER_CACHE.reset(earlier)
 
 
 def has_latents(attention: Any) -> bool:
@@ -78,9 +88,9 @@ class PatchedAttention:
         )
         if self.rounding:
             keys, values = self.rounding.cached(keys, values)
-        if attend_in_draft_cache := DRAFT_CACHE.get():  # which scales by the size of a head
+        if attend_in_cache := _OTHER_CACHE.get():  # which scales by the size of a head
             gain = (how.scale or 1) * queries.shape[-1] ** 0.5
-            return attend_in_draft_cache(self.layer, queries * gain, keys, values)
+            return attend_in_cache(self.layer, queries * gain, keys, values)
         if not self.segments:
             queries, keys, values = (part.transpose(0, 1)[None] for part in (queries, keys, values))
             return attend_shared(WHOLE_PASS.get(), how, queries=queries, keys=keys, values=values)[0]

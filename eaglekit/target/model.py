@@ -16,6 +16,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import Segment
+from eaglekit.nn.paged_cache import gains_from_pages
 from eaglekit.nn.patterns import AttentionPattern
 from eaglekit.nn.prefixes import Span
 from eaglekit.target import taps
@@ -168,6 +169,12 @@ class TargetModel:
         if not is_plain or any(hasattr(each, "sinks") or hasattr(each, "kv_b_proj") for each in self._attentions):
             return ()
         return tuple(attention.eaglekit_layer.pattern for attention in self._attentions)
+
+    @property
+    def can_page(self) -> bool:
+        """Whether it decodes faster on a paged cache, in which every token sees all before it."""
+        group = self.target.num_heads // self.target.num_kv_heads
+        return set(self.patterns) == {AttentionPattern()} and gains_from_pages(self.placement, group)
 
     @property
     def attends_by_blocks(self) -> bool:

@@ -16,7 +16,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
 from eaglekit.prompts.conversation import Conversation
-from eaglekit.target.attention import DRAFT_CACHE
+from eaglekit.target.attention import attending_by
 from eaglekit.target.check.difference import Found, difference
 from eaglekit.target.check.reference import Reference
 from eaglekit.target.check.sample import Differs
@@ -76,11 +76,8 @@ class StandaloneModel(Proposer):
         if not self.patterns:
             message = f"eaglekit can only replay this {self._model.target.model_type} draft model, without a grammar."
             raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live, or name the newest release.")
-        earlier = DRAFT_CACHE.set(step.attend)
-        try:
+        with attending_by(step.attend):
             return self._model.forward(tokens, step.positions, segments=(), layer_ids=())[0]
-        finally:
-            DRAFT_CACHE.reset(earlier)
 
     def observe(self, observed: Observed, step: DraftStep) -> State:
         outputs = self._forward(observed.following if self._skips_first else observed.tokens, step)

@@ -1,5 +1,6 @@
 """Plain decoding, in one pass that both chooses the tokens and keeps the hidden states."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,12 +11,14 @@ from torch import Tensor
 from eaglekit.io.formats.torch import from_torch
 from eaglekit.io.tensors import Array, from_array
 from eaglekit.nn.device import ByDevice, inference
+from eaglekit.nn.overhead import Overhead
 from eaglekit.nn.penalties import adjusted
 from eaglekit.nn.sampling import Stream, choose
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.generate.batching import BatchLimits
-from eaglekit.target.generate.rows import CachedRows, OwnCacheRows, Rows
+from eaglekit.target.generate.prefill import shared_length
+from eaglekit.target.generate.rows import CachedRows, OwnCacheRows, PagedRows, Rows
 from eaglekit.target.model import TargetModel
 from eaglekit.trace.records import Recording
 
@@ -53,6 +56,8 @@ class Generator:
     lookahead: int  # the longest chain that is to be checked against the answers
     steps: int  # the most tokens that are generated for any request; they run past its answer, for the last drafts
     limits: BatchLimits
+    may_page: bool = True  # not where it is timed against speculative decoding, which has no paged cache
+    overhead: Overhead = field(default_factory=Overhead)
 
     def _random(self, answers: Sequence[_Answer], count: int) -> Tensor:
         """[count, B]."""
@@ -105,6 +110,8 @@ class Generator:
             self.steps - max(len(answer.tokens) for answer in answers if answer.left),
             max(answer.left for answer in answers),
         )
+        began = time.perf_counter()
+        running = [(answer, len(answer.tokens)) for answer in answers if answer.left]
         chosen = placement.integers([answer.tokens[-1] for answer in answers])
         by_step = []
         for uniform in self._random(answers, count):
@@ -117,6 +124,8 @@ class Generator:
             if answer.left:
                 answer.hidden_states.append(own)
         self._note(answers, tokens, probabilities)
+        needed = max(answer.wanted - had for answer, had in running)
+        self.overhead.add_since(began, share=max(0, 1 - needed / count))
 
     def _recording(self, answer: _Answer) -> Recording:
         request, length = answer.request, answer.wanted - self.lookahead + 1
@@ -144,8 +153,15 @@ class Generator:
                 waiting = waiting[count:]
             else:
                 self._advance(rows, answers)
+            began = time.perf_counter()
             recordings += [self._recording(answer) for answer in answers if answer.hidden_states and not answer.left]
+            self.overhead.add_since(began)
             advanced(len(recordings) + sum(len(answer.tokens) / answer.wanted for answer in answers if answer.left))
+
+    def _our_rows(self, requests: Sequence[Request]) -> Rows:
+        if self.may_page and self.model.can_page:
+            return PagedRows(self.model, self.layer_ids, self.limits, shared=shared_length(requests))
+        return CachedRows(self.model, self.layer_ids, self.limits)
 
     @inference()
     def generate(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
@@ -153,7 +169,7 @@ class Generator:
         recordings: list[Recording] = []
         on_ours = [request for request in requests if self.model.can_batch(request)]
         on_its_own = [request for request in requests if not self.model.can_batch(request)]
-        self._run(CachedRows(self.model, self.layer_ids, self.limits), on_ours, recordings, advanced)
+        self._run(self._our_rows(on_ours), on_ours, recordings, advanced)
         self._run(OwnCacheRows(self.model, self.layer_ids, self.limits), on_its_own, recordings, advanced)
         by_key = {recording.answer.key: recording for recording in recordings}
         return [by_key[request.key] for request in requests]

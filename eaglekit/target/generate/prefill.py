@@ -127,9 +127,9 @@ def _run(
     return torch.stack([last_states[row] for row in range(len(prompts))]), hidden_states
 
 
-def _shared_length(requests: Sequence[Request]) -> int:
+def shared_length(requests: Sequence[Request]) -> int:
     """How many tokens all the prompts begin with. Each keeps at least its last token to itself."""
-    if len(requests) == 1 or any(request.images for request in requests):
+    if len(requests) <= 1 or any(request.images for request in requests):
         return 0
     columns = zip(*(request.tokens[:-1] for request in requests), strict=False)
     for index, tokens in enumerate(columns):
@@ -147,7 +147,7 @@ def prefill(model: TargetModel, requests: Sequence[Request], *, layer_ids: Seque
     prompts = [model.prompt(request) for request in requests]
     caches = new_kv_cache([len(request.tokens) for request in requests], room, model.placement)
     shared_states: list[Tensor] = []
-    if shared := _shared_length(requests):
+    if shared := shared_length(requests):
         prefix = KVGroup(1, shared)
         beginning = Prompt(prompts[0].tokens[:shared])
         _, (shared_states,) = _run(model, KVCache([prefix], model.placement), [beginning], layer_ids=layer_ids)

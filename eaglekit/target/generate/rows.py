@@ -13,6 +13,8 @@ from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.nn.buckets import filled_to_bucket
 from eaglekit.nn.device import ByDevice
 from eaglekit.nn.kv_cache import KVCache
+from eaglekit.nn.paged_cache import PagedCache
+from eaglekit.target.attention import attending_by
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.errors import own_pass
 from eaglekit.target.generate.batching import BatchLimits
@@ -83,6 +85,39 @@ class CachedRows:
         segments = self._caches.causal(kv_slots[:, None], self._lengths)
         positions = kv_slots + self._shifts
         states, hidden_states = self._model.forward(tokens, positions, segments=segments, layer_ids=self._layer_ids)
+        return self._model.logits(states), hidden_states
+
+
+class PagedRows:
+    """As `CachedRows`, where the model `can_page`. Every request begins with the same `shared` tokens."""
+
+    def __init__(self, model: TargetModel, layer_ids: Sequence[int], limits: BatchLimits, *, shared: int) -> None:
+        self._model = model
+        self._layer_ids = layer_ids
+        self._limits = limits
+        self._cache = PagedCache(shared)
+        self._shifts = model.placement.integers([])  # see `Prefilled.shifts`
+
+    def num_to_admit(self, waiting: Sequence[Request], running: Sequence[Request]) -> int:
+        return self._limits.num_to_admit(waiting, running)
+
+    def keep(self, running: set[int], *, may_keep_idle: bool) -> list[int]:
+        order = sorted(running)
+        self._cache.keep(order)
+        self._shifts = self._shifts[order]
+        return order
+
+    def admit(self, requests: Sequence[Request]) -> Admitted:
+        self._cache.release_dropped()
+        start = prefill(self._model, requests, layer_ids=self._layer_ids, room=0)
+        self._cache.extend(start.caches, [len(request.tokens) for request in requests], self._limits.room)
+        self._shifts = torch.cat([self._shifts, start.shifts])
+        return Admitted(self._model.logits(start.states), start.hidden_states, start.positions)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        positions = self._model.placement.integers(self._cache.lengths) + self._shifts
+        with attending_by(self._cache.step().attend):
+            states, hidden_states = self._model.forward(tokens, positions, segments=(), layer_ids=self._layer_ids)
         return self._model.logits(states), hidden_states
 
 
