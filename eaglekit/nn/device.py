@@ -3,9 +3,8 @@
 import gc
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 import psutil
@@ -13,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.io import libc
+from eaglekit.io import cgroup, libc
 from eaglekit.options import Runtime, parse_size, require
 
 T = TypeVar("T")
@@ -29,10 +28,12 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     limits: Mapping[torch.device, int] = field(default_factory=dict)  # the most bytes that the process may take
+    may_spread: bool = True  # even to ask what is free on another GPU opens a context there
+    reserved: int = 0  # bytes on its device that weights must leave free for the rest of the run
 
     def _devices(self) -> list[torch.device]:
         """Its own, and after it the other GPUs that the target may spread over. Workers on one machine share none."""
-        if self.device.type != "cuda":
+        if self.device.type != "cuda" or not self.may_spread:
             return [self.device]
         named = [device for device in self.limits if device.type == "cuda"]
         gpus = named or [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -42,10 +43,10 @@ class Placement:
 
     def free_on(self, device: torch.device) -> int:
         free = free_bytes(device)
-        return max(0, min(free, self.limits[device] - _used_bytes(device))) if device in self.limits else free
+        return max(0, min(free, self.limits[device] - used_bytes(device))) if device in self.limits else free
 
     def working_bytes(self, device: torch.device, *, besides: int = 0) -> int:
-        """For a batch: half of what is free. A limit that cannot be kept anyway must not bring the work to a crawl."""
+        """For a batch: half of what is free. It is never so little as to bring the work to a crawl."""
         return max((self.free_on(device) - besides) // 2, min(_LEAST_WORKING_BYTES, free_bytes(device) // 2))
 
     def free(self) -> dict[torch.device, int]:
@@ -111,10 +112,7 @@ def choose_device(name: str) -> torch.device:
 def _host_memory() -> tuple[int, int]:
     """Total and free bytes, within a container's limit."""
     memory = psutil.virtual_memory()
-    with suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return min(memory.total, limit), min(memory.available, limit - psutil.Process().memory_info().rss)
-    return memory.total, memory.available
+    return cgroup.within_limits(memory.total, memory.available)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -126,7 +124,7 @@ def free_bytes(device: torch.device) -> int:
     return _host_memory()[1] // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def _used_bytes(device: torch.device) -> int:
+def used_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         libc.trim_heap()
         return psutil.Process().memory_info().rss
@@ -146,15 +144,26 @@ def memory_limits(stated: Mapping[str, str]) -> dict[torch.device, int]:
 
 def _among_limited(device: torch.device, limits: Mapping[torch.device, int]) -> torch.device:
     """Limits on some GPUs leave the others out."""
-    named = [each for each in limits if each.type == "cuda"]
-    if device.type != "cuda" or not named or device in named:
+    if device.type != "cuda":
         return device
-    return choose_device(str(named[device.index % len(named)]))
+    named = [choose_device(str(each)) for each in limits if each.type == "cuda"]
+    return device if not named or device in named else named[device.index % len(named)]
 
 
 def device_for(runtime: Runtime) -> torch.device:
     """Where the target begins, and where the drafter runs."""
     return _among_limited(choose_device(runtime.device), memory_limits(runtime.max_memory))
+
+
+def place(runtime: Runtime, dtype: torch.dtype, parameters: int = 0) -> Placement:
+    """Other GPUs are touched only for a target of so many `parameters` that it may not fit. A device that is given by
+    its number is the only one, unless the limits name others."""
+    limits = memory_limits(runtime.max_memory)
+    alone = Placement(device_for(runtime), dtype, limits, may_spread=False)
+    is_only_one = ":" in runtime.device and all(device.type != "cuda" for device in limits)
+    if alone.device.type != "cuda" or is_only_one:
+        return alone
+    return replace(alone, may_spread=parameters * dtype.itemsize > alone.free_on(alone.device) / 2)
 
 
 def _has_native_bfloat16(device: torch.device) -> bool:

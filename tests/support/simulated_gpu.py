@@ -57,6 +57,11 @@ class SimulatedGpus(TorchFunctionMode):
         self.attention_backends = set()
         self.uploaded = Counter()  # bytes, as "pinned" or "pageable"
         self.used = set()
+        self.asked = set()  # for their free memory, which opens a context there
+
+    def free_memory(self, device, size):
+        self.asked.add(torch.device(device))
+        return size, size
 
     def _described(self, attribute, tensor):
         place = _place(tensor)
@@ -165,18 +170,18 @@ class SimulatedGpus(TorchFunctionMode):
 @contextmanager
 def simulated_gpus(count=1, *, free_bytes=80 << 30, has_bfloat16=True):
     """`has_bfloat16` is false for a card that only emulates it."""
+    gpus = SimulatedGpus()
     stand_ins = {
         "torch.cuda.device_count": lambda: count,
-        "torch.cuda.mem_get_info": lambda _: (free_bytes, free_bytes),
+        "torch.cuda.mem_get_info": lambda device: gpus.free_memory(device, free_bytes),
         "torch.cuda.memory_reserved": lambda _: 0,
         "torch.cuda.memory_allocated": lambda _: 0,
         "torch.cuda.is_bf16_supported": lambda including_emulation=True: has_bfloat16 or including_emulation,
         "torch.cuda.get_device_properties": lambda _: _H100,
         "torch.cuda.get_device_capability": lambda _: (_H100.major, _H100.minor),
         "torch.cuda.device": lambda _: ExitStack(),
+        "torch.accelerator.synchronize": lambda _: gpus.waits.update(["synchronize"]),
     }
-    gpus = SimulatedGpus()
-    stand_ins["torch.accelerator.synchronize"] = lambda _: gpus.waits.update(["synchronize"])
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(name, stand_in))

@@ -62,15 +62,22 @@ class Batch:
     def samplers(self) -> list[Sampler]:
         return [result.request.sampler for result in self.results]
 
-    def note(self, log: Sequence[Tensor], encoder: Encoder) -> None:
+    @property
+    def most_tokens_left(self) -> int:
+        return max(each.request.sampling.max_new_tokens - len(each.tokens) for each in self.results if not each.length)
+
+    def note(self, log: Sequence[Tensor], encoder: Encoder) -> int:
         """Each round has a line for each row: the drafts checked and accepted, and the tokens. Reading them makes the
-        host wait for the device. A row may have run on after its answer had ended."""
+        host wait for the device. A row may have run on after its answer had ended. Gives the rounds that counted."""
+        counted = 0
         for result, lines in zip(self.results, torch.stack(list(log), 1).tolist(), strict=True):
-            for drafted, accepted, *tokens in lines:
+            for count, (drafted, accepted, *tokens) in enumerate(lines, 1):
                 if not result.length:
+                    counted = max(counted, count)
                     result.drafted.append(drafted)
                     result.accepted.append(accepted)
                     result.extend(tokens[: accepted + 1], encoder)
+        return counted
 
     def drop_finished(self, placement: Placement) -> float:
         """Gives how many requests' worth of work may be left. An idle row stays where its answer ended."""

@@ -1,8 +1,10 @@
 """Decode with and without the drafter: count the live rounds, time both, and confirm that the outputs agree."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from eaglekit.measure.metrics import Rounds, length_of, summarise
 from eaglekit.measure.replay.replayer import Replayer, counted_grammars
 from eaglekit.measure.tally import LiveSummary, Measurement, Tally, combined
 from eaglekit.nn.device import inference
+from eaglekit.nn.overhead import Overhead
 from eaglekit.nn.penalties import adjusted
 from eaglekit.progress import Advanced, Progress
 from eaglekit.prompts.conversation import Conversation
@@ -27,6 +30,8 @@ from eaglekit.target.generate.prefill import prefill
 from eaglekit.target.model import TargetModel
 from eaglekit.target.session import Session
 from eaglekit.trace.records import Recording
+
+T = TypeVar("T")
 
 # How far rounding can move two logits, as a share of the largest. Rounded activations turn the last bit of a sum
 # into a whole step of their grid.
@@ -124,11 +129,15 @@ def _require_live(model: TargetModel, requests: Sequence[Request], deployment: D
         raise EaglekitError(Code.UNSUPPORTED, message, "Leave out --live: replay needs no rewinding.")
 
 
-@inference()
-def _warm_up(model: TargetModel, request: Request) -> None:
-    """The first pass loads kernels and weights, which neither side should pay for."""
-    prefill(model, [request], layer_ids=(), room=1)
-    model.placement.wait()
+def _shortened(request: Request) -> Request:
+    """To its first token and one step."""
+    return replace(request, sampler=replace(request.sampler, sampling=replace(request.sampling, max_new_tokens=2)))
+
+
+def _timed(decode: Callable[[], T], overhead: Overhead) -> tuple[T, float]:
+    began, earlier = time.perf_counter(), overhead.seconds
+    answers = decode()
+    return answers, time.perf_counter() - began - (overhead.seconds - earlier)
 
 
 class Comparer:
@@ -154,17 +163,22 @@ class Comparer:
         self._check = SelfCheck(model, layer_ids)
         self._result = Comparison(is_timed=model.has_static_cache)
 
+    def _warm_up(self, requests: Sequence[Request]) -> None:
+        """A first pass loads weights, and on a GPU the kernels and the memory for its shapes. Neither side pays."""
+        short = list(map(_shortened, requests[:1] if self._session.model.placement.on_cpu else requests))
+        replace(self._generator, lookahead=1).generate(short, lambda _: None)
+        replace(self._speculator).run(short, lambda _: None)  # a copy, whose rounds are left out of the drafting cost
+
     def _compare_batch(self, requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
         """Nothing is counted until nothing can run out of memory any more: the batch would then be run again."""
         model, encoder, result = self._session.model, self._session.encoder, self._result
         _require_live(model, requests, self._speculator.deployment)
         if result.is_timed and not result.tally.answers:
-            _warm_up(model, requests[0])
-        began = time.perf_counter()
-        recordings = self._generator.generate(requests, lambda done: advanced(done / 3))
-        between = time.perf_counter()
-        speculated = self._speculator.run(requests, lambda done: advanced((len(requests) + 2 * done) / 3))
-        ended = time.perf_counter()
+            self._warm_up(requests)
+        plain = partial(self._generator.generate, requests, lambda done: advanced(done / 3))
+        speculative = partial(self._speculator.run, requests, lambda done: advanced((len(requests) + 2 * done) / 3))
+        recordings, plain_seconds = _timed(plain, self._generator.overhead)
+        speculated, speculative_seconds = _timed(speculative, self._speculator.overhead)
 
         try:
             self._check.check_generated(requests, recordings)
@@ -190,13 +204,14 @@ class Comparer:
         result.batch_size = max(result.batch_size, len(requests))
         result.differences += differences
         result.speculative.tokens += sum(len(live.tokens) for live in speculated)
-        result.speculative.seconds += ended - between
+        result.speculative.seconds += speculative_seconds
         result.plain.tokens += sum(answer.output_tokens + self._generator.lookahead - 1 for answer in tally.answers)
-        result.plain.seconds += between - began
+        result.plain.seconds += plain_seconds
         return recordings
 
     def compare(self, conversations: Sequence[Conversation], progress: Progress) -> Comparison:
-        one_batch = replace(self._generator.limits, queued_batches=0)  # the live loop keeps to that, so both sides do
+        # The live loop keeps to one batch, so both sides do.
+        one_batch = self._generator.limits.for_verifying(self._speculator.room - self._speculator.new_tokens)
         self._session.run(
             conversations,
             self._compare_batch,

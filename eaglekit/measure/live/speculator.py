@@ -1,8 +1,9 @@
 """Speculative decoding as an engine does it: draft, verify in one target pass, accept, rewind."""
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from eaglekit.measure.lookup import NgramIndex
 from eaglekit.measure.tree import Drafts, grow_tree
 from eaglekit.nn.device import inference
 from eaglekit.nn.kv_cache import KVCache, new_kv_cache
+from eaglekit.nn.overhead import Overhead
 from eaglekit.nn.penalties import adjusted, edits_logits
 from eaglekit.nn.sampling import (
     Stream,
@@ -63,6 +65,7 @@ class Speculator:
     new_tokens: int  # the most of any request
     draft_seconds: float = 0.0  # these two are sums over the rounds that were timed
     verify_seconds: float = 0.0
+    overhead: Overhead = field(default_factory=Overhead)
 
     @property
     def room(self) -> int:
@@ -270,6 +273,13 @@ class Speculator:
         self.draft_seconds += (drafted - began) + (self._clock(timed) - scored)
         return lines
 
+    def _run_rounds(self, batch: Batch, most: int) -> None:
+        """Several without a look at the tokens, but none past the one in which every answer could reach its limit."""
+        count = min(most, math.ceil(batch.most_tokens_left / (self.deployment.k + 1)))
+        began = time.perf_counter()
+        counted = batch.note([self._round(batch, timed=turn == 0) for turn in range(count)], self.encoder)
+        self.overhead.add_since(began, share=1 - counted / count)
+
     @inference()
     def run(self, requests: Sequence[Request], advanced: Advanced) -> list[Speculated]:
         """The requests come shortest first."""
@@ -280,7 +290,7 @@ class Speculator:
         rounds_between_syncs = 1 if needs_history else STEPS_BETWEEN_SYNCS.on(self.target.placement) // 2
         while left := batch.drop_finished(self.target.placement):
             advanced(len(requests) - left)
-            batch.note([self._round(batch, timed=turn == 0) for turn in range(rounds_between_syncs)], self.encoder)
+            self._run_rounds(batch, rounds_between_syncs)
         advanced(len(requests))
         for result in results:
             result.tokens = result.tokens[: result.length]
