@@ -1,6 +1,7 @@
 """Checkpoints of real dimensions with generated weights, written without holding them in memory."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,12 @@ def dimensions_of_8b(family: str, *, small: bool = False) -> dict:
 
 
 def noise(*shape: int) -> Tensor:
-    return Tensor("BF16", shape, lambda start, stop: np.resize(_POOL, (stop - start, *shape[1:])))
+    """A row is the same in whatever block it is read."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return np.resize(np.roll(_POOL, -start * math.prod(shape[1:])), (stop - start, *shape[1:]))
+
+    return Tensor("BF16", shape, read)
 
 
 _WORDS = np.random.default_rng(0).integers(-(1 << 31), 1 << 31, 1_000_003, np.int32)

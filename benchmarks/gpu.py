@@ -1,23 +1,34 @@
-"""Every GPU test and benchmark, as one Markdown table. It needs the test extra, and no network.
+"""Every GPU test and benchmark, as one Markdown table. It needs pytest, but no other extra and no network.
 
-usage: python -m benchmarks.gpu [--device cuda]
+Each part has a process of its own, so one that fails or hangs costs only its own rows.
+
+usage: python -m benchmarks.gpu [PART ...] [--device cuda] [--minutes 9] [--small]
 """
 
 import argparse
-import subprocess
+import multiprocessing
+import os
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 
 import eaglekit
 from benchmarks import large
 from benchmarks.generated import dimensions_of_8b
 from benchmarks.timing import ROOT
-from eaglekit.nn.device import Placement, choose_device, release_memory
+from eaglekit.nn.device import Placement, choose_device, choose_dtype, release_memory
+from eaglekit.target.model import TargetModel
 from tests.support.zoo import Zoo, runtime
 
 Row = tuple[str, str, str, bool]  # the case, what was measured, the goal, and whether it was met
@@ -26,7 +37,59 @@ METHODS = {"EAGLE": ("llama", "eagle1"), "EAGLE-3": ("llama", "eagle3"), "EAGLE,
 METHODS |= {"EAGLE-3, MLA": ("llama", "mla"), "Mistral's EAGLE": ("llama", "mistral")}
 METHODS |= {name: ("llama", name.lower()) for name in ("DFlash", "DSpark", "DFlash2")}
 MOST_DIFFERENCE = 0.03  # the baseline gate's tolerance
-MOST_MINUTES = 10
+FAMILIES = ("llama", "qwen3")
+_MISSED = 3  # the exit code of a part that ran to its end, or reported its own failure
+_GRACE_SECONDS = 10  # for a part that is interrupted to say how far it got
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    is_small: bool
+    scratch: Path
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.device, choose_dtype("auto", self.device), may_spread=False)
+
+    @property
+    def trained(self) -> Path:
+        """The parts share their drafters."""
+        return self.scratch / "trained"
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The prompts, and the new tokens of each."""
+        return (4, 16) if self.is_small else (large.PROMPTS, large.NEW_TOKENS)
+
+    def models(self) -> Iterator[tuple[str, dict]]:
+        for family in FAMILIES:
+            name = f"{family.title()}, narrowed" if self.is_small else f"{family.title()} at 8B dimensions"
+            yield name, dimensions_of_8b(family, small=self.is_small)
+            release_memory(self.device)
+
+
+class _Outcomes:
+    """A plugin for pytest."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            self.counts[report.outcome] += 1
+
+
+def pytest_rows(setup: Setup) -> Iterator[Row]:
+    """Without the project's options for pytest, which need xdist, and without any plugin."""
+    os.environ.update(
+        EAGLEKIT_TEST_DEVICE=str(setup.device), EAGLEKIT_TRAINED=str(setup.trained), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
+    outcomes = _Outcomes()
+    with redirect_stdout(sys.stderr):
+        code = pytest.main(["-q", "--tb=short", "-o", "addopts=", str(ROOT / "tests/measure/test_gpu.py")], [outcomes])
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.counts.items())
+    yield "The GPU tests", counts or "None ran", "All pass", code == pytest.ExitCode.OK and "passed" in counts
 
 
 def method_row(zoo: Zoo, method: str, device: str) -> Row:
@@ -44,13 +107,61 @@ def method_row(zoo: Zoo, method: str, device: str) -> Row:
     )
 
 
+def method_rows(setup: Setup) -> Iterator[Row]:
+    torch.set_num_threads(1)  # tiny drafters train faster so
+    zoo = Zoo(setup.scratch, setup.trained)
+    for method in METHODS:
+        try:
+            yield method_row(zoo, method, str(setup.device))
+        except Exception as error:
+            yield failure_row(method, error)
+
+
 def large_rows(name: str, figures: large.Figures) -> Iterator[Row]:
-    cases = {
-        "record and replay": (figures.recording_seconds + figures.replay_seconds, large.MOST_SECONDS),
-        "from a trace": (figures.replay_seconds, large.MOST_REPLAY_SECONDS),
-    }
-    for case, (seconds, most) in cases.items():
+    """On a CPU the target is not run."""
+    recording, replay = figures.recording_seconds, figures.replay_seconds
+    cases = {"record and replay": (recording + replay, large.MOST_SECONDS)} if recording else {}
+    for case, (seconds, most) in (cases | {"from a trace": (replay, large.MOST_REPLAY_SECONDS)}).items():
         yield f"{name}: {case}", f"{seconds:.2f} s after loading", f"{most} s", seconds <= most
+
+
+def speed_rows(setup: Setup) -> Iterator[Row]:
+    prompts, new_tokens = setup.load
+    for name, config in setup.models():
+        yield from large_rows(name, large.measure(config, setup.placement, prompts=prompts, new_tokens=new_tokens))
+
+
+def _recording_seconds(config: dict, setup: Setup) -> float:
+    """Of a second recording: the first loads the kernels."""
+    prompts, new_tokens = setup.load
+    release_memory(setup.device)
+    model = large.loaded(large.generated_target(config), setup.placement)
+    requests = large.requests(config["vocab_size"], prompts)
+    large.record(model, requests, new_tokens)
+    return large.record(model, requests, new_tokens)[1]
+
+
+def fusion_row(name: str, config: dict, setup: Setup) -> Row:
+    fused = _recording_seconds(config, setup)
+    with mock.patch.object(TargetModel, "_fuse"):
+        plain = _recording_seconds(config, setup)
+    measured = f"{fused / plain:.2f} ({fused:.2f} s against {plain:.2f} s)"
+    return f"{name}: recording with fused layers, against plain ones", measured, "Under 1", fused < plain
+
+
+def fusion_rows(setup: Setup) -> Iterator[Row]:
+    for name, config in setup.models():
+        yield fusion_row(name, config, setup)
+
+
+PARTS = {"speed": speed_rows, "fusion": fusion_rows, "tests": pytest_rows, "methods": method_rows}
+_TURNS = (("speed",), ("fusion",), ("tests", "methods"))  # those that time nothing run side by side
+
+
+def failure_row(case: str, error: Exception) -> Row:
+    traceback.print_exception(error)
+    said = str(error).partition("\n")[0].replace("|", "/")
+    return case, f"{type(error).__name__}: {said:.200}", "Runs", False
 
 
 def line(row: Row) -> str:
@@ -58,41 +169,69 @@ def line(row: Row) -> str:
     return f"| {case} | {measured} | {goal}{'' if is_met else ', **missed**'} |"
 
 
-def all_rows(device: torch.device) -> Iterator[Row]:
-    """The tests have a process of their own, and end before anything is timed."""
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(min(8, torch.get_num_threads()))]
-    tests = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
-    print(tests.stdout if tests.returncode else "", end="", file=sys.stderr)
-    yield "`pytest -m gpu`", tests.stdout.splitlines()[-1], "All pass", not tests.returncode
-    for family in ("llama", "qwen3"):
-        figures = large.measure(dimensions_of_8b(family), Placement(device, torch.bfloat16))
-        yield from large_rows(f"{family.title()} at 8B dimensions", figures)
-        release_memory(device)
-    torch.set_num_threads(1)  # tiny drafters train faster so
-    with tempfile.TemporaryDirectory() as scratch:
-        zoo = Zoo(Path(scratch))
-        yield from (method_row(zoo, method, str(device)) for method in METHODS)
-    minutes = (time.perf_counter() - began) / 60
-    yield "This command", f"{minutes:.1f} minutes", f"{MOST_MINUTES} minutes", minutes <= MOST_MINUTES
+def _print_part(name: str, setup: Setup) -> None:
+    """In the part's own process."""
+    is_met = True
+    try:
+        for row in PARTS[name](setup):
+            print(line(row), flush=True)
+            is_met &= row[-1]
+    except Exception as error:
+        print(line(failure_row(f"The part `{name}`", error)), flush=True)
+        is_met = False
+    sys.exit(0 if is_met else _MISSED)
+
+
+def run_side_by_side(names: Sequence[str], setup: Setup, seconds: float) -> bool:
+    """Gives whether every goal was met. A fault in CUDA spoils its whole process, so each part gets a new one."""
+    deadline = time.monotonic() + seconds
+    processes = [multiprocessing.get_context("spawn").Process(target=_print_part, args=(name, setup)) for name in names]
+    for process in processes:
+        process.start()
+    is_met = True
+    for name, process in zip(names, processes, strict=True):
+        process.join(max(0, deadline - time.monotonic()))
+        is_met &= process.exitcode == 0
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGINT)
+            process.join(_GRACE_SECONDS)
+            process.kill()
+            print(
+                line((f"The part `{name}`", f"Stopped after {seconds:.0f} s: run it alone", "Ends", False)), flush=True
+            )
+        elif process.exitcode not in (0, _MISSED):
+            print(line((f"The part `{name}`", f"Its process ended with {process.exitcode}", "Runs", False)), flush=True)
+    return is_met
 
 
 def main() -> None:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--minutes", type=float, default=9, help="what is still running by then is stopped")
+    parser.add_argument("--small", action="store_true", help="narrow models and few prompts, to rehearse on a CPU")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"The parts are {', '.join(PARTS)}, not {', '.join(unknown)}.")
     try:
-        device = choose_device(parser.parse_args().device)
+        device = choose_device(arguments.device)
     except eaglekit.EaglekitError as error:
         parser.error(str(error))
-    if device.type == "cpu":
-        parser.error("Give a GPU.")
+    if device.type == "cpu" and not arguments.small:
+        parser.error("Give a GPU, or --small.")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    print(f"On {name}, with torch {torch.__version__}.\n\n| Case | Measured | Goal |\n|---|---|---|")
-    are_met = []
-    for row in all_rows(device):
-        print(line(row), flush=True)
-        are_met.append(row[-1])
-    sys.exit(0 if all(are_met) else 1)
+    print(f"On {name}, with torch {torch.__version__}.\n\n| Case | Measured | Goal |\n|---|---|---|", flush=True)
+    chosen = arguments.parts or PARTS
+    turns = [names for turn in _TURNS if (names := [name for name in turn if name in chosen])]
+    is_met = True
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(device, arguments.small, Path(scratch))
+        for done, names in enumerate(turns):
+            seconds_left = 60 * arguments.minutes - (time.monotonic() - began)
+            is_met &= run_side_by_side(names, setup, seconds_left / (len(turns) - done))
+    print(f"\nThat took {(time.monotonic() - began) / 60:.1f} minutes.")
+    sys.exit(0 if is_met else 1)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from eaglekit.cli.main import main
 from tests.support.drafters import save
@@ -19,22 +18,29 @@ from tests.support.paths import SHARED, SMOLLM2
 from tests.support.runs import training_run
 from tests.support.zoo import Zoo
 
+try:
+    import hypothesis
+except ImportError:  # the GPU tests run without the test extra
+    hypothesis = None
+
 # Tiny models gain nothing from threads, and a process that has started none can safely fork.
 torch.set_num_threads(1)
 
 
 def pytest_configure(config):
     """Property tests are seeded, and longer under `-m slow`. EAGLEKIT_EXAMPLES makes them a random fuzzing run."""
+    if not hypothesis:
+        return
     random_examples = int(os.environ.get("EAGLEKIT_EXAMPLES", "0"))
-    settings.register_profile(
+    hypothesis.settings.register_profile(
         "eaglekit",
         max_examples=random_examples or (60 if config.option.markexpr == "slow" else 15),
         derandomize=not random_examples,
         deadline=None,
         database=None,
-        suppress_health_check=list(HealthCheck),
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
-    settings.load_profile("eaglekit")
+    hypothesis.settings.load_profile("eaglekit")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
             (count,) = quick.args
             kept = [cases[index * (len(cases) - 1) // max(count - 1, 1)] for index in range(count)]
             cases = [case for case in cases if case not in kept]
-        elif not (is_hypothesis_test(function) and config.option.markexpr == "slow"):
+        elif not (config.option.markexpr == "slow" and hypothesis.is_hypothesis_test(function)):
             continue
         for case in cases:
             case.add_marker("slow")

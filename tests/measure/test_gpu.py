@@ -1,5 +1,9 @@
-"""`pytest -m gpu`: the accelerator gives the CPU's counters. It needs no network."""
+"""`pytest -m gpu`: the accelerator gives the CPU's counters. It needs no network and no test extra.
 
+EAGLEKIT_TEST_DEVICE names another device than the first, or `cpu` to rehearse.
+"""
+
+import os
 import warnings
 from dataclasses import replace
 
@@ -8,11 +12,14 @@ import torch
 
 import eaglekit
 from eaglekit import Tree
+from eaglekit.nn.device import choose_device
 from tests.support.measured_heads import tiny
 from tests.support.quantize import METHODS, quantize
 from tests.support.zoo import assert_is_what_transformers_computes, assert_mixed, counters, recorded, runtime, write_log
 
-DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+DEFAULT = choose_device("auto")
+DEVICE = os.environ.get("EAGLEKIT_TEST_DEVICE") or (DEFAULT.type != "cpu" and str(DEFAULT))
+KIND = DEVICE and torch.device(DEVICE).type
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
 
 
@@ -47,8 +54,8 @@ def test_recording_in_batches_that_are_refilled(zoo, tmp_path, family):
 def test_the_default_dtype_agrees_statistically(zoo, pair, live):
     prompts = eaglekit.Prompts(file=zoo.many)
     low, high = zoo.validate(pair, prompts=prompts).acceptance.interval
-    report = zoo.validate(pair, prompts=prompts, live=live, options={"runtime": runtime(device="auto")})
-    assert (report.passed, report.settings["device"]) == (True, DEVICE)
+    report = zoo.validate(pair, prompts=prompts, live=live, options={"runtime": runtime(device=DEVICE)})
+    assert (report.passed, report.settings["device"]) == (True, KIND)
     assert_mixed(report.acceptance)
     assert low < report.acceptance.acceptance_length < high
 
@@ -58,7 +65,7 @@ def test_the_default_dtype_agrees_statistically(zoo, pair, live):
 def test_logged_answers_on_a_quantized_target(zoo, pair, tmp_path, method, limit):
     quantize(pair.target, tmp_path / "target", method)
     log = eaglekit.Prompts(file=write_log(tmp_path / "log.jsonl", zoo.trace()), answers="logged")
-    quantized, limits = replace(pair, target=tmp_path / "target"), {"0" if DEVICE == "cuda" else "mps": limit}
+    quantized, limits = replace(pair, target=tmp_path / "target"), {DEVICE: limit}
     report = zoo.validate(
         quantized, prompts=log, options={"runtime": runtime(device=DEVICE, dtype="float32", max_memory=limits)}
     )
@@ -66,7 +73,7 @@ def test_logged_answers_on_a_quantized_target(zoo, pair, tmp_path, method, limit
     assert report.acceptance.acceptance_length == pytest.approx(expected.acceptance_length, rel=0.02)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
+@pytest.mark.skipif(KIND != "cuda", reason="needs CUDA")
 def test_the_host_waits_far_less_than_once_for_each_token(zoo, pair):
     def waits(tokens):
         torch.cuda.set_sync_debug_mode("warn")
