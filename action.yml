@@ -1,17 +1,29 @@
 name: eaglekit
-description: Gate a drafter on its measured acceptance, recording the target only when the cached trace is stale.
+description: Gate a drafter on its measured acceptance, from a given trace or by recording the target once into the cache.
 inputs:
-  target:
-    description: The target, as a folder or a Hub id. Pin it with @commit.
-    required: true
   draft:
-    description: The drafter, as a folder or a Hub id.
-    required: true
+    description: The drafter, as a folder or a Hub id. A recipe may name it instead.
+    default: ""
+  target:
+    description: The target, as a folder or a Hub id. Pin it with @commit. A trace needs none, and a recipe may name it.
+    default: ""
+  trace:
+    description: A recorded trace, as a path or hf://OWNER/NAME[@REVISION]/FILE. The target then never runs, and nothing is cached.
+    default: ""
+  hf-token:
+    description: A Hugging Face token that can read a private trace, drafter or target. By default, the job's HF_TOKEN.
+    default: ""
+  recipe:
+    description: A recipe to run. The other inputs take the place of its values.
+    default: ""
+  args:
+    description: Any other options of `eaglekit validate`, such as `--stop-early --temperature 0.7`. They are split as a shell would, and nothing in them is expanded or run.
+    default: ""
   engine:
     description: Measure this engine's reading, such as vllm@0.36. Without it, the newest vLLM or SGLang must serve the files.
     default: ""
   taps:
-    description: More layer ids to record, for an engine that reads others than the drafter's; or `all`.
+    description: More layer ids to keep in the cached trace, for later drafters; or `all`.
     default: ""
   prompts:
     description: A prompt file. By default, the built-in set. The cached trace is as private as this file.
@@ -47,13 +59,19 @@ runs:
     - name: Install eaglekit
       if: inputs.install == 'true'
       shell: bash
-      run: python -m pip install "${GITHUB_ACTION_PATH}[grammar]"
+      run: |
+        # On Linux, PyPI's torch brings gigabytes of CUDA. A runner that cannot reach PyTorch's index still gets that one.
+        if [[ $RUNNER_OS == Linux ]] && ! command -v nvidia-smi >/dev/null; then
+          python -m pip install "torch>=2.11" --index-url https://download.pytorch.org/whl/cpu || true
+        fi
+        python -m pip install "${GITHUB_ACTION_PATH}[grammar]"
     - name: Restore the trace
-      uses: actions/cache/restore@v4
+      if: inputs.trace == ''
+      uses: actions/cache/restore@v6
       with:
-        path: ${{ runner.temp }}/eaglekit.trace
-        key: eaglekit-${{ inputs.target }}-${{ github.run_id }}
-        restore-keys: eaglekit-${{ inputs.target }}-
+        path: ${{ runner.temp }}/eaglekit/traces
+        key: eaglekit-${{ inputs.target }}${{ inputs.recipe }}-${{ github.run_id }}
+        restore-keys: eaglekit-${{ inputs.target }}${{ inputs.recipe }}-
     # A restored trace of the same target, prompts and settings is kept; any other is replaced.
     - name: Record the target and validate the drafter
       id: validate
@@ -61,6 +79,10 @@ runs:
       env:
         INPUT_TARGET: ${{ inputs.target }}
         INPUT_DRAFT: ${{ inputs.draft }}
+        INPUT_TRACE: ${{ inputs.trace }}
+        INPUT_HF_TOKEN: ${{ inputs.hf-token }}
+        INPUT_RECIPE: ${{ inputs.recipe }}
+        INPUT_ARGS: ${{ inputs.args }}
         INPUT_ENGINE: ${{ inputs.engine }}
         INPUT_TAPS: ${{ inputs.taps }}
         INPUT_PROMPTS: ${{ inputs.prompts }}
@@ -70,10 +92,10 @@ runs:
         INPUT_MIN_ACCEPTANCE_LENGTH: ${{ inputs.min-acceptance-length }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_REPORTS: ${{ inputs.reports }}
-      run: eaglekit action "$RUNNER_TEMP/eaglekit.trace"
+      run: eaglekit action "$RUNNER_TEMP/eaglekit"
     - name: Save the trace
       if: always() && steps.validate.outputs.reused == 'False'
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v6
       with:
-        path: ${{ runner.temp }}/eaglekit.trace
-        key: eaglekit-${{ inputs.target }}-${{ github.run_id }}-${{ github.run_attempt }}
+        path: ${{ runner.temp }}/eaglekit/traces
+        key: eaglekit-${{ inputs.target }}${{ inputs.recipe }}-${{ github.run_id }}-${{ github.run_attempt }}

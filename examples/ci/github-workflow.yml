@@ -6,11 +6,11 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           submodules: true
           lfs: true
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - id: gate
@@ -20,8 +20,9 @@ jobs:
           draft: drafter
           engine: vllm@0.36
           min-acceptance-length: "1.4"
+          args: --stop-early
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: eaglekit-${{ steps.gate.outputs.acceptance-length }}
           path: eaglekit-reports

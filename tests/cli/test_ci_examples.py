@@ -7,10 +7,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
+from eaglekit.recording.local import LocalTarget
+from eaglekit.trace.format import read_trace
 from tests.support import processes
 from tests.support.drafters import save
 from tests.support.layouts import without
@@ -46,7 +49,7 @@ def run_action(folder, **given):
     for step in (step for step in ACTION["runs"]["steps"] if "run" in step and "if" not in step):
         if code := shell(step["run"], folder, **step_variables(step, given), **files):
             break
-    return code, dict(line.split("=") for line in (folder / "outputs").read_text().splitlines())
+    return code, outputs(folder)
 
 
 def test_the_action(zoo, pair, tmp_path):
@@ -73,7 +76,9 @@ def action(cli, zoo, pair, tmp_path, monkeypatch):
         monkeypatch.setenv("RUNNER_TEMP", str(tmp_path))
         monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path / "outputs"))
         monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary"))
+        monkeypatch.setenv("EAGLEKIT_CACHE", "")  # the Action sets it, and this restores it afterwards
         (tmp_path / "summary").write_text("")
+        (tmp_path / "outputs").write_text("")
         code = cli(*shlex.split(os.path.expandvars(step["run"]))[1:]).code
         return code, (tmp_path / "eaglekit-reports" / "report.xml").read_text(), (tmp_path / "summary").read_text()
 
@@ -101,6 +106,103 @@ def test_the_action_always_gives_this_runs_report(action, pair, tmp_path):
         code, report, summary = action(**inputs)
         assert (code, said in report, said in summary, ": passed" in summary) == (expected, True, True, False), inputs
     assert json.loads((tmp_path / "eaglekit-reports" / "report.json").read_text())["passed"]  # the baseline is kept
+
+
+def outputs(folder):
+    return dict(line.split("=") for line in (folder / "outputs").read_text().splitlines())
+
+
+def reported(folder):
+    return json.loads((folder / "eaglekit-reports" / "report.json").read_text())
+
+
+def cached(folder):
+    """What the cache steps restore and save."""
+    (path,) = {step["with"]["path"] for step in ACTION["runs"]["steps"] if "uses" in step}
+    return list(Path(path.replace("${{ runner.temp }}", str(folder))).glob("*.safetensors"))
+
+
+def test_the_action_replays_a_trace_without_its_target(action, zoo, tmp_path, monkeypatch):
+    trace = zoo.trace()
+    monkeypatch.delattr(LocalTarget, "load")
+    assert action(trace=trace, target="", prompts="", args="--min-position-rates 0.99")[0] == 1
+    assert (list(outputs(tmp_path)), cached(tmp_path)) == (["acceptance-length"], [])
+    assert action(trace=trace)[0] == 0
+    assert action(trace=trace, args="--temperature 0.5")[0] == 2
+
+
+def test_args_reach_the_recording_and_only_its_trace_stays_cached(action, tmp_path):
+    args = """--temperature 0.25 \\
+        --system "a $(touch hacked) b" --features int8 --report more.md --limit 2"""
+    assert action(limit=2)[0] == 0
+    (greedy,) = cached(tmp_path)
+    for reused in ("False", "True"):
+        assert (action(args=args)[0] < 2, outputs(tmp_path)["reused"]) == (True, reused)
+        (sampled,) = cached(tmp_path)
+    assert sampled != greedy
+    assert action(trace=sampled, args=args)[0] < 2  # a trace refuses other settings than its own
+    assert read_trace(sampled).identity.settings.temperature == 0.25
+    assert ((tmp_path / "more.md").exists(), (tmp_path / "hacked").exists()) == (True, False)
+
+
+def test_the_action_records_only_what_stopping_early_needs(action, zoo, tmp_path):
+    for reused in ("False", "True"):
+        assert action(prompts=zoo.many, min_acceptance_length=1.06, args="--stop-early")[0] == 0
+        assert outputs(tmp_path)["reused"] == reused
+    assert 0 < sum(len(read_trace(path).recordings) for path in cached(tmp_path)) < 80
+
+
+def test_taps_keep_the_trace_for_a_later_drafter(action, zoo, tmp_path):
+    for variant, reused in (("eagle3", "False"), ("eagle1", "True")):
+        assert action(draft=zoo.pair("llama", variant).draft, taps="all", limit=2, args="--as-trained")[0] == 0
+        assert (outputs(tmp_path)["reused"], len(cached(tmp_path))) == (reused, 1)
+
+
+def test_the_action_runs_a_recipe_under_its_other_inputs(action, zoo, pair, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    values = {"draft": str(pair.draft), "target": str(pair.target), "output": "out", "prompts": {"limit": 2}}
+    recipe.write_text(yaml.safe_dump(values | {"gates": {"min_acceptance_length": 3.9, "min_speedup": 0}}))
+    inputs = {"recipe": recipe, "draft": "", "target": ""}
+    code, report, _ = action(**inputs, trace=zoo.trace())
+    assert (code, "EK602" in report, cached(tmp_path), (tmp_path / "out").exists()) == (1, True, [], False)
+    assert action(**inputs, min_acceptance_length=1.1, engine="sglang", args="-k 2")[0] == 0
+    acceptance = reported(tmp_path)["acceptance"]
+    assert (len(acceptance["requests"]), len(acceptance["accepted_per_position"])) == (2, 2)
+    assert {each["engine"] for each in reported(tmp_path)["engines"]} == {"sglang@1.0"}
+    assert (outputs(tmp_path)["reused"], (tmp_path / "out" / "config.json").exists()) == ("False", True)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "said"),
+    [
+        ({"args": "--help"}, "--help"),
+        ({"args": "--system 'a"}, "No closing quotation"),
+        ({"args": "-k 2", "k": 3}, "takes one value"),
+        ({"args": "--stop-early", "taps": "all"}, "cannot stop early"),
+        ({"args": "--live", "recipe": "recipe.yaml"}, "does not take --live"),
+    ],
+    ids=str,
+)
+def test_bad_args_are_refused_with_a_report(action, inputs, said):
+    code, report, _ = action(**inputs)
+    assert (code, said in report) == (2, True)
+
+
+def test_bad_args_do_not_cost_the_baseline_that_they_name(action, zoo, tmp_path):
+    assert action(trace=zoo.trace())[0] == 0
+    assert action(args="--baseline=eaglekit-reports/report.json --absent")[0] == 2
+    assert reported(tmp_path)["passed"]
+
+
+@pytest.mark.parametrize(("has_gpu", "installs"), [(False, ["whl/cpu", "[grammar]"]), (True, ["[grammar]"])])
+def test_a_runner_without_a_gpu_gets_no_cuda(tmp_path, has_gpu, installs):
+    """Its index is out of reach here, which must not stop the installation."""
+    for name in ("python", "nvidia-smi") if has_gpu else ("python",):
+        (tmp_path / name).write_text('#!/bin/sh\necho "$@"\ncase "$*" in *index-url*) exit 1;; esac\n')
+        (tmp_path / name).chmod(0o755)
+    command = [shutil.which("bash"), "-eo", "pipefail", "-c", ACTION["runs"]["steps"][0]["run"]]
+    lines = subprocess.check_output(command, env={"PATH": str(tmp_path), "RUNNER_OS": "Linux"}, text=True).splitlines()
+    assert all(line.endswith(end) for line, end in zip(lines, installs, strict=True))
 
 
 GITLAB = yaml.safe_load((ROOT / "examples" / "ci" / "gitlab-ci.yml").read_text())["drafter"]
