@@ -57,8 +57,8 @@ class Job(Options):
     """By default, the one that the drafter names."""
     output: Path | None = None
     """Where the converted drafter goes if everything passes."""
-    trace: Path | None = None
-    """A recorded trace to measure on, instead of running the target."""
+    trace: str | None = None
+    """A recorded trace to measure on, instead of running the target: a file, or hf://OWNER/NAME[@REVISION]/FILE."""
     overwrite: bool = False
     """Replace a GGUF file at `output` that would otherwise be kept."""
     publish: Publishing = field(default_factory=Publishing)
@@ -194,7 +194,7 @@ def _located(job: Job, recipe: Path) -> Job:
         draft=model(job.draft),
         target=model(job.target),
         output=path(job.output),
-        trace=path(job.trace),
+        trace=job.trace if job.trace is None or job.trace.startswith("hf://") else str(path(job.trace)),
         overrides=replace(
             job.overrides,
             config=path(job.overrides.config),

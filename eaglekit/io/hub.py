@@ -16,6 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
     http_backoff,
+    http_stream_backoff,
     validate_repo_id,
 )
 
@@ -34,17 +35,19 @@ def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def _request(**headers: str) -> dict[str, Any]:
+    """For the client's own retries, which wait as long as a rate limit asks."""
+    return {
+        "headers": build_hf_headers(library_name="eaglekit") | headers,
+        "follow_redirects": True,
+        "timeout": _TIMEOUT_SECONDS,
+        "max_retries": 3,
+        "base_wait_time": 0.5,
+    }
+
+
 def _get(url: str, **headers: str) -> Any:
-    """With the client's own retries, which wait as long as a rate limit asks."""
-    response = http_backoff(
-        "GET",
-        url,
-        headers=build_hf_headers(library_name="eaglekit") | headers,
-        follow_redirects=True,
-        timeout=_TIMEOUT_SECONDS,
-        max_retries=3,
-        base_wait_time=0.5,
-    )
+    response = http_backoff("GET", url, **_request(**headers))
     hf_raise_for_status(response)
     return response
 
@@ -85,6 +88,7 @@ class Repository:
     files: tuple[str, ...]
     outage: EaglekitError | None = None  # why `files` is only what the cache holds
     folder: str = ""  # a subfolder that stands for the whole
+    repo_type: str = "model"
     _heads: dict[str, hub.HfFileMetadata] = field(default_factory=dict, compare=False)
     _small_reads: dict[tuple[str, int, int], bytes] = field(default_factory=dict, compare=False)
 
@@ -100,17 +104,19 @@ class Repository:
         return Repository(self.repo_id, self.revision, tuple(inside), self.outage, folder)
 
     def on_disk(self, file: str) -> Path | None:
-        cached = hub.try_to_load_from_cache(self.repo_id, self._path(file), revision=self.revision)
+        cached = hub.try_to_load_from_cache(
+            self.repo_id, self._path(file), revision=self.revision, repo_type=self.repo_type
+        )
         return Path(cached) if isinstance(cached, str) else None
 
     def fetch(self, file: str) -> Path:
         with _explained(f"{self.name}/{file}"):
             return self.on_disk(file) or Path(
-                hub.hf_hub_download(self.repo_id, self._path(file), revision=self.revision)
+                hub.hf_hub_download(self.repo_id, self._path(file), revision=self.revision, repo_type=self.repo_type)
             )
 
     def _url(self, file: str) -> str:
-        return hub.hf_hub_url(self.repo_id, self._path(file), revision=self.revision)
+        return hub.hf_hub_url(self.repo_id, self._path(file), revision=self.revision, repo_type=self.repo_type)
 
     def _head(self, file: str) -> hub.HfFileMetadata:
         if file not in self._heads:
@@ -123,7 +129,14 @@ class Repository:
         path = self.on_disk(file)
         return path.stat().st_size if path else self._head(file).size or 0
 
-    def _read_remote(self, file: str, offset: int, length: int) -> bytes:
+    def serves_ranges(self, file: str) -> bool:
+        """The answer's body, which may be the whole file, is not read."""
+        asked = http_stream_backoff("GET", self._url(file), **_request(range="bytes=0-0"))
+        with _explained(f"{self.name}/{file}"), asked as response:
+            hf_raise_for_status(response)
+            return bool(response.status_code == 206)
+
+    def read_remote(self, file: str, offset: int, length: int) -> bytes:
         with _explained(f"{self.name}/{file}"):
             response = _get(self._url(file), range=f"bytes={offset}-{offset + length - 1}")
         # A mirror without range support answers with the whole file.
@@ -138,7 +151,7 @@ class Repository:
             return read_range(path, offset, length)
         if not length:
             return np.empty(0, np.uint8)
-        data = self._small_reads.get((file, offset, length)) or self._read_remote(file, offset, length)
+        data = self._small_reads.get((file, offset, length)) or self.read_remote(file, offset, length)
         if length <= _SMALL_BYTES:
             self._small_reads[file, offset, length] = data
         return np.frombuffer(bytearray(data), np.uint8)
@@ -176,23 +189,23 @@ def _cached_snapshot(name: str, revision: str | None, folder: str) -> Repository
     return Repository(name, snapshot.name, open_folder(Path(config).parent).files, folder=folder)
 
 
-def _listed(name: str, revision: str | None) -> Repository:
+def _listed(name: str, revision: str | None, repo_type: str) -> Repository:
     """What `model_info` asks for. That function does not retry."""
     at_revision = f"/revision/{quote(revision, safe='')}" if revision else ""
-    info = _get(f"{constants.ENDPOINT}/api/models/{name}{at_revision}").json()
+    info = _get(f"{constants.ENDPOINT}/api/{repo_type}s/{name}{at_revision}").json()
     files = [sibling["rfilename"] for sibling in info.get("siblings") or ()]
     safe = [file for file in files if not file.startswith(("/", ".")) and ".." not in file and "\\" not in file]
-    return Repository(name, str(info["sha"]), tuple(sorted(safe)))
+    return Repository(name, str(info["sha"]), tuple(sorted(safe)), repo_type=repo_type)
 
 
-def _listed_anywhere(name: str, revision: str | None) -> Repository:
+def _listed_anywhere(name: str, revision: str | None, repo_type: str = "model") -> Repository:
     """Some mirrors list only branches. A pinned commit is still found there while the default branch is at it."""
     try:
-        return _listed(name, revision)
+        return _listed(name, revision, repo_type)
     except errors.HfHubHTTPError as error:
         if not revision or _status(error) != 404:
             raise
-        newest = _listed(name, None)
+        newest = _listed(name, None, repo_type)
         if newest.revision != revision:
             raise errors.RevisionNotFoundError(revision, response=error.response) from error
         return newest
@@ -226,4 +239,23 @@ def open_repository(name: str, revision: str | None, folder: str = "") -> Reposi
         with _explained(label):
             # Only a download by the revision's name records which commit it means, for offline use.
             hub.hf_hub_download(name, posixpath.join(folder, "config.json"), revision=revision)
+    return repository
+
+
+def repository_with(file: str, name: str, revision: str | None, repo_type: str) -> Repository:
+    """Like `open_repository`, for one file of a model or a dataset."""
+    label = f"{name}@{revision}" if revision else name
+    with _explained(label):
+        validate_repo_id(name)
+    try:
+        with _explained(label):
+            repository = _listed_anywhere(name, revision, repo_type)
+    except EaglekitError as error:
+        cached = hub.try_to_load_from_cache(name, file, revision=revision, repo_type=repo_type)
+        if isinstance(cached, str) and _status(error.__cause__) in (None, *_PASSING):
+            return Repository(name, Path(cached).parents[file.count("/")].name, (file,), error, repo_type=repo_type)
+        raise
+    if file not in repository.files:
+        fix = f"Check the spelling: it holds {listing(repository.files)}." if repository.files else "Upload it."
+        raise EaglekitError(Code.HUB, f"{label} has no file {file}.", fix)
     return repository

@@ -39,7 +39,8 @@ def _stored_trace(path: Path) -> Trace | None:
     with suppress(EaglekitError):  # absent or damaged
         held = read_trace(path)
         for table in held.target.tensors().values():
-            table.read(0, 1)  # checks all of it
+            if table.verify:
+                table.verify()
         return held
     return None
 
@@ -55,7 +56,10 @@ def _is_current(held: Trace, source: Recorder, layer_ids: tuple[int, ...], *, ov
     """One that holds more than is asked for serves too, unless it may be replaced."""
     is_exact = (held.layer_ids, held.max_k) == (layer_ids, source.deployment.max_k)
     holds_enough = is_exact or (held.max_k >= source.deployment.max_k and not overwrite)
-    return holds_enough and source.would_repeat(held, layer_ids)
+    is_same_kind = held.features == source.options.runtime.features and bool(
+        held.target.tensors()
+    )  # the cache's have no weights
+    return holds_enough and is_same_kind and source.would_repeat(held, layer_ids)
 
 
 def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, layer_ids: tuple[int, ...]) -> None:
@@ -66,6 +70,8 @@ def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, layer
         why = "it is a trace of another target, other prompts or other settings"
     elif held.max_k > source.deployment.max_k or not set(held.layer_ids) <= set(layer_ids):
         why = "it holds layers, or a k, that this recording would not"
+    elif (held.features, source.options.runtime.features) == ("exact", "int8"):
+        why = "its features are exact"
     else:
         return
     message = f"The output {path} already exists, and is kept: {why}."

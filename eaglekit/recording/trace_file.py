@@ -4,22 +4,26 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from eaglekit.drafters.checks.drafter import check_target
 from eaglekit.drafters.spec.target import Target, open_target, overridden
 from eaglekit.findings import Code, EaglekitError, Finding, listing, naming
+from eaglekit.io import limits
 from eaglekit.migration import files_without_fingerprint
 from eaglekit.options import Options, Prompts
 from eaglekit.prompts.conversation import Conversation
-from eaglekit.prompts.read import read_prompts
+from eaglekit.prompts.draw import Draw
+from eaglekit.prompts.read import read_prompts, stream_prompts
 from eaglekit.recording.source import OpenTrace, TraceSource
+from eaglekit.recording.stages import DRAWN, drawn_share
 from eaglekit.recording.workers import Workers
 from eaglekit.sampling import NEUTRAL
 from eaglekit.target.load.files import TargetFiles, identify, target_files
 from eaglekit.target.session import open_tokenizer, tokenizer_fingerprint
+from eaglekit.trace.container import hub_address
 from eaglekit.trace.format import read_trace
 from eaglekit.trace.identity import (
     IGNORED,
@@ -60,11 +64,16 @@ def check_files(
 def _check_settings(trace: Trace, options: Options) -> None:
     if options.prompts.answers == "generated" and trace.identity.settings.is_logged:
         raise mismatch("setting answers", "logged answers", "generated ones")
+    if options.runtime.features not in ("exact", trace.features):
+        raise mismatch("setting features", "exact ones", options.runtime.features)
+    free = {"skip_long_prompts"}  # a trace that skipped nothing suits that too
+    if options.gates.may_stop:
+        free.add("seed")  # it then orders the draw
     for name, stated in stated_settings(options).items():
         recorded = getattr(trace.identity.settings, name)
         if name in NEUTRAL and any(name in own for own in trace.identity.requests.values()):
             raise mismatch(f"setting {name}", "each request's own", repr(getattr(options.decoding, name)))
-        if recorded != stated and name != "skip_long_prompts":  # a trace that skipped nothing suits that too
+        if recorded != stated and name not in free:
             raise mismatch(f"setting {name}", repr(recorded), repr(stated))
 
 
@@ -76,16 +85,31 @@ def _check_own_samplings(trace: Trace, given: Sequence[Conversation]) -> None:
         raise mismatch("prompts", "other sampling settings in their records", "these")
 
 
+def _drawn_from(trace: Trace) -> int | None:
+    """The number of prompts that a recording which stopped by itself had to draw from."""
+    count = trace.details.get(DRAWN)
+    return count if type(count) is int and len(trace.identity.prompts) <= count < limits.DIMENSION else None
+
+
+def _read_as_recorded(trace: Trace, prompts: Prompts) -> Sequence[Conversation]:
+    settings = trace.identity.settings
+    answers: Any = settings.answers
+    as_recorded = replace(prompts, all_turns=settings.all_turns, answers=answers)
+    with_settings = settings.request_settings != IGNORED
+    if drawn := _drawn_from(trace):
+        read = partial(stream_prompts, replace(as_recorded, limit=drawn), with_settings=with_settings)
+        return Draw(read, settings.seed, is_piped=prompts.is_piped).first(len(trace.identity.prompts[: prompts.limit]))
+    return read_prompts(as_recorded, with_settings=with_settings)
+
+
 def _check_prompts(trace: Trace, prompts: Prompts) -> None:
-    recorded, settings = trace.identity.prompts, trace.identity.settings
+    recorded = trace.identity.prompts
     if prompts.file is not None:
-        answers: Any = settings.answers
-        as_recorded = replace(prompts, all_turns=settings.all_turns, answers=answers)
-        given = read_prompts(as_recorded, with_settings=settings.request_settings != IGNORED)
+        given = _read_as_recorded(trace, prompts)
         if tuple(conversation.fingerprint() for conversation in given) != recorded[: prompts.limit]:
             raise mismatch("prompts", f"{len(recorded)} from {trace.details.get('prompts')}", f"these {len(given)}")
         _check_own_samplings(trace, given)
-    elif prompts.limit and prompts.limit > len(recorded):
+    elif prompts.limit and prompts.limit > (_drawn_from(trace) or len(recorded)):
         raise mismatch("prompts", len(recorded), prompts.limit)
 
 
@@ -114,17 +138,25 @@ def _named_as(recorded: Target, given: Target) -> Target:
     return replace(recorded, name=given.name, source=given.source, adapter=given.adapter, recorded_revision=None)
 
 
+def _with_weights(trace: Trace, given: Target | None) -> Target:
+    if not (given and given.weight_files()):
+        message = f"The trace {trace.name} is from the cache, which keeps none of the target's weights."
+        raise EaglekitError(Code.BAD_OPTION, message, "Give --target beside it, or write one with `eaglekit record`.")
+    return replace(trace.target, tensors=given.tensors)
+
+
 class TraceFile(TraceSource):
-    def __init__(self, path: Path, target: str | os.PathLike[str] | None, options: Options) -> None:
-        with naming(path, options.prompts.file):
-            trace = read_trace(path)
+    def __init__(self, place: str | os.PathLike[str], target: str | os.PathLike[str] | None, options: Options) -> None:
+        with naming(hub_address(place) or Path(place), options.prompts.file):
+            trace = read_trace(place)
             _check_settings(trace, options)
             _check_prompts(trace, options.prompts)
         self._given = None if target is None else open_target(target)
         if self._given:
             self.findings = _check_target(trace, self._given)
             trace = replace(trace, target=_named_as(trace.target, self._given))
-        self._path = path
+        if not trace.target.tensors():
+            trace = replace(trace, target=_with_weights(trace, self._given))
         self.trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
         self.target = trace.target
         self.options = options
@@ -132,6 +164,10 @@ class TraceFile(TraceSource):
     @property
     def identity(self) -> Identity:
         return self.trace.identity
+
+    @property
+    def features(self) -> str:
+        return self.trace.features
 
     @property
     def has_images(self) -> bool:
@@ -161,4 +197,6 @@ class TraceFile(TraceSource):
     def open(self, layer_ids: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
         recordings = self.trace.recordings
         share = replace(self.trace, recordings=tuple(workers.share(recordings)))
-        yield OpenTrace(trace=share, path=self._path, requests=len(recordings), reused=True)
+        if self.is_enough:
+            share = drawn_share(share, self.draw_seed, self.is_enough, workers)
+        yield OpenTrace(trace=share, path=Path(self.trace.name), requests=len(recordings), reused=True)

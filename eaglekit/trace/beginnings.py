@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eaglekit.io.tensors import Array
+from eaglekit.trace.records import Trace
 
 _LEAST_RUN = 8  # slots; fewer are not worth a read of their own
+# The relative error by which the same hidden states may differ between two batches.
+_ROUNDING = {"float32": 2**-12, "float16": 2**-7, "int8": 2**-6, "bfloat16": 2**-4}
+_ROPE_BY_LENGTH = ("longrope", "su", "dynamic")
 
 
 @dataclass(slots=True)
@@ -42,3 +46,14 @@ def relative_error(ours: Array, theirs: Array) -> float:
     with np.errstate(all="ignore"):
         squares = np.einsum("ij,ij->i", difference, difference) / (np.einsum("ij,ij->i", ours, ours) + 1e-30)
         return float(np.sqrt(squares.mean()))
+
+
+def rounding_of(trace: Trace) -> float:
+    """A rounding KV cache, or quantized activations, are as coarse as bfloat16. Where a rotation depends on the
+    request's length, no coarse rounding may hide that."""
+    settings, target = trace.identity.settings, trace.target
+    ropes = map(target.text.section, ("rope_scaling", "rope_parameters"))
+    if any(rope.values.get(key) in _ROPE_BY_LENGTH for rope in ropes for key in ("rope_type", "type")):
+        return _ROUNDING["float32"]
+    dtype = "bfloat16" if settings.kv_cache_dtype or target.quantization else settings.dtype
+    return max(_ROUNDING[dtype], _ROUNDING.get(trace.features, 0))

@@ -1,66 +1,70 @@
 """A trace's tensors are held against their checksums as they are read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.checksums import Checksum
 from eaglekit.io.tensors import Array, Tensor, raw_bytes
-from eaglekit.migration import damage_by_value
 
-DAMAGE_FIX = "Copy it again, or record it again."
+_SECTION_BYTES = 4 << 20
 
-
-def damaged_trace(path: Path, why: str) -> EaglekitError:
-    return EaglekitError(Code.BAD_FILE, f"The trace {path} is damaged: {why}.", DAMAGE_FIX)
+Check = Callable[[int, Iterable[Array]], None]  # raises unless these blocks are that section of a tensor, undamaged
 
 
-def _is_read_by_row(name: str) -> bool:
-    """A drafter reads only its own layers, so each has a checksum. Any other tensor has one."""
-    return name.endswith(".features")
+def damaged_trace(name: object, why: str) -> EaglekitError:
+    return EaglekitError(Code.BAD_FILE, f"The trace {name} is damaged: {why}.", "Copy it again, or record it again.")
 
 
-def _checksum(tensor: Tensor, blocks: Iterable[Array]) -> str:
-    checksum = Checksum(f"{tensor.dtype}{tensor.shape}".encode())
+def checksum(tensor: Tensor, blocks: Iterable[Array]) -> str:
+    """64 bits, which also cover the tensor's dtype and shape."""
+    running = Checksum(f"{tensor.dtype}{tensor.shape}".encode())
     for block in blocks:
-        checksum.update(raw_bytes(block))
-    return checksum.hexdigest()[:16]
+        running.update(raw_bytes(block))
+    return running.hexdigest()[:16]
 
 
-def checksums_of(name: str, tensor: Tensor) -> list[str]:
-    if _is_read_by_row(name):
-        return [_checksum(tensor, [tensor.read(row, row + 1)]) for row in range(tensor.rows)]
-    return [_checksum(tensor, tensor.blocks())]
+def section_rows(tensor: Tensor) -> int:
+    """Each section of a tensor has a checksum, so that a few rows can be read without the rest."""
+    return max(1, _SECTION_BYTES * tensor.rows // max(1, tensor.nbytes))
 
 
-def checked(tensor: Tensor, checksums: Sequence[str] | None, *, path: Path, name: str) -> Tensor:
-    """The same tensor, which raises instead of giving damaged values. Each part is checked once."""
+def _blocks(tensor: Tensor, start: int, stop: int) -> Iterator[Array]:
+    step = section_rows(tensor)
+    return (tensor.read(low, min(low + step, stop)) for low in range(start, stop, step))
+
+
+def checksums_of(tensor: Tensor) -> list[str]:
+    return [checksum(tensor, [block]) for block in _blocks(tensor, 0, tensor.rows)]
+
+
+def against(checksums: Sequence[str], tensor: Tensor, *, trace: str, name: str) -> Check:
+    def check(section: int, blocks: Iterable[Array]) -> None:
+        if list(checksums[section : section + 1]) != [checksum(tensor, blocks)]:
+            raise damaged_trace(trace, f"{name} does not match its checksum")
+
+    return check
+
+
+def checked(tensor: Tensor, check: Check, rows: int) -> Tensor:
+    """The same tensor, which raises instead of giving damaged values. Each section of so many rows is checked once."""
     sound: set[int] = set()
 
-    def check(part: int, blocks: Iterable[Array]) -> None:
-        if checksums is None:
-            if damage := damage_by_value(blocks, is_hidden_states=_is_read_by_row(name)):
-                raise damaged_trace(path, f"{name} {damage}")
-        elif list(checksums[part : part + 1]) != [_checksum(tensor, blocks)]:
-            raise damaged_trace(path, f"{name} does not match its checksum")
-        sound.add(part)
+    def unchecked(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        for section in range(start // rows, -(-stop // rows)):
+            if section not in sound:
+                yield section, section * rows, min((section + 1) * rows, tensor.rows)
+                sound.add(section)
 
-    def check_whole() -> None:
-        if not sound:
-            check(0, tensor.blocks())
-
-    def read_whole(start: int, stop: int) -> Array:
-        check_whole()
-        return tensor.read(start, stop)
-
-    def read_rows(start: int, stop: int) -> Array:
+    def read(start: int, stop: int) -> Array:
         block = tensor.read(start, stop)
-        for row, values in enumerate(block, start):
-            if row not in sound:
-                check(row, [values])
+        for section, low, high in unchecked(start, stop):
+            is_at_hand = start <= low and high <= stop
+            check(section, [block[low - start : high - start]] if is_at_hand else _blocks(tensor, low, high))
         return block
 
-    if _is_read_by_row(name):
-        return replace(tensor, read=read_rows, location=None)
-    return replace(tensor, read=read_whole, verify=check_whole)
+    def verify() -> None:
+        for section, low, high in unchecked(0, tensor.rows):
+            check(section, _blocks(tensor, low, high))
+
+    return replace(tensor, read=read, verify=verify)

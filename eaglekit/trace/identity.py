@@ -179,7 +179,10 @@ class Identity:
 
     @property
     def samplings(self) -> frozenset[Sampling]:
-        return frozenset(map(self.sampling_of, range(len(self.prompts))))
+        distinct = {tuple(own.items()) for own in self.requests.values()}
+        if len(self.requests) < len(self.prompts):
+            distinct.add(())
+        return frozenset(self.settings.sampling_with(dict(own)) for own in distinct)
 
     def first(self, count: int) -> "Identity":
         requests = {index: own for index, own in self.requests.items() if index < count}

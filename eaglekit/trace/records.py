@@ -1,5 +1,6 @@
 """What a trace holds: the target's answers, with their hidden states."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +8,7 @@ from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError, listing
 from eaglekit.io.tensors import Tensor
+from eaglekit.trace import int8
 from eaglekit.trace.identity import Identity
 
 RequestKey = tuple[int, int]  # a conversation's index, and the turn
@@ -95,10 +97,15 @@ class Trace:
     layer_ids: tuple[int, ...]
     max_k: int
     target: Target
-    recordings: tuple[Recording, ...]
+    recordings: Sequence[Recording]  # by conversation and turn
     skipped: tuple[RequestKey, ...] = ()  # as too long
     details: Mapping[str, object] = field(default_factory=dict)  # the target's revision, the prompts' name, versions
     name: str = ""  # its file, for messages
+    bytes: int = 0  # of its file
+
+    @property
+    def features(self) -> str:
+        return "int8" if any(int8.is_quantized(each.hidden_states) for each in self.recordings[:1]) else "exact"
 
     @property
     def has_probabilities(self) -> bool:
@@ -132,7 +139,7 @@ class Trace:
 
     def first(self, conversations: int) -> "Trace":
         identity = self.identity.first(conversations)
-        kept = tuple(recording for recording in self.recordings if recording.answer.conversation < conversations)
+        kept = self.recordings[: bisect_left(self.recordings, conversations, key=lambda each: each.answer.conversation)]
         skipped = tuple(key for key in self.skipped if key[0] < conversations)
         return replace(self, identity=identity, recordings=kept, skipped=skipped)
 
@@ -145,3 +152,4 @@ class TraceSummary:
     boundaries: tuple[int, ...]
     max_k: int
     reused: bool
+    features: str = "exact"
