@@ -152,7 +152,8 @@ class Comparer:
         )
         layer_ids = tuple(dict.fromkeys(self._speculator.layer_ids))
         self._lookup = lookup_for(source.options.decoding)
-        self._generator = session.generator(layer_ids, deployment.max_k, new_tokens, least_room=self._speculator.room)
+        generator = session.generator(layer_ids, deployment.max_k, new_tokens, least_room=self._speculator.room)
+        self._generator = replace(generator, may_page=False)  # on the same kind of cache as the speculator
         self._replayer = Replayer(
             layer_ids=layer_ids,
             identity=source.identity,
