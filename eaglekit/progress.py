@@ -1,5 +1,6 @@
 """How long work tells its caller where it stands."""
 
+import math
 from collections.abc import Callable
 
 Progress = Callable[[str, float, float], None]  # a label, the work done and the total
@@ -17,3 +18,10 @@ def announce(progress: Progress, sentence: str) -> None:
 
 def is_announcement(label: str) -> bool:
     return label.endswith(".")
+
+
+def shown_size(count: float) -> str:
+    """Bytes, rounded up, in units that the options take."""
+    if count <= 999e6:
+        return f"{math.ceil(count / 1e6)} MB"
+    return f"{math.ceil(count / 1e7) / 100:g} GB" if count < 1e10 else f"{math.ceil(count / 1e8) / 10:g} GB"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from eaglekit.drafters.spec.cost import NO_WEIGHTS, DraftCost
+from eaglekit.drafters.spec.footprint import LOGITS_AT_ONCE, Footprint
 from eaglekit.nn.device import Placement
 from eaglekit.nn.float16 import Float16
 from eaglekit.nn.mixing import Mix
@@ -21,8 +22,6 @@ from eaglekit.nn.patterns import AttentionPattern
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, then queries, keys and values [T, heads, d]
 AttendBy = Callable[[int, Tensor, Tensor, Tensor, Mix], Tensor]  # in a way of its own, on keys that are not rounded
 Store = Callable[[int, Tensor, Tensor], object]  # the same without queries
-
-_LOGITS_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +93,7 @@ class ProposerSpec:
     load: Callable[[Placement], "Proposer"]
     layer_ids: tuple[int, ...] = ()  # of the target's hidden states that it reads
     cost: DraftCost = NO_WEIGHTS
+    footprint: Footprint = Footprint()
     one_replay_gives_every_k: bool = True  # false if a draft depends on how many follow it
     trained_k: int | None = None  # of one that drafts a whole block
     dtype: str | None = None  # what the engine runs it in, beside a float16 target
@@ -139,7 +139,7 @@ class Proposer(ABC):
 
     def logits_in_parts(self, outputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """For as many slots at a time as fit comfortably in memory."""
-        count = max(1, _LOGITS_AT_ONCE // len(self.token_ids))
+        count = max(1, LOGITS_AT_ONCE // len(self.token_ids))
         for start in range(0, len(outputs), count):
             slots = slice(start, start + count)
             yield slots, self.logits(outputs[slots])

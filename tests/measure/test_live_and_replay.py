@@ -69,7 +69,7 @@ def test_batches_passes_and_blocks_change_nothing(zoo, monkeypatch):
     pair = zoo.pair("llama", "mixed-windows")
     whole = counters(zoo.validate(pair))
     monkeypatch.setattr("eaglekit.target.generate.prefill._SEGMENT_TOKENS", 5)
-    monkeypatch.setattr("eaglekit.drafters.proposer._LOGITS_AT_ONCE", 300)
+    monkeypatch.setattr("eaglekit.drafters.proposer.LOGITS_AT_ONCE", 300)
     sizes = {
         "target.generate.prefill._PASS_TOKENS": 7,
         "measure.replay.cache._SCORES_AT_ONCE": 600,

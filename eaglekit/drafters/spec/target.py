@@ -39,6 +39,11 @@ _OPTIONAL = ("num_key_value_heads", "head_dim")
 _OTHER_SIZES = ("intermediate_size", "max_position_embeddings", "num_experts", "num_experts_per_tok")
 
 
+def weight_count(tensor: Tensor) -> int:
+    """Packed integers are taken to hold 4-bit weights."""
+    return math.prod(tensor.shape) * {"I32": 8, "U8": 2}.get(tensor.dtype, 1)
+
+
 @dataclass(frozen=True, slots=True)
 class Adapter:
     """A PEFT adapter. An engine is given its base model, and the adapter beside that."""
@@ -83,9 +88,7 @@ class Target:
         return entry if entry and entry.endswith(".json") else None
 
     def parameter_count(self) -> int:
-        """Packed integers are taken to hold 4-bit weights."""
-        packed = {"I32": 8, "U8": 2}
-        return sum(math.prod(tensor.shape) * packed.get(tensor.dtype, 1) for tensor in self.tensors().values())
+        return sum(map(weight_count, self.tensors().values()))
 
     @property
     def kv_size(self) -> int:

@@ -12,6 +12,7 @@ from eaglekit.io.tensors import Array
 from eaglekit.measure.replay.batch import ReplayBatch, within_known
 from eaglekit.measure.replay.cache import ObservedKeys, ReplayCache
 from eaglekit.measure.replay.judges import Judge
+from eaglekit.measure.replay.memory import spare_bytes
 from eaglekit.measure.tree import grow_tree, tree_width
 from eaglekit.nn.device import ByDevice
 from eaglekit.options import Tree
@@ -105,7 +106,11 @@ class Observation:
         width = tree_width(self.model, shape)
         hopeful = self._hopeful(width)
         runs = torch.zeros_like(self.batch.round_slots)
-        at_once = max(1, _TREE_NODES_AT_ONCE.on(self.batch.placement) // width)
+        footprint, placement = self.model.spec.footprint, self.batch.placement
+        node_bytes = footprint.drafting_bytes(placement.dtype.itemsize, tokens=1, outputs=0) * shape.steps
+        node_bytes += footprint.per_output * placement.dtype.itemsize
+        nodes = min(_TREE_NODES_AT_ONCE.on(placement), spare_bytes(footprint, placement) / max(1, node_bytes))
+        at_once = max(1, int(nodes) // width)
         for start in range(0, len(hopeful), at_once):
             rounds = hopeful[start : start + at_once]
             runs[rounds] = self._follow_trees(rounds, shape)

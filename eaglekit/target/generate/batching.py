@@ -1,7 +1,7 @@
 """How many requests run at once: as many as free memory allows, and half as many whenever it runs out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -24,12 +24,17 @@ _LEAST_SHARE_TO_ADMIT = 0.25  # of a batch; reading fewer prompts at a time woul
 class BatchLimits:
     kv_slots: int
     rows: int
+    logit_rows: int = 1 << 30  # the most tokens whose logits fit at once
     queued_batches: int = 0
     room: int  # the most KV slots that a request takes beyond its prompt
     placement: Placement
 
     def _kv_slots(self, request: Request) -> int:
         return len(request.tokens) + self.room
+
+    def for_verifying(self, tokens: int) -> "BatchLimits":
+        """Single batches, in which a pass scores so many tokens of each row."""
+        return replace(self, rows=max(1, min(self.rows, self.logit_rows // tokens)), queued_batches=0)
 
     def num_to_admit(self, waiting: Sequence[Request], running: Sequence[Request] = ()) -> int:
         """How many of the first that wait should start now. They come shortest first, and after those that run."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eaglekit.drafters.spec.footprint import HEAD_BLOCK
 from eaglekit.io import tensors as lazy
 from eaglekit.io.formats.torch import read_torch
 from eaglekit.io.quantization.config import Quantization
@@ -23,7 +24,6 @@ from eaglekit.io.tensors import NAMES
 _aten = torch.ops.aten
 _UNCHANGING = (_aten.detach.default, _aten.alias.default, _aten.clone.default)
 _VIEWS = (_aten.view.default, _aten._unsafe_view.default)  # a deferred tensor seems contiguous, whatever it comes to
-_HEAD_BLOCK = 1 << 24  # weights
 
 
 class WeightSource(Protocol):
@@ -127,7 +127,7 @@ def _embed(matrix: InFile, tokens: Tensor) -> Tensor:
 
 def _multiply(inputs: Tensor, matrix: InFile) -> Tensor:
     rows, columns = matrix.stored.shape
-    step = math.ceil(_HEAD_BLOCK / columns)
+    step = math.ceil(HEAD_BLOCK / columns)
     blocks = (matrix.rows(start, min(start + step, rows), inputs.device) for start in range(0, rows, step))
     return torch.cat([functional.linear(inputs, block) for block in blocks], dim=-1)
 

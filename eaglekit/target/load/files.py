@@ -107,18 +107,25 @@ class TargetFiles:
         }
 
     def link_into(self, parent: Path, *, with_weights: bool) -> Path:
-        """A folder of links to these files alone, for transformers to load. An adapter's lie in one beside it."""
+        """A folder of links to these files alone, for transformers to load."""
         folder = parent / (self.source.fetch("config.json").parent.resolve().name or "target")
-        _link(self.source, ("config.json", *self.others, *(self.weights if with_weights else ())), folder)
+        _link(self.source, ("config.json", *self.others), folder)
         _link(self._tokenizer_source, self.tokenizer, folder)
-        if self.adapter and with_weights:
-            _link(self.adapter, self._adapter_files, parent / ADAPTER_FOLDER)
+        if with_weights:
+            self.link_weights(folder)
         return folder
+
+    def link_weights(self, folder: Path) -> None:
+        """They are downloaded now. An adapter's lie in a folder beside this one."""
+        _link(self.source, self.weights, folder)
+        if self.adapter:
+            _link(self.adapter, self._adapter_files, folder.with_name(ADAPTER_FOLDER))
 
 
 def _link(source: Source, files: Iterable[str], folder: Path) -> None:
     for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).unlink(missing_ok=True)  # a target may be loaded again
         (folder / file).symlink_to(source.fetch(file).absolute())
 
 
@@ -127,11 +134,11 @@ def _tokenizer_source(base: Source, adapter: Source | None) -> Source:
     return adapter if adapter and "tokenizer.json" in adapter.files else base
 
 
-def target_files(target: Target) -> TargetFiles:
+def target_files(target: Target, *, needs_weights: bool = True) -> TargetFiles:
     source, weights = target.source, target.weight_files()
-    if source and not weights:
+    if source and not weights and needs_weights:
         source.raise_if_unlisted()
-    if not source or not weights or weights[0].endswith(".gguf"):
+    if not source or (needs_weights and not weights) or any(file.endswith(".gguf") for file in weights):
         raise EaglekitError(
             Code.BAD_FILE,
             f"The target {target.name} has no weights that transformers can run.",

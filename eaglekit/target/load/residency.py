@@ -148,22 +148,28 @@ def _keep_what_fits(groups: Sequence[Weights], room: float) -> None:
             group.hold_packed()
 
 
+def _room(free: int, reserved: int = 0) -> float:
+    return min(_SHARE_FOR_WEIGHTS * free, free - reserved)
+
+
 def place_weights(
     model: nn.Module,
     layers: Sequence[nn.Module],
     *,
     vocab_modules: Sequence[nn.Module],
     free: Mapping[torch.device, int],
+    reserved: int = 0,
     is_read_once: bool,
 ) -> list[Weights]:
-    """Put the weights in their places, and give each layer's. The first device takes all that is outside the layers.
+    """Put the weights in their places, and give each layer's. The first device takes all that is outside the layers,
+    and leaves the `reserved` bytes free.
 
     A target that `is_read_once` runs layer by layer over many requests, so it keeps all its layers or none."""
     first = next(iter(free))
     by_layer, by_vocab_module = [Weights(layer) for layer in layers], [Weights(module) for module in vocab_modules]
     apart = {id(inner) for module in (*layers, *vocab_modules) for inner in module.modules()}
     others = [Weights(module, recurse=False) for module in model.modules() if id(module) not in apart]
-    room = {device: _SHARE_FOR_WEIGHTS * size for device, size in free.items()}
+    room = {device: _room(size) for device, size in free.items()} | {first: _room(free[first], reserved)}
     for group in (*by_layer, *by_vocab_module, *others):
         group.device = first
     for group in others:
@@ -198,7 +204,7 @@ def place_weights(
 
 
 def room_for_weights(placement: Placement) -> float:
-    return _SHARE_FOR_WEIGHTS * placement.free()[placement.device]
+    return _room(placement.free_on(placement.device), placement.reserved)
 
 
 def place_drafting_layers(text: Any, device: torch.device, room: float) -> None:

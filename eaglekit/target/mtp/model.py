@@ -26,6 +26,7 @@ from eaglekit.drafters.proposer import (
 )
 from eaglekit.drafters.spec.cost import mtp_cost
 from eaglekit.drafters.spec.drafter import FINAL, stream_ids
+from eaglekit.drafters.spec.footprint import head_footprint
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io import tensors as lazy
@@ -134,5 +135,6 @@ def head_spec(
         )
 
     layer_ids = head_layer_ids(target, maths) + ((0,) if takes_images else ())
-    spec = ProposerSpec(load=load, layer_ids=layer_ids, cost=mtp_cost(head.model))
+    footprint = head_footprint(head.model, head.layer_count if maths.per_step else 1)
+    spec = ProposerSpec(load=load, layer_ids=layer_ids, cost=mtp_cost(head.model), footprint=footprint)
     return spec
