@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 from eaglekit.conversion.advice import Adviser
 from eaglekit.drafters.alternatives import Alternative, find_alternative
@@ -185,7 +186,7 @@ def check(
     engines = [engines] if isinstance(engines, str) else engines
     named = select_releases(engines)
     options = Options(overrides=overrides, serving=serving, decoding=Decoding(k=k))
-    opener = cache(partial(open_target, overrides=serving.hf_overrides))
+    opener: Callable[[Any], Target] = cache(partial(open_target, overrides=serving.hf_overrides))
     if target is not None:
         opener(target)  # what is wrong with it is no drafter's fault
     check_one = partial(_check_one, target=target, opener=opener, engines=engines, options=options, source=source)

@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
@@ -55,7 +55,7 @@ _PLACEHOLDER = "DRAFT"  # in reports and commands, for a drafter in memory
 def _listed(given: T | Sequence[T] | None) -> list[T]:
     if isinstance(given, Iterable) and not isinstance(given, str | Mapping | nn.Module):
         return list(given)
-    return [] if given is None else [cast("T", given)]
+    return [] if given is None else [given]
 
 
 def _found(drafts: Sequence[Draft], config: object, overrides: Overrides) -> list[FoundDrafter]:

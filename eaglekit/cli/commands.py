@@ -41,6 +41,7 @@ _MEASURING: dict[str, Callable[..., object]] = {
 }
 
 _TARGET = "A folder or a Hub id. Default: the one that the drafter names."
+_TRACE = "Replay this file, or hf://OWNER/NAME/FILE; needs no target."
 
 Draft = Annotated[str | None, typer.Argument(help=_MODEL, metavar="DRAFT", show_default=False)]
 Drafts = Annotated[
@@ -164,9 +165,7 @@ def validate(
     engine: Annotated[str | None, flag("--engine", help="Measure this engine's reading.", metavar="ENGINE")] = None,
     as_trained: Annotated[bool, flag("--as-trained", help="Do not ask whether an engine serves the files.")] = False,
     live: Annotated[bool, flag("--live", help="Really decode, with and without the drafter.")] = False,
-    trace: Annotated[
-        list[str] | None, flag(help="Replay this trace; needs no target. Repeat it to compare.", metavar="FILE")
-    ] = None,
+    trace: Annotated[list[str] | None, flag(help=f"{_TRACE} Repeat it to compare.", metavar="FILE")] = None,
     trees: Annotated[list[str] | None, options.tree_flag("Repeat it to compare.")] = None,
     server: Annotated[str | None, flag(help="Compare with a running vLLM or SGLang.", metavar="URL")] = None,
     samples: Samples = False,
@@ -281,7 +280,7 @@ def diagnose(
     draft: Draft = None,
     draft_flag: DraftFlag = None,
     target: Target = None,
-    trace: Annotated[str | None, flag(help="Replay this trace; needs no target.", metavar="FILE")] = None,
+    trace: Annotated[str | None, flag(help=_TRACE, metavar="FILE")] = None,
     tree: OneTree = None,
     write_recipe: Annotated[Path | None, flag(help="Write the repair, for convert --recipe.", metavar="FILE")] = None,
     overwrite: Overwrite = False,

@@ -16,6 +16,7 @@ from eaglekit.drafters.model import DraftModel
 from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.cost import drafter_cost
 from eaglekit.drafters.spec.drafter import Drafter
+from eaglekit.drafters.spec.footprint import drafter_footprint
 from eaglekit.drafters.spec.target import Target
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD, TOKEN_MAP
 from eaglekit.findings import Code, EaglekitError
@@ -142,6 +143,7 @@ def proposer_spec(drafter: Drafter, target: Target, dtype: str | None = None) ->
         dtype=dtype,
         layer_ids=drafter.needed_layer_ids(target),
         cost=drafter_cost(drafter),
+        footprint=drafter_footprint(drafter, target),
         one_replay_gives_every_k=is_causal and drafter.method.one_replay_gives_every_k,
         trained_k=drafter.method.trained_k,
     )

@@ -93,7 +93,7 @@ def _receive(path: Path, size: int, sender: int, group: distributed.ProcessGroup
 
 
 @contextmanager
-def join_workers(distribute: bool = True) -> Iterator[Workers]:
+def join_workers(distribute: bool) -> Iterator[Workers]:
     """Only if asked: a trainer's other ranks make no such call, and would be waited for."""
     if not distribute or worker_rank() is None:
         yield Workers()

@@ -2,39 +2,17 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 
 import eaglekit
-from eaglekit import Decoding, EaglekitError, Prompts
+from eaglekit import Decoding, Prompts
 from eaglekit.target.generate.generator import Generator
 from tests.support import processes
+from tests.support.training import loopback, workers
 from tests.support.zoo import NEW_TOKENS, counters, runtime
-
-
-def loopback():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-
-
-def workers(*jobs):
-    """Each job in a process of its own, set up as torchrun does it. Gives their exit codes."""
-    shared = loopback() | {"WORLD_SIZE": str(len(jobs))}
-
-    def start(rank, job):
-        def work():
-            os.environ.update(shared, RANK=str(rank))
-            try:
-                return job()
-            except EaglekitError as error:
-                return 2 if "worker" in str(error) else 3
-
-        return processes.forked(work)
-
-    return [processes.wait(pid) for pid in [start(rank, job) for rank, job in enumerate(jobs)]]
 
 
 @pytest.mark.slow
@@ -50,13 +28,14 @@ def test_torchrun_gives_one_processs_counters(zoo, pair):
 def test_workers_share_the_prompts_and_none_may_die(zoo, pair, tmp_path):
     def record(out):
         options = {"prompts": Prompts(file=zoo.prompts), "decoding": Decoding(max_new_tokens=NEW_TOKENS)}
-        return eaglekit.record(pair.target, out, runtime=runtime(), **options)
+        return eaglekit.record(pair.target, out, runtime=runtime(), distribute=True, **options)
+
+    def validate(**options):
+        return zoo.validate(pair, options={"distribute": True}, **options)
 
     sampled = counters(zoo.validate(pair, temperature=0.8))
     for live in (False, True):
-        assert workers(
-            *[lambda live=live: counters(zoo.validate(pair, temperature=0.8, live=live)) != sampled] * 2
-        ) == [0, 0]
+        assert workers(*[lambda live=live: counters(validate(temperature=0.8, live=live)) != sampled] * 2) == [0, 0]
 
     assert workers(*[lambda: record(tmp_path / "trace").exit_code] * 2) == [0, 0]
     assert counters(eaglekit.validate(None, pair.draft, trace=tmp_path / "trace")) == counters(zoo.validate(pair))
@@ -66,7 +45,7 @@ def test_workers_share_the_prompts_and_none_may_die(zoo, pair, tmp_path):
         Generator.generate = lambda *_: os._exit(9)
         return job()
 
-    for job in (lambda: zoo.validate(pair).exit_code, lambda: record(tmp_path / "short").exit_code):
+    for job in (lambda: validate().exit_code, lambda: record(tmp_path / "short").exit_code):
         assert workers(job, lambda job=job: dying(job)) == [2, 9]
     assert not (tmp_path / "short").exists()
-    assert workers(lambda: zoo.validate(pair).exit_code, lambda: zoo.validate(pair, seed=5).exit_code) == [2, 2]
+    assert workers(lambda: validate().exit_code, lambda: validate(seed=5).exit_code) == [2, 2]

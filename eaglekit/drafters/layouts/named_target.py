@@ -74,8 +74,8 @@ def default_target(
     names = {named_target(draft, options.overrides.config) for draft in trained}
     names = (names | {_in_fields(checkpoint.config) for checkpoint in in_memory}) - {None}
     if len(names) != 1:
-        first, *others = [*drafts, *(checkpoint.name for checkpoint in in_memory)]
-        subject = f"{first} names" if not others else "the drafters name"
+        asked = [*drafts, *(checkpoint.name for checkpoint in in_memory)]
+        subject = f"{asked[0]} names" if len(asked) == 1 else "the drafters name"
         found = listing(sorted(map(str, names))) or "none"
         raise EaglekitError(Code.BAD_OPTION, f"No target is given, and {subject} {found}.", _GIVE_IT)
     name = str(names.pop())

@@ -65,7 +65,10 @@ def sampling_line(report: Report) -> Line:
         "sample_drafts": "sampled drafts",
         "kv_cache_dtype": f"KV cache in {settings.get('kv_cache_dtype')}",
     }
-    return Line("; ".join([text, *(words for name, words in asides.items() if settings.get(name))]) + ".")
+    said = [text, *(words for name, words in asides.items() if settings.get(name))]
+    if settings.get("features") == "int8":
+        said.append("from int8 features")
+    return Line("; ".join(said) + ".")
 
 
 def _sampling_of_targets(report: Report) -> Iterator[Line]:

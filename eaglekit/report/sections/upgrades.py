@@ -61,6 +61,14 @@ def _only_in(reading: EngineReading, other: EngineReading) -> tuple[Finding, ...
     return as_reported(each for each in reading.findings if (each.code, each.predicate, each.verdict) not in said)
 
 
+def _would_show(reading: EngineReading, finding: Finding) -> bool:
+    """A release that gives up early, or is not followed, shows no fault's absence. One that never drafts shows that of
+    no fault in drafting."""
+    if not reading.is_complete or reading.verdict is Verdict.UNKNOWN:
+        return False
+    return reading.verdict.runs or finding.verdict == Verdict.NO_START
+
+
 def _changes(before: Built, after: Built) -> Iterator[Change]:
     for name in {**before, **after} if before and after else ():
         if before.get(name) != after.get(name):
@@ -79,8 +87,7 @@ def _upgrade(
         return {"served_dtype": reading.dtype, "longest_request": reading.longest_request, "launch": verdict.launch}
 
     appeared = _only_in(new, old)
-    # A release that gives up early, or that is not followed, shows no fault's absence.
-    gone = _only_in(old, new) if new.is_complete and new.verdict is not Verdict.UNKNOWN else ()
+    gone = tuple(each for each in _only_in(old, new) if _would_show(new, each))
     if Verdict.UNKNOWN in (old.verdict, new.verdict):
         return Upgrade(before, after, "unknown", appeared, gone)
     changes = tuple(_changes(built(old), built(new))) if old.verdict.runs and new.verdict.runs else ()
@@ -88,7 +95,7 @@ def _upgrade(
         return Upgrade(before, after, "breaks" if new.verdict.fails else "mends", appeared, gone, changes)
     if not new.verdict.fails:
         changes += tuple(_changes(served(old, before), served(new, after)))
-    differs = appeared or _only_in(old, new) or changes or old.verdict is not new.verdict
+    differs = appeared or gone or changes or old.verdict is not new.verdict
     return Upgrade(before, after, "changes" if differs else "no change", appeared, gone, changes)
 
 
