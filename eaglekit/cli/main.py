@@ -1,5 +1,6 @@
 """The `eaglekit` program."""
 
+import atexit
 import gc
 import io
 import os
@@ -69,12 +70,19 @@ def _options(
     pass
 
 
+def _hide_leak_report() -> None:
+    """triton's bindings list on stderr, at the very end, the objects that were never collected."""
+    if "triton" in sys.modules:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def _tune_process() -> None:
     """Settings that only a program may make for itself. Each spares work that is a large share of a short run."""
     gc.set_threshold(200_000, 50, 100)  # importing torch makes millions of objects that never become garbage
     libc.keep_freed_memory()
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+    atexit.register(_hide_leak_report)  # it runs after the exit handlers of all that is imported later
 
 
 def main() -> None:
@@ -91,5 +99,4 @@ def main() -> None:
         fail(error)
         sys.exit(2)
     finally:
-        if "triton" not in sys.modules:  # its bindings would list what is left as leaks
-            gc.freeze()  # spares the last collection
+        gc.freeze()  # spares the last collection
