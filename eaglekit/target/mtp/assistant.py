@@ -25,6 +25,7 @@ from eaglekit.drafters.proposer import (
     propose_chain,
 )
 from eaglekit.drafters.spec.cost import draft_model_cost
+from eaglekit.drafters.spec.footprint import assistant_footprint
 from eaglekit.drafters.spec.target import GENERATION, Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.fields import Fields
@@ -183,5 +184,6 @@ def assistant_spec(
         load=lambda placement: AssistantModel(spec, assistant.model, target, placement, cache_dtype, maths),
         layer_ids=assistant_layer_ids(target),
         cost=draft_model_cost(assistant.model),
+        footprint=assistant_footprint(assistant.model, target),
     )
     return spec
