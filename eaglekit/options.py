@@ -183,6 +183,10 @@ class Prompts(Strict):
         return Path(self.file)
 
     @property
+    def is_piped(self) -> bool:
+        return bool(self.local_file and not self.local_file.is_file())
+
+    @property
     def files(self) -> tuple[Path | None, ...]:
         """Those that are read for these prompts."""
         return self.local_file, self.chat_template

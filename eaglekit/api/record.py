@@ -6,26 +6,28 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from eaglekit.api.isolation import isolated
 from eaglekit.drafters.checks.drafter import check_target, unmeasurable
 from eaglekit.drafters.layouts.named_target import default_target
 from eaglekit.drafters.mtp.assistant import Assistant, assistant_layer_ids
 from eaglekit.drafters.mtp.head import find_head
 from eaglekit.drafters.spec.target import Target, open_target
-from eaglekit.engines.deployment import Deployment, Inherited, choose_engines, resolve_deployment
+from eaglekit.engines.deployment import AS_TRAINED, Deployment, Inherited, choose_engines, resolve_deployment
 from eaglekit.findings import Code, Finding, as_warning
 from eaglekit.io.access import Kind, Output, input_access, output_access, permit, refuse_loss
 from eaglekit.io.formats.training_run import drafters_in
 from eaglekit.io.source import ModelName
 from eaglekit.measure.answers import check_answers
-from eaglekit.measure.candidates import OpenedDrafter, drafters_of, open_drafters
+from eaglekit.measure.candidates import OpenedDrafter, check_candidates, drafters_of, open_drafters
 from eaglekit.measure.heads import layers_for_any_release
+from eaglekit.measure.stopping.meter import StoppingMeter
 from eaglekit.measure.validation import read_baseline_of
 from eaglekit.options import Decoding, Gates, Options, Overrides, Prompts, Runtime, Serving, require
 from eaglekit.progress import Progress, silent
 from eaglekit.recording.local import LocalTarget
 from eaglekit.recording.output import Taps, has_earlier_defaults, layers_to_record, record_to_file
 from eaglekit.recording.recorder import Recorder
-from eaglekit.recording.workers import join_workers
+from eaglekit.recording.workers import Workers, join_workers
 from eaglekit.report.next_steps import Invocation
 from eaglekit.report.record import Report
 from eaglekit.report.sections.inputs import target_summary
@@ -75,12 +77,22 @@ def _layers_read(opened: Sequence[OpenedDrafter], target: Target) -> Iterator[in
             yield from assistant_layer_ids(target)
 
 
+def _stopper(
+    opened: Sequence[OpenedDrafter], deployment: Deployment, source: Recorder, workers: Workers
+) -> StoppingMeter:
+    """It ends the recording once every drafter, as it was trained, is measured precisely enough."""
+    candidates = check_candidates(opened, [replace(deployment, engines=AS_TRAINED)], source)
+    require(any(each.spec for each in candidates), "--precision needs a drafter that `validate` can measure.")
+    return StoppingMeter(source, candidates, workers=workers, progress=source.progress)
+
+
 def _earlier_defaults(prompts: Prompts) -> Inherited:
     """A trace from before a target's and a record's own settings counted is kept, as it always was."""
     settings = Settings(request_settings=IGNORED)
     return Inherited(settings=replace(settings, max_new_tokens=0) if prompts.is_logged else settings)
 
 
+@isolated()
 def record(
     target: ModelName | None,
     out: str | os.PathLike[str],
@@ -90,12 +102,15 @@ def record(
     server: str | None = None,
     engine: str | None = None,
     baseline: str | os.PathLike[str] | None = None,
+    precision: float | None = None,
+    dry_run: bool = False,
     overwrite: bool = False,
     overrides: Overrides = Overrides(),
     serving: Serving = Serving(),
     prompts: Prompts = Prompts(),
     decoding: Decoding = Decoding(),
     runtime: Runtime = Runtime(),
+    distribute: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Record the target's answers and hidden states as a trace, keeping `taps` and whatever `drafts` read. An earlier
@@ -104,9 +119,18 @@ def record(
 
     `server` is the address of a vLLM that saves hidden states. It then answers in place of the local target.
     `engine` is the one whose meaning the sampling settings have; by default vLLM. With `baseline`, a stored JSON
-    report, the trace gets the sampling of that report."""
+    report, the trace gets the sampling of that report. With `precision`, prompts are drawn in a shuffled order until
+    each drafter's interval is within that share of its acceptance length."""
     path = Path(out)
-    options = Options(overrides=overrides, serving=serving, prompts=prompts, decoding=decoding, runtime=runtime)
+    options = Options(
+        overrides=overrides,
+        serving=serving,
+        prompts=prompts,
+        decoding=decoding,
+        runtime=runtime,
+        gates=Gates(precision=precision),
+    )
+    require(drafts or precision is None, "--precision is that of a drafter's acceptance length, so name a drafter.")
     checkpoints = [saved for draft in drafts for saved in drafters_in(draft)]
     if target is None:
         require(drafts, "Give --target, or a drafter that names one.")
@@ -117,7 +141,7 @@ def record(
     opened_target = open_target(target, serving.hf_overrides)
     described = target_summary(opened_target)
 
-    opened = open_drafters(checkpoints, options, opened_target, download=False)
+    opened = open_drafters(checkpoints, options, opened_target, download=precision is not None)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
     own_head = None if drafts or taps else find_head(target)
     own = layers_for_any_release(own_head, opened_target) if own_head else ()
@@ -131,10 +155,11 @@ def record(
     engines = choose_engines([engine] if engine else [])
     deployment = resolve_deployment(options, opened_target, drafters_of(opened), engines=engines, baseline=inherited)
 
-    with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers() as workers:
+    with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers(distribute) as workers:
         if source.has_images and any(each.head for each in opened):  # a head takes the embeddings of an image
             layer_ids = tuple(sorted({*layer_ids, 0}))
         workers.agree("target, prompts and settings", (source.identity.key, layer_ids, deployment.max_k))
+        stopper = _stopper(opened, deployment, source, workers) if precision else None
         recorded = record_to_file(
             source,
             path,
@@ -152,15 +177,24 @@ def record(
     )
     trace = recorded.trace if recorded else None  # only the first worker has it
     answers, of_answers = check_answers(trace.answers, len(trace.skipped)) if trace else (None, [])
-    identity = source.identity
+    identity, of_stopping = source.identity, stopper.shortfalls() if stopper else []
     return Report(
         command="record",
         name=str(out),
-        findings=(*check_target(opened_target), *source.findings, *source.self_check_findings, *left_out, *of_answers),
+        findings=(
+            *check_target(opened_target),
+            *source.findings,
+            *source.self_check_findings,
+            *left_out,
+            *of_answers,
+            *of_stopping,
+        ),
         target=described,
         trace=recorded.summary() if recorded else None,
         answers=answers,
-        settings=asdict(identity.settings) | {"prompt_count": len(identity.prompts), "max_k": deployment.max_k},
+        stopping=stopper.summary() if stopper else None,
+        settings=asdict(identity.settings)
+        | {"prompt_count": len(identity.prompts), "max_k": deployment.max_k, "features": source.features},
         fingerprints=source.fingerprints(recorded) if recorded else identity.fingerprints(),
         next_steps=(replay.measuring("measure a drafter on it"),),
         versions=versions("torch", "transformers"),

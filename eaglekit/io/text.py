@@ -97,6 +97,23 @@ def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=2, default=str) + "\n").encode()
 
 
+class RunningDigest:
+    """`digest` of a list, or of a dict in the order of its keys, that comes piece by piece."""
+
+    def __init__(self, brackets: str) -> None:
+        self._hash, self._end, self._separator = hashlib.sha256(brackets[0].encode()), brackets[1], ""
+
+    def add(self, piece: list[Any] | dict[Any, Any]) -> None:
+        self._hash.update((self._separator + json.dumps(piece, sort_keys=True)[1:-1]).encode())
+        self._separator = ", "
+
+    @property
+    def value(self) -> str:
+        whole = self._hash.copy()
+        whole.update(self._end.encode())
+        return whole.hexdigest()[:32]
+
+
 def digest(value: object) -> str:
     """A fingerprint of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

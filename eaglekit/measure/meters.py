@@ -1,7 +1,7 @@
 """The two ways to measure a proposer, behind one interface. Workers each take a share, and all get the whole result."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from eaglekit.findings import Code, Finding
 from eaglekit.measure.live.comparison import Comparer, live_measurement
 from eaglekit.measure.replay.replayer import replayer_for
 from eaglekit.measure.speedup import with_acceptance
-from eaglekit.measure.tally import Measurement, Tally, combined
+from eaglekit.measure.tally import Measurement, combined
 from eaglekit.nn.device import Placement
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
@@ -42,8 +42,10 @@ def _as_chain(deployment: Deployment) -> Deployment:
     return replace(deployment, tree=None, sample_drafts=False)
 
 
-def _of_lookup(shares: Iterable[Tally], deployment: Deployment) -> Measurement:
-    return with_acceptance(Measurement(tally=combined(shares)), Lookup.cost, _as_chain(deployment))
+def with_figures(counted: Measurement, spec: Measurable, deployment: Deployment) -> Measurement:
+    """Also those of the lookup beside it."""
+    lookup = counted.lookup and with_acceptance(counted.lookup, Lookup.cost, _as_chain(deployment))
+    return with_acceptance(replace(counted, lookup=lookup), spec.cost, deployment)
 
 
 class Meter(Protocol):
@@ -63,6 +65,10 @@ class ReplayMeter:
     progress: Progress
 
     def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
+        return with_figures(self.count(spec, deployment), spec, deployment)
+
+    def count(self, spec: Measurable, deployment: Deployment) -> Measurement:
+        """Only the tallies."""
         trace = self.opened.trace
         replayer = replayer_for(trace, deployment, self.source)
         replayer = replace(replayer, placement=_placed(spec, replayer.placement))
@@ -72,24 +78,28 @@ class ReplayMeter:
         lookup = None
         if not isinstance(spec, Lookup):
             looked_up = replayer.look_up(lookup_for(self.source.options.decoding), trace.recordings)
-            lookup = _of_lookup(self.workers.gather(looked_up), deployment)
+            lookup = Measurement(tally=combined(self.workers.gather(looked_up)))
         skipped = {key for keys in self.workers.gather(trace.skipped) for key in keys}
-        measurement = Measurement(
+        return Measurement(
             tally=combined(self.workers.gather(share)),
             findings=(*self.source.self_check_findings, *_check_overflow(model, self.workers)),
             skipped=len(skipped),
             lookup=lookup,
         )
-        return with_acceptance(measurement, spec.cost, deployment)
+
+
+def open_for(
+    source: TraceSource, specs: Sequence[Measurable], max_k: int, workers: Workers
+) -> AbstractContextManager[OpenTrace]:
+    """If a trace must be recorded, it is recorded once for all these proposers."""
+    return source.open([layer_id for spec in specs for layer_id in spec.layer_ids], max_k, workers)
 
 
 @contextmanager
 def replay_meter(
     source: TraceSource, specs: Sequence[Measurable], max_k: int, *, workers: Workers, progress: Progress
 ) -> Iterator[Meter]:
-    """If a trace must be recorded, it is recorded once for all these proposers."""
-    layer_ids = [layer_id for spec in specs for layer_id in spec.layer_ids]
-    with source.open(layer_ids, max_k, workers) as opened:
+    with open_for(source, specs, max_k, workers) as opened:
         yield ReplayMeter(source, opened, workers, progress)
 
 
@@ -110,7 +120,7 @@ class LiveMeter:
         answers = [answer for each in shares for answer in each.tally.answers]
         require_answers(len(answers))
         skipped = unanswered(source.conversations, answers)
-        lookup = _of_lookup((each.lookup for each in shares), deployment)
+        lookup = Measurement(tally=combined(each.lookup for each in shares))
         measurement = replace(live_measurement(shares, deployment.k), skipped=len(skipped), lookup=lookup)
         measurement = replace(measurement, findings=measurement.findings + _check_overflow(model, self._workers))
-        return with_acceptance(measurement, spec.cost, deployment)
+        return with_figures(measurement, spec, deployment)

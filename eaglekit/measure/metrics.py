@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, pairwise
+from statistics import NormalDist
 from typing import Literal, NamedTuple, Protocol
 
 from eaglekit.trace.records import Answer
 
+ERROR_RATE = 0.05  # of an interval
 _FIRST_CONTEXT_SPAN = 128  # tokens; each later span ends at twice the one before
 
 
@@ -54,16 +56,19 @@ def merged(pairs: Mapping[int, tuple[int, int]], repeats: Mapping[int, int]) -> 
 
 
 @cache
-def student_95(samples: int) -> float:
-    """The two-sided 95% point of Student's t. mpmath comes with torch, and imports in a tenth of SciPy's time."""
+def student(samples: int, error_rate: float = ERROR_RATE) -> float:
+    """The two-sided point of Student's t. mpmath comes with torch, and imports in a tenth of SciPy's time."""
     import mpmath
 
     freedom = max(samples - 1, 1)
 
-    def share_within(t: float) -> float:
-        return float(mpmath.betainc(0.5, freedom / 2, 0, t * t / (freedom + t * t), regularized=True))
+    def excess(log_t: float) -> float:
+        square = mpmath.exp(2 * log_t)
+        within = mpmath.betainc(0.5, freedom / 2, 0, square / (freedom + square), regularized=True)
+        return float(mpmath.log((1 - within) / error_rate))
 
-    return float(mpmath.findroot(lambda t: share_within(t) - 0.95, (1.9, 2.0), tol=1e-20))
+    normal = math.log(NormalDist().inv_cdf(1 - error_rate / 2))
+    return math.exp(mpmath.findroot(excess, (normal, normal + 0.01), tol=1e-20))
 
 
 def influences(pairs: Sequence[tuple[int, int]]) -> list[float]:
@@ -73,11 +78,11 @@ def influences(pairs: Sequence[tuple[int, int]]) -> list[float]:
     return [(accepted - rate * drafts) / all_drafts for drafts, accepted in pairs]
 
 
-def margin(moves: Sequence[float]) -> float:
-    """Half the width of a 95% interval, from each independent unit's influence."""
+def margin(moves: Sequence[float], error_rate: float = ERROR_RATE) -> float:
+    """Half the width of an interval, from each independent unit's influence."""
     count = len(moves)
     variance = sum(move**2 for move in moves) * count / (count - 1)
-    return student_95(count) * math.sqrt(variance)
+    return student(count, error_rate) * math.sqrt(variance)
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,9 +210,14 @@ def repeats_among(requests: Iterable[RequestCounts]) -> dict[int, int]:
     return {request.conversation: request.repeats for request in requests if request.repeats is not None}
 
 
-def _margin(requests: Sequence[Rounds], counted: Sequence[RequestCounts]) -> float:
+def distinct_units(counted: Sequence[RequestCounts]) -> list[Pair]:
+    """The independent samples of the acceptance length."""
     pairs = by_conversation(replace(request, passes=request.drafts) for request in counted if request.drafts)
-    units = list(merged(pairs, repeats_among(counted)).values())
+    return list(merged(pairs, repeats_among(counted)).values())
+
+
+def _margin(requests: Sequence[Rounds], counted: Sequence[RequestCounts]) -> float:
+    units = distinct_units(counted)
     if len(units) == 1:  # its rounds are all that there is to go by
         units = [Pair(1, count) for request in requests if request.repeats is None for count in request.counted]
     return margin(influences(units)) if len(units) > 1 else math.inf

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Literal
 
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Finding
@@ -14,6 +15,7 @@ from eaglekit.trace.identity import Identity
 from eaglekit.trace.records import Answer, Recording, RequestKey
 
 Runs = dict[RequestKey, list[int]]  # for each slot where a round can start, how many drafts from it would be accepted
+StopReason = Literal["decided", "precise", "repeats", "exhausted"]
 Tokens = tuple[Sequence[int], Sequence[int]]  # of a prompt, and of its answer
 
 
@@ -124,6 +126,16 @@ class LiveSummary:
     differences: int
     replayed_acceptance_length: float | None
     batch_size: int  # the most requests that ran at once
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """A run that could stop by itself used `prompts` of those `available`, in the order that `seed` gives."""
+
+    prompts: int
+    available: int
+    seed: int
+    reason: StopReason
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from eaglekit.drafters.alternatives import Lookup
 from eaglekit.drafters.checks.drafter import once_measured
-from eaglekit.drafters.load import proposer_spec
-from eaglekit.drafters.spec.weights import EMBEDDING
 from eaglekit.engines.deployment import Deployment, choose_engines
 from eaglekit.engines.judge import read_head
 from eaglekit.findings import Code, EaglekitError, Finding, as_undecided, errors
@@ -26,10 +24,10 @@ from eaglekit.measure.gates.baseline import (
     measured_settings,
     require_comparable,
 )
+from eaglekit.measure.gates.embedding import check_embedding, with_targets_embedding
 from eaglekit.measure.gates.floors import (
     HARDLY_ACCEPTED,
     check_accepted,
-    check_embedding,
     check_floors,
     check_lengths,
     check_speedup,
@@ -38,8 +36,9 @@ from eaglekit.measure.gates.server import ServerComparison, compare_server, misr
 from eaglekit.measure.meters import LiveMeter, Meter, replay_meter
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.speedup import pays, tuned
-from eaglekit.measure.tally import LiveSummary, LookupComparison, Measurement
-from eaglekit.options import Gates, require
+from eaglekit.measure.stopping.meter import StoppingMeter
+from eaglekit.measure.tally import LiveSummary, LookupComparison, Measurement, Stopping
+from eaglekit.options import Gates, Options, require
 from eaglekit.progress import Progress
 from eaglekit.recording.local import LocalTarget
 from eaglekit.recording.source import TraceSource
@@ -50,6 +49,7 @@ from eaglekit.version import versions
 if TYPE_CHECKING:
     from eaglekit.recording.server.client import Server
 
+_LEAST_LIMIT = 100  # as many as the built-in prompts
 # Beside one of these, the figure may not be that of what the user means to serve. So no gate can fail on it.
 _DOUBTS_OF_THE_FIGURE = {Code.FOREIGN_ANSWERS, Code.RELEASE_NOT_COVERED, Code.TRACE_MISMATCH, Code.VALUE_ASSUMED}
 
@@ -67,6 +67,7 @@ class Result:
     pays: bool | None = None  # at any load; None where nothing is claimed
     launch: Deployment | None = None  # as it should be served
     live: LiveSummary | None = None
+    stopping: Stopping | None = None
     answers: AnswersSummary | None = None
     samples: tuple[Sample, ...] | None = None
     trace: TraceSummary | None = None
@@ -75,6 +76,13 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=versions)
+
+    def as_limited(self, options: Options) -> Options:
+        """For a later command, which would otherwise take all the prompts of which this one drew a few."""
+        if not self.stopping or self.stopping.reason == "exhausted":
+            return options
+        limit = min(self.stopping.available, max(self.stopping.prompts, _LEAST_LIMIT))
+        return replace(options, prompts=replace(options.prompts, limit=limit))
 
 
 def read_baseline_of(gates: Gates) -> Baseline | None:
@@ -109,18 +117,6 @@ def _beside_lookup(measurement: Measurement) -> LookupComparison | None:
     return LookupComparison(length, relative_speed, is_faster=is_useful and relative_speed > 1)
 
 
-def _embedding_findings(candidate: Candidate, own: Acceptance, meter: Meter) -> list[Finding]:
-    """An embedding that differs from the target's was trained, or left random. The target's in its place tells."""
-    drafter, target = candidate.judgement.to_measure, candidate.deployment.target
-    if not drafter or EMBEDDING not in drafter.weights or drafter.hidden_size != target.hidden_size:
-        return []
-    if target.compare_vocab_weight(drafter.weights[EMBEDDING], "embedding", sample=True) != "different":
-        return []
-    spec = proposer_spec(drafter.without(EMBEDDING), target, candidate.judgement.dtype)
-    shared = meter.measure(spec, candidate.deployment).acceptance
-    return list(check_embedding(own, shared)) if shared else []
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Validation:
     source: TraceSource
@@ -130,6 +126,7 @@ class Validation:
     engine: str | None = None  # as the user named it
     live: bool = False
     server: str | None = None
+    must_pay: bool = False  # the caller fails a drafter that would slow its server down
 
     def _settings(self, deployment: Deployment) -> dict[str, Any]:
         return measured_settings(
@@ -140,6 +137,10 @@ class Validation:
             prompts=self.source.details.get("prompts"),
             max_k=deployment.max_k,
         )
+
+    def _settings_of(self, result: Result) -> dict[str, Any]:
+        used = {"prompt_count": result.stopping.prompts} if result.stopping else {}
+        return self._settings(result.candidate.deployment) | used
 
     def _prepare(self, candidates: Sequence[Candidate]) -> None:
         """Whatever can be refused before the work begins."""
@@ -152,6 +153,8 @@ class Validation:
         server_of(candidates[0].deployment, prompt_tokens=1, answer_tokens=1)  # the GPU must be known
         is_logged = identity.settings.is_logged
         require(not (self.server and is_logged), "--server generates its own answers, so it takes no logged ones.")
+        may_stop = self.source.options.gates.may_stop
+        require(not (self.live and may_stop), "--live times a whole run, so it cannot stop early; use --limit.")
         require(not self.server or workers.size == 1, "--server runs in one process.")
         asked = [(candidate.fingerprints, candidate.deployment.max_k) for candidate in candidates]
         workers.agree("drafters, target, prompts and settings", (identity.key, asked))
@@ -161,6 +164,15 @@ class Validation:
             return nullcontext(LiveMeter(cast("LocalTarget", self.source), self.workers()))
         specs = [candidate.spec for candidate in candidates if candidate.spec]
         max_k = max(candidate.deployment.max_k for candidate in candidates)
+        if self.source.options.gates.may_stop:
+            return StoppingMeter(
+                self.source,
+                candidates,
+                workers=self.workers(),
+                progress=self.progress,
+                baseline=self.baseline,
+                must_pay=self.must_pay,
+            ).open(max_k)
         return replay_meter(self.source, specs, max_k, workers=self.workers(), progress=self.progress)
 
     def _gated(self, candidate: Candidate, measurement: Measurement, meter: Meter) -> Result:
@@ -172,15 +184,19 @@ class Validation:
         is_lookup = isinstance(candidate.spec, Lookup)  # which cannot be broken, only of no use
         of_gates = [] if is_lookup else list(check_accepted(acceptance))
         of_gates += [*check_floors(acceptance, options.gates), *check_lengths(candidate.judgement.limited, tally, k)]
-        comparison = None
+        comparison, stopper = None, meter if isinstance(meter, StoppingMeter) else None
         if acceptance:
             findings = once_measured(findings)
             of_gates += check_speedup(measurement.estimate, measurement.merit, options.gates)
-        if acceptance and not options.overrides.embedding:
-            of_gates += _embedding_findings(candidate, acceptance, meter)
+        if acceptance and (spec := with_targets_embedding(candidate, options)):
+            shared = meter.measure(spec, candidate.deployment).acceptance
+            of_gates += check_embedding(acceptance, shared) if shared else ()
         if acceptance and self.baseline:
             comparison = compare_with_baseline(self.baseline, acceptance, options.gates.tolerance)
+            comparison = stopper.against_baseline(candidate, comparison) if stopper else comparison
             of_gates += baseline_findings(comparison)
+        if stopper:
+            of_gates = [*stopper.as_far_as_known(candidate, of_gates), *stopper.imprecision(candidate)]
         if any(finding.undecided and finding.code in _DOUBTS_OF_THE_FIGURE for finding in findings):
             of_gates = list(map(as_undecided, of_gates))
         return Result(
@@ -193,6 +209,7 @@ class Validation:
             pays=pays(measurement),
             launch=tuned(candidate.deployment, measurement),
             live=measurement.live,
+            stopping=stopper.summary() if stopper else None,
             answers=answers,
             samples=samples,
             trace=meter.opened.summary() if meter.opened else None,
@@ -246,17 +263,21 @@ class Validation:
             results = [self._result(candidate, meter, server, has_rivals=has_rivals) for candidate in candidates]
             fingerprints, used = self.source.fingerprints(meter.opened), self.source.versions()
         return [
-            replace(
-                result, settings=self._settings(result.candidate.deployment), fingerprints=fingerprints, versions=used
-            )
+            replace(result, settings=self._settings_of(result), fingerprints=fingerprints, versions=used)
             for result in results
         ]
 
 
 def validate_alone(
-    draft: ModelName, source: TraceSource, deployment: Deployment, progress: Progress, baseline: Baseline | None = None
+    draft: ModelName,
+    source: TraceSource,
+    deployment: Deployment,
+    progress: Progress,
+    baseline: Baseline | None = None,
+    *,
+    must_pay: bool = False,
 ) -> Result:
     """For a command that has one drafter, and shares no work among processes."""
     opened = open_drafters([FoundDrafter(draft)], source.options, deployment.target, download=True)
-    validation = Validation(source=source, progress=progress, baseline=baseline)
+    validation = Validation(source=source, progress=progress, baseline=baseline, must_pay=must_pay)
     return validation.run(check_candidates(opened, [deployment], source))[0]

@@ -42,6 +42,12 @@ class Conversation:
     template_options: Json = field(default_factory=dict)  # the request's own, such as its tools
     sampling: Json = field(default_factory=dict)  # its own settings, which are fingerprinted apart
     unused_fields: tuple[str, ...] = field(default=(), compare=False)  # those of its record that hold other text
+    drawn_from: int | None = None  # its index in the file, if `index` is that in a draw
+
+    @property
+    def place(self) -> int:
+        """Its index in the file."""
+        return self.index if self.drawn_from is None else self.drawn_from
 
     def fingerprint(self) -> str:
         used = self.messages[: self.asked[-1] + 1 + self.is_logged]

@@ -1,5 +1,6 @@
 """Read a prompt set from a file, a Hub dataset or the package."""
 
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def _dataset_records(name: str) -> Records:
         raise EaglekitError(Code.HUB, message, "Check hf:DATASET[:CONFIG][:SPLIT], and your access.") from error
 
 
-def read_prompts(options: Prompts, *, with_settings: bool = True) -> list[Conversation]:
+def stream_prompts(options: Prompts, *, with_settings: bool = True) -> Iterator[Conversation]:
     """`with_settings` reads each record's own sampling too."""
     require(options.file or not options.is_logged, "--answers logged needs the log, as --prompts FILE.")
     path = BUILT_IN if options.file is None else options.local_file
@@ -43,13 +44,14 @@ def read_prompts(options: Prompts, *, with_settings: bool = True) -> list[Conver
         fix = f"Give a file, or a Hub dataset as {DATASET_PREFIX}OWNER/NAME."
         raise EaglekitError(Code.BAD_FILE, f"The prompt file {path} does not exist.", fix)
     records = file_records(path) if path else _dataset_records(str(options.file))
-    image_folder = path.parent if path else Path()
-    conversations = [
-        to_conversation(
+    image_folder, where = path.parent if path else Path(), None
+    for index, (where, record) in enumerate(islice(records, options.limit)):
+        yield to_conversation(
             record, index=index, where=where, folder=image_folder, options=options, with_settings=with_settings
         )
-        for index, (where, record) in enumerate(islice(records, options.limit))
-    ]
-    if not conversations:
+    if where is None:
         raise EaglekitError(Code.BAD_FILE, f"{options.file} holds no prompts.", "Give a file with at least one.")
-    return conversations
+
+
+def read_prompts(options: Prompts, *, with_settings: bool = True) -> list[Conversation]:
+    return list(stream_prompts(options, with_settings=with_settings))

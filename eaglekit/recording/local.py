@@ -11,7 +11,7 @@ from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.atomic import Stage, remove, staged
 from eaglekit.io.text import digest
-from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits, release_memory
+from eaglekit.nn.device import Placement, choose_dtype, device_for, place, release_memory
 from eaglekit.options import CACHE_DTYPES, Options
 from eaglekit.progress import Progress
 from eaglekit.recording.recorder import Recorder
@@ -33,6 +33,8 @@ class LocalTarget(Recorder):
         super().__init__(deployment, options, progress)
         self.findings = list(self._limit_findings()) if options.runtime.max_memory else []
         self._is_plain = False
+        self._of_fallback: list[Finding] = []
+        self._session: Session | None = None
 
     def _limit_findings(self) -> Iterator[Finding]:
         target, placement = self.target, self.placement
@@ -52,7 +54,7 @@ class LocalTarget(Recorder):
         device = device_for(runtime)
         is_streamed = self.options.prompts.is_logged  # logged answers need only one layer at a time
         dtype = choose_dtype(runtime.dtype, device, 0 if is_streamed else self.target.parameter_count())
-        return Placement(device, dtype, memory_limits(runtime.max_memory))
+        return place(runtime, dtype, self.target.parameter_count())
 
     @property
     def dtype_name(self) -> str:
@@ -72,29 +74,39 @@ class LocalTarget(Recorder):
         return session
 
     def answer(self, assignment: Assignment) -> None:
-        self.self_check_findings = self.load().record(assignment)
+        session = self._session or self.load()
+        self._session = session if len(self.conversations) < self.prompt_count else None  # for the next stage
+        self.self_check_findings = [*self._of_fallback, *session.record(assignment)]
 
     def complete(self, folder: Path, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> list[Recording]:
-        """If any worker's self-check fails, all discard their parts and start again on the plain path."""
+        """If any worker's self-check fails, all discard their parts and raise `Differs`."""
         recordings, own_difference = [], None
         try:
             recordings = super().complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
         except Differs as error:
             own_difference = error.finding.message
             remove(folder)  # at once: the others may take hours
-        difference = next(filter(None, workers.gather(own_difference)), None)
-        if not difference:
-            return recordings
-        remove(folder)
+        if difference := next(filter(None, workers.gather(own_difference)), None):
+            remove(folder)
+            raise Differs(difference)
+        return recordings
+
+    def record(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
+        """After a difference, it starts again on the plain path."""
+        try:
+            return super().record(stage, layer_ids=layer_ids, max_k=max_k, workers=workers)
+        except Differs as error:
+            difference = error.finding.message
+        finally:
+            self._session = None
         if self._is_plain:
             message = f"{difference} That is on its own attention and cache, one request at a time."
             raise Differs(message, "Upgrade transformers, or record through a server.")
-        self._is_plain = True
-        release_memory(self.placement.device)
-        recordings = self.complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
         message = f"{difference} All was recorded again on transformers' own path, one request at a time."
-        self.self_check_findings = [Finding(Code.SELF_CHECK, message, "warning"), *self.self_check_findings]
-        return recordings
+        self.self_check_findings = self._of_fallback = [Finding(Code.SELF_CHECK, message, "warning")]
+        self._is_plain, self.earlier = True, ()
+        release_memory(self.placement.device)
+        return self.record(stage, layer_ids=layer_ids, max_k=max_k, workers=workers)
 
 
 def _shrink(limit: int) -> None:
@@ -106,35 +118,35 @@ class CachedTarget(LocalTarget):
     """The cache keeps only whole traces, so several workers do without it. So does a run that cannot write there."""
 
     def _read(self, path: Path) -> Trace | None:
-        """The target's own embedding and LM head serve in place of the stored ones."""
+        """It is stored without the target's embedding and LM head, since the target is at hand."""
         try:
             trace = read_trace(path)
         except (EaglekitError, PermissionError):  # absent, damaged or another user's
             return None
         with suppress(OSError):  # another user's, in a shared cache
             os.utime(path)
-        return replace(trace, target=self.target) if trace.identity == self.identity else None
+        return replace(trace, target=self.target) if self.has_inputs_of(trace) else None
 
     def _current_trace(self, stage: Stage, layer_ids: Sequence[int], max_k: int) -> OpenTrace | None:
         """None if it must be recorded again, while another run is reading it."""
         held = self._read(stage.destination)
-        if held and held.max_k >= max_k and self.would_repeat(held, layer_ids):
-            return OpenTrace(trace=held, path=stage.destination, requests=len(held.recordings), reused=True)
+        if held and held.max_k >= max_k and (trace := self.served_by(held, layer_ids)):
+            return OpenTrace(trace=trace, path=stage.destination, requests=len(trace.recordings), reused=True)
         if cache.has_readers(stage.destination):
             return None
         if held:  # whatever it served before, it still does
             layer_ids = [*layer_ids, *held.layer_ids]
             max_k = max(max_k, held.max_k)
-        write_trace(
-            stage.path, self.record(stage, layer_ids=tuple(sorted(set(layer_ids))), max_k=max_k, workers=Workers())
-        )
+            self.earlier = held.recordings if held.max_k == max_k and self.is_sound(held, layer_ids) else ()
+        recorded = self.record(stage, layer_ids=tuple(sorted(set(layer_ids))), max_k=max_k, workers=Workers())
+        write_trace(stage.path, recorded, with_weights=False)
         stage.commit()
         trace = replace(read_trace(stage.destination), target=self.target)
         return OpenTrace(trace=trace, path=stage.destination, requests=len(trace.recordings), reused=False)
 
     def _open_cached(self, while_reading: ExitStack, layer_ids: Sequence[int], max_k: int) -> OpenTrace | None:
         """The trace's lock is held only while it is checked or recorded."""
-        path = cache.trace_path(digest([self.identity.key, self.placement.device.type, _CHECKED]))
+        path = cache.trace_path(digest([self.key, self.placement.device.type, _CHECKED]))
         while_reading.callback(_shrink, cache.size_limit())
         with ExitStack() as while_writing:
             try:

@@ -1,7 +1,6 @@
 """Choose where a trace comes from."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from eaglekit.drafters.spec.target import Target, open_target
 from eaglekit.engines.deployment import Deployment
@@ -38,7 +37,7 @@ class Origin:
 
 def open_origin(target: ModelName | None, trace: ModelName | None, options: Options) -> Origin:
     if trace is not None:
-        file = TraceFile(Path(trace), target, options)
+        file = TraceFile(trace, target, options)
         return Origin(file.target, file)
     if target is None:
         raise EaglekitError(Code.BAD_OPTION, "There is nothing to measure on.", "Give --target, or a --trace.")
@@ -48,7 +47,7 @@ def open_origin(target: ModelName | None, trace: ModelName | None, options: Opti
 def share_prompts(first: TraceSource, other: TraceSource) -> None:
     """A pipe can be read only once."""
     if isinstance(first, Recorder) and isinstance(other, Recorder):
-        other.conversations = first.conversations
+        other.prompts = first.prompts
 
 
 def _unflagged(source: TraceSource) -> set[str]:

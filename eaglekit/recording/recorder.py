@@ -5,7 +5,7 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,21 @@ from eaglekit.nn.device import choose_device
 from eaglekit.options import BUILT_IN, Options
 from eaglekit.progress import Progress
 from eaglekit.prompts.conversation import Conversation
-from eaglekit.prompts.read import read_prompts
+from eaglekit.recording.prompt_sets import DrawnSet, WholeSet
 from eaglekit.recording.source import OpenTrace, TraceSource
+from eaglekit.recording.stages import DRAWN
 from eaglekit.recording.workers import Workers
 from eaglekit.sampling import Sampling
 from eaglekit.target.load.files import identify, target_files
 from eaglekit.target.session import Assignment, open_tokenizer, require_answers, tokenizer_fingerprint, unanswered
 from eaglekit.trace.format import read_part, write_part
-from eaglekit.trace.identity import FLAGS, IGNORED, LOADED_TOKENIZER, Identity, sampling_flags, under_flags
+from eaglekit.trace.identity import (
+    FLAGS,
+    LOADED_TOKENIZER,
+    Identity,
+    own_samplings,
+    sampling_flags,
+)
 from eaglekit.trace.records import Recording, Trace
 from eaglekit.version import versions
 
@@ -58,13 +65,13 @@ def _remove_damaged_parts(folder: Path) -> None:
             path.unlink()
 
 
-def add_part(folder: Path, recordings: Sequence[Recording]) -> None:
+def add_part(folder: Path, recordings: Sequence[Recording], *, features: str) -> None:
     """Several threads may add parts at once."""
     conversation, turn = recordings[0].answer.key
     unfinished = folder / f"{conversation}-{turn}.unfinished"
     folder.mkdir(parents=True, exist_ok=True)
     remove(unfinished)
-    write_part(unfinished, recordings)
+    write_part(unfinished, recordings, features)
     unfinished.rename(unfinished.with_suffix(".part"))
 
 
@@ -77,6 +84,8 @@ def sound_parts(folder: Path) -> list[Recording]:
 class Recorder(TraceSource):
     """It records anew each time, and keeps nothing."""
 
+    earlier: Sequence[Recording] = ()  # of a trace that stopped sooner
+
     def __init__(self, deployment: Deployment, options: Options, progress: Progress) -> None:
         self.deployment = deployment
         self.target = deployment.target
@@ -84,18 +93,37 @@ class Recorder(TraceSource):
         self.progress = progress
 
     @cached_property
+    def prompts(self) -> WholeSet | DrawnSet:
+        return (DrawnSet if self.options.gates.may_stop else WholeSet)(self.options, self.deployment.settings)
+
+    @cached_property
     def conversations(self) -> list[Conversation]:
-        settings, flags = self.deployment.settings, sampling_flags(self.options)
-        read = read_prompts(self.options.prompts, with_settings=settings.request_settings != IGNORED)
-        return [replace(each, sampling=under_flags(each.sampling, settings, flags)) for each in read]
+        """Those of the stages so far."""
+        return self.prompts.first(self.prompts.stage_ends[0])
+
+    def _take(self, count: int) -> None:
+        if count != len(self.conversations):
+            self.conversations = self.prompts.first(count)
+            self.identity = replace(
+                self.identity,
+                prompts=tuple(each.fingerprint() for each in self.conversations),
+                requests=own_samplings([each.sampling for each in self.conversations], self.identity.settings),
+            )
+
+    @property
+    def prompt_count(self) -> int:
+        return self.prompts.stage_ends[-1]
+
+    def place_of(self, conversation: int) -> int:
+        return self.conversations[conversation].place
 
     @property
     def samplings(self) -> frozenset[Sampling]:
-        return frozenset(self.deployment.settings.sampling_with(each.sampling) for each in self.conversations)
+        return self.prompts.samplings
 
     @property
     def has_images(self) -> bool:
-        return any(message.images for each in self.conversations for message in each.messages)
+        return self.prompts.has_images
 
     @property
     @abstractmethod
@@ -114,6 +142,16 @@ class Recorder(TraceSource):
             settings = replace(settings, as_sglang=None)  # one trace then serves both engines
         return identify(files, conversations, settings, trusted=self.options.runtime.trust_remote_code)
 
+    def input_fingerprints(self) -> dict[str, str]:
+        return self.identity.fingerprints() | self.prompts.fingerprints
+
+    @cached_property
+    def key(self) -> str:
+        """Of what it records. That of drawn prompts holds for any number of them."""
+        of_all = self.prompts.fingerprints
+        key = digest([self.identity.first(0).key, of_all]) if of_all else self.identity.key
+        return key if self.features == "exact" else digest([key, self.features])
+
     @property
     def details(self) -> Mapping[str, object]:
         file = self.options.prompts.file
@@ -123,7 +161,7 @@ class Recorder(TraceSource):
             "device": choose_device(self.options.runtime.device).type,
             FLAGS: sampling_flags(self.options),
             "versions": versions("torch", "transformers"),
-        }
+        } | ({DRAWN: self.prompt_count} if self.options.gates.may_stop else {})
 
     @cached_property
     def loaded_tokenizer(self) -> str | None:
@@ -140,10 +178,13 @@ class Recorder(TraceSource):
     def has_inputs_of(self, trace: Trace) -> bool:
         """A server's answers are not the local target's: it rounds otherwise, and follows no seed."""
         is_same_kind = ("server" in trace.details) == ("server" in self.details)
+        if (count := len(trace.identity.prompts)) not in self.prompts.stage_ends:
+            return False
+        self._take(count)
         return is_same_kind and trace.identity == self.identity
 
-    def would_repeat(self, trace: Trace, layer_ids: Sequence[int]) -> bool:
-        """Whether the trace holds, undamaged at these layers, the answers that recording would give."""
+    def is_sound(self, trace: Trace, layer_ids: Sequence[int]) -> bool:
+        """Whether the trace is of these inputs, and undamaged at these layers."""
         if trace.lacking(layer_ids) or not self.has_inputs_of(trace):
             return False
         try:
@@ -152,14 +193,31 @@ class Recorder(TraceSource):
             return False
         return True
 
+    def _ends_at(self, trace: Trace, workers: Workers) -> bool:
+        count = len(trace.identity.prompts)
+        return bool(self.is_enough and self.is_enough(trace, count, workers)) or count == self.prompt_count
+
+    def served_by(self, trace: Trace, layer_ids: Sequence[int]) -> Trace | None:
+        """The part of a trace that recording would give, if it holds that, undamaged at these layers."""
+        if not self.is_sound(trace, layer_ids):
+            return None
+        for count in [end for end in self.prompts.stage_ends if end <= len(trace.identity.prompts)]:
+            self._take(count)
+            if self._ends_at(part := trace.first(count), Workers()):
+                return part
+        return None
+
+    def would_repeat(self, trace: Trace, layer_ids: Sequence[int]) -> bool:
+        return self.served_by(trace, layer_ids) is not None
+
     def parts_folder(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Path:
-        return parts_folder(
-            stage.kept, digest([self.identity.key, "server" in self.details, layer_ids, max_k, asdict(workers)])
-        )
+        share = {"rank": workers.rank, "size": workers.size}
+        return parts_folder(stage.kept, digest([self.key, "server" in self.details, layer_ids, max_k, share]))
 
     def complete(self, folder: Path, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> list[Recording]:
         """Add the parts that this worker's share lacks."""
-        conversations, recordings = workers.share(self.conversations), sound_parts(folder)
+        conversations, recordings = workers.share(self.conversations), [*self.earlier, *sound_parts(folder)]
+        recordings = self._of_stages(recordings)
         if not unanswered(conversations, (recording.answer for recording in recordings)):
             return recordings
         assignment = Assignment(
@@ -167,18 +225,32 @@ class Recorder(TraceSource):
             layer_ids=layer_ids,
             max_k=max_k,
             done=recordings,
-            keep=partial(add_part, folder),
+            keep=partial(add_part, folder, features=self.features),
             progress=self.progress,
         )
         self.answer(assignment)
-        return read_parts(folder)
+        return self._of_stages([*self.earlier, *read_parts(folder)])
+
+    def _of_stages(self, recordings: Sequence[Recording]) -> list[Recording]:
+        """Once each. An earlier run may have come further."""
+        by_key = {each.answer.key: each for each in recordings if each.answer.conversation < len(self.conversations)}
+        return list(by_key.values())
 
     def record(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Trace:
         """This worker's share. Its tensors lie in parts, in the stage's kept folder. It holds at least one state."""
         layer_ids = layer_ids or (FINAL,)
         folder = self.parts_folder(stage, layer_ids=layer_ids, max_k=max_k, workers=workers)
-        recordings = self.complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
+        for count in self.prompts.stage_ends:
+            self._take(count)
+            recordings = self.complete(folder, layer_ids=layer_ids, max_k=max_k, workers=workers)
+            if self._ends_at(share := self._trace_of(recordings, layer_ids, max_k, workers), workers):
+                break
         require_answers(sum(workers.gather(len(recordings))))
+        return share
+
+    def _trace_of(
+        self, recordings: Sequence[Recording], layer_ids: tuple[int, ...], max_k: int, workers: Workers
+    ) -> Trace:
         return Trace(
             identity=self.identity,
             layer_ids=layer_ids,

@@ -9,8 +9,9 @@ from typing import Any
 
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Finding
-from eaglekit.nn.device import Placement, choose_dtype, device_for, memory_limits
+from eaglekit.nn.device import Placement, choose_dtype, device_for, place
 from eaglekit.options import Options
+from eaglekit.recording.stages import IsEnough
 from eaglekit.recording.workers import Workers
 from eaglekit.sampling import Sampling
 from eaglekit.trace.identity import LOADED_TOKENIZER, Identity
@@ -21,18 +22,19 @@ from eaglekit.version import versions
 @dataclass(frozen=True, slots=True)
 class OpenTrace:
     trace: Trace  # with only this worker's share of the recordings
-    path: Path | None  # where it stays afterwards
+    path: Path | str | None  # where it stays afterwards, which may be on the Hub
     requests: int
     reused: bool
 
     def summary(self) -> TraceSummary:
         return TraceSummary(
             path=str(self.path) if self.path else None,
-            bytes=self.path.stat().st_size if self.path else 0,
+            bytes=self.trace.bytes,
             requests=self.requests,
             boundaries=self.trace.layer_ids,
             max_k=self.trace.max_k,
             reused=self.reused,
+            features=self.trace.features,
         )
 
 
@@ -41,15 +43,39 @@ class TraceSource(ABC):
     options: Options  # as the user gave them
     findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
     self_check_findings: Sequence[Finding] = ()  # known only once it has recorded
+    is_enough: IsEnough | None = None  # set by a run that may stop, before it opens the source
 
     @property
     @abstractmethod
     def identity(self) -> Identity: ...
 
     @property
+    def prompt_count(self) -> int:
+        """Of the whole set, also where only some are drawn."""
+        return len(self.identity.prompts)
+
+    @property
+    def draw_seed(self) -> int:
+        seed = self.options.decoding.seed
+        return self.identity.settings.seed if seed is None else seed
+
+    def place_of(self, conversation: int) -> int:
+        """Its index in the whole set."""
+        return conversation
+
+    def input_fingerprints(self) -> dict[str, str]:
+        """With the whole set of prompts."""
+        return self.identity.fingerprints()
+
+    @property
     def samplings(self) -> frozenset[Sampling]:
         """Those of its requests. No weights are read for them."""
         return self.identity.samplings
+
+    @property
+    def features(self) -> str:
+        """How its hidden states are stored."""
+        return self.options.runtime.features
 
     @property
     @abstractmethod
@@ -83,7 +109,7 @@ class TraceSource(ABC):
     def fingerprints(self, opened: OpenTrace | None) -> dict[str, str]:
         """A trace holds that of the loaded tokenizer, which spares a replay loading it."""
         loaded = opened.trace.details.get(LOADED_TOKENIZER) if opened else self.loaded_tokenizer
-        return self.identity.fingerprints() | ({LOADED_TOKENIZER: loaded} if isinstance(loaded, str) else {})
+        return self.input_fingerprints() | ({LOADED_TOKENIZER: loaded} if isinstance(loaded, str) else {})
 
     def versions(self) -> dict[str, str]:
         """Ours, and the transformers that ran the target."""
@@ -103,4 +129,4 @@ class TraceSource(ABC):
         runtime = self.options.runtime
         device = device_for(runtime)
         name = "float32" if device.type == "cpu" and runtime.dtype == "auto" else self.identity.settings.dtype
-        return Placement(device, choose_dtype(name, device), memory_limits(runtime.max_memory))
+        return place(runtime, choose_dtype(name, device))

@@ -12,7 +12,7 @@ from eaglekit.measure.estimate import Estimate
 from eaglekit.measure.gates.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.measure.gates.server import ServerComparison
 from eaglekit.measure.metrics import Acceptance
-from eaglekit.measure.tally import LiveSummary, LookupComparison
+from eaglekit.measure.tally import LiveSummary, LookupComparison, Stopping
 from eaglekit.rules import as_reported
 from eaglekit.trace.records import TraceSummary
 
@@ -53,6 +53,25 @@ class EngineVerdict:
     verdict: str
     codes: tuple[str, ...]
     launch: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    what: str
+    before: Any
+    after: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Upgrade:
+    """What going from one release of an engine to a later one changes for a drafter."""
+
+    before: EngineVerdict
+    after: EngineVerdict
+    outcome: Literal["breaks", "mends", "changes", "no change", "unknown"]
+    appeared: tuple[Finding, ...] = ()
+    gone: tuple[Finding, ...] = ()
+    changes: tuple[Change, ...] = ()  # in what the engine builds, and in the launch command
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +140,7 @@ class Sections(TypedDict, total=False):
     estimate: Estimate | None
     ngram: LookupComparison | None
     live: LiveSummary | None
+    stopping: Stopping | None
     baseline: BaselineComparison | None
     server: ServerComparison | None
     trace: TraceSummary | None
@@ -147,8 +167,10 @@ class Report:
     drafter: DrafterSummary | None = None
     target: TargetSummary | None = None
     engines: tuple[EngineVerdict, ...] | None = None
+    upgrades: tuple[Upgrade, ...] | None = None
     conversion: ConversionSummary | None = None
     live: LiveSummary | None = None
+    stopping: Stopping | None = None
     baseline: BaselineComparison | None = None
     server: ServerComparison | None = None
     diagnosis: Diagnosis | None = None

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,7 @@ class Session:
     encoder: Encoder
     batch_size: int | None
     files: OpenFiles
+    checks: dict[tuple[int, ...], SelfCheck] = field(default_factory=dict)  # by layers; a later stage continues one
 
     def _limits(self, layer_ids: Sequence[int], room: int) -> BatchLimits:
         """`room` is the most KV slots that a request takes beyond its prompt."""
@@ -213,7 +214,7 @@ class Session:
 
     def record(self, assignment: Assignment) -> list[Finding]:
         """Raises `Differs` if the self-check fails. What was kept until then is not to be trusted."""
-        check = SelfCheck(self.model, assignment.layer_ids)
+        check = self.checks.setdefault(assignment.layer_ids, SelfCheck(self.model, assignment.layer_ids))
         (self._read_logged if self.encoder.settings.is_logged else self._generate)(assignment, check)
         return check.findings
 

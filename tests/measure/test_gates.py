@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import eaglekit
 from eaglekit import Code, Gates
 from eaglekit.measure.gates.baseline import compare_pairs
-from eaglekit.measure.metrics import Rounds, student_95, summarise
+from eaglekit.measure.metrics import Rounds, student, summarise
 from eaglekit.measure.tally import walk
 from eaglekit.trace.records import Answer
 from tests.support.drafters import random_drafter, save
@@ -27,7 +27,7 @@ def test_vllms_definitions():
     assert (acceptance.drafts, acceptance.draft_tokens, acceptance.accepted) == (4, 12, 6)
     assert (acceptance.accepted_per_position, acceptance.acceptance_length) == ((3, 2, 1), 2.5)
     assert (acceptance.position_rates, acceptance.conditional_rates) == ((0.75, 0.5, 0.25), (0.75, 2 / 3, 0.5))
-    assert [student_95(n) for n in (2, 3, 6, 11, 81, 10**6)] == pytest.approx(
+    assert [student(n) for n in (2, 3, 6, 11, 81, 10**6)] == pytest.approx(
         [12.706, 4.303, 2.571, 2.228, 1.990, 1.960], abs=0.0005
     )
 

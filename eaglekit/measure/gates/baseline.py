@@ -2,7 +2,7 @@
 larger than the drop to be caught."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -27,6 +27,7 @@ _FEWEST_PROMPTS = 4
 _FREE_SETTINGS = (
     "seed",
     "device",
+    "features",
     "mode",
     "engine",
     "prompts",
@@ -46,6 +47,7 @@ class Baseline:
     position_rates: tuple[float, ...]
     by_context: dict[str, float | None]
     inherited: Inherited
+    draw_seed: int | None = None  # if its run stopped before the last prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,20 +72,23 @@ def require_comparable(
         "request_settings",
         *(("target", "target_files") if is_head and HEAD_SIGNATURE in baseline.fingerprints else ()),
     }
-    identity = source.identity
+    identity, ours = source.identity, source.input_fingerprints()
     theirs = public_settings(baseline.settings)
     differing = [
         f"{name} ({theirs.get(name)} there, {value} here)"
-        for name, value in public_settings(settings).items()
+        for name, value in (public_settings(settings) | {"prompt_count": source.prompt_count}).items()
         if name not in _FREE_SETTINGS and theirs.get(name) != value
     ]
-    if baseline.fingerprints.get("request_settings") != identity.fingerprints().get("request_settings"):
+    if source.options.gates.may_stop and baseline.draw_seed not in (None, source.draw_seed):
+        differing.append(f"the seed that draws the prompts ({baseline.draw_seed} there, {source.draw_seed} here)")
+    if baseline.fingerprints.get("request_settings") != ours.get("request_settings"):
         differing.append("the records' own sampling")
-    for name in [name for name in identity.fingerprints() if name not in free]:
+    for name in [name for name in ours if name not in free]:
         stored = baseline.fingerprints.get(name)
         if name == "target_files" and stored is None:
             continue  # 0.1.0 stored none
-        is_same = source.has_tokenizer(baseline.fingerprints) if name == "tokenizer" else identity.goes_by(name, stored)
+        is_same = stored in (ours[name], identity.aliases.get(name, ours[name]))
+        is_same = is_same or (name == "tokenizer" and source.has_tokenizer(baseline.fingerprints))
         if not is_same:
             differing.append(f"the {name.replace('_files', ' (its other files)')}")
     if differing:
@@ -94,8 +99,16 @@ def require_comparable(
         raise EaglekitError(Code.UNDECIDED, message, fix)
 
 
-def _length(pairs: list[tuple[int, int]]) -> float:
+def _length(pairs: Sequence[tuple[int, int]]) -> float:
     return 1 + sum(accepted for _, accepted in pairs) / sum(drafts for drafts, _ in pairs)
+
+
+def paired_moves(old: Sequence[tuple[int, int]], new: Sequence[tuple[int, int]]) -> tuple[float, float, list[float]]:
+    """The old acceptance length, its change as a share of it, and how far each prompt moves that change."""
+    old_length = _length(old)
+    ratio = _length(new) / old_length
+    paired = zip(influences(old), influences(new), strict=True)
+    return old_length, ratio - 1, [(now - ratio * then) / old_length for then, now in paired]
 
 
 def _outcome(change: float, half_width: float, tolerance: float) -> Outcome:
@@ -123,15 +136,12 @@ def compare_pairs(before: Pairs, after: Pairs, tolerance: float) -> BaselineComp
     if not (any(drafts for drafts, _ in old) and any(drafts for drafts, _ in new)):
         return undecided
 
-    old_length = _length(old)
-    ratio = _length(new) / old_length
-    change = ratio - 1
+    old_length, change, moves = paired_moves(old, new)
     measured = replace(undecided, prompts=len(shared), acceptance_length=old_length, change=change)
     if len(shared) < _FEWEST_PROMPTS:
         return measured
 
-    paired = zip(influences(old), influences(new), strict=True)
-    half_width = margin([(now - ratio * then) / old_length for then, now in paired])
+    half_width = margin(moves)
     interval = (change - half_width, change + half_width)
     return replace(measured, outcome=_outcome(change, half_width, tolerance), interval=interval)
 
@@ -177,6 +187,7 @@ def measured_settings(source: "TraceSource", deployment: Deployment, **others: o
         **asdict(identity.settings),
         "prompt_count": len(identity.prompts),
         "device": source.replay_placement.device.type,
+        "features": source.features,
         **others,
         "overrides": changed_values(source.options.overrides),
     }

@@ -1,18 +1,15 @@
-"""What a measurement must show: the floors, that an engine drafts for all of its requests, and a trained embedding."""
+"""What a measurement must show: the floors, and that an engine drafts for all of its requests."""
 
 from collections.abc import Iterator
 
 from eaglekit.engines.reading import EngineReading
 from eaglekit.findings import Code, Finding, Remedy, listing
 from eaglekit.measure.estimate import Estimate
-from eaglekit.measure.gates.baseline import compare_paired
 from eaglekit.measure.metrics import Acceptance, category_key
 from eaglekit.measure.tally import Tally
 from eaglekit.options import Gates
 
 HARDLY_ACCEPTED = 1.05
-
-_HARMLESS_GAIN = 0.03  # as a share of the acceptance length; a larger one needs the prompts to tell
 
 
 def _below(what: str, found: float | None, floor: float, why_not: str = "") -> Iterator[Finding]:
@@ -74,20 +71,3 @@ def check_lengths(reading: EngineReading | None, tally: Tally, k: int) -> Iterat
         yield Finding(
             Code.CONTEXT, message, fix="Convert it, which raises the context.", undecided=True, remedy=Remedy.CONVERT
         )
-
-
-def check_embedding(own: Acceptance, shared: Acceptance) -> Iterator[Finding]:
-    """The two were measured with the drafter's own embedding, and with the target's."""
-    paired = compare_paired(own, shared)
-    if paired.change <= 0:
-        return
-    message = (
-        f"The drafter's own embedding gives an acceptance length of {own.acceptance_length:.3f}, "
-        f"and the target's {shared.acceptance_length:.3f}."
-    )
-    fix = "Its own was never trained: pass --set embedding=target to `convert`, or put that among the overrides."
-    if paired.interval and paired.interval[0] > 0:
-        yield Finding(Code.OWN_EMBEDDING, message, fix=fix)
-    elif not paired.interval or paired.change > _HARMLESS_GAIN:
-        fix = "Use more prompts, or say which to use with --set embedding=own or =target."
-        yield Finding(Code.OWN_EMBEDDING, message, fix=fix, undecided=True)

@@ -43,11 +43,18 @@ class _Acceptance(BaseModel):
     by_context: dict[str, _Counts] = {}
 
 
+class _Stopping(BaseModel):
+    prompts: _Count
+    available: int
+    seed: int
+
+
 class _StoredReport(BaseModel):
     """The parts that a comparison needs."""
 
     schema_version: int | None = None
     acceptance: _Acceptance = _Acceptance()
+    stopping: _Stopping | None = None
     settings: dict[str, Any] = {}
     fingerprints: dict[str, str] = {}
 
@@ -74,10 +81,11 @@ def read_baseline(path: Path) -> Baseline:
     acceptance = report.acceptance
     if not report.schema_version or not any(request.passes for request in acceptance.requests):
         raise EaglekitError(Code.BAD_FILE, f"The baseline {path} holds no per-request measurement.", _FIX)
-    settings = migrated_settings(report.settings)
+    settings, stopping = migrated_settings(report.settings), report.stopping
     return Baseline(
         path=path,
-        settings=settings,
+        settings=settings | ({"prompt_count": stopping.available} if stopping else {}),
+        draw_seed=stopping.seed if stopping and stopping.prompts < stopping.available else None,
         inherited=_inherited(settings, path),
         fingerprints=report.fingerprints,
         pairs=by_conversation(acceptance.requests),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from eaglekit.engines.model_refs import ModelRef, launch_as_given, target_ref
-from eaglekit.findings import Finding, as_warning, errors, listing
+from eaglekit.findings import Finding, as_warning, errors
 from eaglekit.measure.candidates import Candidate
 from eaglekit.measure.gates.baseline import compare_paired
 from eaglekit.measure.validation import Result
@@ -19,6 +19,7 @@ from eaglekit.report.record import (
     Sections,
     Standing,
 )
+from eaglekit.report.sections.fleet import said_of
 from eaglekit.report.sections.inputs import (
     alternative_summary,
     alternative_verdicts,
@@ -64,6 +65,7 @@ def result_sections(result: Result) -> Sections:
         estimate=result.estimate,
         ngram=result.ngram,
         live=result.live,
+        stopping=result.stopping,
         baseline=result.baseline,
         server=result.server,
         trace=result.trace,
@@ -95,22 +97,13 @@ def result_report(
     )
 
 
-def _of(names: Sequence[object], finding: Finding) -> Finding:
-    return replace(finding, message=f"{listing(names)}: {finding.message}", predicate=None)
-
-
-def findings_by_name(reports: Sequence[Report]) -> tuple[Finding, ...]:
-    """Those of a fleet. Each is said on its own, with its drafter as the subject."""
-    return tuple(_of([report.name], finding) for report in reports for finding in report.findings)
-
-
 def _said_once(reports: Sequence[Report]) -> Iterator[Finding]:
     names: dict[Finding, list[str | None]] = {}
     for report in reports:
         for finding in report.findings:
             names.setdefault(finding, []).append(report.name)
     for finding, those in names.items():
-        yield finding if len(those) == len(reports) else _of(those, finding)
+        yield finding if len(those) == len(reports) else said_of(those, finding)
 
 
 def _of_training_run(reports: Sequence[Report], best: Report) -> Iterator[Finding]:
@@ -118,7 +111,7 @@ def _of_training_run(reports: Sequence[Report], best: Report) -> Iterator[Findin
     yield from best.findings
     for report in reports:
         if not report.acceptance:
-            yield from (as_warning(_of([report.name], each)) for each in errors(report.findings)[:1])
+            yield from (as_warning(said_of([report.name], each)) for each in errors(report.findings)[:1])
 
 
 def _standing(result: Result, reference: Result, *, by_speed: bool) -> Standing | None:

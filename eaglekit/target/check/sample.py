@@ -83,7 +83,7 @@ class SelfCheck:
                 recording.tokens.array().tolist(),
                 recording.probabilities.array().tolist() if recording.probabilities else (),
             )
-            name = f"prompt {request.conversation.index + 1}"
+            name = f"prompt {request.conversation.place + 1}"
             if said := difference(reference, found):
                 target = f"this {self._model.target.family} target"
                 raise Differs(f"On {name}, {target} differs from transformers' own forward pass: {said}.")

@@ -176,10 +176,10 @@ class Encoder:
         conversation, vocab_size = request.conversation, self.target.vocab_size
         sampling = self.settings.sampling_with(conversation.sampling)
         if max((*sampling.stop_token_ids, *dict(sampling.logit_bias)), default=0) >= vocab_size:
-            message = f"Prompt {conversation.index + 1} biases or stops at an id that is not below {vocab_size}."
+            message = f"Prompt {conversation.place + 1} biases or stops at an id that is not below {vocab_size}."
             raise EaglekitError(Code.BAD_OPTION, message, "Check that the prompts were made for this target.")
         ending = self.stops.union(sampling.stop_token_ids)
-        grammar = sampling.grammar and self._grammars.start(sampling.grammar, ending, prompt=conversation.index)
+        grammar = sampling.grammar and self._grammars.start(sampling.grammar, ending, prompt=conversation.place)
         if grammar and grammar.valid_length(request.logged) < len(request.logged):
             grammar = None  # the log holds a tool call in the template's form, or the server did not constrain it
         return Sampler(
@@ -192,7 +192,7 @@ class Encoder:
 
     def _fits(self, request: Request) -> bool:
         """Raises instead of saying no, unless long prompts are to be skipped."""
-        number, vocab_size = request.conversation.index + 1, self.target.vocab_size
+        number, vocab_size = request.conversation.place + 1, self.target.vocab_size
         tokens = (*request.tokens, *request.logged)
         if not request.tokens or max(tokens) >= vocab_size or (self.settings.is_logged and not request.logged):
             message = f"Prompt {number} or its answer has no tokens, or an id that is not below {vocab_size}."

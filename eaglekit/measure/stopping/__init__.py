@@ -1,0 +1,1 @@
+"""Ending a run as soon as its prompts have shown what was asked."""
