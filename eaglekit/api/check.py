@@ -166,7 +166,7 @@ def _fleet_report(drafts: Sequence[ModelName], check_one: Callable[[ModelName], 
 
 def check(
     draft: ModelName | Sequence[ModelName],
-    target: ModelName | None = None,
+    target: ModelName | None,
     *,
     engines: Sequence[str] = (),
     overrides: Overrides = Overrides(),

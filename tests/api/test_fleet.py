@@ -38,13 +38,13 @@ def upgrade(draft, target, *engines, **options):
 
 
 def test_each_drafter_gets_its_own_report(fleet, pair):
-    report = eaglekit.check(list(fleet.values()))
+    report = eaglekit.check(list(fleet.values()), None)
     assert [child.exit_code for child in report.reports] == [2, 0, 1, 2]
     assert report.reports[1:3] == (eaglekit.check(fleet["sound"], None), eaglekit.check(fleet["misread"], None))
     assert [each.message.partition(": ")[0] for each in report.findings] == [
         str(fleet[name]) for name in ("truncated", "misread", "orphan")
     ]
-    assert eaglekit.check([fleet["sound"]] * 2) == report.reports[1]
+    assert eaglekit.check([fleet["sound"]] * 2, None) == report.reports[1]
     assert "upgrades" not in report.reports[1].to_dict()
     assert eaglekit.check([fleet["orphan"], fleet["sound"]], pair.target, engines=["vllm"]).passed
 
@@ -57,18 +57,18 @@ def test_the_exit_code_is_the_worst(cli, fleet, pair, other, code):
 def test_what_concerns_all_is_refused_once(fleet, tmp_path):
     for options in ({"target": tmp_path}, {"engines": ["nothing"]}, {"k": 0}):
         with pytest.raises(EaglekitError):
-            eaglekit.check(list(fleet.values()), **options)
+            eaglekit.check(list(fleet.values()), **{"target": None} | options)
 
 
 def test_a_shared_target_is_opened_once(fleet, pair, monkeypatch):
     opened, open_source = [], targets.open_source
     monkeypatch.setattr(targets, "open_source", lambda name: opened.append(name) or open_source(name))
-    eaglekit.check([fleet["sound"], fleet["misread"]], engines=["vllm"])
+    eaglekit.check([fleet["sound"], fleet["misread"]], None, engines=["vllm"])
     assert opened == [str(pair.target)]
 
 
 def test_every_format_has_every_drafter_and_its_upgrade(fleet):
-    report = eaglekit.check(list(fleet.values()), engines=["vllm@0.36", "vllm@0.11"])
+    report = eaglekit.check(list(fleet.values()), None, engines=["vllm@0.36", "vllm@0.11"])
     assert [child.upgrades[0].outcome for child in report.reports] == ["unknown", "no change", "breaks", "unknown"]
     for format in FORMATS:
         text = eaglekit.render(report, format)
