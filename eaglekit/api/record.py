@@ -177,7 +177,7 @@ def record(
     )
     trace = recorded.trace if recorded else None  # only the first worker has it
     answers, of_answers = check_answers(trace.answers, len(trace.skipped)) if trace else (None, [])
-    identity, of_stopping = source.identity, stopper.shortfalls() if stopper else []
+    identity, of_stopping = trace.identity if trace else source.identity, stopper.shortfalls() if stopper else []
     return Report(
         command="record",
         name=str(out),
@@ -192,10 +192,10 @@ def record(
         target=described,
         trace=recorded.summary() if recorded else None,
         answers=answers,
-        stopping=stopper.summary() if stopper else None,
+        stopping=replace(stopper.summary(), prompts=len(identity.prompts)) if stopper else None,
         settings=asdict(identity.settings)
         | {"prompt_count": len(identity.prompts), "max_k": deployment.max_k, "features": source.features},
-        fingerprints=source.fingerprints(recorded) if recorded else identity.fingerprints(),
+        fingerprints=(source.fingerprints(recorded) if recorded else {}) | identity.fingerprints(),
         next_steps=(replay.measuring("measure a drafter on it"),),
         versions=versions("torch", "transformers"),
     )

@@ -9,6 +9,7 @@ import pytest
 import eaglekit
 from benchmarks.stopping import length, logs, stopped
 from eaglekit import Code, Decoding, EaglekitError, Gates, Prompts
+from eaglekit.io.tensors import from_array
 from eaglekit.measure.stopping.intervals import Intervals
 from eaglekit.recording import local
 from eaglekit.target.check import sample
@@ -58,10 +59,10 @@ def figure(whole):
 
 
 @pytest.fixture
-def cold(zoo, pair, log):
+def cold(pair, log):
     def run(*, prompts=log, cache=False, options=(), **gates):
         given = {"gates": Gates(**gates), "runtime": runtime(cache=cache), **dict(options)}
-        return zoo.validate(pair, prompts=prompts, options=given)
+        return eaglekit.validate(pair.target, pair.draft, prompts=prompts, **{"decoding": DECODING} | given)
 
     return run
 
@@ -187,7 +188,8 @@ def test_verdicts_and_fingerprints_take_in_prompts_that_are_never_drawn(cold, wh
     records[undrawn] |= {"temperature": 0.5, "min_p": 0.1}
     prompts, engine = Prompts(file=write_prompts(tmp_path / "p.jsonl", records)), {"engine": "vllm@0.32"}
     assert Code.ENGINE_SAMPLING in codes(cold(prompts=prompts, options=engine, stop_early=True))
-    early, late = (cold(prompts=prompts, options={"as_trained": True}, stop_early=each) for each in (True, False))
+    options = {"as_trained": True, "decoding": Decoding(max_new_tokens=6)}
+    early, late = (cold(prompts=prompts, options=options, stop_early=each) for each in (True, False))
     assert undrawn not in by_prompt(early)
     assert early.fingerprints == late.fingerprints
 
@@ -210,6 +212,7 @@ def test_the_cache_serves_a_shorter_run_and_is_extended_for_a_longer_one(
     assert by_prompt(long) == by_prompt(replay(precision=0.07))
 
 
+@pytest.mark.slow
 def test_logged_answers(cold, pair, trace, tmp_path):
     prompts = Prompts(file=write_log(tmp_path / "log.jsonl", trace), answers="logged")
     early, late = (cold(prompts=prompts, precision=each) for each in (0.07, None))
@@ -217,15 +220,25 @@ def test_logged_answers(cold, pair, trace, tmp_path):
     assert by_prompt(early).items() < by_prompt(late).items()
 
 
-def test_a_failed_self_check_discards_the_earlier_stages(cold, replay, generated, monkeypatch):
-    def differs_in_the_second_stage(*_):
-        return "it is off" if generated == [24, 24] else None
+def test_a_failed_self_check_discards_the_earlier_stages(zoo, pair, log, generated, monkeypatch):
+    def run():
+        gates = {"gates": Gates(precision=0.001)}
+        return zoo.validate(pair, prompts=replace(log, limit=40), options=gates, max_new_tokens=4, max_k=3)
 
-    monkeypatch.setattr(sample, "difference", differs_in_the_second_stage)
+    expected, generate = run(), Generator.generate
+
+    def spoilt_unless_plain(generator, requests, *more):
+        recordings = generate(generator, requests, *more)
+        zeroed = [replace(each, hidden_states=from_array(0 * each.hidden_states.array())) for each in recordings]
+        return recordings if generator.model.is_plain else zeroed
+
+    generated.clear()
+    monkeypatch.setattr(Generator, "generate", spoilt_unless_plain)
+    monkeypatch.setattr(sample, "difference", lambda *_: "it is off" if generated == [24, 16] else None)
     monkeypatch.setattr(sample, "_GROWTH", 0)
-    report = cold(precision=0.07)
+    report = run()
     assert "recorded again" in finding(report, Code.SELF_CHECK).message
-    assert sorted(counters(report)) == sorted(counters(replay(precision=0.07)))
+    assert report.acceptance == expected.acceptance
 
 
 def test_record_stops_at_a_precision(pair, log, replay, generated, tmp_path):
@@ -249,6 +262,7 @@ def test_record_stops_at_a_precision(pair, log, replay, generated, tmp_path):
         assert record(0.3, server=url, overwrite=True).stopping == replay(precision=0.3).stopping
 
 
+@pytest.mark.slow
 def test_workers_stop_together(cold, replay):
     expected = by_prompt(replay(precision=0.07))
     assert workers(*[lambda: by_prompt(cold(precision=0.07, options={"distribute": True})) != expected] * 2) == [0, 0]
