@@ -6,7 +6,7 @@ can then *propose* tokens t + 2 onwards. The caller supplies the way to choose t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -93,7 +93,7 @@ class ProposerSpec:
     load: Callable[[Placement], "Proposer"]
     layer_ids: tuple[int, ...] = ()  # of the target's hidden states that it reads
     cost: DraftCost = NO_WEIGHTS
-    footprint: Footprint = Footprint()
+    footprint: Footprint = field(default_factory=Footprint)
     one_replay_gives_every_k: bool = True  # false if a draft depends on how many follow it
     trained_k: int | None = None  # of one that drafts a whole block
     dtype: str | None = None  # what the engine runs it in, beside a float16 target

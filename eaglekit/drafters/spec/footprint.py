@@ -1,4 +1,4 @@
-"""The memory that eaglekit takes to run a model, from its sizes. tests/recording/test_memory.py holds it to real peaks."""
+"""The memory that eaglekit takes to run a model, from its sizes. benchmarks/memory.py holds it to real peaks."""
 
 import math
 import re

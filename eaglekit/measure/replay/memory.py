@@ -7,16 +7,18 @@ from eaglekit.nn.device import Placement
 from eaglekit.trace.records import Recording
 
 
-def spare_bytes(footprint: Footprint, placement: Placement) -> int:
+def spare_bytes(footprint: Footprint, placement: Placement, besides: int = 0) -> int:
     """Once it is loaded. An embedding's pages come into memory only as they are read."""
     streaming = footprint.streaming_bytes(placement.dtype.itemsize) if footprint.optional else 0
-    return placement.working_bytes(placement.device, besides=int(streaming + footprint.stored_bytes * placement.on_cpu))
+    return placement.working_bytes(
+        placement.device, besides=besides + int(streaming + footprint.stored_bytes * placement.on_cpu)
+    )
 
 
 def within_memory(
-    batches: Iterable[Sequence[Recording]], footprint: Footprint, placement: Placement
+    batches: Iterable[Sequence[Recording]], footprint: Footprint, placement: Placement, *, besides: int = 0
 ) -> Iterator[Sequence[Recording]]:
-    room = spare_bytes(footprint, placement)
+    room = spare_bytes(footprint, placement, besides)
     for batch in batches:
         start = tokens = outputs = 0
         for end, recording in enumerate(batch):

@@ -79,7 +79,8 @@ class Reference:
         """For each token of a pass."""
         target = self.model.target
         is_linear = is_whole and self.model.attends_without_scores(keys)
-        return _TOKEN_BYTES * target.hidden_size + (0 if is_linear else _SCORE_BYTES * target.num_heads * keys)
+        in_a_layer = max(_TOKEN_BYTES * target.hidden_size, int(self.model.footprint.per_token) * 4)  # in float32
+        return in_a_layer + (0 if is_linear else _SCORE_BYTES * target.num_heads * keys)
 
     @property
     def _can_be_chunked(self) -> bool:
