@@ -6,6 +6,7 @@ usage: python -m benchmarks.gpu [PART ...] [--device cuda] [--minutes 9] [--smal
 """
 
 import argparse
+import io
 import multiprocessing
 import os
 import signal
@@ -29,7 +30,7 @@ from benchmarks.generated import dimensions_of_8b
 from benchmarks.timing import ROOT
 from eaglekit.nn.device import Placement, choose_device, choose_dtype, release_memory
 from eaglekit.target.model import TargetModel
-from tests.support.zoo import Zoo, runtime
+from tests.support.zoo import Zoo, recorded, runtime, write_log
 
 Row = tuple[str, str, str, bool]  # the case, what was measured, the goal, and whether it was met
 
@@ -38,7 +39,7 @@ METHODS |= {"EAGLE-3, MLA": ("llama", "mla"), "Mistral's EAGLE": ("llama", "mist
 METHODS |= {name: ("llama", name.lower()) for name in ("DFlash", "DSpark", "DFlash2")}
 MOST_DIFFERENCE = 0.03  # the baseline gate's tolerance
 FAMILIES = ("llama", "qwen3")
-_MISSED = 3  # the exit code of a part that ran to its end, or reported its own failure
+_MISSED = ", **missed**"
 _GRACE_SECONDS = 10  # for a part that is interrupted to say how far it got
 
 
@@ -56,6 +57,10 @@ class Setup:
     def trained(self) -> Path:
         """The parts share their drafters."""
         return self.scratch / "trained"
+
+    @property
+    def table(self) -> Path:
+        return self.scratch / "table.md"
 
     @property
     def load(self) -> tuple[int, int]:
@@ -86,24 +91,38 @@ def pytest_rows(setup: Setup) -> Iterator[Row]:
         EAGLEKIT_TEST_DEVICE=str(setup.device), EAGLEKIT_TRAINED=str(setup.trained), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
     )
     outcomes = _Outcomes()
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(io.StringIO()) as printed:
         code = pytest.main(["-q", "--tb=short", "-o", "addopts=", str(ROOT / "tests/measure/test_gpu.py")], [outcomes])
+    print(printed.getvalue() if code else "", end="", file=sys.stderr)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.counts.items())
     yield "The GPU tests", counts or "None ran", "All pass", code == pytest.ExitCode.OK and "passed" in counts
 
 
+def _are_close(first: float, second: float) -> bool:
+    return max(first, second) <= (1 + MOST_DIFFERENCE) * min(first, second)
+
+
 def method_row(zoo: Zoo, method: str, device: str) -> Row:
+    """In another dtype the target gives other answers, so the CPU is compared on the same logged ones."""
     pair, prompts = zoo.pair(*METHODS[method]), eaglekit.Prompts(file=zoo.many)
+    log = zoo.root / f"{pair.target.name}-log.jsonl"
+    if not log.exists():
+        recorded(pair.target, log.with_suffix(".trace"), prompts)
+        write_log(log, log.with_suffix(".trace"))
     on_device = {"runtime": runtime(device=device, dtype="bfloat16")}
-    live, replay, exact = (
-        zoo.validate(pair, prompts=prompts, **options).acceptance.acceptance_length
-        for options in ({"live": True, "options": on_device}, {"options": on_device}, {})
+    report = zoo.validate(pair, prompts=prompts, live=True, options=on_device)
+    live, replay = report.acceptance.acceptance_length, report.live.replayed_acceptance_length
+    logged, exact = (
+        zoo.validate(
+            pair, prompts=eaglekit.Prompts(file=log, answers="logged"), options=options
+        ).acceptance.acceptance_length
+        for options in (on_device, {})
     )
     return (
         f"{method}, tiny: acceptance length in bfloat16",
-        f"Live {live:.3f}, replay {replay:.3f}; {exact:.3f} in float32 on the CPU",
+        f"Live {live:.3f}, replay {replay:.3f}; logged {logged:.3f}, and {exact:.3f} in float32 on the CPU",
         f"Within {MOST_DIFFERENCE:.0%}",
-        max(live, replay, exact) <= (1 + MOST_DIFFERENCE) * min(live, replay, exact),
+        _are_close(live, replay) and _are_close(logged, exact),
     )
 
 
@@ -166,42 +185,39 @@ def failure_row(case: str, error: Exception) -> Row:
 
 def line(row: Row) -> str:
     case, measured, goal, is_met = row
-    return f"| {case} | {measured} | {goal}{'' if is_met else ', **missed**'} |"
+    return f"| {case} | {measured} | {goal}{'' if is_met else _MISSED} |"
 
 
-def _print_part(name: str, setup: Setup) -> None:
-    """In the part's own process."""
-    is_met = True
+def _note(row: Row, setup: Setup) -> None:
+    """At once on stderr, and for the table, which comes after every traceback."""
+    print(line(row), file=sys.stderr, flush=True)
+    with setup.table.open("a") as table:
+        print(line(row), file=table)
+
+
+def _run_part(name: str, setup: Setup) -> None:
     try:
         for row in PARTS[name](setup):
-            print(line(row), flush=True)
-            is_met &= row[-1]
+            _note(row, setup)
     except Exception as error:
-        print(line(failure_row(f"The part `{name}`", error)), flush=True)
-        is_met = False
-    sys.exit(0 if is_met else _MISSED)
+        _note(failure_row(f"The part `{name}`", error), setup)
 
 
-def run_side_by_side(names: Sequence[str], setup: Setup, seconds: float) -> bool:
-    """Gives whether every goal was met. A fault in CUDA spoils its whole process, so each part gets a new one."""
+def run_side_by_side(names: Sequence[str], setup: Setup, seconds: float) -> None:
+    """A fault in CUDA spoils its whole process, so each part gets a new one."""
     deadline = time.monotonic() + seconds
-    processes = [multiprocessing.get_context("spawn").Process(target=_print_part, args=(name, setup)) for name in names]
+    processes = [multiprocessing.get_context("spawn").Process(target=_run_part, args=(name, setup)) for name in names]
     for process in processes:
         process.start()
-    is_met = True
     for name, process in zip(names, processes, strict=True):
         process.join(max(0, deadline - time.monotonic()))
-        is_met &= process.exitcode == 0
         if process.is_alive():
             os.kill(process.pid, signal.SIGINT)
             process.join(_GRACE_SECONDS)
             process.kill()
-            print(
-                line((f"The part `{name}`", f"Stopped after {seconds:.0f} s: run it alone", "Ends", False)), flush=True
-            )
-        elif process.exitcode not in (0, _MISSED):
-            print(line((f"The part `{name}`", f"Its process ended with {process.exitcode}", "Runs", False)), flush=True)
-    return is_met
+            _note((f"The part `{name}`", "Stopped for lack of time: run it alone", "Ends", False), setup)
+        elif process.exitcode:
+            _note((f"The part `{name}`", f"Its process ended with {process.exitcode}", "Runs", False), setup)
 
 
 def main() -> None:
@@ -220,18 +236,18 @@ def main() -> None:
         parser.error(str(error))
     if device.type == "cpu" and not arguments.small:
         parser.error("Give a GPU, or --small.")
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    print(f"On {name}, with torch {torch.__version__}.\n\n| Case | Measured | Goal |\n|---|---|---|", flush=True)
     chosen = arguments.parts or PARTS
     turns = [names for turn in _TURNS if (names := [name for name in turn if name in chosen])]
-    is_met = True
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(device, arguments.small, Path(scratch))
         for done, names in enumerate(turns):
             seconds_left = 60 * arguments.minutes - (time.monotonic() - began)
-            is_met &= run_side_by_side(names, setup, seconds_left / (len(turns) - done))
-    print(f"\nThat took {(time.monotonic() - began) / 60:.1f} minutes.")
-    sys.exit(0 if is_met else 1)
+            run_side_by_side(names, setup, seconds_left / (len(turns) - done))
+        table = setup.table.read_text()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    print(f"On {name}, with torch {torch.__version__}, in {(time.monotonic() - began) / 60:.1f} minutes.\n")
+    print(f"| Case | Measured | Goal |\n|---|---|---|\n{table}", end="")
+    sys.exit(1 if _MISSED in table else 0)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,18 @@ EXTRAS = ("bitsandbytes", "datasets", "execnet", "hypothesis", "jsonschema", "py
 
 
 @pytest.mark.slow
-def test_it_needs_no_extra_but_pytest(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
+def test_it_needs_no_extra_but_pytest():
+    program = f"""
+import multiprocessing, sys
+sys.modules.update(dict.fromkeys({EXTRAS}))
+multiprocessing.get_context = lambda _, fork=multiprocessing.get_context("fork"): fork  # spares the imports
+from benchmarks.gpu import main
+main()
+"""
     run = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu", "tests", "--device", "cpu", "--small"],
+        [sys.executable, "-c", program, "tests", "--device", "cpu", "--small"],
         cwd=ROOT,
-        env=processes.environment(PYTHONPATH=str(tmp_path), PYTEST_ADDOPTS="-k 'refilled and qwen3-moe'"),
+        env=processes.environment(PYTEST_ADDOPTS="-k 'refilled and qwen3 and not moe'"),
         capture_output=True,
         text=True,
         check=False,
@@ -33,7 +39,7 @@ def test_it_needs_no_extra_but_pytest(tmp_path):
     assert (run.returncode, "| The GPU tests | 1 passed | All pass |" in run.stdout) == (0, True), run.stderr
 
 
-def test_a_part_that_fails_dies_or_hangs_costs_only_its_own_rows(monkeypatch, capfd):
+def test_a_part_that_fails_dies_or_hangs_costs_only_its_own_rows(monkeypatch, tmp_path):
     def raises(_):
         yield "first", "1", "1", True
         raise RuntimeError("CUDA error | 700\nand more")
@@ -41,14 +47,16 @@ def test_a_part_that_fails_dies_or_hangs_costs_only_its_own_rows(monkeypatch, ca
     parts = {"raises": raises, "dies": lambda _: os._exit(9), "works": lambda _: [("last", "2", "2", True)]}
     monkeypatch.setattr(gpu, "PARTS", parts | {"hangs": lambda _: threading.Event().wait()})
     monkeypatch.setattr(gpu.multiprocessing, "get_context", lambda _: get_context("fork"))  # which keeps these parts
-    assert [gpu.run_side_by_side([name], None, 60) for name in parts] == [False, False, True]
-    assert not gpu.run_side_by_side(["hangs"], None, 0.5)
-    assert capfd.readouterr().out.splitlines() == [
+    setup = gpu.Setup(torch.device("cpu"), True, tmp_path)
+    gpu.run_side_by_side(["hangs"], setup, 0.5)
+    for name in parts:
+        gpu.run_side_by_side([name], setup, 60)
+    assert setup.table.read_text().splitlines() == [
+        "| The part `hangs` | Stopped for lack of time: run it alone | Ends, **missed** |",
         "| first | 1 | 1 |",
         "| The part `raises` | RuntimeError: CUDA error / 700 | Runs, **missed** |",
         "| The part `dies` | Its process ended with 9 | Runs, **missed** |",
         "| last | 2 | 2 |",
-        "| The part `hangs` | Stopped after 0 s: run it alone | Ends, **missed** |",
     ]
 
 

@@ -17,6 +17,7 @@ from eaglekit.trace.format import read_trace
 from tests.support import processes
 from tests.support.drafters import save
 from tests.support.layouts import without
+from tests.support.mock_hub import COMMIT, TOKEN, mock_hub
 from tests.support.paths import ROOT
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
@@ -129,6 +130,17 @@ def test_the_action_replays_a_trace_without_its_target(action, zoo, tmp_path, mo
     assert (list(outputs(tmp_path)), cached(tmp_path)) == (["acceptance-length"], [])
     assert action(trace=trace)[0] == 0
     assert action(trace=trace, args="--temperature 0.5")[0] == 2
+
+
+def test_the_action_replays_a_private_trace_from_the_hub(action, zoo, tmp_path, monkeypatch):
+    (tmp_path / "served").mkdir()
+    shutil.copy(zoo.trace(), tmp_path / "served" / "a.trace")
+    with mock_hub({("org/traces", COMMIT): tmp_path / "served"}, tmp_path / "hub", monkeypatch) as hub:
+        hub.is_private = True
+        monkeypatch.setenv("HF_TOKEN", "")
+        assert action(trace="hf://org/traces/a.trace", target="")[0] == 2
+        code, report, summary = action(trace="hf://org/traces/a.trace", target="", hf_token=TOKEN)
+    assert (code, TOKEN in report + summary, cached(tmp_path)) == (0, False, [])
 
 
 def test_args_reach_the_recording_and_only_its_trace_stays_cached(action, tmp_path):
