@@ -12,7 +12,9 @@ from eaglekit.drafters.dflash.checks import refuse_tree_of_blocks
 from eaglekit.drafters.layouts.named_target import default_target, target_named_by
 from eaglekit.drafters.layouts.read import Trained, drafter_fingerprint
 from eaglekit.drafters.mtp.assistant import find_assistant
+from eaglekit.drafters.proposer import ProposerSpec
 from eaglekit.drafters.spec.drafter import FINAL, stream_ids
+from eaglekit.drafters.spec.footprint import drafter_footprint
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment, resolve_deployment
 from eaglekit.findings import Code, Finding
@@ -24,6 +26,7 @@ from eaglekit.measure.answers import check_answers
 from eaglekit.measure.candidates import check_candidate, drafters_of, open_drafters
 from eaglekit.measure.diagnosis.diagnoser import Diagnoser, can_diagnose, everyday_length, layers_to_search
 from eaglekit.measure.diagnosis.evidence import Cause, Outcome
+from eaglekit.measure.diagnosis.halves import expect_diagnosis
 from eaglekit.measure.diagnosis.mtp import diagnose_mtp
 from eaglekit.measure.gates.baseline import measured_settings
 from eaglekit.measure.heads import named_head
@@ -81,6 +84,8 @@ def _diagnose_mtp(origin: Origin, given: Invocation, progress: Progress) -> Repo
         return Report(command="diagnose", name=str(given.draft), findings=tuple(candidate.findings), **described)
     on_both_sides_of_the_norm = (FINAL, target.num_layers) if candidate.head and not stream_ids(target) else ()
     layer_ids = (*candidate.spec.layer_ids, *on_both_sides_of_the_norm)
+    assert isinstance(candidate.spec, ProposerSpec)
+    expect_diagnosis(source, candidate.spec.footprint)
     with source.open(layer_ids, candidate.deployment.max_k, Workers()) as opened:
         outcome = diagnose_mtp(candidate, opened.trace, source, progress)
     measured, of_answers = _measured(outcome, source, opened, candidate.deployment, candidate.fingerprints)
@@ -133,6 +138,7 @@ def diagnose(
         return Report(command="diagnose", name=str(draft), findings=tuple(static), **described)
 
     layer_ids = layers_to_search(trained.drafter, source.target)
+    expect_diagnosis(source, drafter_footprint(trained.drafter, source.target))
     with source.open(layer_ids, deployment.max_k, Workers()) as opened:
         diagnoser = Diagnoser(trained, opened.trace, deployment, source, progress)
         outcome = diagnoser.diagnose(static, partial(everyday_length, source, progress=progress))

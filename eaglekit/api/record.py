@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from eaglekit.api.forecast import forecast_recording, without_downloads
 from eaglekit.api.isolation import isolated
 from eaglekit.drafters.checks.drafter import check_target, unmeasurable
 from eaglekit.drafters.layouts.named_target import default_target
@@ -117,6 +118,8 @@ def record(
     trace at `out` is reused if it holds this one. One of other inputs is replaced only with `overwrite`. An
     interrupted recording resumes.
 
+    With `dry_run`, it only reports the trace's size and the memory needed.
+
     `server` is the address of a vLLM that saves hidden states. It then answers in place of the local target.
     `engine` is the one whose meaning the sampling settings have; by default vLLM. With `baseline`, a stored JSON
     report, the trace gets the sampling of that report. With `precision`, prompts are drawn in a shuffled order until
@@ -139,9 +142,10 @@ def record(
     # Whether a trace that is there must go at all shows only once the inputs are fingerprinted.
     permit(inputs + output_access(path, Kind.TRACE, overwrite=overwrite or has_trace_header(path)))
     opened_target = open_target(target, serving.hf_overrides)
+    opened_target = without_downloads(opened_target) if dry_run else opened_target
     described = target_summary(opened_target)
 
-    opened = open_drafters(checkpoints, options, opened_target, download=precision is not None)
+    opened = open_drafters(checkpoints, options, opened_target, download=precision is not None and not dry_run)
     obstacles, left_out = _obstacles(opened, has_taps=bool(taps))
     own_head = None if drafts or taps else find_head(target)
     own = layers_for_any_release(own_head, opened_target) if own_head else ()
@@ -154,6 +158,15 @@ def record(
         inherited = _earlier_defaults(prompts)
     engines = choose_engines([engine] if engine else [])
     deployment = resolve_deployment(options, opened_target, drafters_of(opened), engines=engines, baseline=inherited)
+    if dry_run:
+        has_head = any(each.head for each in opened)
+        forecast, refusals = forecast_recording(
+            deployment, options, path, set(layer_ids), has_head=has_head, is_served=server is not None
+        )
+        findings = (*refusals, *left_out)
+        return Report(
+            command="record", name=str(out), findings=findings, target=described, forecast=forecast, versions=versions()
+        )
 
     with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers(distribute) as workers:
         if source.has_images and any(each.head for each in opened):  # a head takes the embeddings of an image

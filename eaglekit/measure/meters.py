@@ -27,8 +27,13 @@ def _placed(spec: Measurable, placement: Placement) -> Placement:
     return placement if isinstance(spec, Lookup) else spec.placed(placement)
 
 
-def _loaded(spec: Measurable, placement: Placement) -> Proposer | Lookup:
-    return spec if isinstance(spec, Lookup) else spec.load(spec.placed(placement))
+def _loaded(spec: Measurable, placement: Placement, source: TraceSource) -> Proposer | Lookup:
+    return spec if isinstance(spec, Lookup) else spec.load(source.budget.placed(spec.footprint, spec.placed(placement)))
+
+
+def expect_proposers(source: TraceSource, specs: Sequence[Measurable | None]) -> None:
+    """Before the source is opened, so that too little memory for them is refused before the work."""
+    source.budget.proposers = [spec.footprint for spec in specs if isinstance(spec, ProposerSpec)]
 
 
 def _check_overflow(model: Proposer | Lookup, workers: Workers) -> tuple[Finding, ...]:
@@ -73,7 +78,8 @@ class ReplayMeter:
         replayer = replayer_for(trace, deployment, self.source)
         replayer = replace(replayer, placement=_placed(spec, replayer.placement))
         trace.require(spec.layer_ids, deployment.max_k)
-        model = _loaded(spec, replayer.placement)
+        self.source.budget.require_for_replay(replayer.placement, trace.recordings)
+        model = _loaded(spec, replayer.placement, self.source)
         share = replayer.replay(model, trace.recordings, self.progress)
         lookup = None
         if not isinstance(spec, Lookup):
@@ -92,6 +98,7 @@ def open_for(
     source: TraceSource, specs: Sequence[Measurable], max_k: int, workers: Workers
 ) -> AbstractContextManager[OpenTrace]:
     """If a trace must be recorded, it is recorded once for all these proposers."""
+    expect_proposers(source, specs)
     return source.open([layer_id for spec in specs for layer_id in spec.layer_ids], max_k, workers)
 
 
@@ -106,14 +113,18 @@ def replay_meter(
 class LiveMeter:
     opened = None
 
-    def __init__(self, source: LocalTarget, workers: Workers) -> None:
+    def __init__(self, source: LocalTarget, specs: Sequence[Measurable], workers: Workers) -> None:
+        expect_proposers(source, specs)
+        source.budget.is_beside_target = True
+        if lengths := source.sizer.lengths(workers.share(source.conversations)):
+            source.sizer.require_memory(lengths, max(len(spec.layer_ids) for spec in specs))
         self._source = source
         self._session = source.load()
         self._workers = workers
 
     def measure(self, spec: Measurable, deployment: Deployment) -> Measurement:
         source = self._source
-        model = _loaded(spec, source.placement)
+        model = _loaded(spec, source.placement, source)
         comparer = Comparer(source, self._session, model, deployment)
         share = comparer.compare(self._workers.share(source.conversations), source.progress)
         shares = self._workers.gather(share)

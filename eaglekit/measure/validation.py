@@ -160,9 +160,9 @@ class Validation:
         workers.agree("drafters, target, prompts and settings", (identity.key, asked))
 
     def _meter(self, candidates: Sequence[Candidate]) -> AbstractContextManager[Meter]:
-        if self.live:
-            return nullcontext(LiveMeter(cast("LocalTarget", self.source), self.workers()))
         specs = [candidate.spec for candidate in candidates if candidate.spec]
+        if self.live:
+            return nullcontext(LiveMeter(cast("LocalTarget", self.source), specs, self.workers()))
         max_k = max(candidate.deployment.max_k for candidate in candidates)
         if self.source.options.gates.may_stop:
             return StoppingMeter(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from eaglekit.drafters.spec.cost import target_cost
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.io.atomic import Stage, remove, staged
@@ -15,46 +16,47 @@ from eaglekit.nn.device import Placement, choose_dtype, device_for, place, relea
 from eaglekit.options import CACHE_DTYPES, Options
 from eaglekit.progress import Progress
 from eaglekit.recording.recorder import Recorder
+from eaglekit.recording.sizing import Sizer
 from eaglekit.recording.source import OpenTrace
 from eaglekit.recording.workers import Workers
 from eaglekit.target.check.sample import Differs
-from eaglekit.target.load.residency import streaming_bytes
-from eaglekit.target.session import Assignment, Session, open_session
+from eaglekit.target.session import Assignment, OpenFiles, Session, open_files, open_session
 from eaglekit.trace import cache
 from eaglekit.trace.format import read_trace, write_trace
 from eaglekit.trace.records import Recording, Trace
 
-_PROGRAM_BYTES = 700 << 20  # Python, torch and transformers
 _CHECKED = "self-checked"  # in a cached trace's key, since earlier releases left some there that are wrong
 
 
 class LocalTarget(Recorder):
     def __init__(self, deployment: Deployment, options: Options, progress: Progress) -> None:
         super().__init__(deployment, options, progress)
-        self.findings = list(self._limit_findings()) if options.runtime.max_memory else []
         self._is_plain = False
         self._of_fallback: list[Finding] = []
         self._session: Session | None = None
-
-    def _limit_findings(self) -> Iterator[Finding]:
-        target, placement = self.target, self.placement
-        vocab_weights = {target.vocab_weight("head"), target.vocab_weight("embedding")} - {None}
-        in_vocab_weights = len(vocab_weights) * target.vocab_size * target.hidden_size
-        layer_bytes = (target.parameter_count() - in_vocab_weights) * placement.dtype.itemsize // target.num_layers
-        least = streaming_bytes(layer_bytes) + _PROGRAM_BYTES * placement.on_cpu
-        if placement.limits.get(placement.device, least) < least:
-            message = (
-                f"--max-memory cannot be kept: this target needs about {least / 1e9:.1f} GB on {placement.device}."
-            )
-            yield Finding(Code.MEMORY_LIMIT, message, "warning")
 
     @cached_property
     def placement(self) -> Placement:
         runtime = self.options.runtime
         device = device_for(runtime)
         is_streamed = self.options.prompts.is_logged  # logged answers need only one layer at a time
-        dtype = choose_dtype(runtime.dtype, device, 0 if is_streamed else self.target.parameter_count())
-        return place(runtime, dtype, self.target.parameter_count())
+        parameters = self.target.parameter_count() or int(target_cost(self.target).parameters)  # or only its config
+        return place(runtime, choose_dtype(runtime.dtype, device, 0 if is_streamed else parameters), parameters)
+
+    @cached_property
+    def files(self) -> OpenFiles:
+        return open_files(self.target, self.settings, self.options)
+
+    @cached_property
+    def sizer(self) -> Sizer:  # type: ignore[override]
+        return Sizer(
+            target=self.target,
+            options=self.options,
+            placement=self.placement,
+            dtype=self.dtype_name,
+            encoder=lambda: self.files.encoder,
+            budget=self.budget,
+        )
 
     @property
     def dtype_name(self) -> str:
@@ -68,12 +70,19 @@ class LocalTarget(Recorder):
             raise EaglekitError(Code.UNSUPPORTED, message, fix)
         self.progress("Loading the target", 0, 1)
         session = open_session(
-            self.target, settings, placement=self.placement, options=self.options, is_plain=self._is_plain
+            self.target,
+            settings,
+            placement=self.sizer.for_target(),
+            options=self.options,
+            is_plain=self._is_plain,
+            files=self.files,
         )
         self.progress("Loading the target", 1, 1)
         return session
 
     def answer(self, assignment: Assignment) -> None:
+        if self._session and not self.sizer.has_room_beside(self._session.model.placement):
+            self._session = None  # a longer request has come, so less of the target may stay
         session = self._session or self.load()
         self._session = session if len(self.conversations) < self.prompt_count else None  # for the next stage
         self.self_check_findings = [*self._of_fallback, *session.record(assignment)]
@@ -147,13 +156,14 @@ class CachedTarget(LocalTarget):
     def _open_cached(self, while_reading: ExitStack, layer_ids: Sequence[int], max_k: int) -> OpenTrace | None:
         """The trace's lock is held only while it is checked or recorded."""
         path = cache.trace_path(digest([self.key, self.placement.device.type, _CHECKED]))
-        while_reading.callback(_shrink, cache.size_limit())
+        self.place, limit = "cache", cache.size_limit()
         with ExitStack() as while_writing:
             try:
                 stage = while_writing.enter_context(staged(path))
             except EaglekitError:
                 return None
             opened = self._current_trace(stage, layer_ids, max_k)
+            while_reading.callback(_shrink, limit)  # not sooner: it would remove what an interruption has left
             if opened:
                 while_reading.enter_context(cache.being_read(stage.destination))
             return opened

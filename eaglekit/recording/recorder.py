@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from eaglekit.io.atomic import Stage, remove, staged
 from eaglekit.io.text import digest
 from eaglekit.nn.device import choose_device
 from eaglekit.options import BUILT_IN, Options
-from eaglekit.progress import Progress
+from eaglekit.progress import Progress, announce
 from eaglekit.prompts.conversation import Conversation
+from eaglekit.recording.disk import Place
 from eaglekit.recording.prompt_sets import DrawnSet, WholeSet
+from eaglekit.recording.sizing import Sizer
 from eaglekit.recording.source import OpenTrace, TraceSource
 from eaglekit.recording.stages import DRAWN
 from eaglekit.recording.workers import Workers
@@ -32,6 +34,7 @@ from eaglekit.trace.identity import (
     FLAGS,
     LOADED_TOKENIZER,
     Identity,
+    Settings,
     own_samplings,
     sampling_flags,
 )
@@ -85,6 +88,8 @@ class Recorder(TraceSource):
     """It records anew each time, and keeps nothing."""
 
     earlier: Sequence[Recording] = ()  # of a trace that stopped sooner
+    place: Place = "file"
+    sizer: Sizer
 
     def __init__(self, deployment: Deployment, options: Options, progress: Progress) -> None:
         self.deployment = deployment
@@ -134,13 +139,16 @@ class Recorder(TraceSource):
     def answer(self, assignment: Assignment) -> None: ...
 
     @cached_property
-    def identity(self) -> Identity:
-        conversations = self.conversations
-        files = target_files(self.target)
+    def settings(self) -> Settings:
         settings = replace(self.deployment.settings, dtype=self.dtype_name)
         if not any(each.filters_differ_by_engine or each.penalty_differs_by_engine for each in self.samplings):
             settings = replace(settings, as_sglang=None)  # one trace then serves both engines
-        return identify(files, conversations, settings, trusted=self.options.runtime.trust_remote_code)
+        return settings
+
+    @cached_property
+    def identity(self) -> Identity:
+        conversations, trusted = self.conversations, self.options.runtime.trust_remote_code
+        return identify(target_files(self.target), conversations, self.settings, trusted=trusted)
 
     def input_fingerprints(self) -> dict[str, str]:
         return self.identity.fingerprints() | self.prompts.fingerprints
@@ -218,14 +226,26 @@ class Recorder(TraceSource):
         """Add the parts that this worker's share lacks."""
         conversations, recordings = workers.share(self.conversations), [*self.earlier, *sound_parts(folder)]
         recordings = self._of_stages(recordings)
-        if not unanswered(conversations, (recording.answer for recording in recordings)):
+        sizer, layer_count = self.sizer, len(layer_ids)
+        if not (lengths := sizer.lengths(conversations, recordings)):
             return recordings
+        disk = sizer.disk(lengths, recordings, layer_count=layer_count, path=folder, place=self.place, workers=workers)
+        disk.require()
+        if len(lengths) == len(recordings):
+            return recordings
+        forecast = sizer.forecast(lengths, disk, *sizer.require_memory(lengths, layer_count))
+        announce(self.progress, " ".join(forecast.sentences()))
+
+        def keep(new: Sequence[Recording]) -> None:
+            add_part(folder, new, features=self.features)
+            disk.note_stored(new)
+
         assignment = Assignment(
             conversations=conversations,
             layer_ids=layer_ids,
             max_k=max_k,
             done=recordings,
-            keep=partial(add_part, folder, features=self.features),
+            keep=keep,
             progress=self.progress,
         )
         self.answer(assignment)
@@ -263,6 +283,7 @@ class Recorder(TraceSource):
 
     @contextmanager
     def open(self, layer_ids: Sequence[int], max_k: int, workers: Workers) -> Iterator[OpenTrace]:
+        self.place = "temporary"
         with tempfile.TemporaryDirectory() as scratch, staged(Path(scratch, "trace")) as stage:
             trace = self.record(stage, layer_ids=tuple(sorted(set(layer_ids))), max_k=max_k, workers=workers)
             yield OpenTrace(trace=trace, path=None, requests=len(trace.recordings), reused=False)

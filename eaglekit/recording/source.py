@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Finding
 from eaglekit.nn.device import Placement, choose_dtype, device_for, place
 from eaglekit.options import Options
+from eaglekit.recording.budget import Budget
 from eaglekit.recording.stages import IsEnough
 from eaglekit.recording.workers import Workers
 from eaglekit.sampling import Sampling
@@ -44,6 +46,10 @@ class TraceSource(ABC):
     findings: Sequence[Finding] = ()  # doubts about whether it is what the user means
     self_check_findings: Sequence[Finding] = ()  # known only once it has recorded
     is_enough: IsEnough | None = None  # set by a run that may stop, before it opens the source
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget()
 
     @property
     @abstractmethod

@@ -13,6 +13,7 @@ from eaglekit.measure.gates.baseline import REPORT_VERSION, BaselineComparison
 from eaglekit.measure.gates.server import ServerComparison
 from eaglekit.measure.metrics import Acceptance
 from eaglekit.measure.tally import LiveSummary, LookupComparison, Stopping
+from eaglekit.recording.forecast import Forecast
 from eaglekit.rules import as_reported
 from eaglekit.trace.records import TraceSummary
 
@@ -175,6 +176,7 @@ class Report:
     server: ServerComparison | None = None
     diagnosis: Diagnosis | None = None
     trace: TraceSummary | None = None
+    forecast: Forecast | None = None  # of a dry run
     answers: AnswersSummary | None = None
     samples: tuple[Sample, ...] | None = None
     reports: tuple["Report", ...] | None = None

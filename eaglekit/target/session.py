@@ -19,6 +19,7 @@ from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.encode.tokenizer import load_tokenizer, loaded_fingerprint
 from eaglekit.target.generate.batching import BatchLimits, batch_limits, run_halving
 from eaglekit.target.generate.generator import Generator
+from eaglekit.target.generate.saving import Saver
 from eaglekit.target.load.build import apply_adapter, load_config, load_model, refuse_unless_causal
 from eaglekit.target.load.files import ADAPTER_FOLDER, target_files
 from eaglekit.target.logged.reader import LoggedReader
@@ -61,10 +62,10 @@ class OpenFiles:
     encoder: Encoder
 
 
-def open_files(target: Target, settings: Settings, options: Options, *, with_weights: bool) -> OpenFiles:
+def open_files(target: Target, settings: Settings, options: Options) -> OpenFiles:
     trusted = options.runtime.trust_remote_code
     links = tempfile.TemporaryDirectory(prefix="eaglekit-target-")
-    folder = target_files(target).link_into(Path(links.name), with_weights=with_weights)
+    folder = target_files(target, needs_weights=False).link_into(Path(links.name), with_weights=False)
     config = load_config(target, folder, trusted=trusted)
     encoder = Encoder(target, folder, config=config, settings=settings, prompts=options.prompts, trusted=trusted)
     return OpenFiles(links=links, folder=folder, config=config, encoder=encoder)
@@ -92,6 +93,7 @@ def load_target(
     target: Target, files: OpenFiles, placement: Placement, *, trusted: bool, is_read_once: bool, is_plain: bool
 ) -> TargetModel:
     refuse_unless_causal(target, files.config)
+    target_files(target).link_weights(files.folder)
     model = load_model(target, files.folder, config=files.config, placement=placement, trusted=trusted)
     if target.adapter:
         apply_adapter(model, target, files.folder.with_name(ADAPTER_FOLDER))
@@ -109,14 +111,8 @@ class Session:
 
     def _limits(self, layer_ids: Sequence[int], room: int) -> BatchLimits:
         """`room` is the most KV slots that a request takes beyond its prompt."""
-        model = self.model
-        return batch_limits(
-            model.placement,
-            cache_bytes=model.kv_slot_bytes,
-            hidden_state_bytes=len(layer_ids) * model.target.hidden_size * model.placement.dtype.itemsize,
-            room=room,
-            most_rows=1 if model.is_plain else self.batch_size,
-        )
+        most_rows = 1 if self.model.is_plain else self.batch_size
+        return batch_limits(self.model, layer_count=len(layer_ids), room=room, most_rows=most_rows)
 
     def generator(
         self, layer_ids: tuple[int, ...], lookahead: int, new_tokens: int, *, least_room: int = 0
@@ -162,6 +158,7 @@ class Session:
                 return None
             return self.encoder.request(conversation, turn, list(filter(None, earlier)))
 
+        advanced(0)
         for turn in range(max(turn_counts, default=0)):
             # Planned with the finished requests too, so that a resumed run forms the batches of an unbroken one.
             requests = list(filter(None, (request_for(conversation, turn) for conversation in conversations)))
@@ -190,21 +187,16 @@ class Session:
 
         unread = [request for request in requests if request.key not in done]
         check.expect(unread)
+        advanced(0)
         run_halving(reader.sweeps(unread, self.batch_size), read_sweep, self.model.placement)
 
     def _generate(self, assignment: Assignment, check: SelfCheck) -> None:
         new_tokens = self.encoder.most_new_tokens(assignment.conversations)
         generator = self.generator(assignment.layer_ids, assignment.max_k, new_tokens)
 
-        def answer_batch(requests: Sequence[Request], advanced: Advanced) -> list[Recording]:
-            recordings = generator.generate(requests, advanced)
-            check.check_generated(requests, recordings)
-            assignment.keep(recordings)
-            return recordings
-
         self.run(
             assignment.conversations,
-            answer_batch,
+            Saver(generator, check, assignment.keep).answer,
             limits=generator.limits,
             check=check,
             label="Recording",
@@ -220,9 +212,15 @@ class Session:
 
 
 def open_session(
-    target: Target, settings: Settings, *, placement: Placement, options: Options, is_plain: bool = False
+    target: Target,
+    settings: Settings,
+    *,
+    placement: Placement,
+    options: Options,
+    is_plain: bool = False,
+    files: OpenFiles | None = None,
 ) -> Session:
-    files = open_files(target, settings, options, with_weights=True)
+    files = files or open_files(target, settings, options)
     trusted = options.runtime.trust_remote_code
     return Session(
         model=load_target(

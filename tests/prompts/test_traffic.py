@@ -26,9 +26,7 @@ def encoded(target, folder, records, template=None, **options):
         (folder / "chat.jinja").write_text(template)
         prompts = replace(prompts, chat_template=folder / "chat.jinja")
     given = Options(prompts=prompts)
-    encoder = open_files(
-        open_target(target), settings_for(given, open_target(target), as_sglang=False), given, with_weights=False
-    ).encoder
+    encoder = open_files(open_target(target), settings_for(given, open_target(target), as_sglang=False), given).encoder
     requests = [encoder.request(each, turn, ()) for each in read_prompts(prompts) for turn in range(len(each.asked))]
     return requests, encoder.tokenizer.decode
 

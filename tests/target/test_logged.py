@@ -107,7 +107,6 @@ def test_streaming_loads_each_layer_once_and_one_at_a_time(pair, log, monkeypatc
     streamed = measured(pair, log, runtime=STREAMED)
     assert counters(streamed) == counters(held)
     assert len(loads) == targets.LAYERS
-    assert Code.MEMORY_LIMIT in codes(streamed, "warning")
 
 
 def test_streaming_never_reads_a_whole_embedding_or_head(pair, log, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from eaglekit.findings import Code, EaglekitError, Finding
 from eaglekit.measure.diagnosis.coordinates import Coordinates, switched_norms
 from eaglekit.measure.diagnosis.evidence import Cause, Evidence, Outcome, likeliest_cause
 from eaglekit.measure.diagnosis.guesses import gather_evidence
-from eaglekit.measure.diagnosis.halves import Halves, Trial
+from eaglekit.measure.diagnosis.halves import Halves, Trial, diagnosing_placement
 from eaglekit.measure.diagnosis.hypotheses import Hypotheses, Hypothesis
 from eaglekit.measure.diagnosis.outcome import Confirmed, confirm, outcome_of
 from eaglekit.measure.diagnosis.search import Search
@@ -79,14 +79,14 @@ class Diagnoser:
     def __init__(
         self, trained: Trained, trace: Trace, deployment: Deployment, source: TraceSource, progress: Progress
     ) -> None:
-        options, placement = source.options, source.replay_placement
+        options, placement = source.options, diagnosing_placement(source, trace)
         only_k = not options.decoding.max_k and deployment.draft_cost is None  # other chains only when asked about
         if only_k:
             deployment = replace(deployment, max_k=deployment.k)
         self._trace, self._progress = trace, progress
         self._has_own_k = not (options.decoding.k or deployment.tree)
         self._replayer = replace(replayer_for(trace, deployment, source), only_k=only_k)
-        self._halves = Halves(trace, placement)
+        self._halves = Halves(trace, placement, source.budget.proposers[0])
         self._hypotheses = Hypotheses(trained, trace.target, options.overrides, _shortlist(self._halves))
         self._loader = ModelLoader(trace.target, placement)
 
@@ -153,8 +153,11 @@ def everyday_length(source: TraceSource, drafter: Drafter, progress: Progress) -
     options = replace(source.options, prompts=prompts, decoding=decoding)
     deployment, spec = resolve_deployment(options, source.target), proposer_spec(drafter, source.target)
     control = type(source)(deployment, options, progress)
+    control.budget = replace(source.budget)  # which has counted on this
     try:
         with replay_meter(control, [spec], deployment.max_k, workers=Workers(), progress=progress) as meter:
             return length_of(meter.measure(spec, deployment).acceptance)
-    except EaglekitError:  # the target cannot take these prompts, which says nothing of the user's
+    except EaglekitError as error:  # the target cannot take these prompts, which says nothing of the user's
+        if error.finding.code in (Code.MEMORY_LIMIT, Code.BAD_OUTPUT):
+            raise
         return None

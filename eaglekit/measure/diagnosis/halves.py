@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from eaglekit.drafters.proposer import Proposer
+from eaglekit.drafters.spec.footprint import Footprint, while_diagnosed
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.tensors import map_blocks
 from eaglekit.measure.diagnosis.evidence import LOW_LENGTH
 from eaglekit.measure.diagnosis.scores import Slots
 from eaglekit.measure.metrics import Acceptance, length_of, summarise
 from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches
+from eaglekit.measure.replay.memory import within_memory
 from eaglekit.measure.replay.replayer import Replayer
 from eaglekit.measure.speedup import with_acceptance
 from eaglekit.measure.tally import Measurement, repeated_conversations, request_digests
 from eaglekit.nn.device import Placement
 from eaglekit.progress import Progress
+from eaglekit.recording.source import TraceSource
 from eaglekit.trace.records import Recording, Trace
 
 _LEAST_SLOTS = 32
@@ -74,11 +77,22 @@ def _parts(recordings: Sequence[Recording]) -> list[list[Recording]]:
     return parts
 
 
+def expect_diagnosis(source: TraceSource, footprint: Footprint) -> None:
+    """Before the source is opened. The target may run again beside the drafter, on everyday text."""
+    source.budget.proposers, source.budget.is_beside_target = [while_diagnosed(footprint)], True
+
+
+def diagnosing_placement(source: TraceSource, trace: Trace) -> Placement:
+    """Raises if the limits on memory cannot be kept."""
+    source.budget.require_for_replay(source.replay_placement, trace.recordings)
+    return source.budget.placed(source.budget.proposers[0], source.replay_placement)
+
+
 class Halves:
     """Samples of both, the shortest prompts first. A repeated prompt is left out: it would confirm what was picked on
     its twin."""
 
-    def __init__(self, trace: Trace, placement: Placement) -> None:
+    def __init__(self, trace: Trace, placement: Placement, footprint: Footprint) -> None:
         repeats = repeated_conversations(request_digests(trace.recordings, trace.identity))
         distinct = sorted({recording.answer.conversation for recording in trace.recordings} - repeats.keys())
         by_length = sorted(trace.recordings, key=lambda recording: recording.answer.prompt_tokens)
@@ -90,9 +104,16 @@ class Halves:
             message = "There are too few prompts or tokens to pick a reading on some and confirm it on others."
             raise EaglekitError(Code.UNDECIDED, message, "Use at least 16 prompts of 64 new tokens.")
 
+        # Every layer's hidden states are kept for the next hypothesis, if they fit beside the drafter to come.
+        sampled = sum(each.slot_count for half in (picking, held_out) for part in _parts(half) for each in part)
+        kept_bytes = 2 * sampled * len(trace.layer_ids) * trace.target.hidden_size * placement.dtype.itemsize
+        keeps = kept_bytes <= placement.working_bytes(placement.device, besides=placement.reserved)
+        weight_bytes = int(footprint.held * placement.dtype.itemsize)
+
         def slots(recordings: Sequence[Recording]) -> Slots:
-            batches = plan_replay_batches(recordings, placement)
-            return tuple(ReplayBatch(batch, trace.layer_ids, placement) for batch in batches)
+            planned = plan_replay_batches(recordings, placement)
+            batches = within_memory(planned, footprint, placement, besides=weight_bytes + keeps * kept_bytes)
+            return tuple(ReplayBatch(batch, trace.layer_ids, placement, keeps=keeps) for batch in batches)
 
         self.prompts = len(distinct)
         self.picking, self.held_out = (list(map(slots, _parts(half))) for half in (picking, held_out))

@@ -15,7 +15,7 @@ from eaglekit.io.quantization.folding import fold_quantized
 from eaglekit.measure.candidates import Candidate
 from eaglekit.measure.diagnosis.evidence import Outcome
 from eaglekit.measure.diagnosis.guesses import gather_evidence
-from eaglekit.measure.diagnosis.halves import Halves
+from eaglekit.measure.diagnosis.halves import Halves, diagnosing_placement
 from eaglekit.measure.diagnosis.hypotheses import Hypothesis, without
 from eaglekit.measure.diagnosis.outcome import confirm, outcome_of
 from eaglekit.measure.diagnosis.search import Coordinate, Search
@@ -87,10 +87,14 @@ def _other_maths(candidate: Candidate, best: Maths, before: float, after: float)
 
 def diagnose_mtp(candidate: Candidate, trace: Trace, source: TraceSource, progress: Progress) -> Outcome:
     """Gemma 4's assistant has only one way to run, so only the evidence is gathered."""
-    head, deployment, placement = candidate.head, candidate.deployment, source.replay_placement
+    head, deployment, placement = candidate.head, candidate.deployment, diagnosing_placement(source, trace)
     assert isinstance(candidate.spec, ProposerSpec)
     trace.require(candidate.spec.layer_ids, deployment.max_k)
-    halves, spec, own = Halves(trace, placement), candidate.spec, head.maths if head else None
+    halves, spec, own = (
+        Halves(trace, placement, source.budget.proposers[0]),
+        candidate.spec,
+        head.maths if head else None,
+    )
     model = spec.load(placement)
 
     def load(hypothesis: Hypothesis) -> Proposer:

@@ -11,7 +11,7 @@ from eaglekit.findings import Code, EaglekitError, Finding, as_undecided, as_war
 from eaglekit.measure.candidates import Candidate
 from eaglekit.measure.gates.baseline import Baseline, BaselineComparison, Outcome
 from eaglekit.measure.gates.embedding import with_targets_embedding
-from eaglekit.measure.meters import Measurable, ReplayMeter, open_for, with_figures
+from eaglekit.measure.meters import Measurable, ReplayMeter, expect_proposers, open_for, with_figures
 from eaglekit.measure.metrics import Acceptance, distinct_units
 from eaglekit.measure.stopping.decisions import Look
 from eaglekit.measure.stopping.intervals import Intervals
@@ -65,6 +65,7 @@ class StoppingMeter:
         must_pay: bool = False,
     ) -> None:
         source.is_enough = self._is_enough
+        expect_proposers(source, [each.spec for each in candidates])
         self._source, self._gates = source, source.options.gates
         self._candidates = [each for each in candidates if each.spec]
         self._workers, self._progress = workers, progress

@@ -158,6 +158,7 @@ def ask_each(
     try:
         for thread in threads:
             thread.start()
+        progress("Asking the server", 0, len(items))
         for count in range(1, len(items) + 1):
             if error := outcomes.get():
                 for thread in threads:

@@ -31,9 +31,10 @@ from eaglekit.recording.server.connection import Connection, ask_each
 from eaglekit.recording.server.hidden_states import HiddenStateServer, Reply
 from eaglekit.recording.server.lm_head import load_lm_head, with_local_vocab_weights
 from eaglekit.recording.server.vllm import listed_models
+from eaglekit.recording.sizing import served_sizer
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.logged.likelihood import Scored, logged_recording, logged_recordings, scored_positions
-from eaglekit.target.session import Assignment, open_files
+from eaglekit.target.session import Assignment, open_files, unanswered
 from eaglekit.trace.records import Recording, RequestKey
 
 _REQUESTS_AT_ONCE = 64
@@ -87,7 +88,7 @@ class ServedTarget(Recorder):
         trusted = options.runtime.trust_remote_code
         lengths = [target.context_length, *(model.size("max_model_len") for model in models)]
         room = min(filter(None, lengths), default=1 << 20) - deployment.max_k
-        self._files = open_files(replace(target, context_length=room), settings, options, with_weights=False)
+        self._files = open_files(replace(target, context_length=room), settings, options)
         self._lm_head = load_lm_head(self.target, self._files.config, trusted=trusted)
         confirmer = Confirmer(
             server=self._server,
@@ -99,6 +100,7 @@ class ServedTarget(Recorder):
         self._confirmed = confirmer.confirm(needed)
         if options.runtime.dtype not in ("auto", self._confirmed.dtype):
             raise self._server.refusal(f"computes in {self._confirmed.dtype}, not {options.runtime.dtype}")
+        self.sizer = served_sizer(self.target, options, self.dtype_name, lambda: self._files.encoder, self.budget)
 
     @property
     def dtype_name(self) -> str:
@@ -197,8 +199,17 @@ class ServedTarget(Recorder):
         done = {recording.answer.key: recording for recording in assignment.done}
         record = partial(self._record_conversation, done=done, assignment=assignment)
         at_once = self.options.runtime.batch_size or _REQUESTS_AT_ONCE
+        unfinished = {
+            conversation
+            for conversation, _ in unanswered(assignment.conversations, (each.answer for each in assignment.done))
+        }
+        left = [each for each in assignment.conversations if each.index in unfinished]
+
+        def progress(label: str, count: float, _: float) -> None:
+            assignment.progress(label, len(assignment.conversations) - len(left) + count, len(assignment.conversations))
+
         try:
-            ask_each(record, assignment.conversations, assignment.progress, at_once)
+            ask_each(record, left, progress, at_once)
         finally:
             with self._turn:  # after a signal, a late answer must not be stored
                 self._has_ended = True

@@ -190,6 +190,9 @@ def _result_lines(report: Report) -> Iterator[Line]:
         yield _diagnosis_line(report.diagnosis, report.findings)
     if report.conversion:
         yield from _conversion_lines(report.conversion)
+    if report.forecast:
+        yield Line("Nothing was written.", strong=True)
+        yield from map(Line, report.forecast.sentences())
     if (trace := report.trace) and report.command == "record":
         action = "Kept" if trace.reused else "Recorded"
         size = f"{trace.requests} requests, {trace.bytes / 1e6:.0f} MB, k up to {trace.max_k}"

@@ -70,6 +70,7 @@ class Encoder:
         self._trusted = trusted
         self.tokenizer = load_tokenizer(target, folder, config=config, trusted=trusted)
         self.stops = stop_tokens(target, self.tokenizer)
+        self._prepared: dict[tuple[int, int], Request | None] = {}
         self._grammars = Grammars(self.tokenizer, target.vocab_size)
         legacy = optional_object(open_folder(folder), "chat_template.json") or {}
         template = read_template(prompts.chat_template) if prompts.chat_template else None
@@ -211,6 +212,8 @@ class Encoder:
 
     def request(self, conversation: Conversation, turn: int, answers: Sequence[Sequence[int]]) -> Request | None:
         """`answers` holds the target's tokens for the earlier turns. None for a prompt that is skipped."""
+        if (conversation.index, turn) in self._prepared:
+            return self._prepared.pop((conversation.index, turn))
         messages = self._messages(conversation, turn, answers)
         options = conversation.template_options | self._prompts.template_options
         request = self._prompt(conversation, turn, messages, options)
@@ -218,6 +221,11 @@ class Encoder:
             request = self._with_logged_answer(request, messages, options)
         request = replace(request, sampler=self._sampler(request))
         return request if self._fits(request) else None
+
+    def prepare(self, conversation: Conversation, turn: int) -> Request | None:
+        """`request`, for one that needs no earlier answer. The next call of that gets it without tokenizing again."""
+        request = self._prepared[conversation.index, turn] = self.request(conversation, turn, ())
+        return request
 
     def most_new_tokens(self, conversations: Sequence[Conversation]) -> int:
         usual = self.settings.max_new_tokens

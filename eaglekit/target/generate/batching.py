@@ -4,19 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-import torch
-
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.buckets import key_length, round_down
-from eaglekit.nn.device import ByDevice, Placement, is_out_of_memory, release_memory
+from eaglekit.nn.device import Placement, is_out_of_memory, release_memory
+from eaglekit.nn.memory import HOST
 from eaglekit.target.encode.encoder import Request
+from eaglekit.target.memory import MOST_KV_SLOTS, MOST_QUEUED_BATCHES, MOST_ROWS, TargetMemory
+from eaglekit.target.model import TargetModel
 
 T = TypeVar("T")
 
-# Beyond these a batch gains no speed, and memory stays flat however many prompts there are.
-_MOST_KV_SLOTS = ByDevice(cpu=24_576, accelerator=524_288)
-_MOST_ROWS = ByDevice(cpu=128, accelerator=512)
-_MOST_QUEUED_BATCHES = 3  # batches' worth of requests that wait for the rows of a running one
 _LEAST_SHARE_TO_ADMIT = 0.25  # of a batch; reading fewer prompts at a time would be slow
 
 
@@ -53,7 +50,7 @@ class BatchLimits:
         return count if count >= _LEAST_SHARE_TO_ADMIT * rows else 0
 
     def waves(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
-        """A wave is one stretch of continuous batching. Its answers are stored together.
+        """A wave is one stretch of continuous batching. It is checked as a whole.
 
         The first is a single batch, so that little is lost if it runs out of memory."""
         waiting = sorted(requests, key=lambda request: len(request.tokens))
@@ -68,19 +65,20 @@ class BatchLimits:
             batch_count = 1 + self.queued_batches
 
 
-def batch_limits(
-    placement: Placement, *, cache_bytes: int, hidden_state_bytes: int, room: int, most_rows: int | None
-) -> BatchLimits:
-    """The bytes are one token's. Its hidden states are held twice until its answer ends, and then once, on the host."""
-    kv_slot_bytes = cache_bytes + 2 * hidden_state_bytes
-    kv_slots = max(1, min(_MOST_KV_SLOTS.on(placement), placement.working_bytes(placement.device) // kv_slot_bytes))
-    spare_bytes = placement.working_bytes(torch.device("cpu"))
-    if placement.on_cpu:
-        spare_bytes -= kv_slots * kv_slot_bytes
+def batch_limits(model: TargetModel, *, layer_count: int, room: int, most_rows: int | None) -> BatchLimits:
+    """Of the memory that is free, half is for the tokens and a quarter for the logits. The hidden states of an answer
+    that has ended wait on the host."""
+    placement, spare = model.placement, model.spare_bytes()
+    sizes = TargetMemory(model.target, model.footprint, placement, layer_count)
+    each = sizes.generating(model.kv_slot_bytes)
+    kv_slots = min(MOST_KV_SLOTS.on(placement), each.most_within(spare))
+    logit_rows = max(1, int(spare / 2 / sizes.row_bytes))
+    on_host = spare - each.of(kv_slots) if placement.on_cpu else model.spare_bytes(HOST)
     return BatchLimits(
         kv_slots=kv_slots,
-        rows=most_rows or _MOST_ROWS.on(placement),
-        queued_batches=max(0, min(_MOST_QUEUED_BATCHES, spare_bytes // max(1, kv_slots * hidden_state_bytes))),
+        rows=min(most_rows or MOST_ROWS.on(placement), logit_rows),
+        logit_rows=logit_rows,
+        queued_batches=max(0, min(MOST_QUEUED_BATCHES, int(on_host / max(1, kv_slots * sizes.hidden_state_bytes)))),
         room=room,
         placement=placement,
     )

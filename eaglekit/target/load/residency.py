@@ -18,11 +18,6 @@ _SHARE_FOR_WEIGHTS = 0.85  # of a device's memory; the rest is for caches and ac
 _SHARED_BY_LAYERS = ["cache", "past_key_values", "shared_kv_states"]  # arguments that must not be copied
 
 
-def streaming_bytes(layer_bytes: int) -> int:
-    """What a layer that is not held takes while it runs: its weights, and room to unpack one of them."""
-    return 3 * layer_bytes // 2
-
-
 @dataclass(frozen=True, slots=True)
 class _Slot:
     owner: nn.Module
