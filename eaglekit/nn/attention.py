@@ -1,5 +1,6 @@
 """Attention over static KV caches, or over whole sequences."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from eaglekit.nn.kv_cache import Segment, additive_mask, within_pattern
+from eaglekit.nn.grouped_heads import has_grouped_kernel
+from eaglekit.nn.kv_cache import Segment, within_pattern
 from eaglekit.nn.mixing import Mix, Seen
 from eaglekit.nn.patterns import AttentionPattern
 
-_QUERIES_AT_ONCE = 128
+_QUERIES_AT_ONCE = 128  # a CPU takes half as many, since it pays for the scores that the mask hides
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,21 +131,24 @@ def attend_whole(how: LayerAttention, *, queries: Tensor, keys: Tensor, values: 
     if how.pattern.temperature:
         queries = tempered_queries(queries.transpose(1, 2), indices[first:], how.pattern).transpose(1, 2)
     is_narrowed = min(how.pattern.window or length, how.pattern.chunk or length) < length
-    if not is_narrowed and how.sinks is None and how.softcap is None and queries.shape[2:] == values.shape[2:]:
+    is_plain = not is_narrowed and how.sinks is None and how.softcap is None
+    if is_plain and queries.shape[2:] == values.shape[2:] and has_grouped_kernel(queries, keys, values):
         return functional.scaled_dot_product_attention(
             queries, keys, values, is_causal=True, scale=how.scale, enable_gqa=True
         )
     group = num_heads // keys.shape[1]
     outputs = []
-    for start in range(first, length, _QUERIES_AT_ONCE):
-        asking = slice(start, start + _QUERIES_AT_ONCE)
-        seen = slice(max(0, start - (how.pattern.window or how.pattern.chunk or length)), asking.stop)
-        places = {"queries": indices[asking, None], "keys": indices[None, seen]}
-        visible = within_pattern(places["keys"] <= places["queries"], how.pattern, **places)
-        folded = queries[:, :, start - first : asking.stop - first].reshape(rows, keys.shape[1], -1, queries.shape[-1])
-        mask = additive_mask(visible, queries.dtype).repeat(group, 1)
-        mixed = _mix(folded, [keys[:, :, seen], values[:, :, seen]], mask, how)
-        outputs.append(mixed.reshape(rows, num_heads, len(visible), -1))
+    at_once = _QUERIES_AT_ONCE // 2 if queries.is_cpu else _QUERIES_AT_ONCE
+    for start in range(first, length, at_once):
+        stop = min(start + at_once, length)
+        earliest = max(0, start - (how.pattern.window or how.pattern.chunk or length))
+        mask = queries.new_full((group, stop - start, stop - earliest), -math.inf).triu_(start - earliest + 1)
+        if is_narrowed:
+            places = {"queries": indices[start:stop, None], "keys": indices[None, earliest:stop]}
+            mask.masked_fill_(~within_pattern(mask[0] == 0, how.pattern, **places), -math.inf)
+        folded = queries[:, :, start - first : stop - first].reshape(rows, keys.shape[1], -1, queries.shape[-1])
+        mixed = _mix(folded, [keys[:, :, earliest:stop], values[:, :, earliest:stop]], mask.flatten(0, 1), how)
+        outputs.append(mixed.reshape(rows, num_heads, stop - start, -1))
     return torch.cat(outputs, dim=2)
 
 

@@ -1,5 +1,6 @@
 """Linear maps for inference: weights laid out once for oneDNN on a CPU, and the rounding of a W8A8 model's inputs."""
 
+import os
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from eaglekit.io.quantization.layouts import Module
 
 # oneDNN takes about 20 µs to start a call and 1 ms to plan a new shape, which fewer weights than this do not earn back.
 _FEWEST_WEIGHTS = 2**16
+
+# Each planned shape stays in two caches, with most of a megabyte. By default they hold 1,024.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def _has_onednn(weight: Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from eaglekit.io import libc
 from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import KVCache, additive_mask
 
@@ -166,6 +167,7 @@ class PagedCache:
                 filled = slice(row.pages.start, row.pages.start + _pages_for(row.length))
                 key_store[filled] = _in_pages(keys[:, own]).mT
                 value_store[filled] = _in_pages(values[:, own])
+            libc.trim_heap()  # or the places of its layers would stay in memory, beside the pages
 
     def step(self) -> PagedStep:
         """Each row takes one more token."""

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.footprint import model_footprint
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
+from eaglekit.nn.grouped_heads import RepeatingKVHeads
 from eaglekit.nn.kv_cache import Segment
 from eaglekit.nn.paged_cache import gains_from_pages
 from eaglekit.nn.patterns import AttentionPattern
@@ -25,7 +27,7 @@ from eaglekit.target.cache_rounding import round_cache, round_own_attention
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.errors import own_pass
 from eaglekit.target.fusion import fuse_attentions, fuse_mlps, fuse_norms, unfused
-from eaglekit.target.load.residency import place_weights, streaming_bytes
+from eaglekit.target.load.residency import place_weights
 
 _STATIC_CACHE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FINAL_NORMS = ("norm", "final_layernorm", "norm_f", "final_norm", "final_layer_norm", "embedding_norm", "ln_f")
@@ -117,6 +119,7 @@ class TargetModel:
         self.model = model
         self.target = target
         self.placement = placement
+        self.footprint = model_footprint(target)
         self.is_plain = is_plain
         self.cache_dtype = cache_dtype
         self._text = language_model(model, target)
@@ -154,6 +157,7 @@ class TargetModel:
             self._text.layers,
             vocab_modules=[self._head, *embeddings],
             free=placement.free(),
+            reserved=placement.reserved,
             is_read_once=is_read_once,
         )
 
@@ -190,10 +194,12 @@ class TargetModel:
         return has_kernel and self._config._attn_implementation.endswith("sdpa") and min(reaches, default=0) >= length
 
     def spare_bytes(self, device: torch.device | None = None) -> int:
-        """For work on a device, beside a layer that is not held."""
+        """For work on a device, beside the weights that are read as they run."""
         device = device or self.placement.device
-        is_streamed_there = not self.is_held and device == self.placement.device
-        for_weights = streaming_bytes(max(layer.bytes for layer in self.layers)) if is_streamed_there else 0
+        for_weights = 0
+        if device == self.placement.device:
+            streaming = self.footprint.streaming_bytes(self.placement.dtype.itemsize)
+            for_weights = int(self.footprint.loading_bytes if self.is_held else streaming)
         return self.placement.working_bytes(device, besides=for_weights)
 
     @property
@@ -227,6 +233,10 @@ class TargetModel:
     def capturing(self, layer_ids: Sequence[int]) -> AbstractContextManager[taps.Captured]:
         return taps.capturing(self._text, self._final_norm, self.target, layer_ids)
 
+    def bounding_own_attention(self) -> AbstractContextManager[object]:
+        """For passes over whole sequences. It slows the launch of every kernel, which a step would feel."""
+        return RepeatingKVHeads() if self.placement.device.type == "cuda" else nullcontext()
+
     @contextmanager
     def attending(self, *, ours: bool, segments: Sequence[Segment] = ()) -> Iterator[None]:
         """With our attention over these caches, or with none over whole sequences; or else with the model's own."""
@@ -234,7 +244,8 @@ class TargetModel:
         self._config._attn_implementation = ATTENTION if ours else own_attention
         self._segments[:] = segments
         try:
-            yield
+            with nullcontext() if ours else self.bounding_own_attention():
+                yield
         finally:
             self._config._attn_implementation = own_attention
             self._segments.clear()
@@ -242,7 +253,8 @@ class TargetModel:
     @contextmanager
     def unmodified(self) -> Iterator[None]:
         """As transformers has it, but for the rounding of its cache."""
-        with unfused(self._text.layers), own_temperature(self._attentions if self.has_static_cache else ()):
+        patched = self._attentions if self.has_static_cache else ()
+        with unfused(self._text.layers), own_temperature(patched), self.bounding_own_attention():
             yield
 
     def _read(self, module: Any, inputs: Mapping[str, Any], spans: Sequence[Span]) -> tuple[Any, dict[int, Tensor]]:

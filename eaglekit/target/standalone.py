@@ -12,6 +12,7 @@ from eaglekit.drafters.alternatives import Standalone
 from eaglekit.drafters.proposer import Choose, DraftCache, DraftStep, Nodes, Observed, Proposer, ProposerSpec, State
 from eaglekit.drafters.spec.cost import draft_model_cost
 from eaglekit.drafters.spec.drafter import FINAL
+from eaglekit.drafters.spec.footprint import model_footprint
 from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.nn.device import Placement
@@ -103,5 +104,6 @@ def standalone_spec(standalone: Standalone, cache_dtype: str | None, *, skips_fi
     spec: ProposerSpec = ProposerSpec(
         load=lambda placement: StandaloneModel(spec, standalone.model, placement, cache_dtype, skips_first=skips_first),
         cost=draft_model_cost(standalone.model),
+        footprint=model_footprint(standalone.model),
     )
     return spec

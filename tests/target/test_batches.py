@@ -12,7 +12,7 @@ from eaglekit.nn import buckets
 from eaglekit.nn.device import Placement
 from eaglekit.target.encode.encoder import Request
 from eaglekit.target.generate.batching import BatchLimits
-from eaglekit.target.generate.rows import CachedRows, OwnCacheRows
+from eaglekit.target.generate.rows import CachedRows, OwnCacheRows, PagedRows
 from tests.support import targets
 from tests.support.simulated_gpu import simulated_gpus
 from tests.support.zoo import CPU, assert_is_what_transformers_computes, recorded, runtime
@@ -47,17 +47,18 @@ def joins(monkeypatch, kind):
     seen, admit = [], kind.admit
 
     def noting(self, requests):
-        seen.append((len(getattr(self, "_lengths", ())), len(requests)))
+        seen.append((len(getattr(self, "_shifts", ())), len(requests)))
         return admit(self, requests)
 
     monkeypatch.setattr(kind, "admit", noting)
     return seen
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_waiting_requests_take_the_place_of_answers_that_end(zoo, tmp_path, monkeypatch, device):
+@pytest.mark.parametrize(("device", "kind"), [("cpu", PagedRows), ("cpu", CachedRows), ("cuda", CachedRows)])
+def test_waiting_requests_take_the_place_of_answers_that_end(zoo, tmp_path, monkeypatch, device, kind):
     model, target = zoo.target("llama")
-    seen = joins(monkeypatch, CachedRows)
+    monkeypatch.setattr("eaglekit.target.model.gains_from_pages", lambda *_: kind is PagedRows)
+    seen = joins(monkeypatch, kind)
     options = runtime(device=device, dtype="float32", batch_size=4)
     with simulated_gpus() if device == "cuda" else nullcontext():
         trace = recorded(target, tmp_path / "t", Prompts(file=zoo.many, limit=40), runtime=options)

@@ -1,7 +1,7 @@
 """Plain decoding, in one pass that both chooses the tokens and keeps the hidden states."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,6 +56,7 @@ class Generator:
     lookahead: int  # the longest chain that is to be checked against the answers
     steps: int  # the most tokens that are generated for any request; they run past its answer, for the last drafts
     limits: BatchLimits
+    ended: Callable[[Sequence[Recording]], None] = lambda _: None  # hears of all so far, after every step
     may_page: bool = True  # not where it is timed against speculative decoding, which has no paged cache
     overhead: Overhead = field(default_factory=Overhead)
 
@@ -156,6 +157,7 @@ class Generator:
             began = time.perf_counter()
             recordings += [self._recording(answer) for answer in answers if answer.hidden_states and not answer.left]
             self.overhead.add_since(began)
+            self.ended(recordings)
             advanced(len(recordings) + sum(len(answer.tokens) / answer.wanted for answer in answers if answer.left))
 
     def _our_rows(self, requests: Sequence[Request]) -> Rows:

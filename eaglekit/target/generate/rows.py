@@ -200,13 +200,14 @@ class OwnCacheRows:
         self._count = len(requests)
         if requests[0].images:
             self._padding = {}
-            with self._model.watching_inputs(stop=False) as seen:
+            with self._model.watching_inputs(stop=False) as seen, self._model.bounding_own_attention():
                 logits, hidden_states = self._read(self._model.model_inputs(requests[0]))
             return Admitted(logits, [hidden_states[0]], [multimodal_positions(seen)])
         inputs = self._padded([request.tokens for request in requests])
         self._padding = {name: value for name, value in inputs.items() if name != "input_ids"}
         self._model.forget_image_offset()
-        logits, hidden_states = self._read(inputs)
+        with self._model.bounding_own_attention():
+            logits, hidden_states = self._read(inputs)
         own = [row[-len(request.tokens) :] for row, request in zip(hidden_states, requests, strict=True)]
         return Admitted(logits, own, [None] * len(requests))
 

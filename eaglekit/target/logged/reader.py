@@ -12,7 +12,7 @@ from greenlet import getcurrent, greenlet
 
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.io import libc
-from eaglekit.nn.device import ByDevice, inference
+from eaglekit.nn.device import inference
 from eaglekit.nn.prefixes import whole_span
 from eaglekit.progress import Advanced
 from eaglekit.target.check.reference import Reference
@@ -20,12 +20,9 @@ from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.load.residency import Weights
 from eaglekit.target.logged.likelihood import Scored, logged_recordings, scored_positions
 from eaglekit.target.logged.passes import WholePass, text_passes
+from eaglekit.target.memory import TargetMemory
 from eaglekit.target.model import TargetModel, multimodal_positions
 from eaglekit.trace.records import Recording
-
-# A sweep is the requests that go through the layers together, and are stored together.
-_SWEEP_TOKENS_IF_HELD = ByDevice(cpu=24_576, accelerator=262_144)
-_STATES_IN_FLIGHT = 4  # for each token of a paused pass: its embedding, the residual stream and what rotates it
 
 
 def _pause_before(index: int) -> Callable[..., None]:
@@ -80,16 +77,12 @@ class LoggedReader:
     lookahead: int
 
     def _sweep_tokens(self) -> int:
-        """A target that is not held is read once for each sweep, so those are as long as memory allows."""
-        model, placement = self.model, self.model.placement
-        state_bytes = model.target.hidden_size * placement.dtype.itemsize
-        host_bytes = (len(self.layer_ids) + _STATES_IN_FLIGHT * placement.on_cpu) * state_bytes
-        on_device, on_the_host = model.spare_bytes(), model.spare_bytes(torch.device("cpu"))
-        most = min(on_device // (_STATES_IN_FLIGHT * state_bytes), on_the_host // host_bytes)
-        return min(most, _SWEEP_TOKENS_IF_HELD.on(placement)) if model.is_held else most
+        model = self.model
+        sizes = TargetMemory(model.target, model.footprint, model.placement, len(self.layer_ids))
+        return sizes.sweep_tokens(model.spare_bytes(), model.spare_bytes(torch.device("cpu")), is_held=model.is_held)
 
     def sweeps(self, requests: Sequence[Request], most_rows: int | None) -> Iterator[list[Request]]:
-        """Requests that begin alike stay together."""
+        """A sweep goes through the layers together, and is stored together. Requests that begin alike stay so."""
         most_tokens = self._sweep_tokens()
         sweep: list[Request] = []
         tokens = 0
