@@ -10,11 +10,11 @@ from pathlib import Path
 
 import eaglekit
 from benchmarks.timing import EXAMPLE, show
-from eaglekit.trace import checksums
+from eaglekit.trace import checksums, reading
 
 
 def main(trace: Path, draft: Path = EXAMPLE) -> None:
-    checksum, spent = checksums._checksum, []
+    checksum, spent = checksums.checksum, []
 
     def timed_checksum(*arguments: object) -> str:
         began = time.perf_counter()
@@ -22,7 +22,7 @@ def main(trace: Path, draft: Path = EXAMPLE) -> None:
         spent.append(time.perf_counter() - began)
         return value
 
-    checksums._checksum = timed_checksum
+    checksums.checksum = reading.checksum = timed_checksum
     shares = []
     for _ in range(5):
         spent.clear()

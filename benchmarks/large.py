@@ -3,10 +3,13 @@
 Generated weights are never accepted, so here, and only here, drafts survive at random, at a rate that gives an
 acceptance length near 2.8 at k=3. On a GPU the target is run too; on a CPU its features are generated.
 
-usage: python -m benchmarks.large [--device auto] [--family llama]
+With --memory, it is instead the peak memory of a whole `validate` on a CPU, from 100 requests of 1,000 tokens in int8.
+
+usage: python -m benchmarks.large [--device auto] [--family llama] [--memory]
 """
 
 import argparse
+import json
 import resource
 import tempfile
 import time
@@ -18,7 +21,7 @@ import numpy as np
 import torch
 
 from benchmarks.generated import dimensions_of_8b, noise, target_tensors, write_eagle3
-from benchmarks.timing import show
+from benchmarks.timing import eaglekit, show
 from eaglekit.drafters.checks.drafter import open_drafter
 from eaglekit.drafters.load import ModelLoader
 from eaglekit.drafters.proposer import Proposer
@@ -40,12 +43,13 @@ from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.load.build import load_config, load_model
 from eaglekit.target.model import TargetModel
 from eaglekit.target.session import Session
-from eaglekit.trace.format import read_trace, write_trace
+from eaglekit.trace.format import read_part, read_trace, write_part, write_trace
 from eaglekit.trace.identity import Identity, Settings
 from eaglekit.trace.records import Answer, Recording, Trace
 
 PROMPTS, NEW_TOKENS, K, SURVIVAL = 80, 256, 3, 0.767
 MOST_SECONDS, MOST_REPLAY_SECONDS = 10, 1  # the goals on an H100
+MOST_GIGABYTES = 7  # a hosted runner's
 SETTINGS = Settings(max_new_tokens=NEW_TOKENS, dtype="bfloat16")
 
 
@@ -157,11 +161,41 @@ def measure(config: dict, placement: Placement, *, prompts: int = PROMPTS, new_t
         return Figures(recording_seconds, seconds, length, path.stat().st_size, operations)
 
 
+def show_memory(config: dict, *, count: int = 100, prompt_tokens: int = 700, new_tokens: int = 300) -> None:
+    """With the default options."""
+    target, random, max_k = generated_target(config), np.random.default_rng(0), 5
+    with tempfile.TemporaryDirectory() as scratch:
+        path, draft = Path(scratch, "trace"), write_eagle3(Path(scratch, "draft"), config, embedding=False)
+        recordings = []
+        for index in range(count):
+            answer = Answer(index, 0, "", 0, prompt_tokens, new_tokens)
+            tokens = random.integers(0, target.vocab_size, prompt_tokens + new_tokens + max_k - 1, np.int32)
+            hidden_states = noise(3, prompt_tokens + new_tokens - 2, target.hidden_size)
+            write_part(
+                part := Path(scratch, str(index)), [Recording(answer, from_array(tokens), hidden_states)], "int8"
+            )
+            recordings += read_part(part)
+        identity = Identity("", "", ("",) * count, replace(SETTINGS, max_new_tokens=new_tokens))
+        layer_ids = target.default_aux_layers
+        write_trace(
+            path, Trace(identity=identity, layer_ids=layer_ids, max_k=max_k, target=target, recordings=recordings)
+        )
+        # Generated weights are never accepted, which fails the run.
+        run = eaglekit("validate", draft, "--trace", path, "--device", "cpu", "--format", "json", allowed=(0, 1))
+        replayed_count = len(json.loads(run.output)["acceptance"]["requests"])
+        detail = f"{replayed_count} requests in {run.seconds:.0f} s, from {path.stat().st_size / 1e9:.2f} GB"
+        show("Replay of int8 features: peak GB", run.megabytes * 1.024e-3, at_most=MOST_GIGABYTES, detail=detail)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--family", choices=("llama", "qwen3"), default="llama")
+    parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
+    if arguments.memory:
+        show_memory(dimensions_of_8b(arguments.family))
+        return
     device = choose_device(arguments.device)
     placement = Placement(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
     figures, best = measure(dimensions_of_8b(arguments.family), placement), peak(placement)

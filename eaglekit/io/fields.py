@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cache
+from typing import Any, TypeVar, cast
 
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io import limits
 
-if TYPE_CHECKING:
-    from pydantic import BaseModel
-
-Record = TypeVar("Record", bound="BaseModel")
+Record = TypeVar("Record")
 
 
 def _whole(value: object) -> bool:
@@ -112,12 +110,21 @@ class Fields:
         return value
 
 
+@cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
 def read_record(kind: type[Record], values: object, *, name: str, fix: str) -> Record:
     from pydantic import ValidationError
 
     try:
-        return kind.model_validate(values)
+        record: Record = _adapter(cast(Any, kind)).validate_python(values)
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
-        raise EaglekitError(Code.BAD_FILE, f"{name} is damaged: {field}: {problem['msg']}.", fix) from error
+        why = f"{field}: {problem['msg']}" if field else problem["msg"]
+        raise EaglekitError(Code.BAD_FILE, f"{name} is damaged: {why}.", fix) from error
+    return record

@@ -56,7 +56,7 @@ def _is_current(held: Trace, source: Recorder, layer_ids: tuple[int, ...], *, ov
     """One that holds more than is asked for serves too, unless it may be replaced."""
     is_exact = (held.layer_ids, held.max_k) == (layer_ids, source.deployment.max_k)
     holds_enough = is_exact or (held.max_k >= source.deployment.max_k and not overwrite)
-    is_same_kind = held.features == source.options.runtime.features and bool(
+    is_same_kind = held.features == source.features and bool(
         held.target.tensors()
     )  # the cache's have no weights
     return holds_enough and is_same_kind and source.would_repeat(held, layer_ids)
@@ -70,7 +70,7 @@ def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, layer
         why = "it is a trace of another target, other prompts or other settings"
     elif held.max_k > source.deployment.max_k or not set(held.layer_ids) <= set(layer_ids):
         why = "it holds layers, or a k, that this recording would not"
-    elif (held.features, source.options.runtime.features) == ("exact", "int8"):
+    elif (held.features, source.features) == ("exact", "int8"):
         why = "its features are exact"
     else:
         return

@@ -138,11 +138,13 @@ def _named_as(recorded: Target, given: Target) -> Target:
     return replace(recorded, name=given.name, source=given.source, adapter=given.adapter, recorded_revision=None)
 
 
-def _with_weights(trace: Trace, given: Target | None) -> Target:
-    if not (given and given.weight_files()):
-        message = f"The trace {trace.name} is from the cache, which keeps none of the target's weights."
-        raise EaglekitError(Code.BAD_OPTION, message, "Give --target beside it, or write one with `eaglekit record`.")
-    return replace(trace.target, tensors=given.tensors)
+def _named_target(trace: Trace) -> Target:
+    """For the weights that a trace from the cache lacks."""
+    with suppress(EaglekitError):
+        if (named := open_target(trace.target.pinned_name)).weight_files():
+            return named
+    message = f"The trace {trace.name} is from the cache, so it needs the weights of {trace.target.name}."
+    raise EaglekitError(Code.BAD_OPTION, message, "Give them with --target, or write a trace with `eaglekit record`.")
 
 
 class TraceFile(TraceSource):
@@ -156,7 +158,11 @@ class TraceFile(TraceSource):
             self.findings = _check_target(trace, self._given)
             trace = replace(trace, target=_named_as(trace.target, self._given))
         if not trace.target.tensors():
-            trace = replace(trace, target=_with_weights(trace, self._given))
+            lender = self._given
+            if not (lender and lender.weight_files()):
+                lender = _named_target(trace)
+                self.findings = _check_target(trace, lender)
+            trace = replace(trace, target=replace(trace.target, tensors=lender.tensors))
         self.trace = trace.first(options.prompts.limit or len(trace.identity.prompts))
         self.target = trace.target
         self.options = options
@@ -199,4 +205,4 @@ class TraceFile(TraceSource):
         share = replace(self.trace, recordings=tuple(workers.share(recordings)))
         if self.is_enough:
             share = drawn_share(share, self.draw_seed, self.is_enough, workers)
-        yield OpenTrace(trace=share, path=Path(self.trace.name), requests=len(recordings), reused=True)
+        yield OpenTrace(trace=share, path=self.trace.name, requests=len(recordings), reused=True)

@@ -7,13 +7,14 @@ from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.checksums import Checksum
 from eaglekit.io.tensors import Array, Tensor, raw_bytes
 
+DAMAGE_FIX = "Copy it again, or record it again."
 _SECTION_BYTES = 4 << 20
 
 Check = Callable[[int, Iterable[Array]], None]  # raises unless these blocks are that section of a tensor, undamaged
 
 
 def damaged_trace(name: object, why: str) -> EaglekitError:
-    return EaglekitError(Code.BAD_FILE, f"The trace {name} is damaged: {why}.", "Copy it again, or record it again.")
+    return EaglekitError(Code.BAD_FILE, f"The trace {name} is damaged: {why}.", DAMAGE_FIX)
 
 
 def checksum(tensor: Tensor, blocks: Iterable[Array]) -> str:

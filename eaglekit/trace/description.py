@@ -13,12 +13,11 @@ import numpy as np
 from eaglekit.drafters.spec.target import Adapter, Target, describe_target
 from eaglekit.findings import EaglekitError
 from eaglekit.io import limits
-from eaglekit.io.fields import Fields
+from eaglekit.io.fields import Fields, read_record
 from eaglekit.io.tensors import Tensor, from_array
 from eaglekit.io.text import Json, parse_json
-from eaglekit.io.typed import typed
 from eaglekit.sampling import RANGES, Sampling, generation_defaults, out_of_range
-from eaglekit.trace.checksums import damaged_trace
+from eaglekit.trace.checksums import DAMAGE_FIX, damaged_trace
 from eaglekit.trace.identity import Identity, is_in_range
 from eaglekit.trace.records import Trace
 
@@ -26,11 +25,7 @@ Record = TypeVar("Record")
 
 
 def read_as(kind: type[Record], values: object, name: str) -> Record:
-    try:
-        record: Record = typed(kind, values)
-    except ValueError as error:
-        raise damaged_trace(name, str(error)) from error
-    return record
+    return read_record(kind, values, name=f"The trace {name}", fix=DAMAGE_FIX)
 
 
 def packed(values: object) -> Tensor:

@@ -149,19 +149,22 @@ def rewrite(source, path, change):
     return path
 
 
-def _hidden_states(value):
-    return lambda tensors: [tensors[f"requests.{request}.0.features"].fill_(value) for request in (1, 4)]
+def _hidden_states(tensors):
+    """[slots, size] at each layer, in either version of the format."""
+    if "index" in tensors:
+        return [tensor for name, tensor in tensors.items() if name.startswith("features.")]
+    return list(tensors["requests.2.0.features"])
 
 
 GROSS = {
-    "zeros": _hidden_states(0),
-    "NaN": _hidden_states(float("nan")),
-    "one infinity": lambda tensors: tensors["requests.2.0.features"][:, 3, 5].fill_(float("inf")),
+    "zeros": lambda tensors: [layer.fill_(0) for layer in _hidden_states(tensors)],
+    "NaN": lambda tensors: [layer.fill_(float("nan")) for layer in _hidden_states(tensors)],
+    "one infinity": lambda tensors: [layer[3, 5].fill_(float("inf")) for layer in _hidden_states(tensors)],
     "NaN in the embedding": lambda tensors: tensors["target.embed_tokens.weight"][9].fill_(float("nan")),
 }
 SUBTLE = {
-    "one value": lambda tensors: tensors["requests.2.0.features"][:, 3, 5].mul_(1.001),
-    "one token": lambda tensors: tensors["requests.0.0.tokens"][-3:].fill_(63),
+    "one value": lambda tensors: [layer[3, 5].mul_(1.001) for layer in _hidden_states(tensors)],
+    "one token": lambda tensors: tensors["tokens"][-3:].fill_(63),
     "the embedding": lambda tensors: tensors["target.embed_tokens.weight"][9].neg_(),
     "a lost head": lambda tensors: tensors.pop("target.lm_head.weight"),
 }

@@ -59,7 +59,7 @@ def test_replay_needs_no_target_no_network_and_no_transformers(zoo, tmp_path):
     )
     assert json.loads(done.stdout)["acceptance"] == zoo.validate(pair).to_dict()["acceptance"]
     with safe_open(tmp_path / "trace", "pt") as file:
-        assert json.loads(file.metadata()["eaglekit.trace"])["version"] == 1
+        assert json.loads(file.metadata()["eaglekit.trace"])["version"] == 2
 
 
 def test_mismatches_are_refused_by_name(cli, zoo, pair, record, tmp_path):
@@ -200,7 +200,7 @@ def test_an_interrupted_recording_resumes(record, tmp_path, monkeypatch):
 def test_a_damaged_or_newer_trace(zoo, tmp_path):
     whole = zoo.trace().read_bytes()
     for old, new, said in [
-        (b'version\\": 1', b'version\\": 9', "Upgrade"),
+        (b'version\\": 2', b'version\\": 9', "Upgrade"),
         (b'max_k\\": 5', b'max_k\\": 6', "damaged"),
     ]:
         (tmp_path / "t").write_bytes(whole.replace(old, new, 1))

@@ -44,13 +44,19 @@ def _multimodal_positions(recording: Recording) -> Array:
 
 
 class ReplayBatch:
-    """The slots of several recordings, one request after another. It serves any number of drafters."""
+    """The slots of several recordings, one request after another. It serves any number of drafters.
 
-    def __init__(self, recordings: Sequence[Recording], layer_ids: Sequence[int], placement: Placement) -> None:
+    Unless it `keeps` the hidden states, it reads them for each."""
+
+    def __init__(
+        self, recordings: Sequence[Recording], layer_ids: Sequence[int], placement: Placement, *, keeps: bool = True
+    ) -> None:
         self.recordings = recordings
         self.placement = placement
         self._layer_ids = list(layer_ids)
         self._hidden_states: dict[int, Tensor] = {}
+        self._keeps = keeps
+        self._order: Tensor | None = None  # of the slots whose hidden states it gives
 
         lengths = [recording.slot_count for recording in recordings]
         tokens = [recording.tokens.array() for recording in recordings]
@@ -87,15 +93,13 @@ class ReplayBatch:
                 arrays = readers.map(lambda recording: recording.hidden_states.read(row, row + 1)[0], self.recordings)
                 parts = [self.placement.sent(to_torch(from_array(array))) for array in arrays]
             self._hidden_states[layer_id] = torch.cat(parts).to(self.placement.dtype)
-        return self._hidden_states[layer_id]
+        states = self._hidden_states[layer_id] if self._keeps else self._hidden_states.pop(layer_id)
+        return states if self._order is None else states[self._order]
 
     def with_shuffled_hidden_states(self) -> "ReplayBatch":
-        """Of the hidden states that have been read, each slot gets those of another."""
+        """Each slot gets those of another."""
         shuffled = copy.copy(self)
-        order = self.placement.integers(np.random.default_rng(0).permutation(len(self.index)))
-        shuffled._hidden_states = {
-            layer_id: hidden_states[order] for layer_id, hidden_states in self._hidden_states.items()
-        }
+        shuffled._order = self.placement.integers(np.random.default_rng(0).permutation(len(self.index)))
         return shuffled
 
     def positions(self, *, multimodal: bool) -> Tensor:

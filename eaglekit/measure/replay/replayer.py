@@ -17,6 +17,7 @@ from eaglekit.measure.replay.batch import ReplayBatch, plan_replay_batches, with
 from eaglekit.measure.replay.cache import observe_batch
 from eaglekit.measure.replay.from_tokens import looked_up, standalone_runs
 from eaglekit.measure.replay.judges import argmax_judge, sampled_judge, valid_drafts
+from eaglekit.measure.replay.memory import within_memory
 from eaglekit.measure.replay.observation import Observation, reached_runs
 from eaglekit.measure.tally import Runs, Tally, request_digests
 from eaglekit.nn.device import Placement, inference
@@ -119,7 +120,7 @@ class Replayer:
 
         by_round = model.spec.cost.drafts_in_one_pass
         batches = plan_replay_batches(recordings, self.placement, self.batch_size, round_by_round=by_round)
-        run_halving(batches, replay_batch, self.placement)
+        run_halving(within_memory(batches, model.spec.footprint, self.placement), replay_batch, self.placement)
         return tally
 
 
