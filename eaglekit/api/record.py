@@ -32,6 +32,7 @@ from eaglekit.recording.workers import Workers, join_workers
 from eaglekit.report.next_steps import Invocation
 from eaglekit.report.record import Report
 from eaglekit.report.sections.inputs import target_summary
+from eaglekit.trace.container import hub_address
 from eaglekit.trace.format import has_trace_header
 from eaglekit.trace.identity import IGNORED, Settings
 from eaglekit.version import versions
@@ -124,6 +125,7 @@ def record(
     `engine` is the one whose meaning the sampling settings have; by default vLLM. With `baseline`, a stored JSON
     report, the trace gets the sampling of that report. With `precision`, prompts are drawn in a shuffled order until
     each drafter's interval is within that share of its acceptance length."""
+    require(not hub_address(out), "--out takes a local file; upload that with `hf upload`.")
     path = Path(out)
     options = Options(
         overrides=overrides,
@@ -171,7 +173,7 @@ def record(
     with _recorder(deployment, options, progress, server, layer_ids) as source, join_workers(distribute) as workers:
         if source.has_images and any(each.head for each in opened):  # a head takes the embeddings of an image
             layer_ids = tuple(sorted({*layer_ids, 0}))
-        workers.agree("target, prompts and settings", (source.identity.key, layer_ids, deployment.max_k))
+        workers.agree("target, prompts and settings", (source.key, layer_ids, deployment.max_k))
         stopper = _stopper(opened, deployment, source, workers) if precision else None
         recorded = record_to_file(
             source,

@@ -20,6 +20,7 @@ from eaglekit.recording.sizing import Sizer
 from eaglekit.recording.source import OpenTrace
 from eaglekit.recording.workers import Workers
 from eaglekit.target.check.sample import Differs
+from eaglekit.target.encode.tokenizer import loaded_fingerprint
 from eaglekit.target.session import Assignment, OpenFiles, Session, open_files, open_session
 from eaglekit.trace import cache
 from eaglekit.trace.format import read_trace, write_trace
@@ -46,6 +47,10 @@ class LocalTarget(Recorder):
     @cached_property
     def files(self) -> OpenFiles:
         return open_files(self.target, self.settings, self.options)
+
+    @cached_property
+    def loaded_tokenizer(self) -> str | None:
+        return loaded_fingerprint(self.files.encoder.tokenizer, self.files.folder)
 
     @cached_property
     def sizer(self) -> Sizer:  # type: ignore[override]

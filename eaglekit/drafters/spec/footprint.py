@@ -9,12 +9,15 @@ from eaglekit.drafters.spec.cost import ModelCost, drafter_cost, mtp_cost, targe
 from eaglekit.drafters.spec.drafter import Drafter
 from eaglekit.drafters.spec.target import Target, weight_count
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
+from eaglekit.io.tensors import Tensor
 
 HEAD_BLOCK = 1 << 24  # weights of an LM head that is read in blocks
 LOGITS_AT_ONCE = 1 << 25  # of a drafter
 LOGIT_BYTES = 16  # a few copies, in float32
 
-_READING_BYTES = 8  # for each weight of a matrix, beside the result: as it is stored, and cast
+# For each weight, beside the result.
+_READING_BYTES = 5  # as it is stored, or before it is reordered
+_BLOCK_BYTES = 10  # and the block before it
 _UNPACKING_BYTES = 24
 _LAYER_COPIES = 1.5  # while its projections are joined, or its experts stacked
 _RESIDUAL_COPIES = 8
@@ -30,6 +33,7 @@ class Footprint:
     streamed: float = 0  # what those take while they run, if they do not stay
     loading_bytes: float = 0  # to read its largest matrix
     stored_bytes: float = 0  # of weights that it uses as they are stored
+    mapped_bytes: float = 0  # of an embedding, whose pages come into memory as they are read
     cached: float = 0  # for each token, in the KV cache
     per_token: float = 0  # of a pass
     per_output: float = 0  # for each token of a pass that drafts
@@ -43,6 +47,7 @@ class Footprint:
 
     def least_bytes(self, itemsize: int, working: float) -> float:
         """Beside so many bytes of work. What is streamed is read during that work, and the rest before it."""
+        working += self.mapped_bytes
         passing = self.streaming_bytes(itemsize) + working if self.optional else max(self.loading_bytes, working)
         return self.held * itemsize + self.stored_bytes + passing
 
@@ -76,10 +81,8 @@ def _loading_bytes(weights: float, *, is_quantized: bool) -> float:
 
 def head_reading_bytes(model: Target) -> float:
     """To read it in blocks, which a quantized one cannot be."""
-    head = model.vocab_weight("head")
-    weights = model.vocab_size * model.hidden_size
-    is_quantized = bool(head and head.parts)
-    return _loading_bytes(weights if is_quantized else min(weights, HEAD_BLOCK), is_quantized=is_quantized)
+    head, weights = model.vocab_weight("head"), model.vocab_size * model.hidden_size
+    return weights * _UNPACKING_BYTES if head and head.parts else min(weights, HEAD_BLOCK) * _BLOCK_BYTES
 
 
 def _largest(model: Target, cost: ModelCost) -> tuple[float, float]:
@@ -114,33 +117,33 @@ def model_footprint(model: Target) -> Footprint:
     return footprint
 
 
-def _embedding_bytes(target: Target) -> int:
-    """It is only mapped, but the pages that have been read count."""
-    embedding = target.vocab_weight("embedding")
-    return embedding.nbytes if embedding else 0
+def _with_embedding(footprint: Footprint, embedding: Tensor | None) -> Footprint:
+    if embedding and embedding.location:
+        return replace(footprint, mapped_bytes=embedding.nbytes)
+    return replace(footprint, stored_bytes=embedding.nbytes if embedding else 0)
 
 
-def head_footprint(model: Target, modules: int) -> Footprint:
+def head_footprint(model: Target, target: Target, modules: int) -> Footprint:
     """An MTP head's. Its experts and its output layers can be read as they are needed."""
     cost = mtp_cost(model).model
     assert cost
     matrix = _loading_bytes(cost.dense / 3, is_quantized=bool(model.quantization))
-    return Footprint(
+    footprint = Footprint(
         held=modules * cost.dense,
         optional=modules * (cost.experts + cost.head),
-        loading_bytes=max(matrix, head_reading_bytes(model)),
-        stored_bytes=_embedding_bytes(model),
+        loading_bytes=max(matrix, head_reading_bytes(target)),
         cached=modules * _cached(cost),
         per_token=_activations(cost),
         vocabulary=model.vocab_size,
         needs_transformers=True,
     )
+    return _with_embedding(footprint, target.vocab_weight("embedding"))
 
 
 def assistant_footprint(model: Target, target: Target) -> Footprint:
     """All of it stays."""
     own = model_footprint(model)
-    return replace(own, held=own.optional, optional=0, stored_bytes=_embedding_bytes(target))
+    return _with_embedding(replace(own, held=own.optional, optional=0), target.vocab_weight("embedding"))
 
 
 def drafter_footprint(drafter: Drafter, target: Target) -> Footprint:
@@ -152,16 +155,16 @@ def drafter_footprint(drafter: Drafter, target: Target) -> Footprint:
     sizes.setdefault(HEAD, target.vocab_size * target.hidden_size)
     observed = 3 * max(1, drafter.method.num_aux_layers) * target.hidden_size + _RESIDUAL_COPIES * drafter.hidden_size
     runs_every_token = drafter.num_layers > 1 and not drafter.method.drafts_in_one_pass
-    return Footprint(
+    footprint = Footprint(
         held=sum(sizes.values()),
         loading_bytes=_loading_bytes(max(sizes.values()), is_quantized=bool(drafter.quantization)),
-        stored_bytes=used[EMBEDDING].nbytes if EMBEDDING in used else _embedding_bytes(target),
         cached=2 * _cached(cost),  # padded
         per_token=observed + (_activations(cost) if runs_every_token else 0),
         per_output=_activations(cost),
         block=(drafter.method.trained_k or 0) + 1 if drafter.method.drafts_in_one_pass else 0,
         vocabulary=sizes[HEAD] // drafter.hidden_size,
     )
+    return _with_embedding(footprint, used.get(EMBEDDING) or target.vocab_weight("embedding"))
 
 
 def while_diagnosed(footprint: Footprint) -> Footprint:

@@ -8,10 +8,10 @@ from eaglekit.trace.records import Recording
 
 
 def spare_bytes(footprint: Footprint, placement: Placement, besides: int = 0) -> int:
-    """Once it is loaded. An embedding's pages come into memory only as they are read."""
+    """Once it is loaded."""
     streaming = footprint.streaming_bytes(placement.dtype.itemsize) if footprint.optional else 0
     return placement.working_bytes(
-        placement.device, besides=besides + int(streaming + footprint.stored_bytes * placement.on_cpu)
+        placement.device, besides=besides + int(streaming + footprint.mapped_bytes * placement.on_cpu)
     )
 
 

@@ -135,6 +135,6 @@ def head_spec(
         )
 
     layer_ids = head_layer_ids(target, maths) + ((0,) if takes_images else ())
-    footprint = head_footprint(head.model, head.layer_count if maths.per_step else 1)
+    footprint = head_footprint(head.model, target, head.layer_count if maths.per_step else 1)
     spec = ProposerSpec(load=load, layer_ids=layer_ids, cost=mtp_cost(head.model), footprint=footprint)
     return spec
