@@ -75,7 +75,7 @@ class Description:
             raise ValueError("a setting is out of range")
 
     def own_samplings(self, name: str) -> dict[int, Json]:
-        requests = {}
+        requests: dict[int, Json] = {}
         for stated, conversations in self.samplings:
             whole = read_as(Sampling, stated, name)
             if any(out_of_range(setting, getattr(whole, setting)) for setting in RANGES):

@@ -113,9 +113,9 @@ def _are_sampled(trace: Trace, conversations: Array) -> Array:
 
 
 def _fit(recordings: StoredRecordings, trace: Trace) -> bool:
-    index = recordings.index
+    index = recordings.table
     generated = index["output_tokens"].astype(np.int64) + trace.max_k - 1
-    sampled = _are_sampled(trace, index["conversation"]) if trace.has_probabilities else []
+    sampled = _are_sampled(trace, index["conversation"]) & trace.has_probabilities
     return bool(
         (len(recordings.layers), recordings.hidden_size) == (len(trace.layer_ids), trace.target.hidden_size)
         and (index["tokens"] == index["prompt_tokens"] + generated).all()

@@ -152,8 +152,8 @@ def under_flags(own: Json, settings: Settings, flags: Collection[str]) -> Json:
 
 def own_samplings(stated: Sequence[Json], settings: Settings) -> dict[int, Json]:
     """By conversation, the settings in which it differs from the rest."""
-    usual = asdict(settings.sampling)
-    differing = ({name: value for name, value in own.items() if value != usual[name]} for own in stated)
+    usual = settings.sampling
+    differing = ({name: value for name, value in own.items() if value != getattr(usual, name)} for own in stated)
     return {index: own for index, own in enumerate(differing) if own}
 
 

@@ -23,18 +23,18 @@ class StoredRecordings(Sequence[Recording]):
         """`tensors` are checked as they are read."""
         self._name = file.name
         self.vocab_size: int | None = None  # if it is known, every token is held against it
-        self.index = self._formed(tensors, "index", ["U8"], None, LINE.itemsize).array().view(LINE)[:, 0]
+        self.table = self._formed(tensors, "index", ["U8"], None, LINE.itemsize).array().view(LINE)[:, 0]
         labels = unpacked(self._formed(tensors, "labels", ["U8"], None), file.name)
         self._labels = read_as(tuple[Label, ...], labels, file.name)
-        if not len(self.index) or not is_possible(self.index, len(self._labels)):
+        if not len(self.table) or not is_possible(self.table, len(self._labels)):
             raise damaged_trace(file.name, "a request has an impossible number or length")
-        self._lines = range(len(self.index))
-        self._checksums = self._formed(tensors, "feature_checksums", ["U64"], len(self.index), None).array()
+        self._lines = range(len(self.table))
+        self._checksums = self._formed(tensors, "feature_checksums", ["U64"], len(self.table), None).array()
         self.hidden_size = Fields(file.description, file.name).required_size("hidden_size")
 
-        counts = {name: self.index[name] for name in VALUES} | {"slots": slot_counts(self.index) - self.index["shared"]}
+        counts = {name: self.table[name] for name in VALUES} | {"slots": slot_counts(self.table) - self.table["shared"]}
         totals = {name: int(each.sum(dtype=np.int64)) for name, each in counts.items()}
-        order = storage_order(self.index)
+        order = storage_order(self.table)
         self._starts = {name: starts(each, order) for name, each in counts.items()}
         self._values = {name: self._formed(tensors, name, [dtype], totals[name]) for name, dtype in VALUES.items()}
         dtype = self._formed(file.tensors, "features.0", [*FLOATS, "U8"], None, None).dtype
@@ -43,6 +43,8 @@ class StoredRecordings(Sequence[Recording]):
             self._formed(file.tensors, f"features.{row}", [dtype], totals["slots"], width)
             for row in range(self._checksums.shape[1])
         ]
+        if not self.layers:
+            raise damaged_trace(file.name, MISFIT)
 
     def _formed(self, tensors: Mapping[str, Tensor], name: str, dtypes: Sequence[str], *shape: int | None) -> Tensor:
         tensor = tensors.get(name)
@@ -59,10 +61,10 @@ class StoredRecordings(Sequence[Recording]):
         """Where its slots lie in each layer."""
         runs = []
         while slots:
-            shared, start = int(self.index["shared"][line]), int(self._starts["slots"][line])
+            shared, start = int(self.table["shared"][line]), int(self._starts["slots"][line])
             if slots > shared:
                 runs.append((start, start + slots - shared))
-            line, slots = int(self.index["parent"][line]), shared
+            line, slots = int(self.table["parent"][line]), shared
         return runs[::-1] or [(0, 0)]
 
     def _hidden_states(self, line: int, slots: int) -> Tensor:
@@ -93,7 +95,7 @@ class StoredRecordings(Sequence[Recording]):
         return Tensor(VALUES[name], shape, read)
 
     def _recording(self, line: int) -> Recording:
-        own = Line(*self.index[line].item())
+        own = Line(*self.table[line].item())
         return Recording(
             answer=own.answer(self._labels[own.label]),
             tokens=self._own_values("tokens", line, (own.tokens,)),

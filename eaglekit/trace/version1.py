@@ -8,7 +8,7 @@ from functools import partial
 from eaglekit.io.tensors import FLOATS, Array, Tensor
 from eaglekit.io.text import Json
 from eaglekit.migration import damage_by_value, migrated_settings
-from eaglekit.trace.checksums import against, checked, damaged_trace
+from eaglekit.trace.checksums import Check, against, checked, damaged_trace
 from eaglekit.trace.container import Container
 from eaglekit.trace.description import read_as, unpacked
 from eaglekit.trace.records import Answer, Recording, Trace
@@ -40,16 +40,11 @@ def checked_tensors(file: Container) -> dict[str, Tensor]:
     checksums = None if file.stated_checksums is None and "checksums" not in file.description else file.checksums()
     tensors = {}
     for name, tensor in file.tensors.items():
-        if checksums is None:
-            tensors[name] = checked(tensor, partial(_check_values, file.name, name), _section_rows(name, tensor))
-        else:
+        check: Check = partial(_check_values, file.name, name)
+        if checksums is not None:
             check = against(checksums.texts(name), tensor, trace=file.name, name=name)
-            tensors[name] = checked(tensor, check, _section_rows(name, tensor))
+        tensors[name] = checked(tensor, check, 1 if name.endswith(".features") else max(1, tensor.rows))
     return tensors
-
-
-def _section_rows(name: str, tensor: Tensor) -> int:
-    return 1 if name.endswith(".features") else max(1, tensor.rows)
 
 
 def recordings(file: Container, tensors: Mapping[str, Tensor]) -> tuple[Recording, ...]:

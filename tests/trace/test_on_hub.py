@@ -93,6 +93,7 @@ def test_each_failure_says_its_cause(cli, hub, pair, tmp_path, monkeypatch):
     assert "hf://OWNER/NAME[@REVISION]/FILE" in refusal("hf://org/traces")
     assert f"has no file other. Fix: Check the spelling: it holds {FILE}" in refusal("hf://org/traces/other")
     assert "no such revision" in refusal(f"hf://org/traces@v2/{FILE}")
+    assert "takes a local file" in cli("record", "--target", pair.target, "--out", ADDRESS).err
     hub.failures["range"] = [429] * 4
     assert "rate limit" in refusal()
     (tmp_path / "new" / FILE).write_bytes((tmp_path / "new" / FILE).read_bytes()[:-1])
