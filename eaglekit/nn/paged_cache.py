@@ -17,13 +17,14 @@ from eaglekit.nn.device import Placement
 from eaglekit.nn.kv_cache import KVCache, additive_mask
 
 _PAGE = 32  # KV slots
+_FEWEST_ROWS = 4  # a step on pages takes more kernels
 _MOST_GROUP = 8  # heads to a KV head; each makes its own pass over a page
 
 
-def gains_from_pages(placement: Placement, group: int) -> bool:
+def gains_from_pages(placement: Placement, *, group: int, rows: int) -> bool:
     """The kernels that fetch ahead are FBGEMM's, for x86."""
     is_x86 = placement.on_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and placement.dtype == torch.float32 and group <= _MOST_GROUP
+    return is_x86 and placement.dtype == torch.float32 and group <= _MOST_GROUP and rows >= _FEWEST_ROWS
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,12 @@ def _grown(store: Tensor, pages: int) -> Tensor:
     grown = store.new_zeros(pages, *store.shape[1:])
     grown[: len(store)] = store
     return grown
+
+
+def _multiply_shared(left: Tensor, shared: Tensor) -> Tensor:
+    """`left @ shared` without a copy for each row: [B, kv heads, group, inner] and [kv heads, inner, outer]."""
+    product = torch.bmm(left.transpose(0, 1).flatten(1, 2), shared)
+    return product.unflatten(1, (len(left), left.shape[2])).transpose(0, 1)
 
 
 class PagedStep:
@@ -103,14 +110,14 @@ class PagedStep:
 
         scores = self._multiply(queries.index_select(0, self._rows), stored.keys).add_(self._mask)
         highest = self._over_pages("max", scores.amax(-1, keepdim=True))
-        weights = scores.sub_(highest.index_select(0, self._rows)).exp_()
+        weights = scores.sub_(highest.index_select(0, self._rows)).mul_(math.log2(math.e)).exp2_()  # exp is slower
         total = self._over_pages("sum", weights.sum(-1, keepdim=True))
         own = self._over_pages("sum", self._multiply(weights, stored.values)).div_(total)
 
         # The shared beginning is read once, by all the rows' queries. A row's own KV slots count as one more.
-        shared_scores = torch.einsum("bhgd,hsd->bhgs", queries, stored.shared_keys)
+        shared_scores = _multiply_shared(queries, stored.shared_keys.mT)
         shares = torch.cat([shared_scores, highest + total.log()], dim=-1).softmax(-1)
-        shared = torch.einsum("bhgs,hsd->bhgd", shares[..., :-1], stored.shared_values)
+        shared = _multiply_shared(shares[..., :-1], stored.shared_values)
         return own.mul_(shares[..., -1:]).add_(shared).flatten(1, 2)
 
 

@@ -174,11 +174,11 @@ class TargetModel:
             return ()
         return tuple(attention.eaglekit_layer.pattern for attention in self._attentions)
 
-    @property
-    def can_page(self) -> bool:
-        """Whether it decodes faster on a paged cache, in which every token sees all before it."""
+    def can_page(self, rows: int) -> bool:
+        """Whether so many rows decode faster on a paged cache, in which every token sees all before it."""
         group = self.target.num_heads // self.target.num_kv_heads
-        return set(self.patterns) == {AttentionPattern()} and gains_from_pages(self.placement, group)
+        sees_all = set(self.patterns) == {AttentionPattern()}
+        return sees_all and gains_from_pages(self.placement, group=group, rows=rows)
 
     @property
     def attends_by_blocks(self) -> bool:

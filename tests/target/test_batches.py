@@ -57,7 +57,7 @@ def joins(monkeypatch, kind):
 @pytest.mark.parametrize(("device", "kind"), [("cpu", PagedRows), ("cpu", CachedRows), ("cuda", CachedRows)])
 def test_waiting_requests_take_the_place_of_answers_that_end(zoo, tmp_path, monkeypatch, device, kind):
     model, target = zoo.target("llama")
-    monkeypatch.setattr("eaglekit.target.model.gains_from_pages", lambda *_: kind is PagedRows)
+    monkeypatch.setattr("eaglekit.target.model.gains_from_pages", lambda *_, **__: kind is PagedRows)
     seen = joins(monkeypatch, kind)
     options = runtime(device=device, dtype="float32", batch_size=4)
     with simulated_gpus() if device == "cuda" else nullcontext():

@@ -57,16 +57,17 @@ def test_each_row_attends_to_its_own_whole_sequence(shared, group, magnitude, ar
 
 
 @pytest.mark.parametrize(
-    ("processor", "device", "dtype", "group", "gains"),
+    ("processor", "device", "dtype", "group", "rows", "gains"),
     [
-        ("AVX2", "cpu", torch.float32, 8, True),
-        ("AVX512", "cpu", torch.float32, 1, True),
-        ("SVE256", "cpu", torch.float32, 1, False),
-        ("AVX2", "cuda", torch.float32, 1, False),
-        ("AVX2", "cpu", torch.bfloat16, 1, False),
-        ("AVX2", "cpu", torch.float32, 16, False),
+        ("AVX2", "cpu", torch.float32, 8, 4, True),
+        ("AVX512", "cpu", torch.float32, 1, 80, True),
+        ("SVE256", "cpu", torch.float32, 1, 80, False),
+        ("AVX2", "cuda", torch.float32, 1, 80, False),
+        ("AVX2", "cpu", torch.bfloat16, 1, 80, False),
+        ("AVX2", "cpu", torch.float32, 16, 80, False),
+        ("AVX2", "cpu", torch.float32, 1, 1, False),
     ],
 )
-def test_pages_are_used_only_where_they_are_faster(monkeypatch, processor, device, dtype, group, gains):
+def test_pages_are_used_only_where_they_are_faster(monkeypatch, processor, device, dtype, group, rows, gains):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
-    assert gains_from_pages(Placement(torch.device(device), dtype), group) == gains
+    assert gains_from_pages(Placement(torch.device(device), dtype), group=group, rows=rows) == gains

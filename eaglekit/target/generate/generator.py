@@ -161,7 +161,7 @@ class Generator:
             advanced(len(recordings) + sum(len(answer.tokens) / answer.wanted for answer in answers if answer.left))
 
     def _our_rows(self, requests: Sequence[Request]) -> Rows:
-        if self.may_page and self.model.can_page:
+        if self.may_page and self.model.can_page(min(len(requests), self.limits.rows)):
             return PagedRows(self.model, self.layer_ids, self.limits, shared=shared_length(requests))
         return CachedRows(self.model, self.layer_ids, self.limits)
 

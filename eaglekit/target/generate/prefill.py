@@ -129,7 +129,7 @@ def _run(
 
 def shared_length(requests: Sequence[Request]) -> int:
     """How many tokens all the prompts begin with. Each keeps at least its last token to itself."""
-    if len(requests) <= 1 or any(request.images for request in requests):
+    if len(requests) == 1 or any(request.images for request in requests):
         return 0
     columns = zip(*(request.tokens[:-1] for request in requests), strict=False)
     for index, tokens in enumerate(columns):
