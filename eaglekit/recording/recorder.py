@@ -234,7 +234,8 @@ class Recorder(TraceSource):
         if len(lengths) == len(recordings):
             return recordings
         forecast = sizer.forecast(lengths, disk, *sizer.require_memory(lengths, layer_count))
-        announce(self.progress, " ".join(forecast.sentences()))
+        resumed = [f"{len(recordings):,} requests are recorded already."] if recordings else []
+        announce(self.progress, " ".join([*resumed, *forecast.sentences()]))
 
         def keep(new: Sequence[Recording]) -> None:
             add_part(folder, new, features=self.features)

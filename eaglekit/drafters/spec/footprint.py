@@ -11,7 +11,7 @@ from eaglekit.drafters.spec.target import Target, weight_count
 from eaglekit.drafters.spec.weights import EMBEDDING, HEAD
 from eaglekit.io.tensors import Tensor
 
-HEAD_BLOCK = 1 << 24  # weights of an LM head that is read in blocks
+HEAD_BLOCK = 1 << 22  # weights of an LM head that is read in blocks. Larger ones would not stay in the heap
 LOGITS_AT_ONCE = 1 << 25  # of a drafter
 LOGIT_BYTES = 16  # a few copies, in float32
 
@@ -146,12 +146,17 @@ def assistant_footprint(model: Target, target: Target) -> Footprint:
     return _with_embedding(replace(own, held=own.optional, optional=0), target.vocab_weight("embedding"))
 
 
+def _padded_size(shape: tuple[int, ...]) -> int:
+    """oneDNN stores a matrix in whole blocks."""
+    return math.prod(size + -size % block for size, block in zip(shape, (64, 16), strict=False)) * math.prod(shape[2:])
+
+
 def drafter_footprint(drafter: Drafter, target: Target) -> Footprint:
     """Its last layer runs only for the tokens that draft, and so do all the layers of one that drafts a block."""
     cost = drafter_cost(drafter).model
     assert cost
     used = drafter.used_weights
-    sizes = {name: math.prod(tensor.shape) for name, tensor in used.items() if name != EMBEDDING}
+    sizes = {name: _padded_size(tensor.shape) for name, tensor in used.items() if name != EMBEDDING}
     sizes.setdefault(HEAD, target.vocab_size * target.hidden_size)
     observed = 3 * max(1, drafter.method.num_aux_layers) * target.hidden_size + _RESIDUAL_COPIES * drafter.hidden_size
     runs_every_token = drafter.num_layers > 1 and not drafter.method.drafts_in_one_pass
@@ -162,7 +167,7 @@ def drafter_footprint(drafter: Drafter, target: Target) -> Footprint:
         per_token=observed + (_activations(cost) if runs_every_token else 0),
         per_output=_activations(cost),
         block=(drafter.method.trained_k or 0) + 1 if drafter.method.drafts_in_one_pass else 0,
-        vocabulary=sizes[HEAD] // drafter.hidden_size,
+        vocabulary=used[HEAD].rows if HEAD in used else target.vocab_size,
     )
     return _with_embedding(footprint, used.get(EMBEDDING) or target.vocab_weight("embedding"))
 

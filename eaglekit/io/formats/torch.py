@@ -3,9 +3,11 @@
 import argparse
 import pickle
 import re
+import sys
 import warnings
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import safetensors
 import torch
 
 from eaglekit.findings import Code, EaglekitError
-from eaglekit.io import limits
+from eaglekit.io import libc, limits
 from eaglekit.io.formats.safetensors import damaged
 from eaglekit.io.local import truncated
 from eaglekit.io.tensors import BY_NAME, DTYPES, NAMES, Array, Tensor
@@ -126,6 +128,31 @@ def _plain_entries(stored: dict[Any, Any]) -> dict[Any, Any]:
     return entries
 
 
+def _unchanged_mappings(path: Path) -> list[range]:
+    """torch swaps the bytes of another machine's file where they are mapped."""
+    if not (ranges := libc.mapped_ranges(path) if zipfile.is_zipfile(path) else []):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        orders = {archive.open(name).read(8) for name in archive.namelist() if name.endswith("/byteorder")}
+    return ranges if (orders or {b"little"}) == {sys.byteorder.encode()} else []
+
+
+def _from_mapped(value: torch.Tensor, mappings: Sequence[range]) -> Tensor:
+    """What has been read would otherwise count as the process's memory for the rest of the run."""
+    tensor, first = from_torch(value), value.data_ptr()
+    is_mapped = any(first in each and first + value.nbytes <= each.stop for each in mappings)
+    if not (is_mapped and value.is_contiguous() and value.numel()):
+        return tensor
+    row_bytes = value.nbytes // tensor.rows
+
+    def read(start: int, stop: int) -> Array:
+        block = tensor.read(start, stop)
+        libc.drop_pages(first + start * row_bytes, first + start * row_bytes + block.nbytes)
+        return block
+
+    return replace(tensor, read=read)
+
+
 def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, at the top or under the first of `keys` present, and the plain values stored beside them."""
     stored = unpickle(path)
@@ -136,4 +163,5 @@ def read_pickle(path: Path, keys: tuple[str, ...]) -> tuple[dict[str, Tensor], d
     for name, value in state.items():
         _require_plain(path, name, value)
     beside = _plain_entries({name: value for name, value in stored.items() if name != key}) if key else {}
-    return {name: from_torch(value) for name, value in state.items()}, {**beside, "key": key}
+    mappings = _unchanged_mappings(path)
+    return {name: _from_mapped(value, mappings) for name, value in state.items()}, {**beside, "key": key}
