@@ -37,7 +37,8 @@ class Hub(BaseHTTPRequestHandler):
         if failures := state.failures.get(kind if kind == "listing" or file.endswith(".safetensors") else ""):
             failure = failures.pop()
             return self.reply(failure) if failure else self.connection.close()
-        if state.is_private and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+        wanted = None if path.startswith("/cdn") else f"Bearer {TOKEN}"  # another host must not get the token
+        if state.is_private and self.headers.get("Authorization") != wanted:
             return self.reply(401, X_Error_Code="RepoNotFound")
         if name == "org/gated" and file:
             return self.reply(403, X_Error_Code="GatedRepo")

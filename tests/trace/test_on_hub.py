@@ -61,6 +61,13 @@ def test_revisions_and_datasets(hub, zoo, pair, address):
     assert report.trace.path.startswith("hf://")
 
 
+def test_ranges_follow_the_redirect_to_the_store(hub, monkeypatch):
+    hub.xet, hub.xet_store = True, {}
+    monkeypatch.setattr(hub_file, "_REQUEST_BYTES", 1 << 20)
+    read_trace(ADDRESS).verify([2])
+    assert (len(hub.xet_store), hub.ranges[0]) == (1, "bytes=0-0")
+
+
 def test_a_trace_of_version_1(hub):
     places = (f"hf://org/released/{FILE}", RELEASES[1] / "greedy.trace")
     remote, local = (counters(eaglekit.validate(None, RELEASES[1] / "eagle3", trace=place)) for place in places)
