@@ -48,7 +48,7 @@ def _pages_for(length: int) -> int:
 def _in_pages(sequence: Tensor) -> Tensor:
     """From [kv heads, T, d] to [pages, kv heads, _PAGE, d]."""
     padded = functional.pad(sequence, (0, 0, 0, -sequence.shape[1] % _PAGE))
-    return padded.unflatten(1, (-1, _PAGE)).transpose(0, 1)
+    return torch.unflatten(padded, 1, (-1, _PAGE)).transpose(0, 1)
 
 
 def _grown(store: Tensor, pages: int) -> Tensor:
@@ -60,7 +60,7 @@ def _grown(store: Tensor, pages: int) -> Tensor:
 def _multiply_shared(left: Tensor, shared: Tensor) -> Tensor:
     """`left @ shared` without a copy for each row: [B, kv heads, group, inner] and [kv heads, inner, outer]."""
     product = torch.bmm(left.transpose(0, 1).flatten(1, 2), shared)
-    return product.unflatten(1, (len(left), left.shape[2])).transpose(0, 1)
+    return torch.unflatten(product, 1, (len(left), left.shape[2])).transpose(0, 1)
 
 
 class PagedStep:
@@ -94,12 +94,12 @@ class PagedStep:
         sums = functional.embedding_bag(
             self._bags[left.shape], store.flatten(0, 2), mode="sum", per_sample_weights=weights
         )
-        return sums.unflatten(0, left.shape[:3])
+        return torch.unflatten(sums, 0, left.shape[:3])
 
     def _over_pages(self, mode: str, by_page: Tensor) -> Tensor:
         """Each row's sum or max: from [N, ...] to [B, ...]."""
         by_row = functional.embedding_bag(self._each, by_page.flatten(1), self._starts, mode=mode)
-        return by_row.unflatten(1, by_page.shape[1:])
+        return torch.unflatten(by_row, 1, by_page.shape[1:])
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the keys and values, [B, kv heads, d], and attend with the queries, [B, heads, d]."""
