@@ -59,12 +59,7 @@ runs:
     - name: Install eaglekit
       if: inputs.install == 'true'
       shell: bash
-      run: |
-        # On Linux, PyPI's torch brings gigabytes of CUDA. A runner that cannot reach PyTorch's index still gets that one.
-        if [[ $RUNNER_OS == Linux ]] && ! command -v nvidia-smi >/dev/null; then
-          python -m pip install "torch>=2.11" --index-url https://download.pytorch.org/whl/cpu || true
-        fi
-        python -m pip install "${GITHUB_ACTION_PATH}[grammar]"
+      run: python -m pip install "${GITHUB_ACTION_PATH}[grammar]"
     - name: Restore the trace
       if: inputs.trace == ''
       uses: actions/cache/restore@v6

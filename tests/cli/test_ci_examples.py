@@ -206,17 +206,6 @@ def test_bad_args_do_not_cost_the_baseline_that_they_name(action, zoo, tmp_path)
     assert reported(tmp_path)["passed"]
 
 
-@pytest.mark.parametrize(("has_gpu", "installs"), [(False, ["whl/cpu", "[grammar]"]), (True, ["[grammar]"])])
-def test_a_runner_without_a_gpu_gets_no_cuda(tmp_path, has_gpu, installs):
-    """Its index is out of reach here, which must not stop the installation."""
-    for name in ("python", "nvidia-smi") if has_gpu else ("python",):
-        (tmp_path / name).write_text('#!/bin/sh\necho "$@"\ncase "$*" in *index-url*) exit 1;; esac\n')
-        (tmp_path / name).chmod(0o755)
-    command = [shutil.which("bash"), "-eo", "pipefail", "-c", ACTION["runs"]["steps"][0]["run"]]
-    lines = subprocess.check_output(command, env={"PATH": str(tmp_path), "RUNNER_OS": "Linux"}, text=True).splitlines()
-    assert all(line.endswith(end) for line, end in zip(lines, installs, strict=True))
-
-
 GITLAB = yaml.safe_load((ROOT / "examples" / "ci" / "gitlab-ci.yml").read_text())["drafter"]
 
 
