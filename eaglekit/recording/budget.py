@@ -19,7 +19,8 @@ class Budget:
     proposers: Sequence[Footprint] = ()  # one is in memory at a time
     is_beside_target: bool = False  # both work at once
     target: Need = field(default_factory=Need)  # its least
-    _longest: tuple[int, int] = (0, 0)  # the most tokens of a request, and of an answer
+    _lengths: Sequence[int] = ()
+    _answer_tokens: int = 0
     _program: Need | None = None
 
     def program(self, placement: Placement) -> Need:
@@ -29,14 +30,14 @@ class Budget:
             self._program = memory.program_need(placement, with_transformers=with_transformers)
         return self._program
 
-    def expect(self, tokens: int, answer_tokens: int) -> None:
-        """The longest of the requests to come."""
-        self._longest = tokens, answer_tokens
+    def expect(self, lengths: Sequence[int], answer_tokens: int) -> None:
+        """The tokens of each request to come, and the most of any answer."""
+        self._lengths, self._answer_tokens = lengths, answer_tokens
 
     def _of_proposer(self, footprint: Footprint, dtype: torch.dtype) -> Need:
-        tokens, answer_tokens = self._longest
-        working = footprint.drafting_bytes(dtype.itemsize, tokens=tokens, outputs=footprint.outputs(answer_tokens))
-        return Need(footprint.least_bytes(dtype.itemsize, working), footprint.loading_bytes)
+        longest, outputs = max(self._lengths, default=0), footprint.outputs(self._answer_tokens)
+        working = footprint.drafting_bytes(dtype.itemsize, tokens=longest, outputs=outputs)
+        return Need(footprint.reading(sum(self._lengths)).least_bytes(dtype.itemsize, working), footprint.loading_bytes)
 
     def with_proposers(self, target: Need, dtype: torch.dtype) -> Need:
         """Which compute in `dtype`."""
@@ -49,7 +50,7 @@ class Budget:
         """After a recording this cannot fail: its own check took upper bounds."""
         answers = [recording.answer for recording in recordings]
         self.expect(
-            max((each.prompt_tokens + each.output_tokens for each in answers), default=0),
+            [each.prompt_tokens + each.output_tokens for each in answers],
             max((each.output_tokens for each in answers), default=0),
         )
         if placement.limits:

@@ -108,7 +108,7 @@ class Sizer:
         # Every row of a cache has room for the longest answer.
         tokens = [each.most if self.options.prompts.is_logged else each.prompt + room for each in lengths]
         budget.target, at_full_speed = self._of_target(tokens, layer_count)
-        budget.expect(max(tokens), room)
+        budget.expect(tokens, room)
         program = budget.program(self.placement)
         least, ample = (budget.with_proposers(each, self._replay_dtype) for each in (budget.target, at_full_speed))
         return program + least, program + ample

@@ -19,9 +19,10 @@ LOGIT_BYTES = 16  # a few copies, in float32
 _READING_BYTES = 5  # as it is stored, or before it is reordered
 _BLOCK_BYTES = 10  # and the block before it
 _UNPACKING_BYTES = 24
+_MAPPED_BYTES = 160 << 10  # for a row of an embedding, with the pages that the kernel maps around it
 _LAYER_COPIES = 1.5  # while its projections are joined, or its experts stacked
 _RESIDUAL_COPIES = 8
-_LAYER = re.compile(r".*?\.\d+\.")
+_LAYER = re.compile(r"(?!.*mtp).*?\.(\d{1,9})\.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,6 +42,10 @@ class Footprint:
     vocabulary: int = 0
     state_bytes: float = 0  # for each request of a hybrid
     needs_transformers: bool = False
+
+    def reading(self, tokens: int) -> "Footprint":
+        """In a run of so many, which may touch little of the embedding."""
+        return replace(self, mapped_bytes=min(self.mapped_bytes, tokens * _MAPPED_BYTES))
 
     def streaming_bytes(self, itemsize: int) -> float:
         return self.streamed * itemsize + self.loading_bytes
@@ -89,7 +94,7 @@ def _largest(model: Target, cost: ModelCost) -> tuple[float, float]:
     """The weights of a layer, and of a matrix in one. Without headers, the layers are taken to be alike."""
     layers, matrix = Counter[str](), 0
     for name, tensor in model.tensors().items():
-        if layer := _LAYER.match(name):
+        if (layer := _LAYER.match(name)) and int(layer[1]) < model.num_layers:  # later ones are an MTP head's
             layers[layer[0]] += weight_count(tensor)
             matrix = max(matrix, weight_count(tensor))
     if not layers:
