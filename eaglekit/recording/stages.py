@@ -11,7 +11,7 @@ from eaglekit.trace.records import Trace
 IsEnough = Callable[[Trace, int, Workers], bool]  # a worker's share of all stages so far, and the count of prompts
 
 DRAWN = "drawn"  # in a trace's details: the number of prompts that its own were drawn from
-FIRST_STAGE = 24
+FIRST_STAGE = 20
 
 
 def stage_ends(available: int) -> Iterator[int]:

@@ -88,7 +88,7 @@ def by_prompt(report):
 def test_a_distant_floor_is_decided_on_a_few_prompts(cold, whole, figure, generated, share, code):
     report = cold(stop_early=True, min_acceptance_length=share * figure)
     assert (report.exit_code, report.stopping.reason, report.stopping.available) == (code, "decided", MANY)
-    assert sum(generated) == report.stopping.prompts == report.settings["prompt_count"] <= 48
+    assert sum(generated) == report.stopping.prompts == report.settings["prompt_count"] <= 40
     assert by_prompt(report).items() < by_prompt(whole).items()
     assert max(by_prompt(report)) > 100
     low, high = report.acceptance.interval
@@ -109,7 +109,7 @@ def test_a_near_floor_takes_every_prompt_once_and_one_loading(cold, whole, figur
 
 def test_a_trace_gives_the_same_draw_and_the_seed_another(cold, replay):
     from_trace = replay(stop_early=True)
-    assert from_trace.stopping.prompts == 24
+    assert from_trace.stopping.prompts == 20
     assert by_prompt(from_trace) == by_prompt(cold(stop_early=True)) != by_prompt(replay(seed=1, stop_early=True))
 
 
@@ -150,7 +150,7 @@ def test_precision_alone_gives_no_verdict_on_a_floor_inside_the_interval(replay,
 
 def test_repeats_end_a_run_that_they_cannot_make_precise(cold, tmp_path):
     report = cold(prompts=Prompts(file=write_prompts(tmp_path / "p.jsonl", TEXTS * 500)), precision=0.01)
-    assert (report.stopping.reason, report.stopping.prompts) == ("repeats", 48)
+    assert (report.stopping.reason, report.stopping.prompts) == ("repeats", 40)
     assert "only repeat" in finding(report, Code.IMPRECISE).message
 
 
@@ -166,7 +166,7 @@ def test_a_baseline_of_all_prompts_is_paired_with_the_drawn_ones(cold, replay, w
 def test_a_stopped_run_serves_as_a_baseline(cold, replay, log, tmp_path):
     baseline = stored(cold(stop_early=True), tmp_path / "base.json")
     for report in (replay(baseline=baseline), replay(stop_early=True, baseline=baseline)):
-        assert (report.baseline.outcome, report.baseline.prompts, report.baseline.change) == ("passed", 24, 0)
+        assert (report.baseline.outcome, report.baseline.prompts, report.baseline.change) == ("passed", 20, 0)
     with pytest.raises(EaglekitError, match="the seed that draws"):
         replay(seed=1, stop_early=True, baseline=baseline)
     with pytest.raises(EaglekitError, match="the prompts"):
@@ -216,7 +216,7 @@ def test_the_cache_serves_a_shorter_run_and_is_extended_for_a_longer_one(
 def test_logged_answers(cold, pair, trace, tmp_path):
     prompts = Prompts(file=write_log(tmp_path / "log.jsonl", trace), answers="logged")
     early, late = (cold(prompts=prompts, precision=each) for each in (0.07, None))
-    assert 24 < early.stopping.prompts < MANY
+    assert 20 < early.stopping.prompts < MANY
     assert by_prompt(early).items() < by_prompt(late).items()
 
 
@@ -234,7 +234,7 @@ def test_a_failed_self_check_discards_the_earlier_stages(zoo, pair, log, generat
 
     generated.clear()
     monkeypatch.setattr(Generator, "generate", spoilt_unless_plain)
-    monkeypatch.setattr(sample, "difference", lambda *_: "it is off" if generated == [24, 16] else None)
+    monkeypatch.setattr(sample, "difference", lambda *_: "it is off" if generated == [20, 20] else None)
     monkeypatch.setattr(sample, "_GROWTH", 0)
     report = run()
     assert "recorded again" in finding(report, Code.SELF_CHECK).message
@@ -278,7 +278,7 @@ def test_flags_and_recipe_keys(cli, pair, trace, log, tmp_path):
     report = eaglekit.run(
         write_recipe(tmp_path / "r.yaml", draft=pair.draft, target=pair.target, trace=trace, gates=gates)
     )
-    assert (report.exit_code, report.stopping.prompts) == (1, 24)
+    assert (report.exit_code, report.stopping.prompts) == (1, 20)
     assert "--limit 100" in report.next_steps[0].command
 
 
