@@ -247,6 +247,7 @@ class Recorder(TraceSource):
             max_k=max_k,
             done=recordings,
             keep=keep,
+            begun_file=folder / "begun.npz",
             progress=self.progress,
         )
         self.answer(assignment)

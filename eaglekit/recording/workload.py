@@ -23,7 +23,7 @@ class Length:
 def recorded_length(recording: Recording) -> Length:
     answer = recording.answer
     length = answer.prompt_tokens + answer.output_tokens
-    beginning = () if answer.images else recording.tokens.read(0, length)
+    beginning = () if answer.images else recording.tokens.read(0, length).tolist()
     return Length(key=answer.key, beginning=beginning, prompt=answer.prompt_tokens, least=length, most=length)
 
 

@@ -37,6 +37,7 @@ class Assignment:
     max_k: int
     done: Sequence[Recording]  # by a run that was interrupted
     keep: Callable[[Sequence[Recording]], None]  # stores new recordings
+    begun_file: Path  # for the tokens of answers that are under way
     progress: Progress
 
 
@@ -196,7 +197,7 @@ class Session:
 
         self.run(
             assignment.conversations,
-            Saver(generator, check, assignment.keep).answer,
+            Saver(generator, check, assignment.keep, assignment.begun_file).answer,
             limits=generator.limits,
             check=check,
             label="Recording",

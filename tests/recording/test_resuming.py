@@ -1,4 +1,4 @@
-"""A recording that is interrupted in the middle of a batch keeps the answers that have ended."""
+"""A recording that is interrupted in the middle of a batch goes on from there."""
 
 import os
 import signal
@@ -12,9 +12,10 @@ from eaglekit import Prompts
 from eaglekit.cli.main import main
 from eaglekit.recording import recorder
 from eaglekit.target.generate import saving
+from eaglekit.target.generate.begun import Begun, read_begun, write_begun
 from eaglekit.target.generate.generator import Generator
 from tests.support import processes
-from tests.support.zoo import counters, runtime, write_log, write_prompts
+from tests.support.zoo import TEXTS, assert_close, counters, recorded, runtime, write_log, write_prompts
 
 LIMITS = (4, 8, 12, 16, 20, 24)
 
@@ -99,3 +100,53 @@ def test_no_answer_is_stored_twice_when_memory_runs_out(zoo, pair, uneven, store
     stored.clear()
     monkeypatch.setattr(Generator, "_advance", failing_once)
     assert (measured(), sorted(stored), failures) == (expected, list(range(6)), [])
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    ("family", "sampling"),
+    [
+        ("llama", {}),
+        ("llama", {"temperature": 1.0, "top_p": 0.9, "frequency_penalty": 0.5, "repetition_penalty": 1.2}),
+        ("gemma3", {"stop": ["zz"]}),
+        ("hybrid", {"temperature": 0.7}),
+    ],
+    ids=str,
+)
+def test_answers_under_way_go_on_from_their_last_token(zoo, tmp_path, monkeypatch, family, sampling):
+    """Through two interruptions, and with no answer that has ended."""
+    monkeypatch.setattr(saving, "_SECONDS_BETWEEN_PARTS", 0)
+    records = ({"prompt": text, "max_tokens": 20, "ignore_eos": True, **sampling} for text in TEXTS[:3])
+    prompts, advance, steps = Prompts(file=write_prompts(tmp_path / "p.jsonl", records)), Generator._advance, []
+
+    def record(name, *, most_steps=99):
+        def counted(self, *given):
+            if len(steps) == most_steps:
+                raise KeyboardInterrupt
+            steps.append(advance(self, *given))
+
+        steps.clear()
+        monkeypatch.setattr(Generator, "_advance", counted)
+        return recorded(zoo.target(family)[1], tmp_path / name, prompts, decoding=eaglekit.Decoding())
+
+    whole, all_steps = record("whole"), len(steps)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            record("resumed", most_steps=3)
+    assert [each.stat().st_mode & 0o77 for each in tmp_path.rglob("begun.npz")] == [0]
+    for found, expected in zip(record("resumed").recordings, whole.recordings, strict=True):
+        assert (found.answer, found.tokens.array().tolist()) == (expected.answer, expected.tokens.array().tolist())
+        assert_close(found.hidden_states.array(), expected.hidden_states.array())
+        if "temperature" in sampling:
+            assert_close(found.probabilities.array(), expected.probabilities.array())
+    assert len(steps) <= all_steps - 6
+
+
+def test_a_damaged_file_of_begun_answers_is_ignored(tmp_path):
+    path, answers = tmp_path / "begun.npz", {(3, 1): Begun([7, 8, 9], [0.5, 1.0, 0.25]), (4, 0): Begun([1], [1.0])}
+    write_begun(path, answers)
+    whole = path.read_bytes()
+    assert read_begun(path) == answers
+    for damaged in (b"", whole[:-30], whole.replace(b"\x07\0\0\0\x08", b"\x06\0\0\0\x08")):
+        path.write_bytes(damaged)
+        assert read_begun(path) == {}

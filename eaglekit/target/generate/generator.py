@@ -1,7 +1,7 @@
 """Plain decoding, in one pass that both chooses the tokens and keeps the hidden states."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,7 @@ from eaglekit.nn.sampling import Stream, choose
 from eaglekit.progress import Advanced
 from eaglekit.target.encode.encoder import Encoder, Request
 from eaglekit.target.generate.batching import BatchLimits
+from eaglekit.target.generate.begun import Begun, as_asked, begun_of
 from eaglekit.target.generate.prefill import shared_length
 from eaglekit.target.generate.rows import CachedRows, OwnCacheRows, PagedRows, Rows
 from eaglekit.target.model import TargetModel
@@ -56,7 +57,8 @@ class Generator:
     lookahead: int  # the longest chain that is to be checked against the answers
     steps: int  # the most tokens that are generated for any request; they run past its answer, for the last drafts
     limits: BatchLimits
-    ended: Callable[[Sequence[Recording]], None] = lambda _: None  # hears of all so far, after every step
+    # After every step, it hears of all the answers that have ended, and of those under way.
+    stepped: Callable[[Sequence[Recording], Iterable[tuple[Request, Begun]]], None] = lambda *_: None
     may_page: bool = True  # not where it is timed against speculative decoding, which has no paged cache
     overhead: Overhead = field(default_factory=Overhead)
 
@@ -93,6 +95,8 @@ class Generator:
                 hidden_states=[hidden_states],
                 positions=positions,
                 wanted=request.sampling.max_new_tokens + self.lookahead - 1,
+                tokens=list(begun_of(request).tokens),
+                probabilities=list(begun_of(request).probabilities),
             )
             for request, hidden_states, positions in zip(
                 requests, admitted.hidden_states, admitted.positions, strict=True
@@ -129,7 +133,7 @@ class Generator:
         self.overhead.add_since(began, share=max(0, 1 - needed / count))
 
     def _recording(self, answer: _Answer) -> Recording:
-        request, length = answer.request, answer.wanted - self.lookahead + 1
+        request, length = as_asked(answer.request), answer.wanted - self.lookahead + 1
         slots = len(request.tokens) + length - 2
         hidden_states = torch.cat(answer.hidden_states)[:slots].transpose(0, 1).contiguous()
         answer.hidden_states.clear()
@@ -157,7 +161,10 @@ class Generator:
             began = time.perf_counter()
             recordings += [self._recording(answer) for answer in answers if answer.hidden_states and not answer.left]
             self.overhead.add_since(began)
-            self.ended(recordings)
+            under_way = (each for each in answers if not each.has_ended)
+            self.stepped(
+                recordings, ((each.request, Begun(each.tokens[:], each.probabilities[:])) for each in under_way)
+            )
             advanced(len(recordings) + sum(len(answer.tokens) / answer.wanted for answer in answers if answer.left))
 
     def _our_rows(self, requests: Sequence[Request]) -> Rows:
