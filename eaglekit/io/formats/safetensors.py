@@ -6,7 +6,9 @@ import math
 import os
 import re
 import struct
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +24,7 @@ from eaglekit.io.tensors import DTYPES, Array, Tensor, is_finite, raw_bytes
 from eaglekit.io.text import parse_json, refuse_pointer
 
 _FLUSH_BYTES = 32 << 20
+_BLOCKS_AHEAD = 2
 _OTHER_DTYPES = re.compile(r"F4|F6_E\dM\d|F8_E\dM\dFNUZ|C64")  # the format has them too
 
 
@@ -106,20 +109,42 @@ def read_safetensors(source: Source, file: str) -> tuple[dict[str, Tensor], dict
     return tensors, metadata if isinstance(metadata, dict) else {}
 
 
-def stream_tensor(file: BinaryIO, name: str, tensor: Tensor, checksum: Checksum) -> None:
-    """Write the tensor's bytes in blocks, refusing NaN and infinity."""
-    flushed = file.tell()
+def _checked_blocks(name: str, tensor: Tensor, checksum: Checksum) -> Iterator[memoryview]:
     for block in tensor.blocks():
         if not is_finite(block):
             raise EaglekitError(Code.NOT_FINITE, f"{name} holds NaN or infinite values.")
         data = raw_bytes(block)
-        file.write(data)
         checksum.update(data)
-        if file.tell() - flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # Starts the disk writing now, so that the final fsync has little left to wait for.
-            with suppress(OSError):
-                os.posix_fadvise(file.fileno(), flushed, file.tell() - flushed, os.POSIX_FADV_DONTNEED)
-            flushed = file.tell()
+        yield data
+
+
+def _write_back(file: BinaryIO, start: int, length: int) -> None:
+    """Starts the disk writing now, so that the final fsync has little left to wait for."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+
+
+def stream_tensor(file: BinaryIO, name: str, tensor: Tensor, checksum: Checksum) -> None:
+    """Write the tensor's bytes in blocks, refusing NaN and infinity. A second thread writes a large one's, while this
+    one reads and checks the next."""
+    blocks = _checked_blocks(name, tensor, checksum)
+    if tensor.nbytes < _FLUSH_BYTES:
+        file.writelines(blocks)
+        return
+    start, unflushed = file.tell(), 0
+    with ThreadPoolExecutor(1) as writer:
+        writes: deque[Future[int]] = deque()
+        for data in blocks:
+            writes.append(writer.submit(file.write, data))
+            unflushed += len(data)
+            if unflushed >= _FLUSH_BYTES:
+                writer.submit(_write_back, file, start, unflushed)
+                start, unflushed = start + unflushed, 0
+            if len(writes) > _BLOCKS_AHEAD:
+                writes.popleft().result()
+        for write in writes:
+            write.result()
 
 
 def write_safetensors(
