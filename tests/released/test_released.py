@@ -53,6 +53,7 @@ def release(request):
 @pytest.fixture
 def stored(release, tmp_path, monkeypatch):
     """A copy of the release's files, as the working folder."""
+    monkeypatch.setattr("eaglekit.nn.memory.used_bytes", lambda _: 400 << 20)  # as in a process of its own
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "stored", symlinks=True))
     monkeypatch.setenv("EAGLEKIT_CACHE", str(tmp_path / "cache"))
     return Path.cwd()

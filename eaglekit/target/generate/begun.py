@@ -34,7 +34,7 @@ def resumed(request: Request, begun: Begun | None) -> Request:
     if begun is None:
         return request
     stated = {each.name: getattr(request, each.name) for each in fields(request)}
-    return _Resumed(**stated | {"tokens": (*request.tokens, *begun.tokens)}, begun=begun)
+    return replace(_Resumed(**stated, begun=begun), tokens=(*request.tokens, *begun.tokens))
 
 
 def begun_of(request: Request) -> Begun:
