@@ -85,7 +85,7 @@ def run_page(cli, page, replace, assert_same, names):
         if language == "python":
             exec(text, names)
             count += 1
-        if language == "yaml" and text:
+        if language == "yaml" and text and "uses:" not in text:  # that is a workflow's step
             jsonschema.validate(yaml.safe_load(text), eaglekit.schema("recipe"))
         if name := transcripts.file_named_by(text):
             Path(name).write_text(text)
@@ -133,7 +133,7 @@ def test_the_real_models_print_what_is_shown(cli, smollm2, tmp_path, monkeypatch
     assert run_page(cli, page, replace, assert_same_text, {})
 
 
-def test_only_a_command_that_needs_a_server_is_left_unrun():
+def test_only_a_command_that_needs_a_server_or_the_hub_is_left_unrun():
     unrun = [
         line
         for page in PAGES
@@ -141,7 +141,7 @@ def test_only_a_command_that_needs_a_server_is_left_unrun():
         if language == "text"
         for line in COMMAND.findall(text)
     ]
-    assert [command for _, command in unrun if "--server" not in command] == []
+    assert [command for _, command in unrun if not re.search("--server|hf://", command)] == []
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "benchmarks.md"], ids=lambda page: page.name)

@@ -56,9 +56,7 @@ def _is_current(held: Trace, source: Recorder, layer_ids: tuple[int, ...], *, ov
     """One that holds more than is asked for serves too, unless it may be replaced."""
     is_exact = (held.layer_ids, held.max_k) == (layer_ids, source.deployment.max_k)
     holds_enough = is_exact or (held.max_k >= source.deployment.max_k and not overwrite)
-    is_same_kind = held.features == source.features and bool(
-        held.target.tensors()
-    )  # the cache's have no weights
+    is_same_kind = held.features == source.features and bool(held.target.tensors())  # the cache's have no weights
     return holds_enough and is_same_kind and source.would_repeat(held, layer_ids)
 
 

@@ -172,6 +172,7 @@ def test_the_speed_up_is_what_a_clock_on_the_live_loop_shows(zoo, monkeypatch, v
     monkeypatch.setattr(TargetModel, "forward", ticking(TargetModel.forward, 1))
     monkeypatch.setattr(DraftModel, "run_layers", ticking(DraftModel.run_layers, 0.2))
     monkeypatch.setattr(Speculator, "_round", one_round)
+    monkeypatch.setattr("eaglekit.measure.live.comparison.Comparer._warm_up", lambda *_: None)  # which is not timed
     prompts = eaglekit.Prompts(file=zoo.prompts, limit=2)
     live = zoo.validate(pair, prompts=prompts, live=True, options={"runtime": runtime(batch_size=1)}, **decoding)
     tokens = live.acceptance.drafts + live.acceptance.accepted
