@@ -12,7 +12,8 @@ from eaglekit.drafters.spec.target import Target
 from eaglekit.findings import Code, EaglekitError
 from eaglekit.io.atomic import remove, staged
 from eaglekit.options import require
-from eaglekit.recording.recorder import Recorder, part_files, read_parts
+from eaglekit.recording.parts import part_files, read_parts
+from eaglekit.recording.recorder import Recorder
 from eaglekit.recording.source import OpenTrace
 from eaglekit.recording.workers import Workers
 from eaglekit.trace.format import read_trace, write_trace

@@ -1,4 +1,4 @@
-"""A source that records its trace, in parts, so that memory stays flat and an interrupted run resumes."""
+"""A source that records its trace, stage by stage and in parts."""
 
 import os
 import tempfile
@@ -14,13 +14,14 @@ from eaglekit.drafters.mtp.signature import recorded_signature
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import EaglekitError
-from eaglekit.io.atomic import Stage, remove, staged
+from eaglekit.io.atomic import Stage, staged
 from eaglekit.io.text import digest
 from eaglekit.nn.device import choose_device
 from eaglekit.options import BUILT_IN, Options
 from eaglekit.progress import Progress, announce
 from eaglekit.prompts.conversation import Conversation
 from eaglekit.recording.disk import Place
+from eaglekit.recording.parts import add_part, parts_folder, read_parts, sound_parts
 from eaglekit.recording.prompt_sets import DrawnSet, WholeSet
 from eaglekit.recording.sizing import Sizer
 from eaglekit.recording.source import OpenTrace, TraceSource
@@ -29,59 +30,9 @@ from eaglekit.recording.workers import Workers
 from eaglekit.sampling import Sampling
 from eaglekit.target.load.files import identify, target_files
 from eaglekit.target.session import Assignment, open_tokenizer, require_answers, tokenizer_fingerprint, unanswered
-from eaglekit.trace.format import read_part, write_part
-from eaglekit.trace.identity import (
-    FLAGS,
-    LOADED_TOKENIZER,
-    Identity,
-    Settings,
-    own_samplings,
-    sampling_flags,
-)
+from eaglekit.trace.identity import FLAGS, LOADED_TOKENIZER, Identity, Settings, own_samplings, sampling_flags
 from eaglekit.trace.records import Recording, Trace
 from eaglekit.version import versions
-
-
-def parts_folder(kept: Path, name: str) -> Path:
-    """Where one recording's parts go. Those of any other are removed."""
-    for other in kept.glob("*"):
-        if other.name != name:
-            remove(other)
-    return kept / name
-
-
-def part_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.part"))
-
-
-def read_parts(folder: Path) -> list[Recording]:
-    return [recording for path in part_files(folder) for recording in read_part(path)]
-
-
-def _remove_damaged_parts(folder: Path) -> None:
-    """A power failure can leave one. Its requests are then recorded again."""
-    for path in part_files(folder):
-        try:
-            for recording in read_part(path):
-                recording.verify(range(recording.hidden_states.rows))
-        except EaglekitError:
-            path.unlink()
-
-
-def add_part(folder: Path, recordings: Sequence[Recording], *, features: str) -> None:
-    """Several threads may add parts at once."""
-    conversation, turn = recordings[0].answer.key
-    unfinished = folder / f"{conversation}-{turn}.unfinished"
-    folder.mkdir(parents=True, exist_ok=True)
-    remove(unfinished)
-    write_part(unfinished, recordings, features)
-    unfinished.rename(unfinished.with_suffix(".part"))
-
-
-def sound_parts(folder: Path) -> list[Recording]:
-    """What an interrupted run has left."""
-    _remove_damaged_parts(folder)
-    return read_parts(folder)
 
 
 class Recorder(TraceSource):

@@ -200,7 +200,7 @@ class StoppingMeter:
             return []
         cause = "There are no more prompts" if self._has_all else "Further prompts only repeat these"
         reached, wanted = _precision(look.acceptance), self._gates.precision
-        message = f"{cause}, so the interval is within {reached:.1%} of the acceptance length, not {wanted:.1%}."
+        message = f"{cause}, so the interval is within {reached:.2%} of the acceptance length, not {wanted:.2%}."
         return [Finding(Code.IMPRECISE, message, "warning")]
 
     def shortfalls(self) -> list[Finding]:
