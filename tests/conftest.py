@@ -35,7 +35,7 @@ def pytest_configure(config):
     random_examples = int(os.environ.get("EAGLEKIT_EXAMPLES", "0"))
     hypothesis.settings.register_profile(
         "eaglekit",
-        max_examples=random_examples or (60 if config.option.markexpr == "slow" else 15),
+        max_examples=random_examples or (60 if config.option.markexpr.startswith("slow") else 15),
         derandomize=not random_examples,
         deadline=None,
         database=None,
@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
             (count,) = quick.args
             kept = [cases[index * (len(cases) - 1) // max(count - 1, 1)] for index in range(count)]
             cases = [case for case in cases if case not in kept]
-        elif not (config.option.markexpr == "slow" and hypothesis.is_hypothesis_test(function)):
+        elif not (config.option.markexpr.startswith("slow") and hypothesis.is_hypothesis_test(function)):
             continue
         for case in cases:
             case.add_marker("slow")
