@@ -6,6 +6,7 @@ from pathlib import Path
 from eaglekit.drafters.spec.target import Target
 from eaglekit.engines.deployment import Deployment
 from eaglekit.findings import EaglekitError, Finding
+from eaglekit.nn import memory
 from eaglekit.options import Options
 from eaglekit.progress import silent
 from eaglekit.recording.disk import interrupted_bytes
@@ -44,10 +45,11 @@ def forecast_recording(
         workers=Workers(),
         reclaimed_bytes=interrupted_bytes(path),
     )
-    forecast = sizer.forecast(lengths, disk, *sizer.memory(lengths, layer_count))
+    least, ample = sizer.memory(lengths, layer_count)
+    forecast = sizer.forecast(lengths, disk, least, ample)
     try:
         disk.require()
-        sizer.require_memory(lengths, layer_count)
+        memory.require_memory(sizer.placement, least)
     except EaglekitError as error:
         return forecast, [error.finding]
     return forecast, []

@@ -58,7 +58,7 @@ def _is_current(held: Trace, source: Recorder, layer_ids: tuple[int, ...], *, ov
     is_exact = (held.layer_ids, held.max_k) == (layer_ids, source.deployment.max_k)
     holds_enough = is_exact or (held.max_k >= source.deployment.max_k and not overwrite)
     is_same_kind = held.features == source.features and bool(held.target.tensors())  # the cache's have no weights
-    return holds_enough and is_same_kind and source.would_repeat(held, layer_ids)
+    return holds_enough and is_same_kind and source.served_by(held, layer_ids) is not None
 
 
 def _refuse_other_inputs(path: Path, held: Trace | None, source: Recorder, layer_ids: tuple[int, ...]) -> None:

@@ -166,9 +166,6 @@ class Recorder(TraceSource):
                 return part
         return None
 
-    def would_repeat(self, trace: Trace, layer_ids: Sequence[int]) -> bool:
-        return self.served_by(trace, layer_ids) is not None
-
     def parts_folder(self, stage: Stage, *, layer_ids: tuple[int, ...], max_k: int, workers: Workers) -> Path:
         share = {"rank": workers.rank, "size": workers.size}
         return parts_folder(stage.kept, digest([self.key, "server" in self.details, layer_ids, max_k, share]))

@@ -84,8 +84,9 @@ def expect_diagnosis(source: TraceSource, footprint: Footprint) -> None:
 
 def diagnosing_placement(source: TraceSource, trace: Trace) -> Placement:
     """Raises if the limits on memory cannot be kept."""
-    source.budget.require_for_replay(source.replay_placement, trace.recordings)
-    return source.budget.placed(source.budget.proposers[0], source.replay_placement)
+    budget, placement = source.budget, source.replay_placement
+    budget.require_for_replay(placement, trace.recordings)
+    return budget.placed(budget.proposers[0], placement)
 
 
 class Halves:

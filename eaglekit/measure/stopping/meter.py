@@ -70,6 +70,8 @@ class StoppingMeter:
         self._candidates = [each for each in candidates if each.spec]
         self._workers, self._progress = workers, progress
         self._baseline, self._must_pay = baseline, must_pay
+        specs = ((each, with_targets_embedding(each, source.options)) for each in self._candidates)
+        self._with_targets_specs = [(each, spec) for each, spec in specs if spec]
         self._begin()
 
     @contextmanager
@@ -82,8 +84,7 @@ class StoppingMeter:
         self._prompts = self._looks = self._most_tokens = 0
         self._seen: set[int] = set()
         self._own = {id(each): _SoFar(each.spec, each.deployment) for each in self._candidates if each.spec}
-        specs = ((each, with_targets_embedding(each, self._source.options)) for each in self._candidates)
-        self._with_targets = {id(each): _SoFar(spec, each.deployment) for each, spec in specs if spec}
+        self._with_targets = {id(each): _SoFar(spec, each.deployment) for each, spec in self._with_targets_specs}
 
     @property
     def _has_all(self) -> bool:

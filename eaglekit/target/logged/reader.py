@@ -13,6 +13,7 @@ from greenlet import getcurrent, greenlet
 from eaglekit.drafters.spec.drafter import FINAL
 from eaglekit.io import libc
 from eaglekit.nn.device import inference
+from eaglekit.nn.memory import HOST
 from eaglekit.nn.prefixes import whole_span
 from eaglekit.progress import Advanced
 from eaglekit.target.check.reference import Reference
@@ -79,7 +80,7 @@ class LoggedReader:
     def _sweep_tokens(self) -> int:
         model = self.model
         sizes = TargetMemory(model.target, model.footprint, model.placement, len(self.layer_ids))
-        return sizes.sweep_tokens(model.spare_bytes(), model.spare_bytes(torch.device("cpu")), is_held=model.is_held)
+        return sizes.sweep_tokens(model.spare_bytes(), model.spare_bytes(HOST), is_held=model.is_held)
 
     def sweeps(self, requests: Sequence[Request], most_rows: int | None) -> Iterator[list[Request]]:
         """A sweep goes through the layers together, and is stored together. Requests that begin alike stay so."""
